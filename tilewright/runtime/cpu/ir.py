@@ -1,0 +1,91 @@
+"""Triton's typed IR (TTIR) as plain Python objects."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Type:
+    """A scalar (empty shape) or a tile. `element` is an MLIR name such as "f32", or "*f32" for a pointer."""
+
+    element: str
+    shape: tuple[int, ...] = ()
+
+
+@dataclass(eq=False)
+class Value:
+    type: Type
+    definition: Operation | None = None
+    block: Block | None = None
+    users: list[Operation] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Block:
+    arguments: list[Value] = field(default_factory=list)
+    operations: list[Operation] = field(default_factory=list)
+    parent: Operation | None = None
+
+    @property
+    def terminator(self) -> Operation:
+        return self.operations[-1]
+
+
+@dataclass(eq=False)
+class Operation:
+    """One operation. Attribute values are kept as MLIR printed them, and a region is its list of blocks."""
+
+    name: str
+    operands: list[Value] = field(default_factory=list)
+    results: list[Value] = field(default_factory=list)
+    attributes: dict[str, str] = field(default_factory=dict)
+    regions: list[list[Block]] = field(default_factory=list)
+    successors: list[Block] = field(default_factory=list)
+    block: Block | None = None
+    location: str = "an unknown line"
+
+    @property
+    def result(self) -> Value:
+        return self.results[0]
+
+    def integer(self, name: str) -> int:
+        return int(self.attributes[name].split(":")[0])
+
+    def integers(self, name: str) -> list[int]:
+        """Read an attribute printed as `array<i32: 1, 0>`."""
+        _, _, items = self.attributes[name].rstrip(">").partition(":")
+        return [int(item) for item in items.split(",") if item.strip()]
+
+    def text(self, name: str) -> str:
+        return unescape(self.attributes[name])
+
+    def walk(self) -> Iterator[Operation]:
+        yield self
+        for region in self.regions:
+            for block in region:
+                for operation in block.operations:
+                    yield from operation.walk()
+
+
+@dataclass
+class Module:
+    entry: Operation
+    functions: dict[str, Operation]
+
+
+def unescape(literal: str) -> str:
+    """Decode an MLIR string literal, whose escapes are `\\\\` and one byte in hexadecimal."""
+    raw, decoded, position = literal[1:-1].encode(), bytearray(), 0
+    while position < len(raw):
+        if raw[position] != ord("\\"):
+            decoded.append(raw[position])
+            position += 1
+        elif raw[position + 1] == ord("\\"):
+            decoded.append(ord("\\"))
+            position += 2
+        else:
+            decoded.append(int(raw[position + 1 : position + 3], 16))
+            position += 3
+    return decoded.decode(errors="replace")
