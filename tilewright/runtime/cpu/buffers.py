@@ -1,0 +1,127 @@
+"""Tiles in memory: the thread's arena, and the loops that fill and rearrange its buffers."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from tilewright.runtime.cpu.affine import step
+from tilewright.runtime.cpu.expr import (
+    REGISTER_BYTES,
+    Expr,
+    Tile,
+    binary,
+    const,
+    index,
+    read,
+    reads,
+    rewrite,
+    substitute,
+)
+from tilewright.runtime.cpu.writer import Writer
+
+_CACHE_LINE = 64
+# A vector that starts inside a buffer may reach past its end. The gap also keeps buffers off each other's cache sets.
+_GAP = 3 * _CACHE_LINE
+
+
+def long_axes(shape: Sequence[int]) -> list[int]:
+    return [axis for axis, extent in enumerate(shape) if extent > 1]
+
+
+def ending_with(axes: Sequence[int], last: int | None) -> list[int]:
+    return sorted(axes, key=lambda axis: axis == last)
+
+
+def flat_offset(shape: Sequence[int], order: Sequence[int]) -> Expr:
+    offset, stride = const(0), 1
+    for axis in reversed(order):
+        offset = binary("add", offset, binary("mul", index(axis), stride))
+        stride *= shape[axis]
+    return offset
+
+
+def unit_axis(place: Expr) -> int | None:
+    """The axis along which a buffer read is contiguous."""
+    return next((axis for axis in sorted(place.axes) if step(place.args[0], axis) == 1), None)
+
+
+def preferred_order(axes: Sequence[int], *exprs: Expr) -> list[int]:
+    """A loop order whose last axis is contiguous in most of the buffers that `exprs` read."""
+    votes: Counter[int | None] = Counter()
+    for place in reads(*exprs):
+        if len(place.axes) > 1:
+            votes[unit_axis(place)] += 1
+    return ending_with(sorted(axes), max(axes, key=lambda axis: (votes[axis], axis), default=None))
+
+
+class Buffers:
+    def __init__(self, writer: Writer) -> None:
+        self.writer = writer
+        self.arena_bytes = 0
+        self._used = 0
+
+    def reserve(self, c_type: str, count: int, item_bytes: int) -> str:
+        name = self.writer.fresh("b")
+        self.writer.line(f"{c_type} *const {name} = ({c_type} *)(arena + {self._used});")
+        self._used += -(-count * item_bytes // _CACHE_LINE) * _CACHE_LINE + _GAP
+        self.arena_bytes = max(self.arena_bytes, self._used)
+        return name
+
+    @contextmanager
+    def temporary(self) -> Iterator[None]:
+        """Give back what is reserved inside."""
+        used = self._used
+        yield
+        self._used = used
+
+    def allocate(self, register: str, shape: Sequence[int], order: Sequence[int] | None = None) -> Expr:
+        """A new buffer over the axes in `order` (by default all, row-major), as the expression that reads it."""
+        order = long_axes(shape) if order is None else order
+        count = math.prod(shape[axis] for axis in order)
+        return read(self.reserve(register, count, REGISTER_BYTES[register]), register, flat_offset(shape, order))
+
+    def fill(self, place: Expr, tile: Tile) -> None:
+        inner = unit_axis(place)
+        with self.temporary():
+            expr = self.contiguous_along(tile, inner)
+            with self.writer.nest(tile.shape, ending_with(sorted(place.axes), inner), vector=inner is not None):
+                self.writer.write(place, expr)
+
+    def materialize(self, tile: Tile, order: Sequence[int] | None = None) -> Expr:
+        """The tile as a plain read of a buffer, laid out in `order` if one is given."""
+        if tile.expr.op == "read" and (order is None or tile.expr.args[0] is flat_offset(tile.shape, order)):
+            return tile.expr
+        if order is None:
+            order = preferred_order(sorted(tile.expr.axes), tile.expr)
+        place = self.allocate(tile.expr.type, tile.shape, order)
+        self.fill(place, tile)
+        return place
+
+    def contiguous_along(self, tile: Tile, axis: int | None) -> Expr:
+        """The same values, with each buffer that lies across `axis` replaced by a transposed copy."""
+        if axis is None or tile.shape[axis] < self.writer.lanes:
+            return tile.expr
+        copies = {}
+        for place in reads(tile.expr):
+            along = unit_axis(place)
+            affine = all(step(place.args[0], other) is not None for other in place.axes)
+            if axis in place.axes and along is not None and along != axis and affine:
+                copies[place] = self._transposed(place, tile.shape, along, axis)
+        return rewrite(tile.expr, copies)
+
+    def _transposed(self, source: Expr, shape: Sequence[int], along: int, axis: int) -> Expr:
+        outer = sorted(source.axes - {along, axis})
+        copy = self.allocate(source.type, shape, [*outer, along, axis])
+        with self.writer.nest(shape, outer):
+            to, origin = (
+                f"&{place.data}[{self.writer.scalar(substitute(place.args[0], {along: const(0), axis: const(0)}))}]"
+                for place in (copy, source)
+            )
+            self.writer.line(
+                f"support->transpose{source.type[1:]}"
+                f"({to}, {shape[axis]}, {origin}, {step(source.args[0], axis)}, {shape[axis]}, {shape[along]});"
+            )
+        return copy
