@@ -1,0 +1,195 @@
+/* tt.dot. Built once for each accumulator type ELEMENT, with LANES of them to a register and REGISTERS registers.
+
+   B is packed into panels that the microkernel streams through. Rows of A are read where they lie when they can be.
+   Rows of A and columns of B after the last unmasked one are skipped, so their results stay as they were even when
+   the other operand holds an infinity. */
+#include "memory.h"
+#include "support.h"
+#include "transpose.h"
+
+#define PANEL_VECTORS (REGISTERS >= 32 ? 4 : 2)
+#define PANEL (PANEL_VECTORS * LANES)
+#define MOST_ROWS 8
+#define ROUND_UP(x) (((x) + LANES - 1) / LANES * LANES)
+#define PREFETCH_LINES 8
+
+/* Calls a function with `format` as a constant, so that its loops hold no switch. */
+#if IS_FLOAT32
+#define WITH_FORMAT(format, function, ...)                      \
+  (format == FORMAT_F16    ? function(FORMAT_F16, __VA_ARGS__)  \
+   : format == FORMAT_BF16 ? function(FORMAT_BF16, __VA_ARGS__) \
+                           : function(FORMAT_REGISTER, __VA_ARGS__))
+#else
+#define WITH_FORMAT(format, function, ...) function(FORMAT_REGISTER, __VA_ARGS__)
+#endif
+
+typedef struct {
+  i64 start;
+  i32 first, stop;
+} line;
+
+INLINE line line_of(const operand *x, i32 i) { return (line){x->starts[i], x->firsts[i], x->stops[i]}; }
+INLINE int covers(line line, i32 first, i32 stop) { return line.first <= first && line.stop >= stop; }
+INLINE i64 size_of(enum format format) { return format == FORMAT_REGISTER ? sizeof(element) : 2; }
+
+INLINE vector fetch_whole(enum format format, i64 start, i32 at) {
+  i64 address = start + at * size_of(format);
+#if IS_FLOAT32
+  if (format != FORMAT_REGISTER) return format == FORMAT_F16 ? vload_f16(address) : vload_bf16(address);
+#endif
+  return get((void *)address);
+}
+
+INLINE vector fetch(enum format format, line line, i32 at) {
+  if (covers(line, at, at + LANES)) return fetch_whole(format, line.start, at);
+  if (line.stop <= max_i32(at, line.first)) return (vector){0};
+  i64 address = line.start + at * size_of(format);
+  i32 first = line.first - at, stop = line.stop - at;
+#if IS_FLOAT32
+  if (format != FORMAT_REGISTER)
+    return format == FORMAT_F16 ? vload_some_f16(address, first, stop) : vload_some_bf16(address, first, stop);
+#endif
+  return JOIN(vload_some_, ELEMENT)(address, first, stop);
+}
+
+INLINE void copy_line(enum format format, element *to, line line, i32 first, i32 stop) {
+  if (covers(line, first, ROUND_UP(stop)))
+    for (i32 j = first; j < stop; j += LANES) put(to + j - first, fetch_whole(format, line.start, j));
+  else
+    for (i32 j = first; j < stop; j += LANES) put(to + j - first, fetch(format, line, j));
+}
+
+INLINE void prefetch_line(const operand *x, i32 i, i64 bytes) {
+  for (i64 offset = 0; offset < bytes; offset += 64) __builtin_prefetch((char *)x->starts[i] + offset);
+}
+
+/* Shrinks `lines` and `length` to the smallest corner of the operand that holds everything unmasked. */
+static void measure(const operand *x, i32 *lines, i32 *length) {
+  while (*lines && x->firsts[*lines - 1] >= x->stops[*lines - 1]) --*lines;
+  i32 longest = 0;
+  for (i32 i = 0; i < *lines && longest < *length; i++) longest = max_i32(longest, x->stops[i]);
+  *length = longest;
+}
+
+/* The panel that starts at column j lies at j * k, and holds k rows of up to PANEL elements. */
+INLINE void pack_panels(enum format format, element *panels, const operand *b, i32 n, i32 k) {
+  for (i32 i = 0; i < k; i++) {
+    line line = line_of(b, i);
+    if (i + PREFETCH_LINES < k) prefetch_line(b, i + PREFETCH_LINES, n * size_of(format));
+    for (i32 j = 0; j < n; j += PANEL) {
+      i32 width = min_i32(PANEL, ROUND_UP(n) - j);
+      copy_line(format, panels + (i64)j * k + i * width, line, j, j + width);
+    }
+  }
+}
+
+INLINE void pack_panels_transposing(enum format format, element *panels, const operand *b, i32 n, i32 k) {
+  for (i32 j = 0; j < n; j += LANES) {
+    i32 panel = j / PANEL * PANEL, width = min_i32(PANEL, ROUND_UP(n) - panel), whole = j + LANES <= n ? k : 0;
+    element *to = panels + (i64)panel * k + j - panel;
+    for (i32 l = 0; l < LANES && whole; l++) whole = b->firsts[j + l] ? 0 : min_i32(whole, b->stops[j + l]);
+    i32 i = 0, ahead = j + 2 * LANES <= n ? j + LANES : j;
+    vector block[LANES];
+    for (; i + LANES <= whole; i += LANES) {
+      UNROLLED FOR_LANES {
+        block[l] = fetch_whole(format, b->starts[j + l], i);
+        __builtin_prefetch((char *)b->starts[ahead + l] + i * size_of(format), 0, 2);
+      }
+      transpose_block(block);
+      UNROLLED FOR_LANES put(to + (i + l) * width, block[l]);
+    }
+    for (; i < k; i += LANES) {
+      vector edge[LANES];
+      FOR_LANES edge[l] = j + l < n ? fetch(format, line_of(b, j + l), i) : (vector){0};
+      transpose_block(edge);
+      for (i32 l = 0; l < min_i32(LANES, k - i); l++) put(to + (i + l) * width, edge[l]);
+    }
+  }
+}
+
+INLINE void copy_lines(enum format format, element *to, i64 stride, const operand *a, i32 m, i32 k) {
+  for (i32 i = 0; i < k; i++) {
+    if (i + PREFETCH_LINES < k) prefetch_line(a, i + PREFETCH_LINES, m * size_of(format));
+    copy_line(format, to + i * stride, line_of(a, i), 0, m);
+  }
+}
+
+/* Element i of row r of A is a[r][i * a_step]. Sums start from zero, which keeps long reductions accurate. */
+INLINE void microkernel(const int rows, const int vectors, element *c, i64 c_stride, const element *const *a,
+                        i64 a_step, const element *panel, i32 k) {
+  vector sums[MOST_ROWS][PANEL_VECTORS];
+  const element *row[MOST_ROWS];
+  UNROLLED for (int r = 0; r < rows; r++) {
+    row[r] = a[r];
+    UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = (vector){0};
+  }
+  _Pragma("GCC unroll 2") for (i64 at = 0, stop = k * a_step; at < stop; at += a_step, panel += vectors * LANES) {
+    vector b[PANEL_VECTORS];
+    UNROLLED for (int v = 0; v < vectors; v++) b[v] = get(panel + v * LANES);
+    UNROLLED for (int r = 0; r < rows; r++) {
+      UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] += row[r][at] * b[v];
+    }
+  }
+  UNROLLED for (int r = 0; r < rows; r++) {
+    UNROLLED for (int v = 0; v < vectors; v++) {
+      element *to = c + r * c_stride + v * LANES;
+      put(to, get(to) + sums[r][v]);
+    }
+  }
+}
+
+typedef void microkernel_function(element *, i64, const element *const *, i64, const element *, i32);
+#define DEFINE(rows, vectors)                                                                                    \
+  static void microkernel_##rows##x##vectors(element *c, i64 c_stride, const element *const *a, i64 a_step,      \
+                                             const element *panel, i32 k) {                                      \
+    microkernel(rows, vectors, c, c_stride, a, a_step, panel, k);                                                \
+  }
+#define ENTRY(rows, vectors) [rows][vectors] = microkernel_##rows##x##vectors,
+#define UP_TO_SIX_ROWS(F, vectors) F(1, vectors) F(2, vectors) F(4, vectors) F(6, vectors)
+#if PANEL_VECTORS == 4
+#define SHAPES(F) UP_TO_SIX_ROWS(F, 1) UP_TO_SIX_ROWS(F, 2) UP_TO_SIX_ROWS(F, 3) UP_TO_SIX_ROWS(F, 4) F(8, 1) F(8, 2) F(8, 3)
+#else
+#define SHAPES(F) UP_TO_SIX_ROWS(F, 1) UP_TO_SIX_ROWS(F, 2) F(8, 1)
+#endif
+SHAPES(DEFINE)
+static microkernel_function *const microkernels[MOST_ROWS + 1][PANEL_VECTORS + 1] = {SHAPES(ENTRY)};
+
+INLINE const element *row_of(enum format format, const operand *a, i32 i, i32 k, element *copy) {
+  line line = line_of(a, i);
+  if (format == FORMAT_REGISTER && covers(line, 0, k)) return (const element *)line.start;
+  copy_line(format, copy, line, 0, k);
+  return copy;
+}
+
+INLINE void find_rows(enum format format, const element **rows, const operand *a, i32 first, i32 count, i32 k,
+                      element *copies) {
+  for (i32 r = 0; r < count; r++) rows[r] = row_of(format, a, first + r, k, copies + r * (ROUND_UP(k) + LANES));
+}
+
+/* The compiler sizes `scratch` in dot.py. `columns` is a multiple of LANES. */
+void dot(element *c, operand a, operand b, i32 m, i32 columns, i32 k, element *scratch) {
+  i32 n = columns, a_depth = k, b_depth = k;
+  a.along_k ? measure(&a, &m, &a_depth) : measure(&a, &a_depth, &m);
+  b.along_k ? measure(&b, &n, &b_depth) : measure(&b, &b_depth, &n);
+  k = max_i32(a_depth, b_depth);
+  if (!m || !n || !k) return;
+
+  element *panels = scratch, *copies = panels + (i64)ROUND_UP(n) * k;
+  if (b.along_k) WITH_FORMAT(b.format, pack_panels_transposing, panels, &b, n, k);
+  else WITH_FORMAT(b.format, pack_panels, panels, &b, n, k);
+  /* An odd number of vectors between lines spreads a column over the cache's sets. */
+  i64 a_step = a.along_k ? 1 : ROUND_UP(m) | LANES;
+  if (!a.along_k) WITH_FORMAT(a.format, copy_lines, copies, a_step, &a, m, k);
+
+  i32 tallest = n > PANEL - LANES ? 6 : MOST_ROWS;
+  for (i32 i = 0, count; i < m; i += count) {
+    count = m - i == 8 && tallest == 6 ? 4 : m - i == 1 ? 1 : min_i32(tallest, (m - i) & ~1);
+    const element *rows[MOST_ROWS];
+    if (a.along_k) WITH_FORMAT(a.format, find_rows, rows, &a, i, count, k, copies);
+    else for (i32 r = 0; r < count; r++) rows[r] = copies + i + r;
+    for (i32 j = 0; j < n; j += PANEL) {
+      i32 vectors = min_i32(PANEL, ROUND_UP(n) - j) / LANES;
+      microkernels[count][vectors](c + (i64)i * columns + j, columns, rows, a_step, panels + (i64)j * k, k);
+    }
+  }
+}

@@ -1,0 +1,28 @@
+/* What kernels and the support libraries agree on. */
+#pragma once
+#include "vector.h"
+
+/* The first bytes of every launch. The kernel's arguments follow, in slots of 8 bytes. */
+typedef struct launch launch;
+/* Runs one program. Returns 0, or the number of the check that failed. */
+typedef i32 program_function(const launch *launch, char *arena, i32 x, i32 y, i32 z);
+struct launch {
+  program_function *program;
+  i64 arena_bytes, threads, grid[3];
+};
+
+enum format { FORMAT_REGISTER, FORMAT_F16, FORMAT_BF16 };
+
+/* An operand of a dot, as lines that are contiguous in memory. Element j of line i lies j elements after starts[i]
+   when firsts[i] <= j < stops[i], and is zero otherwise. Lines run along K, or there is one for each k. */
+typedef struct {
+  const i64 *starts;
+  const i32 *firsts, *stops;
+  enum format format;
+  i32 along_k;
+} operand;
+
+/* Adds a x b to c, a row-major (m, n) tile. */
+typedef void dot_function(void *c, operand a, operand b, i32 m, i32 n, i32 k, void *scratch);
+/* to[j * to_stride + i] = from[i * from_stride + j] for i < rows and j < columns. */
+typedef void transpose_function(void *to, i64 to_stride, const void *from, i64 from_stride, i32 rows, i32 columns);
