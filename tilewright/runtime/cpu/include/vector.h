@@ -51,7 +51,8 @@ VECTOR_OF(i32) VECTOR_OF(i64) VECTOR_OF(f32) VECTOR_OF(f64) VECTOR_OF(u8) VECTOR
 #ifdef __clang__
 #define SHUFFLE __builtin_shufflevector
 #else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (__typeof__((a) < (a))){__VA_ARGS__})
+#define SHUFFLE(a, b, ...) \
+  __builtin_shuffle(a, b, __builtin_choose_expr(sizeof(a) == sizeof(vi32), (vi32){__VA_ARGS__}, (vi64){__VA_ARGS__}))
 #endif
 
 /* A vector of 64-bit elements spans two registers, and gcc compares such a vector one element at a time. */
