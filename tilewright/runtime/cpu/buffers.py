@@ -121,7 +121,7 @@ class Buffers:
                 for place in (copy, source)
             )
             self.writer.line(
-                f"support->transpose{source.type[1:]}"
+                f"transpose{source.type[1:]}"
                 f"({to}, {shape[axis]}, {origin}, {step(source.args[0], axis)}, {shape[axis]}, {shape[along]});"
             )
         return copy

@@ -1,0 +1,91 @@
+/* Transcendental functions. The float32 ones that neural networks lean on are inline polynomials, good to about two
+   units in the last place; the rest call the C library one lane at a time. */
+#pragma once
+#include "arithmetic.h"
+
+#define HORNER(x, ...)                                                                                   \
+  ({                                                                                                     \
+    static const f32 coefficients[] = {__VA_ARGS__};                                                     \
+    vf32 sum = splat_f32(coefficients[0]);                                                               \
+    UNROLLED for (unsigned i = 1; i < sizeof coefficients / sizeof(f32); i++) sum = sum * (x) + coefficients[i]; \
+    sum;                                                                                                 \
+  })
+
+/* Adding this leaves the nearest integer in a float's low bits. */
+#define ROUNDER 0x1.8p23f
+#define LOG2_E 1.44269504f
+#define LN2 0.693147181f
+/* ln 2 in two parts, the first short enough that its product with an exponent is exact. */
+#define LN2_HIGH 0.693359375f
+#define LN2_LOW -2.12194440e-4f
+
+/* e^r for |r| <= ln(2) / 2. */
+INLINE vf32 exp_near_zero(vf32 r) {
+  return HORNER(r, 1.381457404e-03f, 8.368739717e-03f, 4.166838997e-02f, 1.666652044e-01f, 4.999999344e-01f) * (r * r) + r + 1;
+}
+
+/* Two factors reach the subnormals and infinity, which one cannot. */
+INLINE vf32 scale_by_power_of_two(vf32 x, vf32 rounded) {
+  vi32 exponent = (vi32)rounded - (vi32)splat_f32(ROUNDER), half = exponent >> 1;
+  return x * (vf32)((half + 127) << 23) * (vf32)((exponent - half + 127) << 23);
+}
+
+/* Lanes that underflow are computed on 0, because a subnormal product takes a hundred cycles on some processors. */
+INLINE vf32 vexp_f32(vf32 x) {
+  vi32 underflows = x < -104;
+  x = (vf32)((vi32)vselect_f32(x > 89, splat_f32(89), x) & ~underflows);
+  vf32 rounded = x * LOG2_E + ROUNDER, n = rounded - ROUNDER;
+  return (vf32)((vi32)scale_by_power_of_two(exp_near_zero(x - n * LN2_HIGH - n * LN2_LOW), rounded) & ~underflows);
+}
+
+INLINE vf32 vexp2_f32(vf32 x) {
+  vi32 underflows = x < -151;
+  x = (vf32)((vi32)vselect_f32(x > 129, splat_f32(129), x) & ~underflows);
+  vf32 rounded = x + ROUNDER;
+  return (vf32)((vi32)scale_by_power_of_two(exp_near_zero((x - (rounded - ROUNDER)) * LN2), rounded) & ~underflows);
+}
+
+/* Splits a positive finite x into 2^exponent * m, with m within a factor of sqrt(2) of 1, and gives ln m. */
+INLINE vf32 log_of_fraction(vf32 x, vf32 *exponent) {
+  vi32 subnormal = x < 0x1p-126f;
+  vi32 bits = (vi32)vselect_f32(subnormal, x * 0x1p24f, x), power = (bits - 0x3f3504f3) >> 23;
+  *exponent = CONVERT(power - (subnormal & 24), vf32);
+  vf32 f = (vf32)(bits - (power << 23)) - 1, s = f / (2 + f);
+  return f - s * (f - s * s * HORNER(s * s, 2.f / 9, 2.f / 7, 2.f / 5, 2.f / 3));
+}
+
+INLINE vf32 with_log_limits(vf32 x, vf32 ordinary) {
+  vf32 limit = vselect_f32(x == 0, splat_f32(-__builtin_inff()), vselect_f32(x < 0, splat_f32(__builtin_nanf("")), x));
+  return vselect_f32((x > 0) & (x < __builtin_inff()), ordinary, limit);
+}
+
+INLINE vf32 vlog_f32(vf32 x) {
+  vf32 exponent, fraction = log_of_fraction(x, &exponent);
+  return with_log_limits(x, fraction + exponent * LN2_LOW + exponent * LN2_HIGH);
+}
+
+INLINE vf32 vlog2_f32(vf32 x) {
+  vf32 exponent, fraction = log_of_fraction(x, &exponent);
+  return with_log_limits(x, fraction * LOG2_E + exponent);
+}
+
+/* Below 1 an odd polynomial. Above it 1 - e^Q, where Q follows the logarithm of erfc until erf rounds to 1. */
+INLINE vf32 verf_f32(vf32 x) {
+  vf32 size = vabs_f32(x), square = x * x, past_one = vselect_f32(size < 4, size, splat_f32(4)) - 1;
+  vf32 near = x + x * HORNER(square, 7.853774288e-05f, -8.010168968e-04f, 5.188325059e-03f, -2.685381063e-02f,
+                             1.128358512e-01f, -3.761262582e-01f, 1.283791657e-01f);
+  vf32 q = HORNER(past_one, -1.105078806e-03f, 8.916801066e-03f, -4.094104823e-02f, -8.432514750e-01f,
+                  -2.638956314e+00f, -1.849605636e+00f);
+  vf32 rounded = q * LOG2_E + ROUNDER;
+  vf32 tail = (vf32)((vu32)exp_near_zero(q - (rounded - ROUNDER) * LN2) + ((vu32)rounded << 23));
+  return vselect_f32(size >= 1, (vf32)((vu32)(1 - tail) | ((vu32)x & 0x80000000u)), near);
+}
+
+BY_SPLAT(f32, exp, f32) BY_SPLAT(f32, exp2, f32) BY_SPLAT(f32, log, f32) BY_SPLAT(f32, log2, f32) BY_SPLAT(f32, erf, f32)
+
+#define FROM_C_LIBRARY(name, T, f) \
+  INLINE T name##_##T(T a) { return __builtin_##name##f(a); } \
+  BY_LANE_1(name, T)
+FROM_C_LIBRARY(sin, f32, f) FROM_C_LIBRARY(cos, f32, f) FROM_C_LIBRARY(sin, f64, ) FROM_C_LIBRARY(cos, f64, )
+FROM_C_LIBRARY(exp, f64, ) FROM_C_LIBRARY(exp2, f64, ) FROM_C_LIBRARY(log, f64, ) FROM_C_LIBRARY(log2, f64, )
+FROM_C_LIBRARY(erf, f64, )

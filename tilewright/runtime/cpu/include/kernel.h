@@ -1,0 +1,25 @@
+/* Everything that a generated kernel uses. */
+#pragma once
+#include "functions.h"
+#include "memory.h"
+#include "support.h"
+
+#define ARGUMENT(T, slot) (*(const T *)((const i64 *)(launch + 1) + (slot)))
+
+/* An atomic update reads the bits, computes the new ones, and tries again if another thread came between. */
+#define ATOMIC_BITS(T, BITS, address) ((T)__atomic_load_n((i##BITS *)(address), __ATOMIC_SEQ_CST))
+#define SWAP_IF_EQUAL(BITS, address, seen, replacement)                                                       \
+  ({                                                                                                          \
+    i##BITS expected = seen;                                                                                  \
+    int swapped = __atomic_compare_exchange_n((i##BITS *)(address), &expected, replacement, 0, __ATOMIC_SEQ_CST, \
+                                              __ATOMIC_SEQ_CST);                                              \
+    seen = expected;                                                                                          \
+    swapped;                                                                                                  \
+  })
+
+int printf(const char *, ...);
+int fflush(void *);
+
+/* Set by the loader, for the kernels that call them. */
+dot_function *dot_f32, *dot_f64, *dot_i32;
+transpose_function *transpose32, *transpose64;
