@@ -90,6 +90,12 @@ class Buffers:
             with self.writer.nest(tile.shape, ending_with(sorted(place.axes), inner), vector=inner is not None):
                 self.writer.write(place, expr)
 
+    def copy(self, tile: Tile) -> Expr:
+        """The tile in a new row-major buffer."""
+        place = self.allocate(tile.expr.type, tile.shape)
+        self.fill(place, tile)
+        return place
+
     def materialize(self, tile: Tile, order: Sequence[int] | None = None) -> Expr:
         """The tile as a plain read of a buffer, laid out in `order` if one is given."""
         if tile.expr.op == "read" and (order is None or tile.expr.args[0] is flat_offset(tile.shape, order)):

@@ -166,9 +166,9 @@ INLINE void find_rows(enum format format, const element **rows, const operand *a
   for (i32 r = 0; r < count; r++) rows[r] = row_of(format, a, first + r, k, copies + r * (ROUND_UP(k) + LANES));
 }
 
-/* The compiler sizes `scratch` in dot.py. `columns` is a multiple of LANES. */
-void dot(element *c, operand a, operand b, i32 m, i32 columns, i32 k, element *scratch) {
-  i32 n = columns, a_depth = k, b_depth = k;
+/* The compiler sizes `scratch` in dot.py. */
+void dot(element *c, i64 c_stride, operand a, operand b, i32 m, i32 n, i32 k, element *scratch) {
+  i32 a_depth = k, b_depth = k;
   a.along_k ? measure(&a, &m, &a_depth) : measure(&a, &a_depth, &m);
   b.along_k ? measure(&b, &n, &b_depth) : measure(&b, &b_depth, &n);
   k = max_i32(a_depth, b_depth);
@@ -189,7 +189,7 @@ void dot(element *c, operand a, operand b, i32 m, i32 columns, i32 k, element *s
     else for (i32 r = 0; r < count; r++) rows[r] = copies + i + r;
     for (i32 j = 0; j < n; j += PANEL) {
       i32 vectors = min_i32(PANEL, ROUND_UP(n) - j) / LANES;
-      microkernels[count][vectors](c + (i64)i * columns + j, columns, rows, a_step, panels + (i64)j * k, k);
+      microkernels[count][vectors](c + i * c_stride + j, c_stride, rows, a_step, panels + (i64)j * k, k);
     }
   }
 }

@@ -22,7 +22,7 @@ typedef struct {
   i32 along_k;
 } operand;
 
-/* Adds a x b to c, a row-major (m, n) tile. */
-typedef void dot_function(void *c, operand a, operand b, i32 m, i32 n, i32 k, void *scratch);
+/* Adds a x b to the (m, n) tile c. Its rows lie a whole number of vectors apart. */
+typedef void dot_function(void *c, i64 c_stride, operand a, operand b, i32 m, i32 n, i32 k, void *scratch);
 /* to[j * to_stride + i] = from[i * from_stride + j] for i < rows and j < columns. */
 typedef void transpose_function(void *to, i64 to_stride, const void *from, i64 from_stride, i32 rows, i32 columns);

@@ -1,0 +1,39 @@
+"""Turn a kernel's typed IR into C. Each module here registers the handlers of one kind of operation."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilewright.runtime.cpu import elements
+from tilewright.runtime.cpu.expr import convert, variable
+from tilewright.runtime.cpu.host import InstructionSet
+from tilewright.runtime.cpu.ir import Module
+from tilewright.runtime.cpu.lower import access, atomics, control, diagnostics, dot, reduce, shapes  # noqa: F401
+from tilewright.runtime.cpu.lower.context import Check, Context
+
+
+@dataclass(frozen=True)
+class Program:
+    """C source of the function `program`, which returns n when `checks[n - 1]` fails."""
+
+    source: str
+    arena_bytes: int
+    checks: list[Check]
+
+
+def lower_module(module: Module, instruction_set: InstructionSet) -> Program:
+    context = Context(module, instruction_set)
+    body = module.entry.regions[0]
+    for slot, argument in enumerate(body[0].arguments):
+        element = argument.type.element
+        register = elements.register(element)
+        wide = register[0] + "64"
+        passed = variable(f"ARGUMENT({wide}, {slot})", wide)
+        context.define(argument, elements.narrowed(convert(passed, register), element))
+    control.lower_function(context, body, [])
+    source = (
+        '#include "kernel.h"\n'
+        "i32 program(const launch *launch, char *arena, i32 x, i32 y, i32 z) {\n"
+        f"{context.writer.text()}\nreturn 0;\n}}\n"
+    )
+    return Program(source, context.buffers.arena_bytes, context.checks)
