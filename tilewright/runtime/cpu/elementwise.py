@@ -209,5 +209,7 @@ def _constant(op: Operation) -> Expr:
         return value if value.data == 0 or math.isinf(value.data) else elements.narrowed(value, element)
     if literal.startswith("0x"):
         width = elements.size(element)
-        return const(struct.unpack("<f" if width == 4 else "<d", int(literal, 16).to_bytes(width, "little"))[0], element)
+        return const(
+            struct.unpack("<f" if width == 4 else "<d", int(literal, 16).to_bytes(width, "little"))[0], element
+        )
     return const(float(literal), register)

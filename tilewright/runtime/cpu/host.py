@@ -54,9 +54,9 @@ def native_instruction_set() -> InstructionSet:
     return AVX512 if {"avx512bw", "avx512vl"} <= flags else AVX2 if "avx2" in flags else SSE
 
 
-def default_instruction_set() -> InstructionSet:
-    """The host's own, unless TILEWRIGHT_CPU_VECTORS names another. The C compiler emulates a width the host lacks."""
-    name = os.environ.get("TILEWRIGHT_CPU_VECTORS", "").strip().lower()
+def instruction_set(name: str | None = None) -> InstructionSet:
+    """The one named here or in TILEWRIGHT_CPU_VECTORS, else the host's. A width that the host lacks is emulated."""
+    name = name or os.environ.get("TILEWRIGHT_CPU_VECTORS", "").strip().lower()
     if not name:
         return native_instruction_set()
     if name not in INSTRUCTION_SETS:

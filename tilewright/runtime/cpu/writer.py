@@ -60,7 +60,9 @@ class Writer:
     ) -> Iterator[str]:
         """Run over an axis. In a vector loop each value that depends on the axis holds `lanes` elements."""
         counter = self.fresh("i")
-        header = f"for (i64 {counter} = {start}; {counter} < {stop}; {counter} += {stride * (self.lanes if vector else 1)})"
+        header = (
+            f"for (i64 {counter} = {start}; {counter} < {stop}; {counter} += {stride * (self.lanes if vector else 1)})"
+        )
         with self._open(header, _Scope(axis, counter, vector)):
             yield counter
 
@@ -153,4 +155,6 @@ def _literal(expr: Expr) -> str:
         return f"({expr.type}){expr.data % 2**64}u" if abs(expr.data) >= 2**31 else f"({expr.type}){expr.data}"
     if math.isfinite(expr.data):
         return f"({expr.type}){expr.data.hex()}"
-    return f"({expr.type})" + ('__builtin_nan("")' if math.isnan(expr.data) else "-" * (expr.data < 0) + "__builtin_inf()")
+    return f"({expr.type})" + (
+        '__builtin_nan("")' if math.isnan(expr.data) else "-" * (expr.data < 0) + "__builtin_inf()"
+    )

@@ -21,10 +21,10 @@ class Program:
     checks: list[Check]
 
 
-def lower_module(module: Module, instruction_set: InstructionSet) -> Program:
+def lower_module(module: Module, slots: list[int], instruction_set: InstructionSet) -> Program:
     context = Context(module, instruction_set)
     body = module.entry.regions[0]
-    for slot, argument in enumerate(body[0].arguments):
+    for slot, argument in zip(slots, body[0].arguments, strict=True):
         element = argument.type.element
         register = elements.register(element)
         wide = register[0] + "64"

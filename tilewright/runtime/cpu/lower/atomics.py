@@ -42,6 +42,8 @@ def _swap_until_unchallenged(context: Context, op: Operation, mask: Expr, new_bi
         with writer.block(f"if ({writer.scalar(mask)})"):
             writer.line(f"{seen.data} = ATOMIC_BITS({seen.type}, {bits}, {address});")
             with writer.block("for (;;)"):
-                writer.line(f"if (SWAP_IF_EQUAL({bits}, {address}, {seen.data}, {writer.scalar(new_bits(seen))})) break;")
+                writer.line(
+                    f"if (SWAP_IF_EQUAL({bits}, {address}, {seen.data}, {writer.scalar(new_bits(seen))})) break;"
+                )
         writer.write(place, elements.from_bits(variable(seen.data, seen.type, place.axes), element))
     context.define(op.result, place)

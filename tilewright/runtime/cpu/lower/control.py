@@ -92,7 +92,10 @@ def _for(context: Context, op: Operation) -> None:
         current.append(place if steps is None else binary("add", context.exprs[initial], place))
     start, stop, stride = (writer.scalar(context.exprs[bound]) for bound in op.operands[:3])
     counter = writer.fresh("n")
-    with context.buffers.temporary(), writer.block(f"for (i64 {counter} = {start}; {counter} < {stop}; {counter} += {stride})"):
+    with (
+        context.buffers.temporary(),
+        writer.block(f"for (i64 {counter} = {start}; {counter} < {stop}; {counter} += {stride})"),
+    ):
         _bind(context, body.arguments, [context.declare(elements.register(induction.type.element), counter), *current])
         context.lower(body.operations[:-1])
         following = context.tiles(yielded)

@@ -1,0 +1,60 @@
+"""Arithmetic that every kernel shares. It avoids libdevice, so it serves GPUs, CPUs and Triton's interpreter alike."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def widen(x):
+    """To the type that arithmetic uses: float64 stays, and other floats become float32."""
+    if x.dtype != tl.float64:
+        x = x.to(tl.float32)
+    return x
+
+
+@triton.jit
+def divide(x, y):
+    """Correctly rounded. On a GPU, `/` is approximate in float32."""
+    if x.dtype == tl.float64:
+        quotient = x / y
+    else:
+        quotient = tl.div_rn(x, y)
+    return quotient
+
+
+@triton.jit
+def sqrt(x):
+    """Correctly rounded. On a GPU, `tl.sqrt` is approximate in float32."""
+    if x.dtype == tl.float64:
+        root = tl.sqrt(x)
+    else:
+        root = tl.sqrt_rn(x)
+    return root
+
+
+@triton.jit
+def maximum(x, y):
+    """NaN if either is. `tl.maximum` and `tl.max` drop NaN."""
+    return tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def sigmoid(x):
+    return 1 / (1 + tl.exp(-x))
+
+
+@triton.jit
+def tanh(x):
+    size = tl.abs(x)
+    decay = tl.exp(-2 * size)
+    far = 1 - 2 * decay / (1 + decay)
+    # Near zero that subtraction cancels. Lambert's continued fraction does not.
+    square = x * x
+    if x.dtype == tl.float64:
+        tail = 17 + square / 19
+        for term in tl.static_range(15, 1, -2):
+            tail = term + square / tail
+        shortfall = square / (tail + square)
+    else:
+        shortfall = square * (315 + square * 14) / (945 + square * (420 + square * 15))
+    return tl.where(size < 0.75, x - x * shortfall, tl.where(x < 0, -far, far))

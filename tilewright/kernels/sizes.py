@@ -1,0 +1,36 @@
+"""Size arithmetic for launchers. Triton's own helpers cost microseconds a call."""
+
+from __future__ import annotations
+
+import torch
+import triton.language as tl
+
+# Masked lanes of the last tile reach a little past a tensor's end.
+_LARGEST_32_BIT = 2**31 - 2**24
+
+
+def cdiv(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def power_of_two(count: int, smallest: int = 1, largest: int = 2**62) -> int:
+    """The first power of two that holds `count`, kept between two others."""
+    return min(max(1 << max(count - 1, 0).bit_length(), smallest), largest)
+
+
+def index_type(*tensors: torch.Tensor | None) -> tl.dtype:
+    """The integer type in which a kernel can count these tensors' elements and compute offsets into them."""
+    for tensor in tensors:
+        if tensor is not None and (tensor.numel() > _LARGEST_32_BIT or _span(tensor) > _LARGEST_32_BIT):
+            return tl.int64
+    return tl.int32
+
+
+def _span(tensor: torch.Tensor) -> int:
+    if tensor.untyped_storage().nbytes() <= _LARGEST_32_BIT:
+        return 0
+    return sum(size * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32

@@ -1,0 +1,68 @@
+"""Argument checks and casts that the public functions share. Dynamo traces through all of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tilewright.kernels.elementwise.activations import ACTIVATIONS
+
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+ACTIVATION_NAMES = tuple(ACTIVATIONS)
+
+
+def check_floats(function: str, **tensors: torch.Tensor | None) -> None:
+    """The tensors are dense, of one float dtype and on one device. Only the first may not be None."""
+    first_name, first = next(iter(tensors.items()))
+    for name, tensor in tensors.items():
+        if tensor is None and name != first_name:
+            continue
+        if not isinstance(tensor, torch.Tensor) or first is None:
+            raise TypeError(f"{function}: {name} must be a Tensor, not {type(tensor).__name__}")
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise NotImplementedError(f"{function}: {name} must be a dense tensor, not a sparse or nested one")
+        if tensor.dtype != first.dtype:
+            raise RuntimeError(
+                f"{function}: {first_name} and {name} must have the same dtype, but got {first.dtype} and {tensor.dtype}"
+            )
+        if tensor.dtype not in FLOAT_DTYPES:
+            raise NotImplementedError(
+                f"{function}: {name} must be float32, bfloat16, float16 or float64, not {tensor.dtype}"
+            )
+        if tensor.device != first.device:
+            raise RuntimeError(
+                f"{function}: expected all tensors to be on the same device, "
+                f"but {first_name} is on {first.device} and {name} is on {tensor.device}"
+            )
+
+
+def check_activation(function: str, activation: str | None) -> None:
+    if activation is not None and activation not in ACTIVATION_NAMES:
+        raise ValueError(f"{function}: unknown activation {activation!r}. Use one of: {', '.join(ACTIVATION_NAMES)}")
+
+
+def pair(function: str, name: str, value: int | Sequence[int]) -> list[int]:
+    """One number for height and width, or one for each."""
+    values = list(value) if isinstance(value, Sequence) else [value]
+    if not all(hasattr(each, "__index__") or isinstance(each, int) for each in values):
+        raise TypeError(f"{function}: {name} must be an int or a pair of ints, but got {value!r}")
+    if len(values) not in (1, 2):
+        raise RuntimeError(f"{function}: {name} must be an int or a pair of ints, but got {value!r}")
+    return [values[0], values[-1]]
+
+
+def autocast_dtype(tensor: Any) -> torch.dtype | None:
+    """The dtype of the autocast region that covers this tensor's device, if any."""
+    if not isinstance(tensor, torch.Tensor):
+        return None
+    device = "cuda" if tensor.is_cuda else "cpu"
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) and not tensor.is_meta else None
+
+
+def autocast(tensor: Any, dtype: torch.dtype | None) -> Any:
+    """Cast as autocast does, which leaves float64 and anything that is not a float tensor alone."""
+    if dtype is None or not isinstance(tensor, torch.Tensor) or not tensor.is_floating_point():
+        return tensor
+    return tensor if tensor.dtype == torch.float64 else tensor.to(dtype)

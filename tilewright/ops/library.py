@@ -1,0 +1,90 @@
+"""Register operators in `torch.ops.tilewright`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+_library = torch.library.Library("tilewright", "DEF")
+
+
+def define(
+    schema: str,
+    *,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    save: Callable[..., None] | None = None,
+    backward: Callable[..., Any] | None = None,
+) -> Any:
+    """Define an operator whose arguments are all positional, with no defaults.
+
+    `save(ctx, output, *args)` keeps what `backward(ctx, *grads)` needs. That returns the gradients of the leading
+    arguments, and gets None for an output that was not used. An operator without `backward` raises an error when a
+    gradient reaches it. One whose name ends in `_` mutates, and stays out of autograd.
+    """
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    operator = getattr(torch.ops.tilewright, name).default
+    _library.impl(name, _hidden_from_dynamo(run), "CompositeExplicitAutograd")
+    torch.library.register_fake(operator, fake, lib=_library)
+    if not name.endswith("_"):
+        _library.impl(name, _autograd_kernel(name, operator, save, backward), "Autograd", with_keyset=True)
+    return operator
+
+
+def _hidden_from_dynamo(run: Callable[..., Any]) -> Callable[..., Any]:
+    """After a graph break, Dynamo would trace into the launcher. Importing it just to say no takes seconds."""
+    disabled = torch._disable_dynamo(run)
+
+    def kernel(*args: Any) -> Any:
+        return disabled(*args) if "torch._dynamo" in sys.modules else run(*args)
+
+    return kernel
+
+
+def _autograd_kernel(
+    name: str, operator: Any, save: Callable[..., None] | None, backward: Callable[..., Any] | None
+) -> Callable[..., Any]:
+    """Stands in for `torch.library.register_autograd`, which costs more per call and lets `jvp` return zeros."""
+
+    def below_autograd(keys: Any, args: tuple[Any, ...]) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator.redispatch(keys & torch._C._after_autograd_keyset, *args)
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        output = below_autograd(args[-1], args[:-1])
+        ctx.set_materialize_grads(False)
+        if save is not None:
+            save(ctx, output, *args[:-1])
+        return output
+
+    def differentiate(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        if backward is None:
+            raise NotImplementedError(
+                f"tilewright.{name} has no derivative. Second derivatives exist for matrix products, convolutions "
+                "and activations."
+            )
+        found = backward(ctx, *grads) if any(grad is not None for grad in grads) else ()
+        found = found if isinstance(found, tuple) else (found,)
+        return found + (None,) * (len(ctx.needs_input_grad) - len(found))
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
+    function: Any = type("Tilewright" + name.title().replace("_", ""), (torch.autograd.Function,), methods)
+
+    def kernel(keys: Any, *args: Any) -> Any:
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, args)):
+            raise NotImplementedError(f"tilewright.{name} does not support forward-mode differentiation, such as jvp")
+        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
+            return below_autograd(keys, args)
+        if torch._C._are_functorch_transforms_active():
+            raise NotImplementedError(f"tilewright.{name} does not support torch.func's gradients. Use torch.autograd")
+        return function.apply(*args, keys)
+
+    return kernel
+
+
+def _has_tangent(argument: Any) -> bool:
+    return isinstance(argument, torch.Tensor) and forward_ad.unpack_dual(argument).tangent is not None

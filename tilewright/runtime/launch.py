@@ -1,0 +1,94 @@
+"""Run a Triton kernel on the device that holds its tensors."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from tilewright.runtime import frontend
+from tilewright.runtime.arguments import Binder, Specialization, flatten
+from tilewright.runtime.cpu import host
+from tilewright.runtime.cpu.compiled import CompiledKernel
+from tilewright.runtime.errors import LaunchError
+
+# A GPU's limits hold on a CPU too, so that a launch that passes here passes there.
+_GRID_LIMITS = (2**31 - 1, 65_535, 65_535)
+
+_binders: dict[Any, Binder] = {}
+_compiled: dict[tuple[Any, ...], CompiledKernel] = {}
+_forced_instruction_set: str | None = None
+_compiling = threading.Lock()
+
+
+def launch(kernel: frontend.Kernel, grid: Sequence[int], /, *args: Any, **keywords: Any) -> None:
+    """Like `kernel[grid](*args, **keywords)`. Options that only concern a GPU, such as `num_warps`, may be given."""
+    x, y, z = (*grid, 1, 1)[:3]
+    if not (0 <= x <= _GRID_LIMITS[0] and 0 <= y <= _GRID_LIMITS[1] and 0 <= z <= _GRID_LIMITS[2] and len(grid) <= 3):
+        raise LaunchError(f"The grid {tuple(grid)} of {kernel.__name__} is outside the limits {_GRID_LIMITS}")
+    if (binder := _binders.get(kernel.fn)) is None:
+        if not frontend.is_kernel(kernel):
+            # Under TRITON_INTERPRET=1, `triton.jit` makes an interpreted function.
+            kernel[tuple(grid)](*args, **keywords)
+            return
+        binder = _binders[kernel.fn] = Binder(kernel)
+    values = binder.bind(args, keywords)
+    kinds = [binder, _forced_instruction_set, len(args), *keywords, *binder.constants(values)]
+    slots: list[Any] = []
+    tensors: list[torch.Tensor] = []
+    flatten(binder.passed(values), kinds, slots, tensors)
+    for tensor in tensors:
+        if not tensor.is_cpu:
+            _launch_on_gpu(kernel, (x, y, z), tensors, args, keywords)
+            return
+    if x and y and z:
+        if (compiled := _compiled.get(key := tuple(kinds))) is None:
+            binder.check(args, keywords)
+            compiled = _compile(key, kernel, Specialization.of(binder, values))
+        compiled.run((x, y, z), slots)
+
+
+def _compile(key: tuple[Any, ...], kernel: frontend.Kernel, specialization: Specialization) -> CompiledKernel:
+    with _compiling:
+        if key not in _compiled:
+            _compiled[key] = CompiledKernel(kernel, specialization, host.instruction_set(_forced_instruction_set))
+        return _compiled[key]
+
+
+def _launch_on_gpu(
+    kernel: frontend.Kernel, grid: tuple[int, ...], tensors: list[torch.Tensor], args: Any, keywords: Any
+) -> None:
+    device = tensors[0].device
+    for tensor in tensors:
+        if tensor.device != device:
+            raise LaunchError(f"Expected all tensors to be on the same device, but found {device} and {tensor.device}")
+    if device.type != "cuda":
+        raise LaunchError(f"Tilewright runs on CPUs and on CUDA and ROCm GPUs, but the tensors are on {device}")
+    if all(grid):
+        # Triton launches on the current device, in that device's current stream.
+        with torch.cuda.device(device):
+            kernel[grid](*args, **keywords)
+
+
+@contextmanager
+def cpu_vectors(name: str) -> Iterator[None]:
+    """Build CPU kernels with the vector width and register count of this instruction set."""
+    global _forced_instruction_set
+    previous, _forced_instruction_set = _forced_instruction_set, name
+    try:
+        yield
+    finally:
+        _forced_instruction_set = previous
+
+
+def _unlock_in_child() -> None:
+    """The thread that held the lock does not exist after a fork."""
+    global _compiling
+    _compiling = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_unlock_in_child)

@@ -1,0 +1,72 @@
+"""What tile choices need to know about a device."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Target:
+    """`shared_memory` is the most that one block may use, in bytes. A CPU's `processors` are its threads."""
+
+    name: str
+    processors: int
+    shared_memory: int = 0
+    warp_size: int = 0
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.name == "cpu"
+
+    @property
+    def is_amd(self) -> bool:
+        return self.name.startswith("gfx")
+
+
+# An A100, an RTX 4090, an H100, a B200 and an MI300X.
+GPU_TARGETS = {
+    target.name: target
+    for target in (
+        Target("sm_80", 108, 166_912, 32),
+        Target("sm_89", 128, 101_376, 32),
+        Target("sm_90", 132, 232_448, 32),
+        Target("sm_100", 148, 232_448, 32),
+        Target("gfx942", 304, 65_536, 64),
+    )
+}
+_pretended: Target | None = None
+
+
+def target_of(tensor: torch.Tensor) -> Target:
+    if _pretended is not None:
+        return _pretended
+    return _gpu(tensor.get_device()) if tensor.is_cuda else _cpu(torch.get_num_threads())
+
+
+@functools.cache
+def _cpu(threads: int) -> Target:
+    return Target("cpu", threads)
+
+
+@functools.cache
+def _gpu(index: int) -> Target:
+    card = torch.cuda.get_device_properties(index)
+    if torch.version.hip:
+        return Target(card.gcnArchName.split(":")[0], card.multi_processor_count, 65_536, card.warp_size)
+    return Target(f"sm_{card.major}{card.minor}", card.multi_processor_count, card.shared_memory_per_block_optin, 32)
+
+
+@contextmanager
+def tiles_for(target: Target | None) -> Iterator[None]:
+    """Choose kernels and tiles as for `target`, in all threads, wherever the tensors are."""
+    global _pretended
+    previous, _pretended = _pretended, target
+    try:
+        yield
+    finally:
+        _pretended = previous
