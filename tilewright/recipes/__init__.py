@@ -1,0 +1,1 @@
+"""The models, data readers and training loop behind `tilewright train`. Internal."""

@@ -1,0 +1,87 @@
+"""Finds the four files of an MNIST-format folder, however they were spelled and unpacked."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from tilewright.recipes.errors import DataError
+
+SHIPPED_DIGITS = Path(__file__).parent / "digits"
+# Kaggle's copy puts each file in a folder of its own, and torchvision uses MNIST/raw.
+MAX_DEPTH = 2
+FILE_NAME = re.compile(
+    r"(?P<prefix>[^.].*[-_.])?(?P<split>train|t10k|test)[-_.](?P<content>images|labels)"
+    r"([-_.]idx\d?)?([-_.]ubyte)?(\.gz|\.gzip)*",
+    re.IGNORECASE,
+)
+USUAL_NAMES = {
+    ("train", "images"): "train-images-idx3-ubyte",
+    ("train", "labels"): "train-labels-idx1-ubyte",
+    ("test", "images"): "t10k-images-idx3-ubyte",
+    ("test", "labels"): "t10k-labels-idx1-ubyte",
+}
+
+
+class DataFiles(NamedTuple):
+    train_images: Path
+    train_labels: Path
+    test_images: Path
+    test_labels: Path
+
+
+class _Candidate(NamedTuple):
+    path: Path
+    role: tuple[str, str]
+    # The folder and name prefix, which tell one data set from another.
+    source: tuple[Path, str]
+
+
+def find_data_files(folder: Path) -> DataFiles:
+    try:
+        if not folder.is_dir():
+            raise DataError(f"{folder} is not a folder" if folder.exists() else f"{folder} does not exist")
+        candidates = _nearest_candidates(folder)
+    except OSError as error:
+        raise DataError(f"{folder} cannot be read: {error.strerror}") from None
+    by_role = {role: [each for each in candidates if each.role == role] for role in USUAL_NAMES}
+    if missing := [USUAL_NAMES[role] for role, found in by_role.items() if not found]:
+        raise DataError(f"{folder} lacks {', '.join(missing)} (gzipped or not)")
+    _require_one_source(folder, candidates)
+    return DataFiles(*(min((each.path for each in found), key=_preference) for found in by_role.values()))
+
+
+def _nearest_candidates(folder: Path) -> list[_Candidate]:
+    """Goes a level deeper only while a file is missing."""
+    candidates: list[_Candidate] = []
+    for depth in range(MAX_DEPTH + 1):
+        found = {each.role for each in candidates}
+        level = map(_as_candidate, sorted(folder.glob("*/" * depth + "*")))
+        candidates += [each for each in level if each and each.role not in found]
+        if {each.role for each in candidates} == USUAL_NAMES.keys():
+            break
+    return candidates
+
+
+def _as_candidate(path: Path) -> _Candidate | None:
+    match = FILE_NAME.fullmatch(path.name)
+    if not match or path.is_dir():
+        return None
+    split = "train" if match["split"].lower() == "train" else "test"
+    is_wrapped = FILE_NAME.fullmatch(path.parent.name) or path.parent.name.lower() in ("train", "test")
+    home = path.parent.parent if is_wrapped else path.parent
+    return _Candidate(path, (split, match["content"].lower()), (home, (match["prefix"] or "").lower()))
+
+
+def _require_one_source(folder: Path, candidates: list[_Candidate]) -> None:
+    first = candidates[0]
+    for other in candidates:
+        if other.source != first.source:
+            names = " and ".join(str(each.path.relative_to(folder)) for each in (first, other))
+            raise DataError(f"{folder} holds more than one data set ({names}); name a folder that holds one")
+
+
+def _preference(path: Path) -> tuple[bool, str]:
+    """Of two copies of a file, the unpacked one reads faster."""
+    return path.suffix.lower() in (".gz", ".gzip"), path.name

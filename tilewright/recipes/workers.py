@@ -1,0 +1,103 @@
+"""Starts a process for each rank on this machine, and sees that none outlives the run."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import tempfile
+import traceback
+from collections.abc import Iterator
+from multiprocessing import resource_tracker
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import cast
+
+import torch
+
+from tilewright.recipes.errors import TrainingError
+from tilewright.recipes.ranks import Rank
+from tilewright.recipes.settings import Settings
+from tilewright.recipes.training import Progress, ProgressListener, Result, train_rank
+from tilewright.runtime.errors import TilewrightError
+
+
+def train_in_workers(settings: Settings, on_progress: ProgressListener) -> Result:
+    """Rank 0's result. The first error of any rank ends them all and is raised here."""
+    count = settings.nproc
+    threads = max(1, torch.get_num_threads() // count)
+    # A forked child inherits neither a usable CUDA context nor OpenMP's threads.
+    context = multiprocessing.get_context("spawn")
+    workers: dict[Connection, BaseProcess] = {}
+    with tempfile.TemporaryDirectory(prefix="tilewright-") as folder:
+        try:
+            with _interrupts_held():
+                for index in range(count):
+                    rank = Rank(index, count, index, count, rendezvous=f"file://{folder}/rendezvous")
+                    receiver, sender = context.Pipe(duplex=False)
+                    worker = context.Process(target=_work, args=(settings, rank, threads, sender), name=f"rank {index}")
+                    worker.start()
+                    workers[receiver] = worker
+                    sender.close()
+            return _supervise(workers, on_progress)
+        finally:
+            # All are stopped before any is awaited, so that none lives to complain of another's end.
+            for each in workers.values():
+                each.kill()
+            for connection, each in workers.items():
+                each.join()
+                connection.close()
+
+
+@contextlib.contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """Children started in here never see Ctrl-C, not even while they import; the parent stops them instead."""
+    # Starting the tracker unblocks SIGINT, so that must be over first.
+    resource_tracker.ensure_running()
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
+def _supervise(workers: dict[Connection, BaseProcess], on_progress: ProgressListener) -> Result:
+    results: dict[Connection, Result] = {}
+    while running := [connection for connection in workers if connection not in results]:
+        # Everything is received before anything is raised: a rank's death explains its peers' errors.
+        ready = cast(list[Connection], wait(running))
+        for connection, message in [(each, _receive(each, workers[each])) for each in ready]:
+            if isinstance(message, Progress):
+                on_progress(message)
+            elif isinstance(message, Result):
+                results[connection] = message
+            else:
+                raise message
+    return results[next(iter(workers))]
+
+
+def _receive(connection: Connection, worker: BaseProcess) -> Progress | Result | Exception:
+    try:
+        return connection.recv()
+    except EOFError:
+        worker.join()
+        status = worker.exitcode or 0
+        ending = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
+        raise TrainingError(f"{worker.name} {ending} before it had finished") from None
+
+
+def _work(settings: Settings, rank: Rank, threads: int, parent: Connection) -> None:
+    # The ranks share this machine, so they need not listen on a network or resolve its name.
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    torch.set_num_threads(threads)
+    outcome: Result | Exception
+    try:
+        outcome = train_rank(settings, rank, parent.send if rank.index == 0 else lambda _: None)
+    except TilewrightError as error:
+        outcome = error
+    except Exception:
+        outcome = RuntimeError(f"rank {rank.index} failed:\n{traceback.format_exc()}")
+    # A parent that is gone has no use for the outcome.
+    with contextlib.suppress(BrokenPipeError):
+        parent.send(outcome)
