@@ -130,3 +130,58 @@ def tanh_backward(grad, y, p):
 @triton.jit
 def tanh_curvature(y, p):
     return -2 * y
+
+
+# What `map_kernel` computes. Each of these maps a tuple of input tiles to a tuple of output tiles, for any activation.
+
+
+@triton.jit
+def _sum_from(inputs, FIRST: tl.constexpr):
+    total = inputs[FIRST]
+    for i in tl.static_range(FIRST + 1, len(inputs)):
+        total += inputs[i]
+    return total
+
+
+@triton.jit
+def activated(inputs, p, VALUE: tl.constexpr, BACKWARD: tl.constexpr, CURVATURE: tl.constexpr):
+    """The inputs are the terms of the activation's argument."""
+    total = _sum_from(inputs, 0)
+    if VALUE is not None:
+        total = VALUE(total, p)
+    return (total,)
+
+
+@triton.jit
+def activated_backward(inputs, p, VALUE: tl.constexpr, BACKWARD: tl.constexpr, CURVATURE: tl.constexpr):
+    """The inputs are the gradient and the terms of `saved`."""
+    return (BACKWARD(inputs[0], _sum_from(inputs, 1), p),)
+
+
+@triton.jit
+def activated_double_backward(inputs, p, VALUE: tl.constexpr, BACKWARD: tl.constexpr, CURVATURE: tl.constexpr):
+    """The inputs are the two gradients and the terms of `saved`."""
+    return (inputs[0] * inputs[1] * CURVATURE(_sum_from(inputs, 2), p),)
+
+
+@triton.jit
+def gated(inputs, p, VALUE: tl.constexpr, BACKWARD: tl.constexpr, CURVATURE: tl.constexpr):
+    gate, up = inputs
+    return (VALUE(gate, p) * up,)
+
+
+@triton.jit
+def gated_backward(inputs, p, VALUE: tl.constexpr, BACKWARD: tl.constexpr, CURVATURE: tl.constexpr):
+    grad, gate, up = inputs
+    return BACKWARD(grad * up, gate, p), grad * VALUE(gate, p)
+
+
+@triton.jit
+def gated_double_backward(inputs, p, VALUE: tl.constexpr, BACKWARD: tl.constexpr, CURVATURE: tl.constexpr):
+    """The gradients of `gated_backward`'s three inputs, from those of its two results."""
+    of_gate, of_up, grad, gate, up = inputs
+    return (
+        BACKWARD(of_gate * up, gate, p) + of_up * VALUE(gate, p),
+        of_gate * grad * up * CURVATURE(gate, p) + BACKWARD(of_up * grad, gate, p),
+        BACKWARD(of_gate * grad, gate, p),
+    )

@@ -1,0 +1,139 @@
+"""Reduce shapes and strides to the few dimensions that a kernel walks. Everything here runs innermost first."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+Sizes = tuple[int, ...]
+# A shorter dimension wastes most of a tile's axis, however well it lies in memory.
+_SHORT = 8
+
+
+class Dimension(NamedTuple):
+    """`strides` has one entry for each operand."""
+
+    size: int
+    strides: Sizes
+
+
+def broadcast_strides(shape: Sequence[int], strides: Sequence[int], rank: int) -> Sizes:
+    """The strides of a tensor that is expanded to `rank` dimensions."""
+    return (0,) * (rank - len(shape)) + tuple(0 if n == 1 else step for n, step in zip(shape, strides, strict=True))
+
+
+def collapse(dimensions: Iterable[Dimension]) -> list[Dimension]:
+    """Sort by the first operand's strides, and merge neighbours that every operand walks as one."""
+    merged: list[Dimension] = []
+    for size, strides in sorted(dimensions, key=lambda dimension: dimension.strides[0] or math.inf):
+        if size == 1:
+            continue
+        if merged and strides == tuple(merged[-1].size * stride for stride in merged[-1].strides):
+            merged[-1] = Dimension(merged[-1].size * size, merged[-1].strides)
+        else:
+            merged.append(Dimension(size, strides))
+    return merged
+
+
+def dimensions_of(shape: Sequence[int], strides: Iterable[Sizes]) -> list[Dimension]:
+    return [Dimension(size, tuple(steps)) for size, *steps in zip(shape, *strides, strict=True)][::-1]
+
+
+def _sizes(dimensions: Sequence[Dimension]) -> Sizes:
+    return tuple(dimension.size for dimension in dimensions)
+
+
+def _strides(dimensions: Sequence[Dimension], operand: int) -> Sizes:
+    return tuple(dimension.strides[operand] for dimension in dimensions)
+
+
+class MapGeometry(NamedTuple):
+    """A stack of planes of rows. The fields up to `plane_sizes` are `map_kernel`'s arguments."""
+
+    column_strides: tuple[int | None, ...]
+    row_strides: tuple[Sizes, ...]
+    plane_strides: tuple[Sizes, ...]
+    columns: int
+    rows: int
+    row_sizes: Sizes
+    plane_sizes: Sizes
+    planes: int
+    transposes: bool
+
+
+@functools.lru_cache(maxsize=4096)
+def map_geometry(*layouts: tuple[Sizes, Sizes]) -> MapGeometry:
+    """Each layout is an operand's shape and strides. The first is an output, to which the others broadcast."""
+    shape, operands = layouts[0][0], range(len(layouts))
+    dimensions = collapse(dimensions_of(shape, [broadcast_strides(*layout, len(shape)) for layout in layouts]))
+    column, *outer = dimensions or [Dimension(1, (1,) * len(layouts))]
+    # Where an input lies across the output, its adjacent elements make the tile's other axis.
+    crossed = [
+        dimension
+        for dimension in outer
+        if dimension.size >= _SHORT and any(dimension.strides[i] == 1 and column.strides[i] > 1 for i in operands)
+    ]
+    rows = crossed[:1] or outer
+    planes = [dimension for dimension in outer if dimension not in rows]
+    return MapGeometry(
+        column_strides=tuple(stride or None for stride in column.strides),
+        row_strides=tuple(_strides(rows, i) for i in operands),
+        plane_strides=tuple(_strides(planes, i) for i in operands),
+        columns=column.size,
+        rows=math.prod(_sizes(rows)),
+        row_sizes=_sizes(rows),
+        plane_sizes=_sizes(planes),
+        planes=math.prod(_sizes(planes)),
+        transposes=bool(crossed),
+    )
+
+
+class SumGeometry(NamedTuple):
+    """The fields up to `outer_summed_strides` are `sum_kernel`'s arguments."""
+
+    kept: int
+    kept_stride: int
+    out_stride: int
+    summed: int
+    summed_stride: int
+    outer_kept_sizes: Sizes
+    outer_kept_strides: Sizes
+    outer_out_strides: Sizes
+    outer_summed_sizes: Sizes
+    outer_summed_strides: Sizes
+    outer_kept: int
+    outer_summed: int
+    sums_columns: bool
+
+
+@functools.lru_cache(maxsize=4096)
+def sum_geometry(shape: Sizes, strides: Sizes, out_shape: Sizes, out_strides: Sizes) -> SumGeometry:
+    dimensions = dimensions_of(shape, [strides, broadcast_strides(out_shape, out_strides, len(shape))])
+    kept, outer_kept = _tile_axis(collapse(each for each in dimensions if each.strides[1]))
+    summed, outer_summed = _tile_axis(collapse(each for each in dimensions if not each.strides[1]))
+    return SumGeometry(
+        kept=kept.size,
+        kept_stride=kept.strides[0],
+        out_stride=kept.strides[1],
+        summed=summed.size,
+        summed_stride=summed.strides[0],
+        outer_kept_sizes=_sizes(outer_kept),
+        outer_kept_strides=_strides(outer_kept, 0),
+        outer_out_strides=_strides(outer_kept, 1),
+        outer_summed_sizes=_sizes(outer_summed),
+        outer_summed_strides=_strides(outer_summed, 0),
+        outer_kept=math.prod(_sizes(outer_kept)),
+        outer_summed=math.prod(_sizes(outer_summed)),
+        sums_columns=(kept.strides[0] or math.inf) <= (summed.strides[0] or math.inf) and kept.size > 1,
+    )
+
+
+def _tile_axis(dimensions: list[Dimension]) -> tuple[Dimension, list[Dimension]]:
+    """The dimension that a tile spans, and the others."""
+    if not dimensions:
+        return Dimension(1, (0, 0)), []
+    sizes = _sizes(dimensions)
+    chosen = 0 if sizes[0] >= _SHORT else sizes.index(max(sizes))
+    return dimensions[chosen], dimensions[:chosen] + dimensions[chosen + 1 :]

@@ -1,0 +1,74 @@
+"""Launch the elementwise kernels."""
+
+from __future__ import annotations
+
+import torch
+
+from tilewright.kernels.elementwise.activations import Activation
+from tilewright.kernels.elementwise.geometry import map_geometry, sum_geometry
+from tilewright.kernels.elementwise.kernels import map_kernel, sum_kernel
+from tilewright.kernels.elementwise.tiles import map_tile, sum_tile
+from tilewright.kernels.sizes import accumulator_dtype, cdiv, index_type
+from tilewright.runtime.frontend import Kernel
+from tilewright.runtime.launch import launch
+from tilewright.runtime.targets import target_of
+
+
+def map_into(
+    outputs: tuple[torch.Tensor, ...],
+    formula: Kernel,
+    inputs: tuple[torch.Tensor, ...],
+    activation: Activation,
+    parameter: float = 0.0,
+) -> None:
+    """Fill outputs of one shape with `formula` of the inputs, which broadcast to it."""
+    first, tensors = outputs[0], outputs + inputs
+    if not first.numel():
+        return
+    geometry = map_geometry(*[(tensor.shape, tensor.stride()) for tensor in tensors])
+    tile = map_tile(target_of(first), geometry.columns, geometry.rows == 1, geometry.transposes, first.itemsize)
+    launch(
+        map_kernel,
+        (cdiv(geometry.columns, tile.columns) * cdiv(geometry.rows, tile.rows) * geometry.planes,),
+        tensors,
+        *geometry[:-2],
+        parameter,
+        formula,
+        activation.value,
+        activation.backward,
+        activation.curvature,
+        len(outputs),
+        index_type(*tensors),
+        tile.rows,
+        tile.columns,
+        num_warps=tile.num_warps,
+    )
+
+
+def sum_into(out: torch.Tensor, x: torch.Tensor) -> None:
+    """Sum `x` over the dimensions along which the contiguous `out` broadcasts to it."""
+    if not x.numel():
+        out.zero_()
+        return
+    geometry = sum_geometry(x.shape, x.stride(), out.shape, out.stride())
+    tile = sum_tile(target_of(x), geometry.kept, geometry.summed, *geometry[-3:], x.itemsize)
+    steps = geometry.outer_summed * cdiv(geometry.summed, tile.summed)
+    splits = cdiv(steps, tile.steps_per_split)
+    sums = out if splits == 1 else x.new_empty((splits, *out.shape), dtype=accumulator_dtype(x.dtype))
+    launch(
+        sum_kernel,
+        (cdiv(geometry.kept, tile.kept) * splits * geometry.outer_kept,),
+        sums,
+        x,
+        *geometry[:-3],
+        steps,
+        tile.steps_per_split,
+        out.numel(),
+        0 if geometry.sums_columns else 1,
+        index_type(x, sums),
+        tile.kept,
+        tile.summed,
+        num_warps=tile.num_warps,
+    )
+    if splits > 1:
+        sum_into(out, sums)

@@ -1,0 +1,91 @@
+"""The shape, dtype and strides that PyTorch gives an elementwise result. Sizes may be symbolic."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from tilewright.kernels.elementwise.geometry import Sizes, broadcast_strides
+
+
+def empty_result(inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Where the inputs' layouts disagree, the earlier one wins."""
+    first = inputs[0]
+    if len(inputs) == 1 and first.is_contiguous():
+        return torch.empty_like(first, memory_format=torch.contiguous_format)
+    layouts = [(tensor.shape, tensor.stride()) for tensor in inputs]
+    # Symbolic sizes cannot be hashed. Only tensor subclasses have them.
+    is_plain = all(type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in inputs)
+    shape, strides = (_cached_layout if is_plain else _layout)(*layouts)
+    return first.new_empty_strided(shape, strides, dtype=_promoted_dtype(inputs))
+
+
+def _promoted_dtype(inputs: Sequence[torch.Tensor]) -> torch.dtype:
+    dtypes = {tensor.dtype for tensor in inputs if tensor.ndim} or {tensor.dtype for tensor in inputs}
+    return functools.reduce(torch.promote_types, dtypes)
+
+
+def _layout(*layouts: tuple[Sizes, Sizes]) -> tuple[Sizes, Sizes]:
+    shape = functools.reduce(_broadcast, [sizes for sizes, _ in layouts])
+    rank = len(shape)
+    if all(sizes == shape for sizes, _ in layouts):
+        usual_orders = [range(rank)[::-1], (1, 3, 2, 0)] if rank == 4 else [range(rank)[::-1]]
+        for order in usual_orders:
+            dense = _dense_strides(shape, order)
+            if all(broadcast_strides(*layout, rank) == broadcast_strides(shape, dense, rank) for layout in layouts):
+                return shape, dense
+    return shape, _dense_strides(shape, _memory_order(shape, [_expanded(*layout, shape) for layout in layouts]))
+
+
+_cached_layout = functools.lru_cache(maxsize=4096)(_layout)
+
+
+def _broadcast(left: Sizes, right: Sizes) -> Sizes:
+    rank = max(len(left), len(right))
+    pairs = list(zip(*((1,) * (rank - len(sizes)) + tuple(sizes) for sizes in (left, right)), strict=True))
+    for dim, (a, b) in enumerate(pairs):
+        if a != 1 and b != 1 and a != b:
+            raise RuntimeError(
+                f"The size of tensor a ({a}) must match the size of tensor b ({b}) at non-singleton dimension {dim}"
+            )
+    return tuple(b if a == 1 else a for a, b in pairs)
+
+
+def _expanded(sizes: Sizes, strides: Sizes, shape: Sizes) -> Sizes:
+    """A dimension that stays of size 1 keeps its stride, which has a say in the order."""
+    added = len(shape) - len(sizes)
+    own = zip(sizes, strides, shape[added:], strict=True)
+    return (0,) * added + tuple(0 if size == 1 and full != 1 else stride for size, stride, full in own)
+
+
+def _memory_order(shape: Sizes, all_strides: Sequence[Sizes]) -> list[int]:
+    """Dimensions, innermost first. A broadcast leaves some pairs undecided, so this is no ordinary sort."""
+
+    def is_outside(dim: int, other: int) -> bool | None:
+        for strides in all_strides:
+            if strides[dim] != 0 and strides[other] != 0:
+                if strides[dim] != strides[other]:
+                    return bool(strides[dim] > strides[other])
+                if shape[dim] > shape[other]:
+                    return True
+        return None
+
+    order = list(range(len(shape)))[::-1]
+    for moving in range(1, len(order)):
+        for place in reversed(range(moving)):
+            verdict = is_outside(order[place], order[moving])
+            if verdict:
+                order[place], order[moving], moving = order[moving], order[place], place
+            elif verdict is not None:
+                break
+    return order
+
+
+def _dense_strides(shape: Sizes, order: Sequence[int]) -> Sizes:
+    strides, step = [0] * len(shape), 1
+    for dim in order:
+        strides[dim] = step
+        step = step * torch.sym_max(shape[dim], 1)
+    return tuple(strides)

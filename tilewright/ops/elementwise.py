@@ -1,0 +1,183 @@
+"""The elementwise operators and their derivatives. The public functions over them are in activations.py."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.kernels.elementwise import formulas
+from tilewright.kernels.elementwise.activations import ACTIVATIONS, Activation
+from tilewright.kernels.elementwise.launcher import map_into, sum_into
+from tilewright.ops.broadcasting import empty_result
+from tilewright.ops.library import define
+from tilewright.runtime.frontend import Kernel
+
+_IDENTITY = Activation(value=None, backward=None)
+Gradients = tuple[Tensor | None, ...]
+
+
+def activation_backward(grad: Tensor, saved: Tensor, activation: str) -> Tensor:
+    """The gradient of an activation's input, laid out like `saved`: its result or its input, as its table says."""
+    return _activation_backward(grad, saved, None, None, activation, ACTIVATIONS[activation].parameter)
+
+
+def sum_to_shape(x: Tensor, shape: Sequence[int], *, dtype: torch.dtype | None = None) -> Tensor:
+    """Like `x.sum_to_size(shape)`. The sum is kept in at least float32, and rounded once, to `dtype` or to x's."""
+    if x.shape == tuple(shape):
+        return x if dtype is None else x.to(dtype)
+    return _sum_to_shape(x, shape, dtype)
+
+
+def _empty_sum(x: Tensor, shape: Sequence[int], dtype: torch.dtype | None) -> Tensor:
+    pairs = zip(reversed(shape), reversed(x.shape), strict=False)
+    if len(shape) > x.ndim or any(size != 1 and size != full for size, full in pairs):
+        raise RuntimeError(f"sum_to_shape: size {list(shape)} is not expandable to size {list(x.shape)}")
+    return x.new_empty(shape, dtype=dtype)
+
+
+def _run_sum(x: Tensor, shape: Sequence[int], dtype: torch.dtype | None) -> Tensor:
+    out = _empty_sum(x, shape, dtype)
+    sum_into(out, x)
+    return out
+
+
+def _save_shape(ctx: Any, output: Tensor, x: Tensor, *_: Any) -> None:
+    ctx.shape = x.shape
+
+
+_sum_to_shape = define(
+    "sum_to_shape(Tensor x, SymInt[] shape, ScalarType? dtype) -> Tensor",
+    run=_run_sum,
+    fake=_empty_sum,
+    save=_save_shape,
+    backward=lambda ctx, grad: grad.expand(ctx.shape),
+)
+
+
+def _save_inputs(ctx: Any, output: Any, *args: Any) -> None:
+    ctx.save_for_backward(*args[:-2])
+    ctx.activation, ctx.parameter = args[-2:]
+    ctx.shapes = [None if tensor is None else tensor.shape for tensor in args[:-2]]
+
+
+def _define_map(
+    name: str,
+    formula: Kernel,
+    tensors: str,
+    *,
+    gradients: int = 0,
+    outputs: int = 1,
+    save: Callable[..., None] = _save_inputs,
+    backward: Callable[..., Gradients] | None = None,
+) -> Any:
+    """Define an operator that applies `formula` to those of its tensors that are given.
+
+    The first few tensors are `gradients`, which have the last say in the layout. `backward` returns a gradient of the
+    broadcast shape for each tensor.
+    """
+
+    def allocate(inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        first = empty_result(inputs[gradients:] + inputs[:gradients])
+        return (first,) if outputs == 1 else (first, *[torch.empty_like(first) for _ in range(outputs - 1)])
+
+    def fake(*args: Any) -> Any:
+        results = allocate(tuple(tensor for tensor in args[:-2] if tensor is not None))
+        return results[0] if outputs == 1 else results
+
+    def run(*args: Any) -> Any:
+        inputs = tuple([tensor for tensor in args[:-2] if tensor is not None])
+        results = allocate(inputs)
+        map_into(results, formula, inputs, _IDENTITY if args[-2] is None else ACTIVATIONS[args[-2]], args[-1])
+        return results[0] if outputs == 1 else results
+
+    def unbroadcast(ctx: Any, *grads: Tensor | None) -> Gradients:
+        assert backward is not None
+        found = zip(backward(ctx, *grads), ctx.shapes, ctx.needs_input_grad, strict=False)
+        return tuple(
+            sum_to_shape(grad, shape) if needed and grad is not None else None for grad, shape, needed in found
+        )
+
+    returns = "Tensor" if outputs == 1 else f"({', '.join(['Tensor'] * outputs)})"
+    schema = f"{name}({tensors}, str? activation, float parameter) -> {returns}"
+    if backward is None:
+        return define(schema, run=run, fake=fake)
+    return define(schema, run=run, fake=fake, save=save, backward=unbroadcast)
+
+
+def _save_activation(ctx: Any, output: Tensor, *args: Any) -> None:
+    *terms, ctx.activation, ctx.parameter = args
+    ctx.shapes = [None if term is None else term.shape for term in terms]
+    if ctx.activation is not None:
+        ctx.save_for_backward(*((output, None, None) if ACTIVATIONS[ctx.activation].saves_result else terms))
+
+
+def _differentiate_activation(ctx: Any, grad: Tensor) -> Gradients:
+    if ctx.activation is not None:
+        grad = _activation_backward(grad, *ctx.saved_tensors, ctx.activation, ctx.parameter)
+    return grad, grad, grad
+
+
+def _differentiate_activation_backward(ctx: Any, outer: Tensor) -> Gradients:
+    grad, *terms = ctx.saved_tensors
+    of_grad = of_terms = None
+    if ctx.needs_input_grad[0]:
+        of_grad = _activation_backward(outer, *terms, ctx.activation, ctx.parameter)
+    if any(ctx.needs_input_grad[1:]):
+        if ACTIVATIONS[ctx.activation].curvature is None:
+            # With None, `autograd.grad` would call the input unused. PyTorch gives zeros too.
+            of_terms = torch.zeros_like(outer)
+        else:
+            of_terms = _activation_double_backward(outer, grad, *terms, ctx.activation, ctx.parameter)
+    return of_grad, of_terms, of_terms, of_terms
+
+
+def _differentiate_gated(ctx: Any, grad: Tensor) -> Gradients:
+    return _gated_backward(grad, *ctx.saved_tensors, ctx.activation, ctx.parameter)
+
+
+def _differentiate_gated_backward(ctx: Any, *outer: Tensor | None) -> Gradients:
+    grad, gate, up = ctx.saved_tensors
+    given = [grad.new_zeros(()).expand_as(grad) if each is None else each for each in outer]
+    return _gated_double_backward(*given, grad, gate, up, ctx.activation, ctx.parameter)
+
+
+activate = _define_map(
+    "activation",
+    formulas.activated,
+    "Tensor x, Tensor? bias, Tensor? residual",
+    save=_save_activation,
+    backward=_differentiate_activation,
+)
+_activation_backward = _define_map(
+    "activation_backward",
+    formulas.activated_backward,
+    "Tensor grad, Tensor saved, Tensor? bias, Tensor? residual",
+    gradients=1,
+    backward=_differentiate_activation_backward,
+)
+_activation_double_backward = _define_map(
+    "activation_double_backward",
+    formulas.activated_double_backward,
+    "Tensor outer, Tensor grad, Tensor saved, Tensor? bias, Tensor? residual",
+    gradients=2,
+)
+# These serve the activations whose backward reads the input.
+gated = _define_map("gated", formulas.gated, "Tensor gate, Tensor up", backward=_differentiate_gated)
+_gated_backward = _define_map(
+    "gated_backward",
+    formulas.gated_backward,
+    "Tensor grad, Tensor gate, Tensor up",
+    gradients=1,
+    outputs=2,
+    backward=_differentiate_gated_backward,
+)
+_gated_double_backward = _define_map(
+    "gated_double_backward",
+    formulas.gated_double_backward,
+    "Tensor of_gate, Tensor of_up, Tensor grad, Tensor gate, Tensor up",
+    gradients=3,
+    outputs=3,
+)
