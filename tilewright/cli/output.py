@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from rich.console import Console
+from rich.live import Live
+from rich.text import Text
 
 
 def console(*, stderr: bool = False, quiet: bool = False) -> Console:
@@ -19,3 +23,12 @@ def print_json(document: Any) -> None:
 
 def print_error(message: str) -> None:
     print(f"tilewright: {message}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def passing_note(text: str) -> Iterator[None]:
+    """Shows `text` on a terminal until the block ends. It starts no thread that could disturb a timing."""
+    screen = console(stderr=True)
+    note = Live(Text(text, style="dim"), console=screen, auto_refresh=False, transient=True, redirect_stdout=False)
+    with note if screen.is_interactive else contextlib.nullcontext():
+        yield

@@ -35,7 +35,7 @@ class MnistCnn(torch.nn.Module):
         self.conv2 = _conv_relu(engine, 16, 32)
         self.classifier = linear(32 * (height - 4) * (width - 4), classes)
         # An image of one channel is in both formats at once, so the weights decide the format of every feature map.
-        self.to(memory_format=TORCH_MEMORY_FORMATS[memory_format])  # type: ignore[call-overload]
+        self.to(memory_format=TORCH_MEMORY_FORMATS[memory_format])
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         return self.classifier(self.conv2(self.conv1(images)).flatten(1))

@@ -1,0 +1,48 @@
+"""The check that comes before any timing: a fast wrong answer is no result."""
+
+from __future__ import annotations
+
+import torch
+
+from tilewright.bench.case import Call
+
+# State such as momentum shows in results only after the first call.
+CALLS_BEFORE_CHECK = 3
+# These catch a contender that does other work, such as a lost bias or tile. Accuracy is the tests' business.
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+
+
+def settled_results(call: Call) -> list[torch.Tensor]:
+    for _ in range(CALLS_BEFORE_CHECK - 1):
+        call()
+    return [tensor.detach().clone() for tensor in call()]
+
+
+def tolerance_for(device: torch.device, dtype: torch.dtype) -> float:
+    if dtype == torch.float32 and device.type == "cuda" and _allows_tf32():
+        # tf32 keeps as many digits as float16.
+        return TOLERANCES[torch.float16]
+    return TOLERANCES[dtype]
+
+
+def _allows_tf32() -> bool:
+    convolution = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    return "tf32" in (torch.backends.cuda.matmul.fp32_precision, convolution.fp32_precision)
+
+
+def find_disagreement(results: list[torch.Tensor], reference: list[torch.Tensor], tolerance: float) -> str | None:
+    """How `results` differ from `reference`, if the norm of a difference is above `tolerance` times the reference's."""
+    if len(results) != len(reference):
+        return f"it gives {len(results)} results, not {len(reference)}"
+    for index, (actual, expected) in enumerate(zip(results, reference, strict=True)):
+        if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+            return f"result {index} is {_describe(actual)}, not {_describe(expected)}"
+        difference, size = (actual.double() - expected.double()).norm(), expected.double().norm()
+        # Negated, so that NaN fails.
+        if not difference <= tolerance * size:
+            return f"result {index} has a relative error of {difference / size:.2g}, above {tolerance:g}"
+    return None
+
+
+def _describe(tensor: torch.Tensor) -> str:
+    return f"{tuple(tensor.shape)} {tensor.dtype}"

@@ -1,0 +1,88 @@
+"""What a benchmark case is made of."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from tilewright.runtime.errors import TilewrightError
+
+OURS = "tilewright"
+EAGER = "eager"
+COMPILE = "compile"
+
+# Does the work once, and returns the tensors on which all contenders must agree.
+Call = Callable[[], Sequence[torch.Tensor]]
+
+
+class BenchError(TilewrightError):
+    """A benchmark was asked for wrongly, or its contenders disagree."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Where a case runs, and the source of its inputs. They are drawn on the CPU, so every device gets the same."""
+
+    device: torch.device
+    dtype: torch.dtype
+    generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
+
+    def randn(self, *shape: int, scale: float = 1.0, grad: bool = False) -> torch.Tensor:
+        values = torch.randn(shape, generator=self.generator).mul_(scale)
+        return values.to(self.device, self.dtype).requires_grad_(grad)
+
+    def randint(self, high: int, *shape: int) -> torch.Tensor:
+        return torch.randint(high, shape, generator=self.generator).to(self.device)
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One way to do a case's work. Of the variants that share a name, the fastest stands for it.
+
+    `prepare` is not timed. It must give each contender state of its own, if a call changes any.
+    """
+
+    name: str
+    prepare: Callable[[], Call]
+    variant: str = ""
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} {self.variant}".strip()
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The contenders, and what one call costs: its `flops`, or else the least `bytes_moved` that it can do with.
+
+    The first eager contender is the reference for results. `host_bound` work is timed by the host's clock even on a
+    GPU, because its cost is the call and not the kernel.
+    """
+
+    contenders: Sequence[Contender]
+    flops: int = 0
+    bytes_moved: int = 0
+    host_bound: bool = False
+
+
+@dataclass(frozen=True)
+class Case:
+    """`build` allocates the inputs, so listing or choosing cases costs nothing."""
+
+    name: str
+    summary: str
+    build: Callable[[Setup], Workload]
+
+    @property
+    def family(self) -> str:
+        return self.name.partition("-")[0]
+
+
+def forward_and_backward(name: str, summary: str, build: Callable[[Setup, bool], Workload]) -> list[Case]:
+    """A case for the forward pass and one for both passes. `build` is told whether gradients are wanted."""
+    return [
+        Case(f"{name}-fwd", summary, lambda setup: build(setup, False)),
+        Case(f"{name}-fwdbwd", f"{summary}, with gradients", lambda setup: build(setup, True)),
+    ]

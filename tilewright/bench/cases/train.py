@@ -1,0 +1,44 @@
+"""Whole training steps: forward, loss, backward and update."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+
+from tilewright.bench.case import COMPILE, EAGER, OURS, Call, Case, Contender, Setup, Workload
+from tilewright.recipes.data import load_dataset
+from tilewright.recipes.model import MnistCnn
+from tilewright.recipes.settings import Engine, MemoryFormat, Settings
+from tilewright.recipes.trainer import Trainer
+
+BATCH_SIZE = 64
+# Hundreds of steps on one batch at the recipe's rate would learn it by heart, and leave gradients so small that a CPU
+# slows down on subnormal numbers.
+LEARNING_RATE = 1e-3
+# Forward, input gradient and weight gradient of each layer. The first layer needs no input gradient.
+FLOPS_PER_IMAGE = 2 * (2 * 26 * 26 * 16 * 9 + 3 * 24 * 24 * 32 * 16 * 9 + 3 * 24 * 24 * 32 * 10)
+FORMATS = {"NHWC": MemoryFormat.CHANNELS_LAST, "NCHW": MemoryFormat.CONTIGUOUS}
+
+
+def mnist_step(setup: Setup) -> Workload:
+    images, labels = load_dataset().train.batch(torch.arange(BATCH_SIZE))
+    images, labels = images.to(setup.device, setup.dtype), labels.to(setup.device)
+
+    def prepare(name: str, memory_format: MemoryFormat) -> Call:
+        engine = Engine.TILEWRIGHT if name == OURS else Engine.TORCH
+        torch.manual_seed(0)
+        model = MnistCnn(engine, memory_format).to(setup.device, setup.dtype)
+        trainer = Trainer(model, Settings(engine=engine, compile=name == COMPILE))
+        parameters = list(model.parameters())
+        return lambda: (trainer.step(images, labels, BATCH_SIZE, LEARNING_RATE), *parameters)
+
+    contenders = [
+        Contender(name, partial(prepare, name, memory_format), variant)
+        for name in (OURS, EAGER, COMPILE)
+        for variant, memory_format in FORMATS.items()
+    ]
+    return Workload(contenders, flops=BATCH_SIZE * FLOPS_PER_IMAGE)
+
+
+CASES = [Case("train-mnist", f"the MNIST CNN's step: batch {BATCH_SIZE}, SGD with momentum", mnist_step)]
