@@ -3,8 +3,14 @@
 from contextlib import contextmanager
 
 import torch
+import torch.nn.functional as F
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
+TORCH_ACTIVATIONS = {
+    None: lambda x: x,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    **{name: getattr(F, name) for name in ("relu", "relu6", "leaky_relu", "gelu", "silu", "sigmoid", "tanh")},
+}
 
 
 @contextmanager

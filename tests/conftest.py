@@ -26,3 +26,9 @@ def device():
 def every_vector_width(request):
     with cpu_vectors(request.param):
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def full_float32_convolutions():
+    """On a GPU, torch lets convolutions use tf32 unless told otherwise."""
+    torch.backends.cudnn.conv.fp32_precision = "ieee"

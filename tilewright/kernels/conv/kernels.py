@@ -1,0 +1,219 @@
+"""Direct convolution over dense channels-last tensors, as an implicit GEMM with no im2col buffer.
+
+A `window` is two axes, height then width, each with the fields of `geometry.Axis`. Position i and tap t of an axis
+read the source at `i * stride + start + t * dilation`. The forward pass and each phase of the input gradient differ
+only in their windows and weight strides.
+
+With MERGED, the taps along the width lie side by side in the source, and one run of the reduction spans them all.
+That keeps a dot busy when channels are few.
+"""
+
+import triton
+import triton.language as tl
+
+from tilewright.kernels.gemm.kernels import accumulate, activate_and_store, locate_tile, share_of_steps, zeros_for
+from tilewright.kernels.math import widen
+
+
+@triton.jit
+def _coordinates(pixel, pixels, window):
+    """Pixels past the last one repeat it, so that no address leaves the tensor."""
+    pixel = tl.minimum(pixel, pixels - 1)
+    line = pixel // window[1].positions
+    image = line // window[0].positions
+    return image, line - image * window[0].positions, pixel - line * window[1].positions
+
+
+@triton.jit
+def _clamp(coordinate, axis):
+    inside = tl.maximum(tl.minimum(coordinate, axis.size - 1), 0)
+    return inside, inside == coordinate
+
+
+@triton.jit
+def _load_patches(x_ptr, window, channels, where, wanted, tap_h, tap_w, offs_run, run, MERGED: tl.constexpr):
+    """One row for each pixel: the source's channels under a tap, or under a line of taps. `channels` counts all groups."""
+    image, i, j = where
+    h, in_h = _clamp(i * window[0].stride + window[0].start + tap_h * window[0].dilation, window[0])
+    w = j * window[1].stride + window[1].start + tap_w * window[1].dilation
+    if MERGED:
+        along = (w * channels)[:, None] + offs_run[None, :]
+        mask = (wanted & in_h)[:, None] & (along >= 0) & (along < window[1].size * channels)
+    else:
+        w, in_w = _clamp(w, window[1])
+        mask = (wanted & in_h & in_w)[:, None]
+    first = ((image * window[0].size + h) * window[1].size + w) * channels
+    return tl.load(x_ptr + first[:, None] + offs_run[None, :], mask & (offs_run < run)[None, :], other=0)
+
+
+@triton.jit
+def _load_step(source, step, MERGED: tl.constexpr, SPLIT_RUN: tl.constexpr):
+    x_ptr, w_ptrs, w_strides, window, channels, depth, run, where, in_m, in_n, offs_k = source
+    chunks = tl.cdiv(run, offs_k.shape[0])
+    tap = step // chunks
+    offs_run = (step - tap * chunks) * offs_k.shape[0] + offs_k
+    if MERGED:
+        tap_h, tap_w = tap, 0
+    else:
+        tap_h, tap_w = tap // window[1].taps, tap % window[1].taps
+    patches = _load_patches(x_ptr, window, channels, where, in_m, tap_h, tap_w, offs_run, run, MERGED)
+    if SPLIT_RUN:
+        run_tap = offs_run // depth
+        rows = run_tap * w_strides[1] + (offs_run - run_tap * depth) * w_strides[2]
+    else:
+        rows = offs_run * w_strides[2]
+    w_ptrs += tap_h * w_strides[0] + tap_w * w_strides[1]
+    return patches, tl.load(w_ptrs + rows[:, None], (offs_run < run)[:, None] & in_n[None, :], other=0)
+
+
+@triton.jit
+def _load_tap(source, step):
+    return _load_step(source, step, False, False)
+
+
+@triton.jit
+def _load_line(source, step):
+    return _load_step(source, step, True, False)
+
+
+@triton.jit
+def _load_line_of_scattered_weights(source, step):
+    return _load_step(source, step, True, True)
+
+
+@triton.jit
+def _finish(acc, out_ptr, pre_ptr, bias_ptr, out_layout, where, in_m, channel, in_n, ACTIVATION, PARAMETER):
+    if bias_ptr is not None:
+        acc += tl.load(bias_ptr + channel, in_n, other=0).to(acc.dtype)[None, :]
+    first = out_layout[0] + where[0] * out_layout[1] + where[1] * out_layout[2] + where[2] * out_layout[3]
+    mask = in_m[:, None] & in_n[None, :]
+    activate_and_store(acc, out_ptr, pre_ptr, first[:, None] + channel[None, :], mask, ACTIVATION, PARAMETER)
+
+
+@triton.jit
+def conv_kernel(
+    x_ptr, w_ptr, bias_ptr, out_ptr, pre_ptr, window, w_start, w_strides, out_layout, pixels, groups, depth, width,
+    ACTIVATION: tl.constexpr, PARAMETER: tl.constexpr, MERGED: tl.constexpr, SCATTERED: tl.constexpr,
+    PRECISION: tl.constexpr, INDEX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """Each group turns `depth` source channels into `width` output channels.
+
+    `w_strides` step along tap rows, tap columns, source channels, output channels and groups. SCATTERED says that a
+    merged run's weights are not evenly spaced. `out_layout` is a start, then image, row and column strides.
+    """
+    tiles_m, tiles_n = tl.cdiv(pixels, BLOCK_M), tl.cdiv(width, BLOCK_N)
+    program = tl.program_id(0).to(INDEX)
+    group = program % groups
+    tile_m, tile_n = locate_tile(program // groups, tiles_m, tiles_n)
+    offs_m = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
+    offs_n = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
+    where = _coordinates(offs_m, pixels, window)
+    in_m, in_n = offs_m < pixels, offs_n < width
+    run = depth * window[1].taps if MERGED else depth
+    steps = (window[0].taps if MERGED else window[0].taps * window[1].taps) * tl.cdiv(run, BLOCK_K)
+    w_ptrs = w_ptr + w_start + group * w_strides[4] + offs_n[None, :] * w_strides[3]
+    offs_k = tl.arange(0, BLOCK_K).to(INDEX)
+    source = (x_ptr + group * depth, w_ptrs, w_strides, window, groups * depth, depth, run, where, in_m, in_n, offs_k)
+    LOAD: tl.constexpr = _load_line_of_scattered_weights if SCATTERED else _load_line if MERGED else _load_tap
+    acc = accumulate(zeros_for(x_ptr.dtype.element_ty, BLOCK_M, BLOCK_N), 0, steps, LOAD, source, PRECISION)
+    channel = group * width + offs_n
+    _finish(acc, out_ptr, pre_ptr, bias_ptr, out_layout, where, in_m, channel, in_n, ACTIVATION, PARAMETER)
+
+
+@triton.jit
+def _load_pixels(source, step, MERGED: tl.constexpr):
+    x_ptr, grad_ptrs, window, channels, grad_channels, pixels, tap_h, tap_w, offs_run, run, in_m, offs_k = source
+    pixel = step * offs_k.shape[0] + offs_k
+    wanted = pixel < pixels
+    grads = tl.load(grad_ptrs + pixel[None, :] * grad_channels, in_m[:, None] & wanted[None, :], other=0)
+    where = _coordinates(pixel, pixels, window)
+    return grads, _load_patches(x_ptr, window, channels, where, wanted, tap_h, tap_w, offs_run, run, MERGED)
+
+
+@triton.jit
+def _load_pixels_of_tap(source, step):
+    return _load_pixels(source, step, False)
+
+
+@triton.jit
+def _load_pixels_of_line(source, step):
+    return _load_pixels(source, step, True)
+
+
+@triton.jit
+def weight_grad_kernel(
+    x_ptr, grad_ptr, out_ptr, window, pixels, groups, depth, width, splits,
+    MERGED: tl.constexpr, PRECISION: tl.constexpr,
+    INDEX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """The output is a contiguous (splits, groups * width, tap rows, tap columns, depth)."""
+    run = depth * window[1].taps if MERGED else depth
+    runs = window[0].taps if MERGED else window[0].taps * window[1].taps
+    tiles_m, tiles_n = tl.cdiv(width, BLOCK_M), tl.cdiv(run, BLOCK_N)
+    # Neighbouring programs read the same pixels.
+    program = tl.program_id(0).to(INDEX)
+    tap, program = program % runs, program // runs
+    tile_n, program = program % tiles_n, program // tiles_n
+    tile_m, program = program % tiles_m, program // tiles_m
+    group, split = program % groups, program // groups
+    if MERGED:
+        tap_h, tap_w = tap, 0
+    else:
+        tap_h, tap_w = tap // window[1].taps, tap % window[1].taps
+    offs_m = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
+    offs_run = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
+    channel = group * width + offs_m
+    source = (
+        x_ptr + group * depth, grad_ptr + channel[:, None], window, groups * depth, groups * width, pixels,
+        tap_h, tap_w, offs_run, run, offs_m < width, tl.arange(0, BLOCK_K).to(INDEX),
+    )  # fmt: skip
+    first, stop = share_of_steps(tl.cdiv(pixels, BLOCK_K), split, splits)
+    LOAD: tl.constexpr = _load_pixels_of_line if MERGED else _load_pixels_of_tap
+    acc = accumulate(zeros_for(x_ptr.dtype.element_ty, BLOCK_M, BLOCK_N), first, stop, LOAD, source, PRECISION)
+    rows = ((split * groups * width + channel) * runs + tap) * run
+    tl.store(out_ptr + rows[:, None] + offs_run[None, :], acc, (offs_m < width)[:, None] & (offs_run < run)[None, :])
+
+
+@triton.jit
+def depthwise_kernel(
+    x_ptr, w_ptr, bias_ptr, out_ptr, pre_ptr, window, w_start, w_strides, out_layout, pixels, channels,
+    ACTIVATION: tl.constexpr, PARAMETER: tl.constexpr, INDEX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+):  # fmt: skip
+    """One channel to a group leaves nothing for a dot to sum over. Here the weight's channels are contiguous."""
+    tiles_n = tl.cdiv(channels, BLOCK_N)
+    program = tl.program_id(0).to(INDEX)
+    offs_m = program // tiles_n * BLOCK_M + tl.arange(0, BLOCK_M)
+    offs_n = program % tiles_n * BLOCK_N + tl.arange(0, BLOCK_N)
+    where = _coordinates(offs_m, pixels, window)
+    in_m, in_n = offs_m < pixels, offs_n < channels
+    acc = zeros_for(x_ptr.dtype.element_ty, BLOCK_M, BLOCK_N)
+    for tap_h in range(window[0].taps):
+        for tap_w in range(window[1].taps):
+            patches = _load_patches(x_ptr, window, channels, where, in_m, tap_h, tap_w, offs_n, channels, False)
+            weights = tl.load(w_ptr + w_start + tap_h * w_strides[0] + tap_w * w_strides[1] + offs_n, in_n, other=0)
+            acc += widen(patches) * widen(weights)[None, :]
+    _finish(acc, out_ptr, pre_ptr, bias_ptr, out_layout, where, in_m, offs_n, in_n, ACTIVATION, PARAMETER)
+
+
+@triton.jit
+def depthwise_weight_grad_kernel(
+    x_ptr, grad_ptr, out_ptr, window, pixels, channels, splits,
+    INDEX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+):  # fmt: skip
+    """The output is a contiguous (splits, taps, channels)."""
+    taps, tiles_n = window[0].taps * window[1].taps, tl.cdiv(channels, BLOCK_N)
+    program = tl.program_id(0).to(INDEX)
+    tap, program = program % taps, program // taps
+    offs_n, split = program % tiles_n * BLOCK_N + tl.arange(0, BLOCK_N), program // tiles_n
+    tap_h, tap_w, in_n = tap // window[1].taps, tap % window[1].taps, offs_n < channels
+    acc = zeros_for(x_ptr.dtype.element_ty, BLOCK_M, BLOCK_N)
+    first, stop = share_of_steps(tl.cdiv(pixels, BLOCK_M), split, splits)
+    for step in range(first, stop):
+        pixel = step * BLOCK_M + tl.arange(0, BLOCK_M)
+        where, wanted = _coordinates(pixel, pixels, window), pixel < pixels
+        patches = _load_patches(x_ptr, window, channels, where, wanted, tap_h, tap_w, offs_n, channels, False)
+        grads = tl.load(
+            grad_ptr + pixel[:, None] * channels + offs_n[None, :], wanted[:, None] & in_n[None, :], other=0
+        )
+        acc += widen(patches) * widen(grads)
+    tl.store(out_ptr + (split * taps + tap) * channels + offs_n, tl.sum(acc, 0), in_n)

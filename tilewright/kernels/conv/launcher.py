@@ -1,0 +1,176 @@
+"""Launch the three passes of a convolution. Tensors that are not dense and channels-last are repacked in each call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+
+from tilewright.kernels.conv import kernels, tiles
+from tilewright.kernels.conv.geometry import Window, phases
+from tilewright.kernels.gemm.launcher import Epilogue, activation_constants, sum_splits
+from tilewright.kernels.gemm.tiles import dot_precision
+from tilewright.kernels.repack.launcher import in_format, repack, transpose
+from tilewright.kernels.sizes import accumulator_dtype, cdiv, index_type
+from tilewright.runtime.launch import launch
+from tilewright.runtime.targets import Target, target_of
+
+Tensor = torch.Tensor
+
+
+class _Weights(NamedTuple):
+    """A start and strides into `data`, counted in elements. Each group turns `depth` channels into `width`."""
+
+    data: Tensor
+    groups: int
+    depth: int
+    width: int
+    start: int
+    tap_row: int
+    tap_column: int
+    source_channel: int
+    output_channel: int
+    group: int
+
+    @classmethod
+    def of(cls, weight: Tensor, groups: int) -> _Weights:
+        outputs, depth, rows, columns = weight.shape
+        if _is_depthwise(groups, depth, outputs // groups):
+            by_tap = weight.new_empty((rows, columns, groups))
+            transpose(weight.contiguous(), by_tap, 1, groups, rows * columns)
+            return cls(by_tap, groups, 1, 1, 0, columns * groups, groups, 0, 0, 1)
+        each, width = rows * columns * depth, outputs // groups
+        return cls(in_format(weight, True), groups, depth, width, 0, columns * depth, depth, 1, each, width * each)
+
+
+def _is_depthwise(groups: int, depth: int, width: int) -> bool:
+    return groups > 1 and depth == width == 1
+
+
+def _runs(target: Target, window: Window, groups: int, depth: int) -> tuple[bool, int, int]:
+    """Whether a line of taps makes one run, a run's length, and the number of runs."""
+    rows, columns = window[0].taps, window[1].taps
+    if groups == 1 and window[1].dilation == 1 and columns > 1 and tiles.merges_taps(target, depth):
+        return True, depth * columns, rows
+    return False, depth, rows * columns
+
+
+@contextmanager
+def _channels_last(out: Tensor | None) -> Iterator[Tensor | None]:
+    """A channels-last tensor to write to, whose values end up in `out`."""
+    if out is None or out.is_contiguous(memory_format=torch.channels_last):
+        yield out
+    else:
+        staging = torch.empty_like(out, memory_format=torch.channels_last)
+        yield staging
+        repack(staging, out)
+
+
+def forward(x: Tensor, weight: Tensor, window: Window, groups: int, epilogue: Epilogue) -> None:
+    if not epilogue.out.numel():
+        return
+    _, channels, height, width = epilogue.out.shape
+    bias = None if epilogue.bias is None else epilogue.bias.contiguous()
+    layout = (0, height * width * channels, width * channels, channels)
+    with _channels_last(epilogue.out) as out, _channels_last(epilogue.pre) as pre:
+        staged = epilogue._replace(out=out, pre=pre, bias=bias)
+        _convolve(in_format(x, True), _Weights.of(weight, groups), window, layout, staged)
+
+
+def input_grad(grad: Tensor, weight: Tensor, window: Window, groups: int, grad_x: Tensor) -> None:
+    if not grad_x.numel():
+        return
+    _, channels, height, width = grad_x.shape
+    row, grad, w = width * channels, in_format(grad, True), _Weights.of(weight, groups)
+    with _channels_last(grad_x) as out:
+        for down in phases(window[0]):
+            for across in phases(window[1]):
+                flipped = w._replace(
+                    depth=w.width,
+                    width=w.depth,
+                    start=down.first_tap * w.tap_row + across.first_tap * w.tap_column,
+                    tap_row=down.tap_step * w.tap_row,
+                    tap_column=across.tap_step * w.tap_column,
+                    source_channel=w.output_channel,
+                    output_channel=w.source_channel,
+                )
+                start = down.offset * row + across.offset * channels
+                layout = (start, height * row, window[0].stride * row, window[1].stride * channels)
+                _convolve(grad, flipped, (down.axis, across.axis), layout, Epilogue(out))
+
+
+def _convolve(x: Tensor, w: _Weights, window: Window, layout: tuple[int, ...], epilogue: Epilogue) -> None:
+    target, pixels = target_of(x), x.shape[0] * window[0].positions * window[1].positions
+    tensors = (x, w.data, epilogue.bias, epilogue.out, epilogue.pre)
+    activation, index = activation_constants(epilogue.activation), index_type(x, w.data, epilogue.out)
+    if _is_depthwise(w.groups, w.depth, w.width):
+        block = tiles.depthwise(target, w.groups)
+        launch(
+            kernels.depthwise_kernel,
+            (cdiv(pixels, block.pixels) * cdiv(w.groups, block.channels),),
+            *(*tensors, window, w.start, (w.tap_row, w.tap_column), layout, pixels, w.groups, *activation),
+            INDEX=index,
+            BLOCK_M=block.pixels,
+            BLOCK_N=block.channels,
+        )
+        return
+    merged, run, runs = _runs(target, window, w.groups, w.depth)
+    tile = tiles.conv(target, w.groups, pixels, w.width, run, runs, x.dtype)
+    strides = (w.tap_row, w.tap_column, w.source_channel, w.output_channel, w.group)
+    launch(
+        kernels.conv_kernel,
+        (w.groups * tile.count(pixels, w.width),),
+        *(*tensors, window, w.start, strides, layout, pixels, w.groups, w.depth, w.width, *activation),
+        MERGED=merged,
+        SCATTERED=merged and w.tap_column != w.depth * w.source_channel,
+        PRECISION=dot_precision(target, x.dtype, torch.backends.cudnn.conv),
+        INDEX=index,
+        **tile.options(),
+    )
+
+
+def weight_grad(grad: Tensor, x: Tensor, window: Window, groups: int, grad_weight: Tensor) -> None:
+    if not grad_weight.numel():
+        return
+    x, grad, target = in_format(x, True), in_format(grad, True), target_of(x)
+    outputs, depth, rows, columns = grad_weight.shape
+    pixels, width = x.shape[0] * window[0].positions * window[1].positions, outputs // groups
+    if _is_depthwise(groups, depth, width):
+        _depthwise_weight_grad(grad, x, window, pixels, grad_weight)
+        return
+    merged, run, runs = _runs(target, window, groups, depth)
+    tile = tiles.conv_weight_grad(target, groups, pixels, width, run, runs, x.dtype)
+    with _channels_last(grad_weight) as out:
+        partials = out
+        if tile.splits > 1:
+            partials = x.new_empty((1, tile.splits, outputs, rows * columns * depth), dtype=accumulator_dtype(x.dtype))
+        launch(
+            kernels.weight_grad_kernel,
+            (tile.splits * groups * runs * tile.count(width, run),),
+            *(x, grad, partials, window, pixels, groups, depth, width, tile.splits),
+            MERGED=merged,
+            PRECISION=dot_precision(target, x.dtype, torch.backends.cudnn.conv),
+            INDEX=index_type(x, grad, partials),
+            **tile.options(),
+        )
+        if tile.splits > 1:
+            sum_splits(partials, Epilogue(out))
+
+
+def _depthwise_weight_grad(grad: Tensor, x: Tensor, window: Window, pixels: int, grad_weight: Tensor) -> None:
+    channels, taps = x.shape[1], window[0].taps * window[1].taps
+    tile = tiles.depthwise_weight_grad(target_of(x), pixels, channels, taps)
+    partials = x.new_empty((1, tile.splits, taps, channels), dtype=accumulator_dtype(x.dtype))
+    launch(
+        kernels.depthwise_weight_grad_kernel,
+        (tile.splits * taps * cdiv(channels, tile.channels),),
+        *(x, grad, partials, window, pixels, channels, tile.splits),
+        INDEX=index_type(x, grad, partials),
+        BLOCK_M=tile.pixels,
+        BLOCK_N=tile.channels,
+    )
+    by_tap = grad_weight.new_empty((taps, channels))
+    sum_splits(partials, Epilogue(by_tap))
+    transpose(by_tap, grad_weight, 1, taps, channels)

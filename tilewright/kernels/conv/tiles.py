@@ -1,0 +1,64 @@
+"""Tiles for convolutions. A run is the part of the reduction that is contiguous in the source."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from tilewright.kernels.choice import TileChoice
+from tilewright.kernels.gemm.tiles import SMALLEST, DotTile, cpu_tile, gpu_tile, wide_type_tile
+from tilewright.kernels.sizes import cdiv, power_of_two
+from tilewright.runtime.targets import Target
+
+
+class DepthwiseTile(NamedTuple):
+    pixels: int
+    channels: int
+    splits: int = 1
+
+
+def merges_taps(target: Target, depth: int) -> bool:
+    """A GPU gains only when one tap's channels would leave most of the smallest dot empty."""
+    return target.is_cpu or depth < SMALLEST
+
+
+def _largest_gpu_tile(dtype: torch.dtype) -> DotTile:
+    # Triton convolutions are reported to go wrong at 8 warps.
+    return wide_type_tile(dtype) if dtype.itemsize > 2 else DotTile(128, 64, 64, 4, 3)
+
+
+@TileChoice
+def conv(target: Target, groups: int, pixels: int, width: int, run: int, runs: int, dtype: torch.dtype) -> DotTile:
+    if not target.is_cpu:
+        return gpu_tile(target, _largest_gpu_tile(dtype), groups, pixels, width, run, dtype, may_split=False)
+    tile = cpu_tile(target, groups, pixels, width, run * runs, may_split=False)
+    return tile._replace(
+        n=power_of_two(width, SMALLEST, tile.n), k=SMALLEST if run <= SMALLEST else 64 if run <= 64 else 256
+    )
+
+
+@TileChoice
+def conv_weight_grad(
+    target: Target, groups: int, pixels: int, width: int, run: int, runs: int, dtype: torch.dtype
+) -> DotTile:
+    if not target.is_cpu:
+        return gpu_tile(target, _largest_gpu_tile(dtype), groups * runs, width, run, pixels, dtype, may_split=True)
+    tile = DotTile(64 if width <= 64 else 256, 64 if run <= 64 else 256, 128)
+    programs = groups * runs * tile.count(width, run)
+    splits = 1 if programs >= 4 * target.processors else target.processors
+    return tile._replace(splits=max(1, min(splits, pixels // 1024)))
+
+
+@TileChoice
+def depthwise(target: Target, channels: int) -> DepthwiseTile:
+    across = power_of_two(channels, SMALLEST, 64)
+    return DepthwiseTile(2048 // across, across)
+
+
+@TileChoice
+def depthwise_weight_grad(target: Target, pixels: int, channels: int, taps: int) -> DepthwiseTile:
+    tile = depthwise(target, channels)
+    # Short sums round little, and the taps that share a split's pixels find them in cache.
+    splits = max(cdiv(4 * target.processors, taps * cdiv(channels, tile.channels)), pixels // (32 * tile.pixels))
+    return tile._replace(splits=max(1, min(splits, pixels // (4 * tile.pixels))))

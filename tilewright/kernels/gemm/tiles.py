@@ -1,0 +1,122 @@
+"""Tiles for matrix products."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+
+from tilewright.kernels.choice import TileChoice
+from tilewright.kernels.sizes import cdiv, power_of_two
+from tilewright.runtime.targets import Target
+
+# A dot's tile is never smaller.
+SMALLEST = 16
+# Below this many multiply-adds, waking a second CPU thread costs more than it saves.
+_WORTH_A_THREAD = 2**18
+_LARGE_16_BIT = {
+    "sm_80": (128, 256, 64, 8, 3),
+    "sm_86": (128, 128, 64, 4, 3),
+    "sm_89": (128, 128, 64, 4, 3),
+    "sm_90": (128, 256, 64, 8, 3),
+    "sm_100": (128, 256, 64, 4, 4),
+}
+
+
+class DotTile(NamedTuple):
+    m: int
+    n: int
+    k: int
+    warps: int = 4
+    stages: int = 1
+    splits: int = 1
+
+    def count(self, m: int, n: int) -> int:
+        return cdiv(m, self.m) * cdiv(n, self.n)
+
+    def options(self) -> dict[str, int]:
+        return {
+            "BLOCK_M": self.m,
+            "BLOCK_N": self.n,
+            "BLOCK_K": self.k,
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+        }
+
+
+class SumTile(NamedTuple):
+    m: int
+    n: int
+
+
+@TileChoice
+def gemm(target: Target, batch: int, m: int, n: int, k: int, dtype: torch.dtype, fused: bool) -> DotTile:
+    """`fused` says that the epilogue needs registers of its own."""
+    if target.is_cpu:
+        return cpu_tile(target, batch, m, n, k, may_split=True)
+    if dtype.itemsize > 2:
+        largest = wide_type_tile(dtype)
+    elif m <= SMALLEST:
+        largest = DotTile(16, 64, 128, 4, 4)
+    elif fused or target.name not in _LARGE_16_BIT:
+        largest = DotTile(128, 128, 64, 8, 3)
+    else:
+        largest = DotTile(*_LARGE_16_BIT[target.name])
+    return gpu_tile(target, largest, batch, m, n, k, dtype, may_split=True)
+
+
+@TileChoice
+def sum_splits(target: Target, n: int) -> SumTile:
+    columns = 16 if n <= 16 else 128
+    return SumTile((4096 if target.is_cpu else 512) // columns, columns)
+
+
+def wide_type_tile(dtype: torch.dtype) -> DotTile:
+    return DotTile(64, 64, 16, 4, 3) if dtype == torch.float64 else DotTile(64, 64, 32, 4, 3)
+
+
+def cpu_tile(target: Target, batch: int, m: int, n: int, k: int, *, may_split: bool) -> DotTile:
+    """Large tiles pack their operands least often. Masked rows and columns cost little, so few sizes are needed."""
+    tile = DotTile(64 if m <= 64 else 256, 16 if n <= 16 else 64 if n <= 64 else 256, 64 if k <= 64 else 256)
+    threads = min(target.processors, max(1, batch * m * n * k // _WORTH_A_THREAD))
+    if may_split and batch * tile.count(m, n) < threads and k >= 4 * max(m, n):
+        splits = min(threads // (batch * tile.count(m, n)), cdiv(k, tile.k))
+        tile = tile._replace(splits=splits)
+    while max(tile.m, tile.n) > 64 and _idle_share(tile, batch, m, n, threads) > 0.1:
+        tile = tile._replace(n=tile.n // 2) if tile.n >= tile.m else tile._replace(m=tile.m // 2)
+    return tile
+
+
+def _idle_share(tile: DotTile, batch: int, m: int, n: int, threads: int) -> float:
+    """About how long threads wait for the last tile, as a share of the whole."""
+    if threads == 1:
+        return 0.0
+    work = batch * tile.splits * m * n / (min(tile.m, m) * min(tile.n, n))
+    return 1 - work / (cdiv(batch * tile.splits * tile.count(m, n), threads) * threads) if work < 4 * threads else 0.0
+
+
+def gpu_tile(
+    target: Target, largest: DotTile, batch: int, m: int, n: int, k: int, dtype: torch.dtype, *, may_split: bool
+) -> DotTile:
+    """Shrink `largest` to the problem, then until every multiprocessor has work and shared memory suffices."""
+    tile = largest._replace(
+        m=power_of_two(m, SMALLEST, largest.m),
+        n=power_of_two(n, SMALLEST, largest.n),
+        k=power_of_two(k, SMALLEST, largest.k),
+        stages=2 if target.is_amd else largest.stages,
+    )
+    while batch * tile.count(m, n) < target.processors and max(tile.m, tile.n) > 64:
+        tile = tile._replace(n=tile.n // 2) if tile.n >= tile.m else tile._replace(m=tile.m // 2)
+    while (tile.m + tile.n) * tile.k * dtype.itemsize * tile.stages > target.shared_memory:
+        tile = tile._replace(stages=tile.stages - 1) if tile.stages > 2 else tile._replace(k=tile.k // 2)
+    if tile.m * tile.n < 128 * 128:
+        tile = tile._replace(warps=4)
+    # Each split needs enough steps to fill its pipeline.
+    splits = min(target.processors // max(1, batch * tile.count(m, n)), k // (4 * tile.k)) if may_split else 1
+    return tile._replace(splits=max(1, splits))
+
+
+def dot_precision(target: Target, dtype: torch.dtype, setting: Any) -> str:
+    """`setting` is the part of `torch.backends` that rules the operator."""
+    allowed = dtype == torch.float32 and target.name.startswith("sm_") and setting.fp32_precision == "tf32"
+    return "tf32" if allowed else "ieee"

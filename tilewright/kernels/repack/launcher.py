@@ -1,0 +1,42 @@
+"""Change the memory format of 4D tensors."""
+
+from __future__ import annotations
+
+import torch
+
+from tilewright.kernels.repack import tiles
+from tilewright.kernels.repack.kernels import transpose_kernel
+from tilewright.kernels.sizes import cdiv, index_type
+from tilewright.runtime.launch import launch
+from tilewright.runtime.targets import target_of
+
+
+def memory_format(channels_last: bool) -> torch.memory_format:
+    return torch.channels_last if channels_last else torch.contiguous_format
+
+
+def in_format(x: torch.Tensor, channels_last: bool) -> torch.Tensor:
+    """`x` itself if it is dense in that format, else a copy that is."""
+    if x.is_contiguous(memory_format=memory_format(channels_last)):
+        return x
+    out = torch.empty_like(x, memory_format=memory_format(channels_last))
+    repack(x, out)
+    return out
+
+
+def repack(x: torch.Tensor, out: torch.Tensor) -> None:
+    """Copy into a tensor that is dense in one of the two formats."""
+    to_planes = out.is_contiguous()
+    if not x.is_contiguous(memory_format=memory_format(to_planes)) or x.is_contiguous() == to_planes:
+        out.copy_(x)
+        return
+    batch, channels, height, width = x.shape
+    m, n = (height * width, channels) if to_planes else (channels, height * width)
+    transpose(x, out, batch, m, n)
+
+
+def transpose(x: torch.Tensor, out: torch.Tensor, batch: int, m: int, n: int) -> None:
+    """Read x's memory as (batch, m, n), and write out's as (batch, n, m)."""
+    tile = tiles.transpose(target_of(x), m, n)
+    grid = (batch * cdiv(m, tile.m) * cdiv(n, tile.n),)
+    launch(transpose_kernel, grid, x, out, m, n, INDEX=index_type(x), BLOCK_M=tile.m, BLOCK_N=tile.n)

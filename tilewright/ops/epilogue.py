@@ -1,0 +1,52 @@
+"""What linear and conv share: a fused activation, and a 16-bit copy of the weight to compute with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from tilewright.kernels.elementwise.activations import ACTIVATIONS
+from tilewright.ops.checks import autocast
+from tilewright.ops.elementwise import activation_backward
+
+_READ_THEIR_INPUT = tuple(name for name, activation in ACTIVATIONS.items() if not activation.saves_result)
+
+
+def keeps_input(activation: str | None, *tensors: torch.Tensor | None) -> bool:
+    """Whether forward should also store the activation's input, because backward is going to read it."""
+    if activation not in _READ_THEIR_INPUT or not torch.is_grad_enabled():
+        return False
+    return any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def saved_for_activation(
+    activation: str | None, keep: bool, out: torch.Tensor, pre: torch.Tensor
+) -> torch.Tensor | None:
+    if activation in _READ_THEIR_INPUT:
+        return pre if keep else None
+    return None if activation is None else out
+
+
+def through_activation(
+    activation: str | None,
+    grad_out: torch.Tensor | None,
+    grad_pre: torch.Tensor | None,
+    saved: torch.Tensor | None,
+    recompute: Callable[[], torch.Tensor],
+) -> torch.Tensor:
+    """The gradient of the activation's input. `grad_pre` arises in double backward."""
+    if grad_out is None:
+        assert grad_pre is not None
+        return grad_pre
+    if activation is not None:
+        grad_out = activation_backward(grad_out, recompute() if saved is None else saved, activation)
+    return grad_out if grad_pre is None or grad_pre.shape != grad_out.shape else grad_out + grad_pre
+
+
+def compute_copy(weight: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor | None:
+    """Under autocast the weight itself receives the gradient, which is then never rounded to 16 bits."""
+    if dtype is None or not isinstance(weight, torch.Tensor):
+        return None
+    copy = autocast(weight.detach(), dtype)
+    return None if copy.dtype == weight.dtype else copy

@@ -1,0 +1,196 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from tilewright.kernels.gemm import launcher
+from tilewright.ops.checks import autocast, autocast_dtype, check_activation, check_floats
+from tilewright.ops.elementwise import sum_to_shape
+from tilewright.ops.epilogue import compute_copy, keeps_input, saved_for_activation, through_activation
+from tilewright.ops.library import define
+
+Tensor = torch.Tensor
+
+
+def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """As `torch.matmul`."""
+    dtype = autocast_dtype(input) if out is None else None
+    a, b = autocast(input, dtype), autocast(other, dtype)
+    check_floats("matmul", input=a, other=b)
+    if a.dim() == 0 or b.dim() == 0:
+        raise RuntimeError(f"matmul: both arguments need to be at least 1D, but they are {a.dim()}D and {b.dim()}D")
+    columns = b.unsqueeze(1) if b.dim() == 1 else b
+    _check_inner_sizes("matmul", a, columns)
+    if columns.dim() == 2:
+        product = _product(_as_rows(a), columns).view(*a.shape[:-1], *b.shape[1:])
+    else:
+        rows = a.unsqueeze(0) if a.dim() == 1 else a
+        batch = torch.broadcast_shapes(rows.shape[:-2], b.shape[:-2])
+        product = _product(_as_batch(rows, batch), _as_batch(b, batch)).view(*batch, *a.shape[-2:-1], b.shape[-1])
+    return _deliver("matmul", product, out)
+
+
+def bmm(input: Tensor, mat2: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """As `torch.bmm`."""
+    dtype = autocast_dtype(input) if out is None else None
+    a, b = autocast(input, dtype), autocast(mat2, dtype)
+    check_floats("bmm", input=a, mat2=b)
+    if a.dim() != 3 or b.dim() != 3 or a.shape[0] != b.shape[0]:
+        raise RuntimeError(f"bmm: expected two 3D tensors of one batch size, but got {_size(a)} and {_size(b)}")
+    _check_inner_sizes("bmm", a, b)
+    return _deliver("bmm", _product(a, b), out)
+
+
+def addmm(
+    input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1, out: Tensor | None = None
+) -> Tensor:
+    """As `torch.addmm`."""
+    dtype = autocast_dtype(mat1) if out is None else None
+    bias, a, b = autocast(input, dtype), autocast(mat1, dtype), autocast(mat2, dtype)
+    check_floats("addmm", input=bias, mat1=a, mat2=b)
+    if a.dim() != 2 or b.dim() != 2:
+        raise RuntimeError(f"addmm: mat1 and mat2 must be matrices, but got {_size(a)} and {_size(b)}")
+    _check_inner_sizes("addmm", a, b)
+    _check_bias("addmm", bias, (a.shape[0], b.shape[1]))
+    return _deliver("addmm", _gemm(a, b, bias, None, float(alpha), float(beta), None, False, None)[0], out)
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None) -> Tensor:
+    """As `torch.nn.functional.linear`, followed by the activation of that name."""
+    dtype = autocast_dtype(input)
+    x, copy, bias = autocast(input, dtype), compute_copy(weight, dtype), autocast(bias, dtype)
+    check_floats("linear", input=x, weight=weight if copy is None else copy, bias=bias)
+    check_floats("linear", weight=weight)
+    check_activation("linear", activation)
+    if x.dim() == 0 or weight.dim() not in (1, 2):
+        raise RuntimeError(
+            f"linear: input must be at least 1D and weight 1D or 2D, but got {_size(x)} and {_size(weight)}"
+        )
+    columns = _as_columns(weight)
+    _check_inner_sizes("linear", x, columns)
+    shape = (*x.shape[:-1], *weight.shape[:-1])
+    if bias is not None:
+        _check_bias("linear", bias, shape)
+        if bias.dim() > weight.dim() - 1:
+            bias = bias.expand(shape).reshape(math.prod(x.shape[:-1]), columns.shape[1])
+    keep = keeps_input(activation, x, weight, bias)
+    copy = None if copy is None else _as_columns(copy)
+    out = _gemm(_as_rows(x), columns, bias, copy, 1.0, 1.0, activation, keep, None)[0]
+    return out if x.dim() == weight.dim() == 2 else out.view(shape)
+
+
+def _size(x: Tensor) -> str:
+    return "x".join([str(size) for size in x.shape]) or "a scalar"
+
+
+def _check_inner_sizes(function: str, a: Tensor, b: Tensor) -> None:
+    if a.shape[-1] != b.shape[-2]:
+        raise RuntimeError(f"{function}: mat1 and mat2 shapes cannot be multiplied ({_size(a)} and {_size(b)})")
+
+
+def _check_bias(function: str, bias: Tensor, shape: tuple[int, ...]) -> None:
+    trailing = shape[max(0, len(shape) - bias.dim()) :]
+    if bias.dim() > len(shape) or any(
+        size != full and size != 1 for size, full in zip(bias.shape, trailing, strict=True)
+    ):
+        raise RuntimeError(f"{function}: cannot broadcast a bias of shape {tuple(bias.shape)} to the result's {shape}")
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _as_columns(weight: Tensor) -> Tensor:
+    return weight.t() if weight.dim() == 2 else weight.unsqueeze(1)
+
+
+def _as_batch(x: Tensor, batch: torch.Size) -> Tensor:
+    return x.expand(*batch, *x.shape[-2:]).reshape(math.prod(batch), *x.shape[-2:])
+
+
+def _deliver(function: str, result: Tensor, out: Tensor | None) -> Tensor:
+    if out is None:
+        return result
+    if result.requires_grad:
+        raise RuntimeError(
+            f"{function}: out= does not support automatic differentiation, but an argument requires grad"
+        )
+    check_floats(function, result=result, out=out)
+    return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
+
+
+def _product(
+    a: Tensor, b: Tensor, copy: Tensor | None = None, alpha: float = 1.0, dtype: torch.dtype | None = None
+) -> Tensor:
+    return _gemm(a, b, None, copy, alpha, 1.0, None, False, dtype)[0]
+
+
+def _allocate(a: Tensor, b: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    keep, dtype = rest[-2:]
+    shape = (*a.shape[:-1], b.shape[-1])
+    return a.new_empty(shape, dtype=dtype), a.new_empty(shape if keep else 0, dtype=dtype)
+
+
+def _run(
+    a: Tensor, b: Tensor, bias: Tensor | None, copy: Tensor | None, alpha: float, beta: float,
+    activation: str | None, keep: bool, dtype: torch.dtype | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    b = b if copy is None else copy
+    # The operator can be called without its wrapper, and a kernel must never read past a tensor.
+    if a.dim() not in (2, 3) or b.shape[:-1] != (*a.shape[:-2], a.shape[-1]) or a.dtype != b.dtype:
+        raise RuntimeError(f"gemm: cannot multiply {_size(a)} of {a.dtype} by {_size(b)} of {b.dtype}")
+    if bias is not None:
+        _check_bias("gemm", bias, (a.shape[-2], b.shape[-1]))
+    out, pre = _allocate(a, b, keep, dtype)
+    if alpha == 0:
+        # As in BLAS, the operands are then not read, and their NaNs do not count.
+        a, b = a[..., :0], b[..., :0, :]
+    launcher.gemm(a, b, launcher.Epilogue(out, pre if keep else None, bias, activation, alpha, beta))
+    return out, pre
+
+
+def _save(ctx: Any, output: tuple[Tensor, Tensor], *args: Any) -> None:
+    a, b, bias, copy, ctx.alpha, ctx.beta, ctx.activation, keep, _ = args
+    needs_a, needs_b = ctx.needs_input_grad[:2]
+    saved = saved_for_activation(ctx.activation, keep, *output)
+    recomputes = ctx.activation is not None and saved is None
+    ctx.bias_shape, ctx.a_dtype, ctx.b_dtype = None if bias is None else bias.shape, a.dtype, b.dtype
+    ctx.b_is_transposed = b.stride(-1) != 1
+    # As in torch, a tensor that backward will not read may be freed or changed meanwhile.
+    b, copy = (b, copy) if needs_a or recomputes else (None, None)
+    ctx.save_for_backward(a if needs_b or recomputes else None, b, bias if recomputes else None, copy, saved)
+
+
+def _backward(ctx: Any, grad_out: Tensor | None, grad_pre: Tensor | None) -> tuple[Tensor | None, ...]:
+    a, b, bias, copy, saved = ctx.saved_tensors
+    alpha, beta = ctx.alpha, ctx.beta
+    grad = through_activation(
+        ctx.activation, grad_out, grad_pre, saved, lambda: _gemm(a, b, bias, copy, alpha, beta, None, False, None)[0]
+    ).to(ctx.a_dtype)
+    grad_a = grad_b = grad_bias = None
+    if ctx.needs_input_grad[0]:
+        grad_a = _product(grad, b.mT, None if copy is None else copy.mT, alpha)
+    if ctx.needs_input_grad[1]:
+        # A weight's gradient comes out in the weight's own layout, which saves autograd a copy.
+        left, right = (grad.mT, a) if ctx.b_is_transposed else (a.mT, grad)
+        grad_b = _product(left, right, None, alpha, ctx.b_dtype)
+        grad_b = grad_b.mT if ctx.b_is_transposed else grad_b
+    if ctx.needs_input_grad[2]:
+        grad_bias = sum_to_shape(grad, ctx.bias_shape)
+        grad_bias = grad_bias if beta == 1 else grad_bias * beta
+    return grad_a, grad_b, grad_bias
+
+
+# Gives activation(alpha * a @ b + beta * bias), and with `keep` the activation's input. `copy` is read in place of b.
+_gemm = define(
+    "gemm(Tensor a, Tensor b, Tensor? bias, Tensor? copy, float alpha, float beta, str? activation, bool keep, "
+    "ScalarType? dtype) -> (Tensor, Tensor)",
+    run=_run,
+    fake=_allocate,
+    save=_save,
+    backward=_backward,
+)

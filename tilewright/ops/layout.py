@@ -1,0 +1,21 @@
+"""The memory format that torch would give a result."""
+
+from __future__ import annotations
+
+import torch
+
+
+def prefers_channels_last(x: torch.Tensor) -> bool:
+    """Whether the strides of a 4D tensor rise from channels through width and height to batch, gaps allowed.
+
+    Where a tensor fits both formats, torch's answer depends on the strides of its axes of one element. So does this.
+    """
+    sizes, strides = x.shape, x.stride()
+    least = strides[1]
+    if least == 0 or x.numel() == 0:
+        return False
+    for axis in (1, 3, 2):
+        if strides[axis] < least:
+            return False
+        least = strides[axis] * sizes[axis]
+    return bool(least != strides[1] and strides[0] >= least)
