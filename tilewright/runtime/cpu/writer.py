@@ -59,7 +59,8 @@ class Writer:
         self, axis: int, stop: int | str, *, start: int | str = 0, stride: int = 1, vector: bool = False
     ) -> Iterator[str]:
         """Run over an axis. In a vector loop each value that depends on the axis holds `lanes` elements."""
-        counter = self.fresh("i")
+        # Not "i": the counter i32 would hide the type.
+        counter = self.fresh("j")
         header = (
             f"for (i64 {counter} = {start}; {counter} < {stop}; {counter} += {stride * (self.lanes if vector else 1)})"
         )
