@@ -1,0 +1,21 @@
+"""Loss modules."""
+
+from __future__ import annotations
+
+import torch
+
+from tilewright.ops.cross_entropy import cross_entropy
+
+
+class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
+    """Like `torch.nn.CrossEntropyLoss`."""
+
+    def forward(self, input: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        return cross_entropy(
+            input,
+            target,
+            self.weight,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+        )

@@ -1,0 +1,71 @@
+"""Softmax and log-softmax."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+
+from tilewright.kernels.softmax import launcher
+from tilewright.ops.checks import autocast_dtype, check_floats
+from tilewright.ops.library import define
+
+
+def softmax(
+    input: torch.Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    """Like `torch.nn.functional.softmax`."""
+    return _normalize("softmax", input, dim, _stacklevel, dtype)
+
+
+def log_softmax(
+    input: torch.Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    """Like `torch.nn.functional.log_softmax`."""
+    return _normalize("log_softmax", input, dim, _stacklevel, dtype)
+
+
+def _normalize(
+    function: str, input: torch.Tensor, dim: int | None, stacklevel: int, dtype: torch.dtype | None
+) -> torch.Tensor:
+    if not isinstance(input, torch.Tensor):
+        raise TypeError(f"{function}: input must be a Tensor, not {type(input).__name__}")
+    if dim is None:
+        if not torch.compiler.is_compiling():
+            warnings.warn(f"Implicit dimension choice for {function} is deprecated. Pass dim.", stacklevel=stacklevel)
+        dim = 0 if input.dim() in (0, 1, 3) else 1
+    if not (isinstance(dim, int) or hasattr(dim, "__index__")):
+        raise TypeError(f"{function}: dim must be an int, not {type(dim).__name__}")
+    rank = max(input.dim(), 1)
+    if not -rank <= dim < rank:
+        raise IndexError(f"{function}: dim must be in the range [{-rank}, {rank - 1}], but got {dim}")
+
+    is_narrow = input.dtype in (torch.bfloat16, torch.float16)
+    if dtype is None:
+        # Autocast widens softmax on a GPU, and leaves it alone on a CPU.
+        dtype = torch.float32 if is_narrow and input.is_cuda and autocast_dtype(input) is not None else input.dtype
+    # The kernel widens 16 bits to float32 as it loads.
+    if dtype != input.dtype and not (is_narrow and dtype == torch.float32):
+        input = input.to(dtype)
+    check_floats(function, input=input)
+    return _softmax(input, dim % rank, function == "log_softmax", dtype)
+
+
+def _save(ctx: Any, y: torch.Tensor, x: torch.Tensor, dim: int, log: bool, dtype: torch.dtype) -> None:
+    ctx.save_for_backward(y)
+    ctx.options = dim, log, x.dtype
+
+
+_softmax = define(
+    "softmax(Tensor x, int dim, bool log, ScalarType dtype) -> Tensor",
+    run=launcher.softmax,
+    fake=lambda x, dim, log, dtype: x.new_empty(x.shape, dtype=dtype),
+    save=_save,
+    backward=lambda ctx, grad: _softmax_backward(grad, *ctx.saved_tensors, *ctx.options),
+)
+_softmax_backward = define(
+    "softmax_backward(Tensor grad, Tensor y, int dim, bool log, ScalarType dtype) -> Tensor",
+    run=launcher.softmax_backward,
+    fake=lambda grad, y, dim, log, dtype: y.new_empty(y.shape, dtype=dtype),
+)
