@@ -7,6 +7,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from tilewright.kernels.sizes import cdiv
+
 Sizes = tuple[int, ...]
 # A shorter dimension wastes most of a tile's axis, however well it lies in memory.
 _SHORT = 8
@@ -61,6 +63,9 @@ class MapGeometry(NamedTuple):
     plane_sizes: Sizes
     planes: int
     transposes: bool
+
+    def programs(self, block_rows: int, block_columns: int) -> int:
+        return cdiv(self.columns, block_columns) * cdiv(self.rows, block_rows) * self.planes
 
 
 @functools.lru_cache(maxsize=4096)

@@ -20,6 +20,32 @@ def strided_offset(index, sizes, strides):
 
 
 @triton.jit
+def locate_rows(
+    ptrs,
+    row_strides,
+    plane_strides,
+    columns,
+    rows,
+    row_sizes,
+    plane_sizes,
+    INDEX: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+):
+    """This program's tile: where its rows start in each operand, its columns, and which of its rows exist."""
+    program = tl.program_id(0).to(INDEX)
+    column_tiles, row_tiles = tl.cdiv(columns, BLOCK_COLUMNS), tl.cdiv(rows, BLOCK_ROWS)
+    offs_column = program % column_tiles * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
+    offs_row = program // column_tiles % row_tiles * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    plane = program // column_tiles // row_tiles
+    row_ptrs = ()
+    for i in tl.static_range(len(ptrs)):
+        plane_ptr = ptrs[i] + strided_offset(plane, plane_sizes, plane_strides[i])
+        row_ptrs += (plane_ptr + strided_offset(offs_row, row_sizes, row_strides[i]),)
+    return row_ptrs, offs_column, offs_row < rows
+
+
+@triton.jit
 def map_kernel(
     ptrs,
     column_strides,
@@ -40,22 +66,15 @@ def map_kernel(
     BLOCK_COLUMNS: tl.constexpr,
 ):
     """`ptrs` holds the outputs and then the inputs. An input that is constant along a row has no column stride."""
-    program = tl.program_id(0).to(INDEX)
-    column_tiles, row_tiles = tl.cdiv(columns, BLOCK_COLUMNS), tl.cdiv(rows, BLOCK_ROWS)
-    offs_column = program % column_tiles * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
-    offs_row = program // column_tiles % row_tiles * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
-    plane = program // column_tiles // row_tiles
-    mask = (offs_row < rows) & (offs_column < columns)
-
-    row_ptrs = ()
-    for i in tl.static_range(len(ptrs)):
-        plane_ptr = ptrs[i] + strided_offset(plane, plane_sizes, plane_strides[i])
-        row_ptrs += (plane_ptr + strided_offset(offs_row, row_sizes, row_strides[i]),)
+    row_ptrs, offs_column, row_mask = locate_rows(
+        ptrs, row_strides, plane_strides, columns, rows, row_sizes, plane_sizes, INDEX, BLOCK_ROWS, BLOCK_COLUMNS
+    )
+    mask = row_mask & (offs_column < columns)
 
     inputs = ()
     for i in tl.static_range(OUTPUTS, len(ptrs)):
         if column_strides[i] is None:
-            tile = tl.load(row_ptrs[i], offs_row < rows, other=0)
+            tile = tl.load(row_ptrs[i], row_mask, other=0)
         else:
             tile = tl.load(row_ptrs[i] + offs_column * column_strides[i], mask, other=0)
         if ptrs[0].dtype.element_ty == tl.float64:

@@ -29,7 +29,7 @@ def map_into(
     tile = map_tile(target_of(first), geometry.columns, geometry.rows == 1, geometry.transposes, first.itemsize)
     launch(
         map_kernel,
-        (cdiv(geometry.columns, tile.columns) * cdiv(geometry.rows, tile.rows) * geometry.planes,),
+        (geometry.programs(tile.rows, tile.columns),),
         tensors,
         *geometry[:-2],
         parameter,

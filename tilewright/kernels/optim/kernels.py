@@ -1,0 +1,197 @@
+"""Optimizer kernels. A launch updates several dense tensors, or one with any strides.
+
+`slots` holds a tuple for each parameter: its own pointer, its gradient's, and those of its state. They are arguments,
+and not a table in memory, so a step copies nothing to the device and a CUDA graph can capture it.
+"""
+
+import triton
+import triton.language as tl
+
+from tilewright.kernels import math
+from tilewright.kernels.elementwise.kernels import locate_rows
+from tilewright.kernels.optim import formulas
+
+# Added to each size. Triton would compile anew for every place in the tuple where a size is 1.
+SIZE_BIAS = tl.constexpr(16)
+# The length of a row of the table that `adam_advance_kernel` writes.
+COEFFICIENTS = tl.constexpr(6)
+
+
+@triton.jit
+def _locate_in_batch(slots, sizes, INDEX: tl.constexpr, BLOCK: tl.constexpr):
+    """Programs take the tiles of the first slot, then those of the second, and so on."""
+    tile = tl.program_id(0).to(INDEX)
+    slot = tl.full((), 0, tl.int32)
+    starts, size = slots[0], tl.cast(sizes[0], INDEX) - SIZE_BIAS
+    for i in tl.static_range(1, len(slots)):
+        tiles = tl.cdiv(size, BLOCK)
+        is_later = tile >= tiles
+        tile = tl.where(is_later, tile - tiles, tile)
+        slot = tl.where(is_later, i, slot)
+        size = tl.where(is_later, tl.cast(sizes[i], INDEX) - SIZE_BIAS, size)
+        chosen = ()
+        for operand in tl.static_range(len(starts)):
+            chosen += (tl.where(is_later, slots[i][operand], starts[operand]),)
+        starts = chosen
+    offs = tile * BLOCK + tl.arange(0, BLOCK)
+    ptrs = ()
+    for operand in tl.static_range(len(starts)):
+        ptrs += (starts[operand] + offs,)
+    return ptrs, offs < size, slot
+
+
+@triton.jit
+def _locate_in_strided(starts, layout, INDEX: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr):
+    row_ptrs, offs_column, row_mask = locate_rows(
+        starts, layout[1], layout[2], layout[3], layout[4], layout[5], layout[6], INDEX, BLOCK_ROWS, BLOCK_COLUMNS
+    )
+    ptrs = ()
+    for operand in tl.static_range(len(starts)):
+        ptrs += (row_ptrs[operand] + offs_column * layout[0][operand],)
+    return ptrs, row_mask & (offs_column < layout[3]), tl.full((), 0, tl.int32)
+
+
+@triton.jit
+def _locate(slots, sizes, layout, INDEX: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr):
+    """A tile of pointers into each operand, their mask, and the number of the slot."""
+    if layout is None:
+        ptrs, mask, slot = _locate_in_batch(slots, sizes, INDEX, BLOCK_ROWS * BLOCK_COLUMNS)
+    else:
+        ptrs, mask, slot = _locate_in_strided(slots[0], layout, INDEX, BLOCK_ROWS, BLOCK_COLUMNS)
+    return ptrs, mask, slot
+
+
+@triton.jit
+def _setting(ptr, value, DTYPE: tl.constexpr):
+    """A hyperparameter that is either on the device or an argument."""
+    if ptr is None:
+        setting = tl.full((), value, DTYPE)
+    else:
+        setting = tl.load(ptr).to(DTYPE)
+    return setting
+
+
+@triton.jit
+def _load_gradient(ptrs, mask, grad_scale_ptr, DTYPE: tl.constexpr, MAXIMIZE: tl.constexpr):
+    """GradScaler expects to find the gradient unscaled after the step."""
+    grad = tl.load(ptrs, mask, other=0).to(DTYPE)
+    if grad_scale_ptr is not None:
+        grad = math.divide(grad, tl.load(grad_scale_ptr).to(DTYPE))
+        tl.store(ptrs, grad, mask)
+    if MAXIMIZE:
+        grad = -grad
+    return grad
+
+
+@triton.jit
+def sgd_kernel(
+    slots,
+    sizes,
+    layout,
+    INDEX: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    grad_scale_ptr,
+    found_inf_ptr,
+    lr_ptr,
+    lr: tl.float64,
+    momentum: tl.float64,
+    grad_share: tl.float64,
+    weight_decay: tl.float64,
+    DECAYS: tl.constexpr,
+    NESTEROV: tl.constexpr,
+    MAXIMIZE: tl.constexpr,
+):
+    if found_inf_ptr is not None:
+        if tl.load(found_inf_ptr) != 0:
+            return
+    ptrs, mask, _ = _locate(slots, sizes, layout, INDEX, BLOCK_ROWS, BLOCK_COLUMNS)
+    weight = math.widen(tl.load(ptrs[0], mask, other=0))
+    dtype: tl.constexpr = weight.dtype
+    direction = _load_gradient(ptrs[1], mask, grad_scale_ptr, dtype, MAXIMIZE)
+    if DECAYS:
+        direction += weight * tl.full((), weight_decay, dtype)
+    if len(ptrs) > 2:
+        velocity = tl.load(ptrs[2], mask, other=0).to(dtype)
+        direction, velocity = formulas.sgd_momentum(
+            direction, velocity, tl.full((), momentum, dtype), tl.full((), grad_share, dtype), NESTEROV
+        )
+        tl.store(ptrs[2], velocity, mask)
+    tl.store(ptrs[0], weight - _setting(lr_ptr, lr, dtype) * direction, mask)
+
+
+@triton.jit
+def adam_advance_kernel(
+    table_ptr,
+    step_ptrs,
+    found_inf_ptr,
+    lr_ptr,
+    beta1_ptr,
+    beta2_ptr,
+    lr: tl.float64,
+    beta1: tl.float64,
+    beta2: tl.float64,
+    weight_decay: tl.float64,
+):
+    """Each program, of one warp, counts a parameter's step and works out its coefficients in float64."""
+    if found_inf_ptr is not None:
+        if tl.load(found_inf_ptr) != 0:
+            return
+    slot = tl.program_id(0)
+    step_ptr = step_ptrs[0]
+    for i in tl.static_range(1, len(step_ptrs)):
+        step_ptr = tl.where(slot == i, step_ptrs[i], step_ptr)
+    step = tl.load(step_ptr).to(tl.float64) + 1
+    tl.store(step_ptr, step)
+
+    rate = _setting(lr_ptr, lr, tl.float64)
+    mean_decay, square_decay = _setting(beta1_ptr, beta1, tl.float64), _setting(beta2_ptr, beta2, tl.float64)
+    row_ptr = table_ptr + slot * COEFFICIENTS
+    tl.store(row_ptr, 1 - mean_decay)
+    tl.store(row_ptr + 1, square_decay)
+    tl.store(row_ptr + 2, 1 - square_decay)
+    tl.store(row_ptr + 3, rate / formulas.bias_correction(mean_decay, step))
+    tl.store(row_ptr + 4, 1 / math.sqrt(formulas.bias_correction(square_decay, step)))
+    tl.store(row_ptr + 5, 1 - rate * tl.full((), weight_decay, tl.float64))
+
+
+@triton.jit
+def adam_kernel(
+    slots,
+    sizes,
+    layout,
+    INDEX: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    grad_scale_ptr,
+    found_inf_ptr,
+    table_ptr,
+    eps: tl.float64,
+    weight_decay: tl.float64,
+    COUPLED_DECAY: tl.constexpr,
+    MAXIMIZE: tl.constexpr,
+):
+    """A slot's state is the two moments and, for AMSGrad, the largest second moment so far."""
+    if found_inf_ptr is not None:
+        if tl.load(found_inf_ptr) != 0:
+            return
+    ptrs, mask, slot = _locate(slots, sizes, layout, INDEX, BLOCK_ROWS, BLOCK_COLUMNS)
+    row_ptr = table_ptr + slot * COEFFICIENTS
+    mean_share, beta2, square_share = tl.load(row_ptr), tl.load(row_ptr + 1), tl.load(row_ptr + 2)
+    step_size, root_correction, shrink = tl.load(row_ptr + 3), tl.load(row_ptr + 4), tl.load(row_ptr + 5)
+
+    dtype: tl.constexpr = table_ptr.dtype.element_ty
+    weight = tl.load(ptrs[0], mask, other=0).to(dtype)
+    mean = tl.load(ptrs[2], mask, other=0).to(dtype)
+    square = tl.load(ptrs[3], mask, other=0).to(dtype)
+    grad = _load_gradient(ptrs[1], mask, grad_scale_ptr, dtype, MAXIMIZE)
+    if COUPLED_DECAY:
+        grad += weight * tl.full((), weight_decay, dtype)
+    mean, square = formulas.adam_moments(grad, mean, square, mean_share, beta2, square_share)
+    tl.store(ptrs[2], mean, mask)
+    tl.store(ptrs[3], square, mask)
+    if len(ptrs) > 4:
+        square = math.maximum(square, tl.load(ptrs[4], mask, other=0).to(dtype))
+        tl.store(ptrs[4], square, mask)
+    change = formulas.adam_change(mean, square, step_size, root_correction, tl.full((), eps, dtype))
+    tl.store(ptrs[0], weight * shrink - change, mask)

@@ -1,0 +1,91 @@
+"""Activation modules."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from tilewright.ops import activations
+from tilewright.ops.checks import check_activation
+
+
+class ReLU(torch.nn.ReLU):
+    def forward(self, input: Tensor) -> Tensor:
+        return activations.relu(input, self.inplace)
+
+
+class ReLU6(torch.nn.ReLU6):
+    def forward(self, input: Tensor) -> Tensor:
+        return activations.relu6(input, self.inplace)
+
+
+class LeakyReLU(torch.nn.LeakyReLU):
+    def forward(self, input: Tensor) -> Tensor:
+        return activations.leaky_relu(input, self.negative_slope, self.inplace)
+
+
+class GELU(torch.nn.GELU):
+    def forward(self, input: Tensor) -> Tensor:
+        return activations.gelu(input, self.approximate)
+
+
+class SiLU(torch.nn.SiLU):
+    def forward(self, input: Tensor) -> Tensor:
+        return activations.silu(input, self.inplace)
+
+
+class Sigmoid(torch.nn.Sigmoid):
+    def forward(self, input: Tensor) -> Tensor:
+        return activations.sigmoid(input)
+
+
+class Tanh(torch.nn.Tanh):
+    def forward(self, input: Tensor) -> Tensor:
+        return activations.tanh(input)
+
+
+class SwiGLU(torch.nn.Module):
+    """`silu(gate) * up`."""
+
+    def forward(self, gate: Tensor, up: Tensor) -> Tensor:
+        return activations.swiglu(gate, up)
+
+
+class GeGLU(torch.nn.Module):
+    """`gelu(gate, approximate) * up`."""
+
+    def __init__(self, approximate: str = "none") -> None:
+        super().__init__()
+        self.approximate = approximate
+
+    def forward(self, gate: Tensor, up: Tensor) -> Tensor:
+        return activations.geglu(gate, up, approximate=self.approximate)
+
+    def extra_repr(self) -> str:
+        return f"approximate={self.approximate!r}"
+
+
+class BiasAct(torch.nn.Module):
+    """`activation(x + bias + residual)`. The bias starts at zero, and has a shape such as `features` or `(C, 1, 1)`."""
+
+    def __init__(
+        self,
+        shape: int | tuple[int, ...],
+        activation: str | None,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_activation("BiasAct", activation)
+        self.activation = activation
+        self.bias = torch.nn.Parameter(torch.zeros(shape, device=device, dtype=dtype))
+
+    def reset_parameters(self) -> None:
+        torch.nn.init.zeros_(self.bias)
+
+    def forward(self, x: Tensor, *, residual: Tensor | None = None) -> Tensor:
+        return activations.bias_act(x, self.bias, self.activation, residual=residual)
+
+    def extra_repr(self) -> str:
+        return f"{tuple(self.bias.shape)}, activation={self.activation!r}"

@@ -1,0 +1,103 @@
+"""Activations, alone and fused with a bias or a gate."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from tilewright.kernels.elementwise.activations import ACTIVATIONS
+from tilewright.ops.checks import autocast, autocast_dtype, check_activation, check_floats
+from tilewright.ops.elementwise import activate, gated
+
+_DEFAULT_PARAMETERS = {name: activation.parameter for name, activation in ACTIVATIONS.items()}
+_SAVE_INPUT = tuple(name for name, activation in ACTIVATIONS.items() if not activation.saves_result)
+
+
+def relu(input: Tensor, inplace: bool = False) -> Tensor:
+    """`torch.nn.functional.relu`."""
+    return _unary("relu", "relu", input, inplace)
+
+
+def relu6(input: Tensor, inplace: bool = False) -> Tensor:
+    """`torch.nn.functional.relu6`."""
+    return _unary("relu6", "relu6", input, inplace)
+
+
+def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    """`torch.nn.functional.leaky_relu`."""
+    if not hasattr(negative_slope, "__float__") and not isinstance(negative_slope, int | float):
+        raise TypeError(f"leaky_relu: negative_slope must be a number, not {type(negative_slope).__name__}")
+    return _unary("leaky_relu", "leaky_relu", input, inplace, float(negative_slope))
+
+
+def gelu(input: Tensor, approximate: str = "none") -> Tensor:
+    """`torch.nn.functional.gelu`."""
+    return _unary("gelu", _gelu_form("gelu", approximate), input)
+
+
+def silu(input: Tensor, inplace: bool = False) -> Tensor:
+    """`torch.nn.functional.silu`."""
+    return _unary("silu", "silu", input, inplace)
+
+
+def sigmoid(input: Tensor) -> Tensor:
+    """`torch.nn.functional.sigmoid`."""
+    return _unary("sigmoid", "sigmoid", input)
+
+
+def tanh(input: Tensor) -> Tensor:
+    """`torch.nn.functional.tanh`."""
+    return _unary("tanh", "tanh", input)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """`silu(gate) * up`, with broadcasting and type promotion. Backward keeps only the two inputs."""
+    _check_operands("swiglu", gate=gate, up=up)
+    return gated(gate, up, "silu", 0.0)
+
+
+def geglu(gate: Tensor, up: Tensor, *, approximate: str = "none") -> Tensor:
+    """`gelu(gate, approximate) * up`, with broadcasting and type promotion. Backward keeps only the two inputs."""
+    _check_operands("geglu", gate=gate, up=up)
+    return gated(gate, up, _gelu_form("geglu", approximate), 0.0)
+
+
+def bias_act(x: Tensor, bias: Tensor | None, activation: str | None, *, residual: Tensor | None = None) -> Tensor:
+    """`activation(x + bias + residual)`, with broadcasting and type promotion.
+
+    Under autocast the bias takes the dtype of a 16-bit `x`, as it would inside the layer that made `x`.
+    """
+    extras = {name: tensor for name, tensor in (("bias", bias), ("residual", residual)) if tensor is not None}
+    _check_operands("bias_act", x=x, **extras)
+    check_activation("bias_act", activation)
+    if x.dtype == autocast_dtype(x):
+        bias = autocast(bias, x.dtype)
+    return activate(x, bias, residual, activation, 0.0 if activation is None else _DEFAULT_PARAMETERS[activation])
+
+
+def _unary(function: str, activation: str, x: Tensor, inplace: bool = False, parameter: float = 0.0) -> Tensor:
+    check_floats(function, input=x)
+    if not inplace:
+        return activate(x, None, None, activation, parameter)
+    is_saved = activation in _SAVE_INPUT and x.requires_grad and torch.is_grad_enabled()
+    return x.copy_(activate(x.clone() if is_saved else x, None, None, activation, parameter))
+
+
+def _gelu_form(function: str, approximate: str) -> str:
+    if not isinstance(approximate, str):
+        raise TypeError(f"{function}: approximate must be a str, not {type(approximate).__name__}")
+    if approximate not in ("none", "tanh"):
+        raise RuntimeError(f"{function}: approximate must be 'none' or 'tanh', not {approximate!r}")
+    return "gelu" if approximate == "none" else "gelu_tanh"
+
+
+def _check_operands(function: str, **tensors: Tensor) -> None:
+    """Their dtypes may differ, but not their devices."""
+    first_name, first = next(iter(tensors.items()))
+    for name, tensor in tensors.items():
+        check_floats(function, **{name: tensor})
+        if tensor.device != first.device:
+            raise RuntimeError(
+                f"{function}: expected all tensors to be on the same device, "
+                f"but {first_name} is on {first.device} and {name} is on {tensor.device}"
+            )

@@ -1,0 +1,55 @@
+"""Adam and AdamW."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.ops.optim import adam_
+from tilewright.optim.fused import FusedOptimizer, local_tensors, tensor_and_number
+
+_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+
+
+class Adam(FusedOptimizer, torch.optim.Adam):
+    """`torch.optim.Adam`, in one pass over many parameters a launch."""
+
+    def _update(
+        self, group: dict[str, Any], params: list[Tensor], grad_scale: Tensor | None, found_inf: Tensor | None
+    ) -> None:
+        grads = self._gradients(params)
+        names = _MOMENTS if group["amsgrad"] else _MOMENTS[:2]
+        states = [self._state_of(param, names, group) for param in params]
+        moments = [local_tensors([state[name] for state in states]) if name in names else [] for name in _MOMENTS]
+        tensors, numbers = zip(*map(tensor_and_number, (group["lr"], *group["betas"])), strict=True)
+        adam_(
+            local_tensors(params),
+            grads,
+            *moments,
+            [state["step"] for state in states],
+            *tensors,
+            *numbers,
+            float(group["eps"]),
+            float(group["weight_decay"]),
+            bool(group["decoupled_weight_decay"]),
+            bool(group["maximize"]),
+            grad_scale,
+            found_inf,
+        )
+
+    def _state_of(self, param: Tensor, moments: tuple[str, ...], group: dict[str, Any]) -> dict[str, Tensor]:
+        """The step count lives on the parameter's device, as in torch's fused Adam. A loaded one may not be there."""
+        state = self.state[param]
+        if not state:
+            is_wide = torch.get_default_dtype() == torch.float64 and not group["fused"]
+            state["step"] = torch.zeros((), dtype=torch.float64 if is_wide else torch.float32, device=param.device)
+            state.update({name: torch.zeros_like(param) for name in moments})
+        elif state["step"].device != param.device:
+            state["step"] = state["step"].to(param.device)
+        return state
+
+
+class AdamW(Adam, torch.optim.AdamW):
+    """`torch.optim.AdamW`, in one pass over many parameters a launch."""

@@ -1,0 +1,87 @@
+"""What the dense optimizers share: the frame of a step, and the way from parameters to tensors that a kernel takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+class FusedOptimizer(torch.optim.Optimizer):
+    """Comes before torch's optimizer among a class's bases, and replaces its `step`."""
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict):
+            self._check_group(self.defaults | param_group)
+        super().add_param_group(param_group)
+
+    # Torch's step breaks the graph too. Tracing this one would gain no fusion, and recompile for each learning rate.
+    @torch._disable_dynamo
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient. `closure` is called first, and its result returned."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        # GradScaler sets these two around the step of an optimizer that was made with `fused=True`.
+        scaling = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        with torch.no_grad():
+            for group in self.param_groups:
+                self._check_group(group)
+                if params := [param for param in group["params"] if param.grad is not None]:
+                    self._update(group, params, *scaling)
+        return loss
+
+    def _update(
+        self, group: dict[str, Any], params: list[Tensor], grad_scale: Tensor | None, found_inf: Tensor | None
+    ) -> None:
+        raise NotImplementedError
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        if group["differentiable"]:
+            name = type(self).__name__
+            raise RuntimeError(f"Tilewright's {name} does not support differentiable=True. Use torch.optim.{name}")
+
+    def _gradients(self, params: Sequence[Tensor]) -> list[Tensor]:
+        grads = []
+        for param in params:
+            grad: Any = param.grad
+            if grad.layout != torch.strided:
+                raise RuntimeError(f"Tilewright's {type(self).__name__} does not support sparse gradients")
+            if type(grad) not in _PLAIN and _is_distributed(grad):
+                grad = _placed_like(grad, param)
+            grads.append(grad.resolve_conj() if grad.is_complex() else grad)
+        return local_tensors(grads, written=False)
+
+
+def local_tensors(tensors: Sequence[Tensor], *, written: bool = True) -> list[Tensor]:
+    """A DTensor becomes this rank's shard, and a complex tensor its pairs of real numbers."""
+    return [each if type(each) in _PLAIN and not each.is_complex() else _local(each, written) for each in tensors]
+
+
+def tensor_and_number(setting: float | Tensor) -> tuple[Tensor | None, float]:
+    """The two arguments by which an operator takes a hyperparameter."""
+    return (setting, 0.0) if isinstance(setting, Tensor) else (None, float(setting))
+
+
+def _local(tensor: Any, written: bool) -> Tensor:
+    if _is_distributed(tensor):
+        if written:
+            # The operator sees only the shard, which counts its versions separately.
+            torch.autograd.graph.increment_version(tensor)
+        tensor = tensor.to_local()
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _is_distributed(tensor: Tensor) -> bool:
+    """Importing DTensor is slow, and fails on a build without torch.distributed."""
+    return hasattr(tensor, "placements") and hasattr(tensor, "to_local")
+
+
+def _placed_like(grad: Any, param: Any) -> Tensor:
+    """The gradient of a replicated parameter may still be a partial sum."""
+    return grad if grad.placements == param.placements else grad.redistribute(placements=param.placements)
