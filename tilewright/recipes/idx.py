@@ -30,13 +30,16 @@ def read_idx(path: Path) -> np.ndarray:
     content = _read_unzipped(path)
     element, shape, start = _parse_header(path, content)
     expected, found = math.prod(shape) * element.itemsize, len(content) - start
+    sizes = " x ".join(map(str, shape))
     if found != expected:
         fault = "truncated" if found < expected else "too long"
-        sizes = " x ".join(map(str, shape))
         raise DataError(
             f"{path} is {fault}: its header promises {sizes} values in {expected} bytes, but {found} follow"
         )
-    return np.frombuffer(content, element, offset=start).reshape(shape).astype(element.newbyteorder("="))
+    try:
+        return np.frombuffer(content, element, offset=start).reshape(shape).astype(element.newbyteorder("="))
+    except ValueError:
+        raise DataError(f"{path} has impossible sizes in its header: {sizes}") from None
 
 
 def _read_unzipped(path: Path) -> bytes:

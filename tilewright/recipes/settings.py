@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
+
+FLOAT32_MAX = 3.4e38
 
 
 class Engine(StrEnum):
@@ -40,7 +41,7 @@ class Settings:
         for name, is_valid, requirement in (
             ("epochs", self.epochs >= 1, "at least 1"),
             ("batch_size", self.batch_size >= 1, "at least 1"),
-            ("lr", 0 <= self.lr < math.inf, "a finite number, 0 or more"),
+            ("lr", 0 <= self.lr <= FLOAT32_MAX, "a finite number in float32, 0 or more"),
             ("momentum", 0 <= self.momentum < 1, "at least 0 and below 1"),
             ("seed", 0 <= self.seed < 2**64, "from 0 to 2**64 - 1"),
             ("nproc", self.nproc >= 1, "at least 1"),
