@@ -14,10 +14,10 @@ ACTIVATION_NAMES = tuple(ACTIVATIONS)
 
 
 def check_floats(function: str, **tensors: torch.Tensor | None) -> None:
-    """The tensors are dense, of one float dtype and on one device. Only the first may not be None."""
+    """The tensors are dense, of one float dtype and on one device. Only `bias`, `residual` and `weight` may be None."""
     first_name, first = next(iter(tensors.items()))
     for name, tensor in tensors.items():
-        if tensor is None and name != first_name:
+        if tensor is None and name != first_name and name in ("bias", "residual", "weight"):
             continue
         if not isinstance(tensor, torch.Tensor) or first is None:
             raise TypeError(f"{function}: {name} must be a Tensor, not {type(tensor).__name__}")
@@ -25,7 +25,7 @@ def check_floats(function: str, **tensors: torch.Tensor | None) -> None:
             raise NotImplementedError(f"{function}: {name} must be a dense tensor, not a sparse or nested one")
         if tensor.dtype != first.dtype:
             raise RuntimeError(
-                f"{function}: {first_name} and {name} must have the same dtype, but got {first.dtype} and {tensor.dtype}"
+                f"{function}: {first_name} and {name} must have the same dtype, not {first.dtype} and {tensor.dtype}"
             )
         if tensor.dtype not in FLOAT_DTYPES:
             raise NotImplementedError(

@@ -26,7 +26,7 @@ def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor
     columns = b.unsqueeze(1) if b.dim() == 1 else b
     _check_inner_sizes("matmul", a, columns)
     if columns.dim() == 2:
-        product = _product(_as_rows(a), columns).view(*a.shape[:-1], *b.shape[1:])
+        product = _product(_as_rows(a), columns).view((*a.shape[:-1], *b.shape[1:]))
     else:
         rows = a.unsqueeze(0) if a.dim() == 1 else a
         batch = torch.broadcast_shapes(rows.shape[:-2], b.shape[:-2])

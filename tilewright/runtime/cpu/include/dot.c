@@ -12,6 +12,8 @@
 #define MOST_ROWS 8
 #define ROUND_UP(x) (((x) + LANES - 1) / LANES * LANES)
 #define PREFETCH_LINES 8
+#define THIN 16
+#define SHORT_CHAIN 16
 
 /* Calls a function with `format` as a constant, so that its loops hold no switch. */
 #if IS_FLOAT32
@@ -154,6 +156,24 @@ typedef void microkernel_function(element *, i64, const element *const *, i64, c
 SHAPES(DEFINE)
 static microkernel_function *const microkernels[MOST_ROWS + 1][PANEL_VECTORS + 1] = {SHAPES(ENTRY)};
 
+/* BLAS libraries sum a thin product across the lanes of a vector, which rounds less than one long chain does. Summing
+   short chains keeps up with that, and a thin product waits for memory anyway. */
+static void multiply_in_short_chains(i32 rows, i32 vectors, element *c, i64 c_stride, const element *const *a,
+                                     i64 a_step, const element *panel, i32 k) {
+  element sums[MOST_ROWS * PANEL];
+  for (i32 i = 0; i < rows * vectors; i++) put(sums + i * LANES, (vector){0});
+  for (i32 at = 0, chain = max_i32(SHORT_CHAIN, k / 8); at < k; at += chain) {
+    const element *from[MOST_ROWS];
+    for (i32 r = 0; r < rows; r++) from[r] = a[r] + at * a_step;
+    microkernels[rows][vectors](sums, vectors * LANES, from, a_step, panel + at * vectors * LANES, min_i32(chain, k - at));
+  }
+  for (i32 r = 0; r < rows; r++)
+    for (i32 v = 0; v < vectors; v++) {
+      element *to = c + r * c_stride + v * LANES;
+      put(to, get(to) + get(sums + (r * vectors + v) * LANES));
+    }
+}
+
 INLINE const element *row_of(enum format format, const operand *a, i32 i, i32 k, element *copy) {
   line line = line_of(a, i);
   if (format == FORMAT_REGISTER && covers(line, 0, k)) return (const element *)line.start;
@@ -181,7 +201,7 @@ void dot(element *c, i64 c_stride, operand a, operand b, i32 m, i32 n, i32 k, el
   i64 a_step = a.along_k ? 1 : ROUND_UP(m) | LANES;
   if (!a.along_k) WITH_FORMAT(a.format, copy_lines, copies, a_step, &a, m, k);
 
-  i32 tallest = n > PANEL - LANES ? 6 : MOST_ROWS;
+  i32 tallest = n > PANEL - LANES ? 6 : MOST_ROWS, thin = min_i32(m, n) < THIN && k > SHORT_CHAIN;
   for (i32 i = 0, count; i < m; i += count) {
     count = m - i == 8 && tallest == 6 ? 4 : m - i == 1 ? 1 : min_i32(tallest, (m - i) & ~1);
     const element *rows[MOST_ROWS];
@@ -189,7 +209,9 @@ void dot(element *c, i64 c_stride, operand a, operand b, i32 m, i32 n, i32 k, el
     else for (i32 r = 0; r < count; r++) rows[r] = copies + i + r;
     for (i32 j = 0; j < n; j += PANEL) {
       i32 vectors = min_i32(PANEL, ROUND_UP(n) - j) / LANES;
-      microkernels[count][vectors](c + i * c_stride + j, c_stride, rows, a_step, panels + (i64)j * k, k);
+      element *corner = c + i * c_stride + j, *panel = panels + (i64)j * k;
+      if (thin) multiply_in_short_chains(count, vectors, corner, c_stride, rows, a_step, panel, k);
+      else microkernels[count][vectors](corner, c_stride, rows, a_step, panel, k);
     }
   }
 }
