@@ -154,15 +154,8 @@ def _save(
 
 def _backward(ctx: Any, grad: torch.Tensor, _: None) -> tuple[torch.Tensor | None, ...]:
     wanted = ctx.needs_input_grad[:3]
-    found = iter(_cross_entropy_backward(grad, *ctx.saved_tensors, *ctx.options, wanted))
-    dx, dtarget, dweight_terms = (next(found) if want else None for want in wanted)
+    dx, dtarget, dweight_terms = _cross_entropy_backward(grad, *ctx.saved_tensors, *ctx.options, wanted)
     return dx, dtarget, None if dweight_terms is None else dweight_terms.sum([0, *range(2, dweight_terms.dim())])
-
-
-def _fake_backward(
-    grad: torch.Tensor, x: torch.Tensor, target: torch.Tensor, weight: Any, stats: torch.Tensor, *options: Any
-) -> list[torch.Tensor]:
-    return [each for each in launcher.empty_gradients(x, target, stats, wanted=options[-1]) if each is not None]
 
 
 _cross_entropy = define(
@@ -175,7 +168,7 @@ _cross_entropy = define(
 )
 _cross_entropy_backward = define(
     "cross_entropy_backward(Tensor grad, Tensor x, Tensor target, Tensor? weight, Tensor stats, str reduction, "
-    "SymInt ignore_index, float smoothing, bool[3] wanted) -> Tensor[]",
+    "SymInt ignore_index, float smoothing, bool[3] wanted) -> (Tensor?, Tensor?, Tensor?)",
     run=launcher.cross_entropy_backward,
-    fake=_fake_backward,
+    fake=lambda grad, x, target, weight, stats, *options: launcher.empty_gradients(x, target, stats, options[-1]),
 )

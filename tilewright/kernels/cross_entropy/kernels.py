@@ -81,6 +81,9 @@ def cross_entropy_forward(
     # The sums of q and of q * (peak - x), leaving out a label's own share.
     mass = tl.zeros([BLOCK_ROWS], FLOAT)
     shortfall = tl.zeros([BLOCK_ROWS], FLOAT)
+    # Adding up many copies of `spread` would round the same way each time, so it is factored out of the mass.
+    target_mass = tl.zeros([BLOCK_ROWS], FLOAT)
+    weight_mass = tl.zeros([], FLOAT)
     for start in range(0, tl.cast(sizes[0], INDEX), BLOCK_COLUMNS):
         columns = start + tl.arange(0, BLOCK_COLUMNS).to(INDEX)
         mask = tile_mask(sizes, rows, columns)
@@ -88,15 +91,19 @@ def cross_entropy_forward(
         old_shift = finite_shift(peak)
         peak, total = add_exponentials(peak, total, x)
         if PROBABILITIES or SMOOTHED:
-            q = _class_weights(weight_ptr, weight_stride, columns, columns < sizes[0], FLOAT)[None, :]
+            is_class = columns < sizes[0]
+            weights = _class_weights(weight_ptr, weight_stride, columns, is_class, FLOAT)
+            q = spread * weights[None, :]
             if PROBABILITIES:
-                q *= keep * tl.load(tile_pointers(target_rows, target_strides, columns), mask, 0).to(FLOAT) + spread
-            else:
-                q *= spread
-            is_class = (columns < sizes[0])[None, :]
+                target = tl.load(tile_pointers(target_rows, target_strides, columns), mask, 0).to(FLOAT)
+                q += keep * (weights[None, :] * target)
+                target_mass += tl.sum(weights[None, :] * target, 1)
             shift = finite_shift(peak)
-            shortfall += mass * (shift - old_shift) + tl.sum(tl.where(is_class, q * (shift[:, None] - x), 0), 1)
-            mass += tl.sum(tl.where(is_class, q, 0), 1)
+            shortfall += mass * (shift - old_shift) + tl.sum(
+                tl.where(is_class[None, :], q * (shift[:, None] - x), 0), 1
+            )
+            weight_mass += tl.sum(tl.where(is_class, weights, 0))
+            mass = keep * target_mass + spread * weight_mass
 
     log_total = tl.log(total)
     loss = shortfall + mass * log_total

@@ -75,10 +75,10 @@ def cross_entropy(
 
 def empty_gradients(
     x: torch.Tensor, target: torch.Tensor, stats: torch.Tensor, wanted: Sequence[bool]
-) -> list[torch.Tensor | None]:
+) -> tuple[torch.Tensor | None, ...]:
     """For the logits, the probabilities and each row's share of the weights. All follow the logits' layout."""
     dtypes = x.dtype, target.dtype, stats.dtype
-    return [torch.empty_like(x, dtype=dtype) if want else None for want, dtype in zip(wanted, dtypes, strict=True)]
+    return tuple(torch.empty_like(x, dtype=dtype) if want else None for want, dtype in zip(wanted, dtypes, strict=True))
 
 
 def cross_entropy_backward(
@@ -91,10 +91,9 @@ def cross_entropy_backward(
     ignore_index: int,
     smoothing: float,
     wanted: Sequence[bool],
-) -> list[torch.Tensor]:
-    """The wanted ones among `empty_gradients`."""
+) -> tuple[torch.Tensor | None, ...]:
     outputs = empty_gradients(x, target, stats, wanted)
-    found, shape = [output for output in outputs if output is not None], x.shape
+    shape = x.shape
     rows = rows_of(
         shape,
         1,
@@ -102,7 +101,7 @@ def cross_entropy_backward(
         _broadcast_strides(target, shape),
         _broadcast_strides(grad, shape) if reduction == "none" else None,
         packed_row_strides(shape, 1),
-        found[0].stride(),
+        next(output for output in outputs if output is not None).stride(),
     )
     tile = cross_entropy_tile(target_of(x), *rows.sizes[:2], rows.interleaved, stats.dtype == torch.float64)
     launch(
@@ -127,7 +126,7 @@ def cross_entropy_backward(
         INDEX=index_type(x, target, weight, grad, stats),
         num_warps=tile.warps,
     )
-    return found
+    return outputs
 
 
 def _broadcast_strides(tensor: torch.Tensor, shape: torch.Size) -> Strides:
