@@ -7,11 +7,13 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from tilewright.kernels.sizes import cdiv
+from tilewright.kernels.sizes import cdiv, power_of_two
 
 Sizes = tuple[int, ...]
 # A shorter dimension wastes most of a tile's axis, however well it lies in memory.
 _SHORT = 8
+_LONG_ROW = 512
+_MANY_ROWS = 4096
 
 
 class Dimension(NamedTuple):
@@ -51,52 +53,70 @@ def _strides(dimensions: Sequence[Dimension], operand: int) -> Sizes:
     return tuple(dimension.strides[operand] for dimension in dimensions)
 
 
-class MapGeometry(NamedTuple):
-    """A stack of planes of rows. The fields up to `plane_sizes` are `map_kernel`'s arguments."""
+class Layout(NamedTuple):
+    """A stack of planes of rows, as a kernel takes it. An operand that is constant along a row has no column stride."""
 
-    column_strides: tuple[int | None, ...]
-    row_strides: tuple[Sizes, ...]
-    plane_strides: tuple[Sizes, ...]
     columns: int
     rows: int
     row_sizes: Sizes
     plane_sizes: Sizes
-    planes: int
-    transposes: bool
+    column_strides: tuple[Sizes, ...]
+    row_strides: tuple[Sizes, ...]
+    plane_strides: tuple[Sizes, ...]
 
-    def programs(self, block_rows: int, block_columns: int) -> int:
+
+class MapGeometry(NamedTuple):
+    """`layout` is empty where all operands are one run of `columns` elements."""
+
+    layout: Layout | tuple[()]
+    columns: int
+    rows: int = 1
+    planes: int = 1
+    transposes: bool = False
+
+    @property
+    def is_single_row(self) -> bool:
+        return self.rows * self.planes == 1
+
+    def tiles(self, block_rows: int, block_columns: int) -> int:
+        if not self.layout:
+            return cdiv(self.columns, block_rows * block_columns)
         return cdiv(self.columns, block_columns) * cdiv(self.rows, block_rows) * self.planes
 
 
 @functools.lru_cache(maxsize=4096)
-def map_geometry(*layouts: tuple[Sizes, Sizes]) -> MapGeometry:
-    """Each layout is an operand's shape and strides. The first is an output, to which the others broadcast."""
-    shape, operands = layouts[0][0], range(len(layouts))
-    dimensions = collapse(dimensions_of(shape, [broadcast_strides(*layout, len(shape)) for layout in layouts]))
-    column, *outer = dimensions or [Dimension(1, (1,) * len(layouts))]
+def map_geometry(*operands: tuple[Sizes, Sizes]) -> MapGeometry:
+    """Each operand is a shape and its strides. The first is an output, to which the others broadcast."""
+    shape, numbers = operands[0][0], range(len(operands))
+    dimensions = collapse(dimensions_of(shape, [broadcast_strides(*operand, len(shape)) for operand in operands]))
+    column, *outer = dimensions or [Dimension(1, (1,) * len(operands))]
+    if 0 in shape or (not outer and set(column.strides) == {1}):
+        return MapGeometry((), math.prod(shape))
     # Where an input lies across the output, its adjacent elements make the tile's other axis.
     crossed = [
         dimension
         for dimension in outer
-        if dimension.size >= _SHORT and any(dimension.strides[i] == 1 and column.strides[i] > 1 for i in operands)
+        if dimension.size >= _SHORT and any(dimension.strides[i] == 1 and column.strides[i] > 1 for i in numbers)
     ]
     rows = crossed[:1] or outer
     planes = [dimension for dimension in outer if dimension not in rows]
-    return MapGeometry(
-        column_strides=tuple(stride or None for stride in column.strides),
-        row_strides=tuple(_strides(rows, i) for i in operands),
-        plane_strides=tuple(_strides(planes, i) for i in operands),
+    layout = Layout(
         columns=column.size,
         rows=math.prod(_sizes(rows)),
         row_sizes=_sizes(rows),
         plane_sizes=_sizes(planes),
-        planes=math.prod(_sizes(planes)),
-        transposes=bool(crossed),
+        column_strides=tuple((stride,) if stride else () for stride in column.strides),
+        row_strides=tuple(_strides(rows, i) for i in numbers),
+        plane_strides=tuple(_strides(planes, i) for i in numbers),
     )
+    return MapGeometry(layout, layout.columns, layout.rows, math.prod(layout.plane_sizes), bool(crossed))
 
 
 class SumGeometry(NamedTuple):
-    """The fields up to `outer_summed_strides` are `sum_kernel`'s arguments."""
+    """The fields up to `outer_summed_strides` are `sum_kernel`'s arguments.
+
+    Short adjacent rows are read `folds` at a time, as one long row, which leaves that many sums for each column.
+    """
 
     kept: int
     kept_stride: int
@@ -111,6 +131,7 @@ class SumGeometry(NamedTuple):
     outer_kept: int
     outer_summed: int
     sums_columns: bool
+    folds: int
 
 
 @functools.lru_cache(maxsize=4096)
@@ -118,6 +139,10 @@ def sum_geometry(shape: Sizes, strides: Sizes, out_shape: Sizes, out_strides: Si
     dimensions = dimensions_of(shape, [strides, broadcast_strides(out_shape, out_strides, len(shape))])
     kept, outer_kept = _tile_axis(collapse(each for each in dimensions if each.strides[1]))
     summed, outer_summed = _tile_axis(collapse(each for each in dimensions if not each.strides[1]))
+    folds = 1
+    if not outer_kept and kept.strides == (1, 1) and summed.strides[0] == kept.size and summed.size >= _MANY_ROWS:
+        folds = math.gcd(summed.size, power_of_two(_LONG_ROW // kept.size))
+        kept, summed = Dimension(kept.size * folds, (1, 1)), Dimension(summed.size // folds, (kept.size * folds, 0))
     return SumGeometry(
         kept=kept.size,
         kept_stride=kept.strides[0],
@@ -132,6 +157,7 @@ def sum_geometry(shape: Sizes, strides: Sizes, out_shape: Sizes, out_strides: Si
         outer_kept=math.prod(_sizes(outer_kept)),
         outer_summed=math.prod(_sizes(outer_summed)),
         sums_columns=(kept.strides[0] or math.inf) <= (summed.strides[0] or math.inf) and kept.size > 1,
+        folds=folds,
     )
 
 

@@ -20,41 +20,56 @@ def strided_offset(index, sizes, strides):
 
 
 @triton.jit
-def locate_rows(
-    ptrs,
-    row_strides,
-    plane_strides,
-    columns,
-    rows,
-    row_sizes,
-    plane_sizes,
-    INDEX: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK_COLUMNS: tl.constexpr,
-):
-    """This program's tile: where its rows start in each operand, its columns, and which of its rows exist."""
-    program = tl.program_id(0).to(INDEX)
-    column_tiles, row_tiles = tl.cdiv(columns, BLOCK_COLUMNS), tl.cdiv(rows, BLOCK_ROWS)
-    offs_column = program % column_tiles * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
-    offs_row = program // column_tiles % row_tiles * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
-    plane = program // column_tiles // row_tiles
-    row_ptrs = ()
-    for i in tl.static_range(len(ptrs)):
-        plane_ptr = ptrs[i] + strided_offset(plane, plane_sizes, plane_strides[i])
-        row_ptrs += (plane_ptr + strided_offset(offs_row, row_sizes, row_strides[i]),)
-    return row_ptrs, offs_column, offs_row < rows
+def _locate_in_layout(starts, layout, tile, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr):
+    """An operand that is constant along a row gets a single column."""
+    column_tiles, row_tiles = tl.cdiv(layout.columns, BLOCK_COLUMNS), tl.cdiv(layout.rows, BLOCK_ROWS)
+    offs_column = tile % column_tiles * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
+    offs_row = tile // column_tiles % row_tiles * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    plane = tile // column_tiles // row_tiles
+    row_mask = offs_row < layout.rows
+    ptrs, masks = (), ()
+    for i in tl.static_range(len(starts)):
+        plane_ptr = starts[i] + strided_offset(plane, layout.plane_sizes, layout.plane_strides[i])
+        row_ptrs = plane_ptr + strided_offset(offs_row, layout.row_sizes, layout.row_strides[i])
+        if len(layout.column_strides[i]) == 0:
+            ptrs += (row_ptrs,)
+            masks += (row_mask,)
+        else:
+            ptrs += (row_ptrs + offs_column * layout.column_strides[i][0],)
+            masks += (row_mask & (offs_column < layout.columns),)
+    return ptrs, masks
+
+
+@triton.jit
+def locate(starts, size, layout, tile, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr):
+    """The tile's pointers into each operand, and their masks. With an empty `layout` they are a run of `size`."""
+    if len(layout) > 0:
+        ptrs, masks = _locate_in_layout(starts, layout, tile, BLOCK_ROWS, BLOCK_COLUMNS)
+    else:
+        offs = tile * (BLOCK_ROWS * BLOCK_COLUMNS) + tl.arange(0, BLOCK_ROWS * BLOCK_COLUMNS)
+        ptrs, masks = (), ()
+        for i in tl.static_range(len(starts)):
+            ptrs += (starts[i] + offs,)
+            masks += (offs < size,)
+    return ptrs, masks
+
+
+@triton.jit
+def count_tiles(size, layout, INDEX: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr):
+    if len(layout) > 0:
+        tiles = tl.cast(tl.cdiv(layout.columns, BLOCK_COLUMNS), INDEX) * tl.cdiv(layout.rows, BLOCK_ROWS)
+        for dim in tl.static_range(len(layout.plane_sizes)):
+            tiles *= layout.plane_sizes[dim]
+    else:
+        tiles = tl.cdiv(tl.cast(size, INDEX), BLOCK_ROWS * BLOCK_COLUMNS)
+    return tiles
 
 
 @triton.jit
 def map_kernel(
-    ptrs,
-    column_strides,
-    row_strides,
-    plane_strides,
-    columns,
-    rows,
-    row_sizes,
-    plane_sizes,
+    starts,
+    size,
+    layout,
     parameter: tl.float64,
     FORMULA: tl.constexpr,
     VALUE: tl.constexpr,
@@ -64,30 +79,22 @@ def map_kernel(
     INDEX: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
+    STEPS: tl.constexpr,
 ):
-    """`ptrs` holds the outputs and then the inputs. An input that is constant along a row has no column stride."""
-    row_ptrs, offs_column, row_mask = locate_rows(
-        ptrs, row_strides, plane_strides, columns, rows, row_sizes, plane_sizes, INDEX, BLOCK_ROWS, BLOCK_COLUMNS
-    )
-    mask = row_mask & (offs_column < columns)
-
-    inputs = ()
-    for i in tl.static_range(OUTPUTS, len(ptrs)):
-        if column_strides[i] is None:
-            tile = tl.load(row_ptrs[i], row_mask, other=0)
-        else:
-            tile = tl.load(row_ptrs[i] + offs_column * column_strides[i], mask, other=0)
-        if ptrs[0].dtype.element_ty == tl.float64:
-            inputs += (tile.to(tl.float64),)
-        else:
-            inputs += (tile.to(tl.float32),)
-
-    results = FORMULA(inputs, tl.full((), parameter, inputs[0].dtype), VALUE, BACKWARD, CURVATURE)
-    for i in tl.static_range(OUTPUTS):
-        tl.store(row_ptrs[i] + offs_column * column_strides[i], results[i], mask)
+    """`starts` points to the outputs and then the inputs. A program takes `STEPS` tiles, one after the other."""
+    dtype: tl.constexpr = tl.float64 if starts[0].dtype.element_ty == tl.float64 else tl.float32
+    first = tl.program_id(0).to(INDEX) * STEPS
+    for step in range(tl.minimum(STEPS, count_tiles(size, layout, INDEX, BLOCK_ROWS, BLOCK_COLUMNS) - first)):
+        ptrs, masks = locate(starts, size, layout, first + step, BLOCK_ROWS, BLOCK_COLUMNS)
+        inputs = ()
+        for i in tl.static_range(OUTPUTS, len(starts)):
+            inputs += (tl.load(ptrs[i], masks[i], other=0).to(dtype),)
+        results = FORMULA(inputs, tl.full((), parameter, dtype), VALUE, BACKWARD, CURVATURE)
+        for i in tl.static_range(OUTPUTS):
+            tl.store(ptrs[i], results[i], masks[i])
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["steps", "steps_per_split"])
 def sum_kernel(
     out_ptr,
     x_ptr,
@@ -122,9 +129,8 @@ def sum_kernel(
     lanes = tl.expand_dims(tl.arange(0, BLOCK_SUMMED), 1 - AXIS)
     total = math.widen(tl.zeros((kept_index + lanes).shape, x_ptr.dtype.element_ty))
     first = split * steps_per_split
-    for step in range(first, tl.minimum(first + steps_per_split, steps)):
-        # Triton's interpreter counts with Python's integers.
-        position = tl.cast(step, INDEX)
+    for step in range(tl.minimum(steps_per_split, steps - first)):
+        position = first + step
         summed_index = position % summed_tiles * BLOCK_SUMMED + lanes
         start = x_ptr + strided_offset(position // summed_tiles, outer_summed_sizes, outer_summed_strides)
         mask = (kept_index < kept) & (summed_index < summed)

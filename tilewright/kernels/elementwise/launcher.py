@@ -23,15 +23,14 @@ def map_into(
 ) -> None:
     """Fill outputs of one shape with `formula` of the inputs, which broadcast to it."""
     first, tensors = outputs[0], outputs + inputs
-    if not first.numel():
-        return
     geometry = map_geometry(*[(tensor.shape, tensor.stride()) for tensor in tensors])
-    tile = map_tile(target_of(first), geometry.columns, geometry.rows == 1, geometry.transposes, first.itemsize)
+    tile = map_tile(target_of(first), geometry.columns, geometry.is_single_row, geometry.transposes, first.itemsize)
     launch(
         map_kernel,
-        (geometry.programs(tile.rows, tile.columns),),
+        (cdiv(geometry.tiles(tile.rows, tile.columns), tile.steps),),
         tensors,
-        *geometry[:-2],
+        geometry.columns,
+        geometry.layout,
         parameter,
         formula,
         activation.value,
@@ -41,6 +40,7 @@ def map_into(
         index_type(*tensors),
         tile.rows,
         tile.columns,
+        tile.steps,
         num_warps=tile.num_warps,
     )
 
@@ -51,24 +51,25 @@ def sum_into(out: torch.Tensor, x: torch.Tensor) -> None:
         out.zero_()
         return
     geometry = sum_geometry(x.shape, x.stride(), out.shape, out.stride())
-    tile = sum_tile(target_of(x), geometry.kept, geometry.summed, *geometry[-3:], x.itemsize)
+    tile = sum_tile(target_of(x), geometry.kept, geometry.summed, *geometry[-4:-1], x.itemsize)
     steps = geometry.outer_summed * cdiv(geometry.summed, tile.summed)
     splits = cdiv(steps, tile.steps_per_split)
-    sums = out if splits == 1 else x.new_empty((splits, *out.shape), dtype=accumulator_dtype(x.dtype))
+    partials = splits * geometry.folds
+    sums = out if partials == 1 else x.new_empty((partials, *out.shape), dtype=accumulator_dtype(x.dtype))
     launch(
         sum_kernel,
         (cdiv(geometry.kept, tile.kept) * splits * geometry.outer_kept,),
         sums,
         x,
-        *geometry[:-3],
+        *geometry[:-4],
         steps,
         tile.steps_per_split,
-        out.numel(),
+        out.numel() * geometry.folds,
         0 if geometry.sums_columns else 1,
         index_type(x, sums),
         tile.kept,
         tile.summed,
         num_warps=tile.num_warps,
     )
-    if splits > 1:
+    if partials > 1:
         sum_into(out, sums)

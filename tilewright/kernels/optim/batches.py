@@ -42,7 +42,7 @@ def batches(slots: Sequence[Slot], kinds: Sequence[Hashable] = ()) -> Iterator[B
         param = slot[0]
         if not all(map(torch.Tensor.is_contiguous, slot)):
             geometry = map_geometry(*[(tensor.shape, tensor.stride()) for tensor in slot])
-            if param.numel() and (geometry.rows * geometry.planes > 1 or set(geometry.column_strides) != {1}):
+            if geometry.layout:
                 yield _strided_batch(number, slot, geometry)
                 continue
         # A parameter that is listed twice is updated twice, one launch after the other.
@@ -62,18 +62,18 @@ def _alignment(slot: Slot) -> tuple[bool, ...]:
 
 def _dense_batches(group: list[int], slots: Sequence[Slot]) -> Iterator[Batch]:
     tile = update_tile(target_of(slots[group[0]][0]))
+    share = tile.block * tile.steps
     for start in range(0, len(group), tile.slots):
         members = group[start : start + tile.slots]
         chosen = [slots[number] for number in members]
         sizes = [slot[0].numel() for slot in chosen]
         index = index_type(chosen[sizes.index(max(sizes))][0])
         biased = padded([size + _SIZE_BIAS for size in sizes], tile.slots)
-        arguments = (padded(chosen, tile.slots), biased, None, index, 1, tile.block)
-        yield Batch(members, tile.slots, sum([cdiv(size, tile.block) for size in sizes]), arguments, tile.num_warps)
+        arguments = (padded(chosen, tile.slots), biased, (), index, 1, tile.block, tile.steps)
+        yield Batch(members, tile.slots, sum([cdiv(size, share) for size in sizes]), arguments, tile.num_warps)
 
 
 def _strided_batch(number: int, slot: Slot, geometry: MapGeometry) -> Batch:
-    tile = map_tile(target_of(slot[0]), geometry.columns, geometry.rows == 1, geometry.transposes, slot[0].itemsize)
-    layout = (tuple(stride or 0 for stride in geometry.column_strides), *geometry[1:-2])
-    arguments = ((slot,), None, layout, index_type(*slot), tile.rows, tile.columns)
-    return Batch([number], 1, geometry.programs(tile.rows, tile.columns), arguments, tile.num_warps)
+    tile = map_tile(target_of(slot[0]), geometry.columns, geometry.is_single_row, geometry.transposes, slot[0].itemsize)
+    arguments = ((slot,), (_SIZE_BIAS,), geometry.layout, index_type(*slot), tile.rows, tile.columns, tile.steps)
+    return Batch([number], 1, cdiv(geometry.tiles(tile.rows, tile.columns), tile.steps), arguments, tile.num_warps)

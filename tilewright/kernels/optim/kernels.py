@@ -1,4 +1,4 @@
-"""Optimizer kernels. A launch updates several dense tensors, or one with any strides.
+"""Optimizer kernels. A launch updates several dense tensors, or one with a `layout`.
 
 `slots` holds a tuple for each parameter: its own pointer, its gradient's, and those of its state. They are arguments,
 and not a table in memory, so a step copies nothing to the device and a CUDA graph can capture it.
@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels import math
-from tilewright.kernels.elementwise.kernels import locate_rows
+from tilewright.kernels.elementwise.kernels import count_tiles, locate
 from tilewright.kernels.optim import formulas
 
 # Added to each size. Triton would compile anew for every place in the tuple where a size is 1.
@@ -18,47 +18,22 @@ COEFFICIENTS = tl.constexpr(6)
 
 
 @triton.jit
-def _locate_in_batch(slots, sizes, INDEX: tl.constexpr, BLOCK: tl.constexpr):
-    """Programs take the tiles of the first slot, then those of the second, and so on."""
-    tile = tl.program_id(0).to(INDEX)
+def _find_slot(slots, sizes, INDEX: tl.constexpr, SHARE: tl.constexpr):
+    """Programs take the first slot in shares, then the second, and so on. `part` counts shares within the slot."""
+    part = tl.program_id(0).to(INDEX)
     slot = tl.full((), 0, tl.int32)
     starts, size = slots[0], tl.cast(sizes[0], INDEX) - SIZE_BIAS
     for i in tl.static_range(1, len(slots)):
-        tiles = tl.cdiv(size, BLOCK)
-        is_later = tile >= tiles
-        tile = tl.where(is_later, tile - tiles, tile)
+        parts = tl.cdiv(size, SHARE)
+        is_later = part >= parts
+        part = tl.where(is_later, part - parts, part)
         slot = tl.where(is_later, i, slot)
         size = tl.where(is_later, tl.cast(sizes[i], INDEX) - SIZE_BIAS, size)
         chosen = ()
         for operand in tl.static_range(len(starts)):
             chosen += (tl.where(is_later, slots[i][operand], starts[operand]),)
         starts = chosen
-    offs = tile * BLOCK + tl.arange(0, BLOCK)
-    ptrs = ()
-    for operand in tl.static_range(len(starts)):
-        ptrs += (starts[operand] + offs,)
-    return ptrs, offs < size, slot
-
-
-@triton.jit
-def _locate_in_strided(starts, layout, INDEX: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr):
-    row_ptrs, offs_column, row_mask = locate_rows(
-        starts, layout[1], layout[2], layout[3], layout[4], layout[5], layout[6], INDEX, BLOCK_ROWS, BLOCK_COLUMNS
-    )
-    ptrs = ()
-    for operand in tl.static_range(len(starts)):
-        ptrs += (row_ptrs[operand] + offs_column * layout[0][operand],)
-    return ptrs, row_mask & (offs_column < layout[3]), tl.full((), 0, tl.int32)
-
-
-@triton.jit
-def _locate(slots, sizes, layout, INDEX: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr):
-    """A tile of pointers into each operand, their mask, and the number of the slot."""
-    if layout is None:
-        ptrs, mask, slot = _locate_in_batch(slots, sizes, INDEX, BLOCK_ROWS * BLOCK_COLUMNS)
-    else:
-        ptrs, mask, slot = _locate_in_strided(slots[0], layout, INDEX, BLOCK_ROWS, BLOCK_COLUMNS)
-    return ptrs, mask, slot
+    return starts, size, slot, part
 
 
 @triton.jit
@@ -91,6 +66,7 @@ def sgd_kernel(
     INDEX: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
+    STEPS: tl.constexpr,
     grad_scale_ptr,
     found_inf_ptr,
     lr_ptr,
@@ -102,22 +78,28 @@ def sgd_kernel(
     NESTEROV: tl.constexpr,
     MAXIMIZE: tl.constexpr,
 ):
+    """A slot's state, if it has any, is the momentum buffer."""
     if found_inf_ptr is not None:
         if tl.load(found_inf_ptr) != 0:
             return
-    ptrs, mask, _ = _locate(slots, sizes, layout, INDEX, BLOCK_ROWS, BLOCK_COLUMNS)
-    weight = math.widen(tl.load(ptrs[0], mask, other=0))
-    dtype: tl.constexpr = weight.dtype
-    direction = _load_gradient(ptrs[1], mask, grad_scale_ptr, dtype, MAXIMIZE)
-    if DECAYS:
-        direction += weight * tl.full((), weight_decay, dtype)
-    if len(ptrs) > 2:
-        velocity = tl.load(ptrs[2], mask, other=0).to(dtype)
-        direction, velocity = formulas.sgd_momentum(
-            direction, velocity, tl.full((), momentum, dtype), tl.full((), grad_share, dtype), NESTEROV
-        )
-        tl.store(ptrs[2], velocity, mask)
-    tl.store(ptrs[0], weight - _setting(lr_ptr, lr, dtype) * direction, mask)
+    starts, size, _, part = _find_slot(slots, sizes, INDEX, STEPS * BLOCK_ROWS * BLOCK_COLUMNS)
+    dtype: tl.constexpr = tl.float64 if starts[0].dtype.element_ty == tl.float64 else tl.float32
+    rate = _setting(lr_ptr, lr, dtype)
+
+    first = part * STEPS
+    for step in range(tl.minimum(STEPS, count_tiles(size, layout, INDEX, BLOCK_ROWS, BLOCK_COLUMNS) - first)):
+        ptrs, masks = locate(starts, size, layout, first + step, BLOCK_ROWS, BLOCK_COLUMNS)
+        weight = tl.load(ptrs[0], masks[0], other=0).to(dtype)
+        direction = _load_gradient(ptrs[1], masks[1], grad_scale_ptr, dtype, MAXIMIZE)
+        if DECAYS:
+            direction += weight * tl.full((), weight_decay, dtype)
+        if len(ptrs) > 2:
+            velocity = tl.load(ptrs[2], masks[2], other=0).to(dtype)
+            direction, velocity = formulas.sgd_momentum(
+                direction, velocity, tl.full((), momentum, dtype), tl.full((), grad_share, dtype), NESTEROV
+            )
+            tl.store(ptrs[2], velocity, masks[2])
+        tl.store(ptrs[0], weight - rate * direction, masks[0])
 
 
 @triton.jit
@@ -163,6 +145,7 @@ def adam_kernel(
     INDEX: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
+    STEPS: tl.constexpr,
     grad_scale_ptr,
     found_inf_ptr,
     table_ptr,
@@ -175,23 +158,26 @@ def adam_kernel(
     if found_inf_ptr is not None:
         if tl.load(found_inf_ptr) != 0:
             return
-    ptrs, mask, slot = _locate(slots, sizes, layout, INDEX, BLOCK_ROWS, BLOCK_COLUMNS)
+    starts, size, slot, part = _find_slot(slots, sizes, INDEX, STEPS * BLOCK_ROWS * BLOCK_COLUMNS)
+    dtype: tl.constexpr = table_ptr.dtype.element_ty
     row_ptr = table_ptr + slot * COEFFICIENTS
     mean_share, beta2, square_share = tl.load(row_ptr), tl.load(row_ptr + 1), tl.load(row_ptr + 2)
     step_size, root_correction, shrink = tl.load(row_ptr + 3), tl.load(row_ptr + 4), tl.load(row_ptr + 5)
 
-    dtype: tl.constexpr = table_ptr.dtype.element_ty
-    weight = tl.load(ptrs[0], mask, other=0).to(dtype)
-    mean = tl.load(ptrs[2], mask, other=0).to(dtype)
-    square = tl.load(ptrs[3], mask, other=0).to(dtype)
-    grad = _load_gradient(ptrs[1], mask, grad_scale_ptr, dtype, MAXIMIZE)
-    if COUPLED_DECAY:
-        grad += weight * tl.full((), weight_decay, dtype)
-    mean, square = formulas.adam_moments(grad, mean, square, mean_share, beta2, square_share)
-    tl.store(ptrs[2], mean, mask)
-    tl.store(ptrs[3], square, mask)
-    if len(ptrs) > 4:
-        square = math.maximum(square, tl.load(ptrs[4], mask, other=0).to(dtype))
-        tl.store(ptrs[4], square, mask)
-    change = formulas.adam_change(mean, square, step_size, root_correction, tl.full((), eps, dtype))
-    tl.store(ptrs[0], weight * shrink - change, mask)
+    first = part * STEPS
+    for step in range(tl.minimum(STEPS, count_tiles(size, layout, INDEX, BLOCK_ROWS, BLOCK_COLUMNS) - first)):
+        ptrs, masks = locate(starts, size, layout, first + step, BLOCK_ROWS, BLOCK_COLUMNS)
+        weight = tl.load(ptrs[0], masks[0], other=0).to(dtype)
+        mean = tl.load(ptrs[2], masks[2], other=0).to(dtype)
+        square = tl.load(ptrs[3], masks[3], other=0).to(dtype)
+        grad = _load_gradient(ptrs[1], masks[1], grad_scale_ptr, dtype, MAXIMIZE)
+        if COUPLED_DECAY:
+            grad += weight * tl.full((), weight_decay, dtype)
+        mean, square = formulas.adam_moments(grad, mean, square, mean_share, beta2, square_share)
+        tl.store(ptrs[2], mean, masks[2])
+        tl.store(ptrs[3], square, masks[3])
+        if len(ptrs) > 4:
+            square = math.maximum(square, tl.load(ptrs[4], masks[4], other=0).to(dtype))
+            tl.store(ptrs[4], square, masks[4])
+        change = formulas.adam_change(mean, square, step_size, root_correction, tl.full((), eps, dtype))
+        tl.store(ptrs[0], weight * shrink - change, masks[0])
