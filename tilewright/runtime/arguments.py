@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import triton.language as tl
 
 from tilewright.runtime import frontend
 from tilewright.runtime.errors import LaunchError
@@ -31,12 +32,18 @@ POINTER_TYPES = {
 }
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _MISSING = object()
+# A tensor without storage answers with its offset from address 0. Memory is seldom mapped this low.
+_SUSPECT_ADDRESSES = 2**40
+# Each fills a slot of 8 bytes, and `struct` refuses a value that is out of its type's range.
+_INTEGER_CODES = {"i8": "b7x", "i16": "h6x", "i32": "i4x", "i64": "q", "u1": "?7x", "i1": "?7x"}
+_INTEGER_CODES |= {"u8": "B7x", "u16": "H6x", "u32": "I4x", "u64": "Q"}
 
 
 class Binder:
     """Puts one kernel's arguments in the order of its parameters."""
 
     def __init__(self, kernel: frontend.Kernel) -> None:
+        self.kernel = kernel
         self.name = kernel.__name__
         self.parameters = frontend.parameters(kernel)
         self._defaults = [(p.name, p.default if p.has_default else _MISSING) for p in self.parameters]
@@ -56,12 +63,33 @@ class Binder:
             raise LaunchError(f"{self.name} is missing arguments: {', '.join(missing)}")
 
     def constants(self, values: Sequence[Any]) -> list[Any]:
-        found = [values[position] for position in self._constant_positions]
-        # 1, 1.0 and True are equal, but compile differently.
-        return [*found, *map(type, found)]
+        return [
+            value if type(value := values[position]) is int else _exact(value) for position in self._constant_positions
+        ]
 
     def passed(self, values: Sequence[Any]) -> list[Any]:
         return [values[position] for position in self._passed_positions]
+
+
+def _exact(constant: Any) -> Any:
+    """A key that keeps 1, 1.0 and True apart, and 0.0 from -0.0, and that makes NaN equal to itself."""
+    kind = type(constant)
+    if kind is float:
+        return kind, constant.hex()
+    if kind is tl.constexpr:
+        return _exact(constant.value)
+    if isinstance(constant, tuple):
+        return kind, *map(_exact, constant)
+    if kind.__hash__ is None:
+        raise LaunchError(
+            f"A kernel cannot take a {kind.__name__} as a constant. Pass a hashable value, such as a tuple"
+        )
+    return kind, constant
+
+
+def _is_constant(value: Any) -> bool:
+    """Whether Triton compiles it in, even for a parameter that is not a constexpr."""
+    return isinstance(value, tl.constexpr) or frontend.is_kernel(value)
 
 
 def flatten(values: Sequence[Any], kinds: list[Any], slots: list[Any], tensors: list[torch.Tensor]) -> None:
@@ -84,8 +112,11 @@ def flatten(values: Sequence[Any], kinds: list[Any], slots: list[Any], tensors: 
         elif isinstance(value, bool | float):
             kinds.append(kind)
             slots.append(value)
+        elif _is_constant(value):
+            kinds.append(_exact(value))
         elif value is not _MISSING:
-            raise LaunchError(f"A kernel cannot take a {kind.__name__} at run time. Pass a tensor, number or tuple")
+            name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
+            raise LaunchError(f"A kernel cannot take a {name}. Pass a tensor, a Python number, a tuple or None")
 
 
 def _wide_type(value: int) -> str:
@@ -96,8 +127,9 @@ def _wide_type(value: int) -> str:
 
 def _address(tensor: torch.Tensor) -> int:
     try:
-        # A wrapper without storage answers with its offset from address 0.
-        address = tensor.data_ptr() if type(tensor) in _PLAIN_TENSORS or tensor.untyped_storage().data_ptr() else 0
+        address = tensor.data_ptr()
+        if address < _SUSPECT_ADDRESSES and not tensor.untyped_storage().data_ptr():
+            address = 0
     except RuntimeError:
         address = 0
     if not address and (tensor.numel() or tensor.layout != torch.strided):
@@ -108,13 +140,28 @@ def _address(tensor: torch.Tensor) -> int:
     return address
 
 
+@dataclass(frozen=True)
+class Slot:
+    parameter: str
+    type: str
+
+    @property
+    def code(self) -> str:
+        """Its `struct` format."""
+        return "d" if self.type[:2] in ("fp", "bf") else _INTEGER_CODES.get(self.type, "Q")
+
+    def refusal(self, value: Any) -> LaunchError:
+        given = "a tensor" if isinstance(value, torch.Tensor) else repr(value)
+        return LaunchError(f"The kernel parameter {self.parameter} is declared as {self.type}, but was given {given}")
+
+
 @dataclass
 class Specialization:
-    """What Triton's front end needs, the `struct` format of the slots, and the slots that did not become constants."""
+    """What Triton's front end needs, how to pack the slots, and the slots that did not become constants."""
 
     signature: dict[str, Any] = field(default_factory=dict)
     constants: dict[tuple[int, ...], Any] = field(default_factory=dict)
-    slot_codes: str = ""
+    slots: list[Slot] = field(default_factory=list)
     used_slots: list[int] = field(default_factory=list)
 
     @classmethod
@@ -125,23 +172,26 @@ class Specialization:
         return self
 
     def _describe(self, value: Any, path: tuple[int, ...], parameter: frontend.Parameter) -> Any:
-        if parameter.is_constexpr or value is None:
-            self.constants[path] = value
+        if parameter.is_constexpr or value is None or _is_constant(value):
+            self.constants[path] = value.value if isinstance(value, tl.constexpr) else value
             return "constexpr"
         if isinstance(value, tuple):
             parts = [self._describe(part, (*path, i), parameter) for i, part in enumerate(value)]
             return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
         if type(value) is int and value == 1 and parameter.specialized and not parameter.annotated_type:
             self.constants[path] = 1
-            self.slot_codes += "q"
+            self.slots.append(Slot(parameter.name, "i32"))
             return "constexpr"
-        name = parameter.annotated_type or _type_name(value)
-        self.used_slots.append(len(self.slot_codes))
-        self.slot_codes += "d" if name[:2] in ("fp", "bf") else "Q" if name == "u64" else "q"
-        return name
+        slot = Slot(parameter.name, parameter.annotated_type or _type_name(value))
+        if isinstance(value, torch.Tensor) and not slot.type.startswith("*"):
+            raise slot.refusal(value)
+        self.used_slots.append(len(self.slots))
+        self.slots.append(slot)
+        return slot.type
 
     def identity(self) -> str:
-        return repr((self.signature, self.used_slots, {path: _stable(value) for path, value in self.constants.items()}))
+        constants = {path: frontend.fingerprint(value) for path, value in self.constants.items()}
+        return repr((self.signature, self.used_slots, constants))
 
 
 def _type_name(value: Any) -> str:
@@ -152,12 +202,3 @@ def _type_name(value: Any) -> str:
     if isinstance(value, bool | float):
         return "u1" if isinstance(value, bool) else "fp32"
     return "i32" if -(2**31) <= value < 2**31 else _wide_type(value)
-
-
-def _stable(constant: Any) -> Any:
-    """The constant, in a form whose repr is the same in every process and changes with a function's source."""
-    if frontend.is_kernel(constant):
-        return frontend.source_hash(constant)
-    if isinstance(constant, tuple):
-        return getattr(constant, "_fields", ()), [_stable(part) for part in constant]
-    return constant

@@ -66,6 +66,11 @@ def _stand_in(unwritable: Path, reason: str | None, process: int) -> Path:
         stacklevel=1,
     )
     folder = tempfile.mkdtemp(prefix="tilewright-")
-    # A forked child inherits exit handlers, and must leave its parent's folder alone.
-    atexit.register(lambda: os.getpid() == process and shutil.rmtree(folder, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        # A forked child inherits exit handlers, and must leave its parent's folder alone.
+        if os.getpid() == process:
+            shutil.rmtree(folder, ignore_errors=True)
+
     return Path(folder)

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
+from types import ModuleType
 from typing import Any
+
+import triton.language as tl
+from triton.runtime.jit import JITCallable, JITFunction
 
 from tilewright.runtime.errors import CompileError
 
@@ -29,14 +34,59 @@ def parameters(kernel: Kernel) -> list[Parameter]:
 
 
 def is_kernel(value: object) -> bool:
-    from triton.runtime.jit import JITFunction
-
     return isinstance(value, JITFunction)
 
 
+def is_interpreted(value: object) -> bool:
+    """Whether it is what `triton.jit` makes under TRITON_INTERPRET=1."""
+    return type(value).__name__ == "InterpretedFunction"
+
+
 def source_hash(kernel: Kernel) -> str:
-    """The kernel's file, and a hash of its source and of every function that it calls."""
-    return f"{kernel.fn.__code__.co_filename} {kernel.cache_key}"
+    """Changes with the kernel's file, and with its source, the functions that it calls and the globals they read."""
+    return f"{kernel.fn.__code__.co_filename} {kernel.cache_key} {_globals_read(kernel)}"
+
+
+def fingerprint(constant: Any) -> Any:
+    """The constant, in a form whose repr is the same in every process and changes with a function's source."""
+    if isinstance(constant, JITCallable):
+        return source_hash(constant)
+    if isinstance(constant, tl.constexpr):
+        return fingerprint(constant.value)
+    if isinstance(constant, tuple):
+        return getattr(constant, "_fields", ()), [fingerprint(part) for part in constant]
+    if is_dataclass(constant) and not isinstance(constant, type):
+        return type(constant).__qualname__, {
+            name: fingerprint(getattr(constant, name)) for name in constant.__dataclass_fields__
+        }
+    return constant
+
+
+def _globals_read(kernel: Kernel) -> list[Any]:
+    """Triton's own hash misses a value read as `module.NAME`, and one that is a parameter's default."""
+    found, functions = [], [kernel]
+    for function in functions:
+        scope = function.get_capture_scope()
+        for node in ast.walk(function.parse()):
+            value = _resolve(node, scope)
+            if isinstance(value, tl.constexpr):
+                value = value.value
+            if isinstance(value, int | float | str | tuple | tl.dtype):
+                found.append(fingerprint(value))
+            elif (
+                isinstance(value, JITCallable) and not value.__module__.startswith("triton.") and value not in functions
+            ):
+                found.append(value.cache_key)
+                functions.append(value)
+    return found
+
+
+def _resolve(node: ast.AST, scope: Mapping[str, Any]) -> Any:
+    if isinstance(node, ast.Name):
+        return scope.get(node.id)
+    if isinstance(node, ast.Attribute) and isinstance(owner := _resolve(node.value, scope), ModuleType | type):
+        return getattr(owner, node.attr, None)
+    return None
 
 
 def typed_ir(kernel: Kernel, signature: Mapping[str, Any], constants: Mapping[tuple[int, ...], Any]) -> str:
@@ -58,12 +108,18 @@ def typed_ir(kernel: Kernel, signature: Mapping[str, Any], constants: Mapping[tu
             backend.target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
         )
     except CompilationError as error:
-        cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
-        raise CompileError(f"Triton rejects the kernel {kernel.__name__}: {cause}") from error
+        # The innermost of Triton's errors quotes the source, and the one that caused it may hold the reason.
+        quoting = error
+        while isinstance(quoting.__cause__, CompilationError):
+            quoting = quoting.__cause__
+        reason = str(quoting.__cause__ or "")
+        details = str(quoting) if reason in str(quoting) else f"{quoting}\n{reason}"
+        raise CompileError(f"Triton rejects the kernel {kernel.__name__}: {details}") from error
     manager = ir.pass_manager(context)
     passes.common.add_inliner(manager)
+    # Later versions of Triton expand block pointers in the front end.
+    if hasattr(passes.ttir, "add_rewrite_tensor_pointer"):
+        passes.ttir.add_rewrite_tensor_pointer(manager)
     passes.ttir.add_rewrite_tensor_descriptor_to_pointer(manager)
     passes.common.add_canonicalizer(manager)
     passes.common.add_cse(manager)

@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from operator import index
 from typing import Any
 
 import torch
@@ -18,8 +19,9 @@ from tilewright.runtime.errors import LaunchError
 
 # A GPU's limits hold on a CPU too, so that a launch that passes here passes there.
 _GRID_LIMITS = (2**31 - 1, 65_535, 65_535)
+_UNUSED_AXES = {1: (1, 1), 2: (1,), 3: ()}
 
-_binders: dict[Any, Binder] = {}
+_binders: dict[int, Binder] = {}
 _compiled: dict[tuple[Any, ...], CompiledKernel] = {}
 _forced_instruction_set: str | None = None
 _compiling = threading.Lock()
@@ -27,15 +29,15 @@ _compiling = threading.Lock()
 
 def launch(kernel: frontend.Kernel, grid: Sequence[int], /, *args: Any, **keywords: Any) -> None:
     """Like `kernel[grid](*args, **keywords)`. Options that only concern a GPU, such as `num_warps`, may be given."""
-    x, y, z = (*grid, 1, 1)[:3]
-    if not (0 <= x <= _GRID_LIMITS[0] and 0 <= y <= _GRID_LIMITS[1] and 0 <= z <= _GRID_LIMITS[2] and len(grid) <= 3):
-        raise LaunchError(f"The grid {tuple(grid)} of {kernel.__name__} is outside the limits {_GRID_LIMITS}")
-    if (binder := _binders.get(kernel.fn)) is None:
-        if not frontend.is_kernel(kernel):
-            # Under TRITON_INTERPRET=1, `triton.jit` makes an interpreted function.
-            kernel[tuple(grid)](*args, **keywords)
-            return
-        binder = _binders[kernel.fn] = Binder(kernel)
+    x, y, z = _checked_grid(grid)
+    if not frontend.is_kernel(kernel):
+        if not frontend.is_interpreted(kernel):
+            raise LaunchError(f"A kernel is a function decorated with triton.jit alone, not a {type(kernel).__name__}")
+        kernel[x, y, z](*args, **keywords)
+        return
+    # Hashing a kernel is slow. Its binder keeps it alive, so the id is never reused.
+    if (binder := _binders.get(id(kernel))) is None:
+        binder = _binders.setdefault(id(kernel), Binder(kernel))
     values = binder.bind(args, keywords)
     kinds = [binder, _forced_instruction_set, len(args), *keywords, *binder.constants(values)]
     slots: list[Any] = []
@@ -50,6 +52,18 @@ def launch(kernel: frontend.Kernel, grid: Sequence[int], /, *args: Any, **keywor
             binder.check(args, keywords)
             compiled = _compile(key, kernel, Specialization.of(binder, values))
         compiled.run((x, y, z), slots)
+    else:
+        binder.check(args, keywords)
+
+
+def _checked_grid(grid: Sequence[int]) -> tuple[int, int, int]:
+    try:
+        x, y, z = map(index, (*grid, *_UNUSED_AXES[len(grid)]))
+    except (TypeError, KeyError):
+        raise LaunchError(f"A grid is a sequence of one to three integers, but got {grid!r}") from None
+    if not (0 <= x <= _GRID_LIMITS[0] and 0 <= y <= _GRID_LIMITS[1] and 0 <= z <= _GRID_LIMITS[2]):
+        raise LaunchError(f"The grid {tuple(grid)} is outside the limits {_GRID_LIMITS}")
+    return x, y, z
 
 
 def _compile(key: tuple[Any, ...], kernel: frontend.Kernel, specialization: Specialization) -> CompiledKernel:

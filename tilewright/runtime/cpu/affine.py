@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tilewright.runtime.cpu.expr import TRUE, Expr, at_start, binary, const, convert, select
+from tilewright.runtime.cpu.expr import TRUE, Expr, at_start, binary, const, convert, select, unary
 
 
 def step(expr: Expr, axis: int) -> int | None:
@@ -54,9 +54,9 @@ def interval(mask: Expr, axis: int, extent: int) -> Interval:
         if axis not in term.axes:
             whole_row = binary("and", whole_row, term)
         elif (slope := _slope(term, axis)) in (1, -1):
-            left, right = (convert(at_start(side, axis), "i64") for side in term.args)
+            left, right = (at_start(side, axis) for side in term.args)
             # The term reads: slope * i < room.
-            room = binary("add", binary("sub", right, left), int(term.op == "le"))
+            room = binary("add", _distance(left, right, extent), int(term.op == "le"))
             if slope == 1:
                 stop = binary("min", stop, binary("max", room, 0))
             else:
@@ -68,8 +68,20 @@ def interval(mask: Expr, axis: int, extent: int) -> Interval:
     return Interval(convert(start, "i32"), convert(stop, "i32"), rest)
 
 
+def _distance(left: Expr, right: Expr, extent: int) -> Expr:
+    """right - left in 64 bits. Where that could overflow, it is clamped to within `extent` of zero."""
+    if left.type == "i32":
+        return binary("sub", convert(right, "i64"), convert(left, "i64"))
+    ahead, behind = (binary("umin", binary("sub", *pair), extent) for pair in ((right, left), (left, right)))
+    return select(binary("le", left, right), ahead, unary("neg", behind))
+
+
 def _conjuncts(mask: Expr) -> list[Expr]:
-    return [term for side in mask.args for term in _conjuncts(side)] if mask.op == "and" else [mask]
+    parts = [mask]
+    for part in parts:
+        if part.op == "and":
+            parts += [side for side in dict.fromkeys(part.args) if side not in parts]
+    return [part for part in parts if part.op != "and"]
 
 
 def _slope(term: Expr, axis: int) -> int | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import json
 import os
 import shlex
@@ -40,12 +39,15 @@ def find_compiler() -> list[str]:
     raise MissingCompilerError(f"Tilewright needs a C compiler to build its kernels, and found none. {_INSTALL}")
 
 
-@functools.cache
 def _own_version() -> str:
     """A hash of the CPU compiler itself."""
     runtime = Path(__file__).parent.parent
     files = [runtime / "frontend.py", *(runtime / "cpu").rglob("*.py"), *INCLUDE.iterdir()]
     return cache.key(*(file.read_bytes() for file in sorted(files)))
+
+
+# Taken at import, so that a process that outlives an upgrade does not file its kernels under the new version.
+_OWN_VERSION = _own_version()
 
 
 def load_library(
@@ -54,7 +56,7 @@ def load_library(
     """`generate` gives C source and notes that JSON can hold. It runs only if nothing is cached for `identity`."""
     command = [*find_compiler(), *FLAGS.split(), host.native_flag(), *flags]
     installed = os.stat(command[0])
-    key = cache.key(identity, command, installed.st_size, int(installed.st_mtime), host.identity(), _own_version())
+    key = cache.key(identity, command, installed.st_size, int(installed.st_mtime), host.identity(), _OWN_VERSION)
     entry = f"cpu/{name}-{key}.so"
     if found := cache.find(entry):
         path, content = found
@@ -79,13 +81,11 @@ def _compile(name: str, source: str, command: list[str]) -> bytes:
         cache.replace_file(Path(keep, f"{name}-{cache.key(source)[:8]}.c"), source.encode())
     with tempfile.TemporaryDirectory(prefix="tilewright-") as folder:
         output = Path(folder, "library.so")
-        finished = subprocess.run(
-            [*command, "-I", str(INCLUDE), "-x", "c", "-", "-o", str(output), "-lm"],
-            input=source,
-            capture_output=True,
-            text=True,
-            errors="replace",
-        )
+        arguments = [*command, "-I", str(INCLUDE), "-x", "c", "-", "-o", str(output), "-lm"]
+        try:
+            finished = subprocess.run(arguments, input=source, capture_output=True, text=True, errors="replace")
+        except OSError as error:
+            raise MissingCompilerError(f"Cannot start the C compiler: {error}. {_INSTALL}") from error
         if finished.returncode or not output.exists():
             raise CompileError(f"{command[0]} failed to build {name}:\n{finished.stderr[:2000].rstrip()}")
         return output.read_bytes()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -21,6 +22,16 @@ from tilewright.runtime.cpu.parse import parse_module
 from tilewright.runtime.errors import KernelAssertionError
 
 _OUT_OF_MEMORY = -1
+_is_forked = False
+
+
+def _note_fork() -> None:
+    """OpenMP would wait for ever on the parent's threads, which a fork leaves behind. So a child uses one thread."""
+    global _is_forked
+    _is_forked = True
+
+
+os.register_at_fork(after_in_child=_note_fork)
 
 
 class CompiledKernel:
@@ -41,13 +52,27 @@ class CompiledKernel:
         for pointer in helpers:
             support.set_pointer(library, pointer, support.helper_address(pointer, instruction_set))
         self._program = support.address_of(library, "program")
-        self._pack = struct.Struct("<6q" + specialization.slot_codes).pack
+        self._slots = specialization.slots
+        self._pack = struct.Struct("<6q" + "".join(slot.code for slot in self._slots)).pack
         self._run_grid = support.grid_runner()
 
     def run(self, grid: Sequence[int], slots: Sequence[float]) -> None:
-        failure = self._run_grid(self._pack(self._program, self._arena_bytes, torch.get_num_threads(), *grid, *slots))
+        threads = 1 if _is_forked else torch.get_num_threads()
+        try:
+            packed = self._pack(self._program, self._arena_bytes, threads, *grid, *slots)
+        except struct.error:
+            self._refuse_misfit(slots)
+            raise
+        failure = self._run_grid(packed)
         if failure == _OUT_OF_MEMORY:
             raise MemoryError(f"No memory for the {self._arena_bytes:,} bytes of tiles in the kernel {self.name}")
         if failure:
             check = self._checks[failure - 1]
             raise KernelAssertionError(f"{check.message} (in the kernel {self.name}, at {check.location})")
+
+    def _refuse_misfit(self, values: Sequence[float]) -> None:
+        for slot, value in zip(self._slots, values, strict=True):
+            try:
+                struct.pack("<" + slot.code, value)
+            except struct.error:
+                raise slot.refusal(value) from None

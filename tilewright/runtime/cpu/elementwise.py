@@ -7,8 +7,8 @@ import re
 import struct
 from collections.abc import Callable
 
-from tilewright.runtime.cpu import elements
-from tilewright.runtime.cpu.expr import Expr, binary, const, convert, invert, node, select, unary
+from tilewright.runtime.cpu import elements, rounding
+from tilewright.runtime.cpu.expr import Expr, binary, bitcast, const, convert, invert, node, select, unary
 from tilewright.runtime.cpu.ir import Operation
 
 Rule = Callable[..., Expr]
@@ -144,8 +144,8 @@ def _widen(op: Operation, operand: Expr) -> Expr:
     return convert(operand, elements.register(_target(op)))
 
 
-@_rule("arith.trunci", "arith.truncf", "arith.sitofp", "arith.fptosi")
-def _convert(op: Operation, operand: Expr) -> Expr:
+@_rule("arith.trunci", "arith.fptosi")
+def _to_integer(op: Operation, operand: Expr) -> Expr:
     return elements.narrowed(convert(operand, elements.register(_target(op))), _target(op))
 
 
@@ -155,11 +155,9 @@ def _widen_unsigned(op: Operation, operand: Expr) -> Expr:
     return extend(operand, _source(op))
 
 
-@_rule("arith.uitofp")
-def _from_unsigned(op: Operation, operand: Expr) -> Expr:
-    if elements.bits(_source(op)) < 32:
-        return _convert(op, elements.zero_extended(operand, _source(op)))
-    return elements.narrowed(node("from_unsigned", elements.register(_target(op)), operand), _target(op))
+@_rule("arith.sitofp", "arith.uitofp")
+def _from_integer(op: Operation, operand: Expr) -> Expr:
+    return rounding.integer_to_float(operand, _source(op), _target(op), signed=op.name == "arith.sitofp")
 
 
 @_rule("arith.fptoui")
@@ -167,14 +165,11 @@ def _to_unsigned(op: Operation, operand: Expr) -> Expr:
     return elements.narrowed(node("to_unsigned", elements.register(_target(op)), operand), _target(op))
 
 
-@_rule("tt.fp_to_fp")
+@_rule("arith.truncf", "tt.fp_to_fp")
 def _convert_float(op: Operation, operand: Expr) -> Expr:
-    nearest = _convert(op, operand)
-    if "rounding" not in op.attributes or op.integer("rounding") != _TOWARD_ZERO:
-        return nearest
-    grew = binary("lt", unary("abs", operand), unary("abs", convert(nearest, operand.type)))
-    smaller = elements.from_bits(binary("sub", elements.to_bits(nearest, _target(op)), 1), _target(op))
-    return select(grew, smaller, nearest)
+    if "rounding" in op.attributes and op.integer("rounding") == _TOWARD_ZERO:
+        return rounding.toward_zero(operand, _target(op))
+    return rounding.to_nearest(operand, _target(op))
 
 
 @_rule("tt.bitcast", "arith.bitcast")
@@ -209,7 +204,9 @@ def _constant(op: Operation) -> Expr:
         return value if value.data == 0 or math.isinf(value.data) else elements.narrowed(value, element)
     if literal.startswith("0x"):
         width = elements.size(element)
-        return const(
-            struct.unpack("<f" if width == 4 else "<d", int(literal, 16).to_bytes(width, "little"))[0], element
+        (number,) = struct.unpack("<f" if width == 4 else "<d", int(literal, 16).to_bytes(width, "little"))
+        # A NaN keeps its bits, which may be a mask.
+        return (
+            bitcast(const(int(literal, 16), f"i{8 * width}"), element) if math.isnan(number) else const(number, element)
         )
     return const(float(literal), register)

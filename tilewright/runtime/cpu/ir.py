@@ -61,6 +61,11 @@ class Operation:
     def text(self, name: str) -> str:
         return unescape(self.attributes[name])
 
+    def symbol(self, name: str) -> str:
+        """Read an attribute printed as `@name`, or in quotes when the name has unusual characters."""
+        printed = self.attributes[name].removeprefix("@")
+        return unescape(printed) if printed.startswith('"') else printed
+
     def walk(self) -> Iterator[Operation]:
         yield self
         for region in self.regions:

@@ -37,7 +37,8 @@ class Writer:
         return "\n".join(self._scopes[0].lines)
 
     def fresh(self, prefix: str) -> str:
-        return f"{prefix}{next(self._numbers)}"
+        # Without the underscore, the counter i32 would hide the type.
+        return f"{prefix}_{next(self._numbers)}"
 
     def line(self, text: str) -> None:
         self._scopes[-1].lines.append(text)
@@ -59,8 +60,7 @@ class Writer:
         self, axis: int, stop: int | str, *, start: int | str = 0, stride: int = 1, vector: bool = False
     ) -> Iterator[str]:
         """Run over an axis. In a vector loop each value that depends on the axis holds `lanes` elements."""
-        # Not "i": the counter i32 would hide the type.
-        counter = self.fresh("j")
+        counter = self.fresh("i")
         header = (
             f"for (i64 {counter} = {start}; {counter} < {stop}; {counter} += {stride * (self.lanes if vector else 1)})"
         )
@@ -70,7 +70,7 @@ class Writer:
     @contextmanager
     def position(self, axis: int, at: int | str, *, vector: bool = False) -> Iterator[None]:
         """Stand at one index of an axis, as one turn of `loop` would."""
-        with self._open("", _Scope(axis, f"(i64)({at})", vector)):
+        with self._open("", _Scope(axis, f"(i64)({at})", vector, barrier=True)):
             yield
 
     @contextmanager

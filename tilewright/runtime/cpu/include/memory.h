@@ -3,7 +3,9 @@
 #pragma once
 #include "narrow.h"
 
-INLINE vi32 lanes_between(i32 first, i32 stop) { return (LANE_INDICES >= first) & (LANE_INDICES < stop); }
+INLINE vi32 lanes_between(i32 first, i32 stop) {
+  return vle_i32(splat_i32(first), LANE_INDICES) & vlt_i32(LANE_INDICES, splat_i32(stop));
+}
 
 #define SOME_BY_LANE(U)                                                            \
   OUTLINE v##U get_some_##U(const U *p, i32 first, i32 stop) {                     \

@@ -4,7 +4,7 @@
 
 INLINE vi32 vencode_bf16_f32(vf32 x) {
   vu32 bits = (vu32)x;
-  return vselect_i32(x != x, splat_i32(0x7fc0), (vi32)((bits + 0x7fff + (bits >> 16 & 1)) >> 16));
+  return vselect_i32(vne_f32(x, x), splat_i32(0x7fc0), (vi32)((bits + 0x7fff + (bits >> 16 & 1)) >> 16));
 }
 INLINE vf32 vdecode_bf16_i32(vi32 bits) { return (vf32)((vu32)bits << 16); }
 
@@ -17,7 +17,7 @@ INLINE vi32 encode_small(vf32 x, int exponent_bits, int fraction_bits, int large
   vi32 anchor = splat_i32((127 + 1 - bias + dropped) << 23);
   vi32 subnormal = (vi32)((vf32)magnitude + (vf32)anchor) - anchor;
   vi32 rounded = vmin_i32(vselect_i32(magnitude < (127 + 1 - bias) << 23, subnormal, normal), splat_i32(largest));
-  return vselect_i32(x != x, splat_i32(nan), rounded) | (vi32)((vu32)x >> 31 << (exponent_bits + fraction_bits));
+  return vselect_i32(vne_f32(x, x), splat_i32(nan), rounded) | (vi32)((vu32)x >> 31 << (exponent_bits + fraction_bits));
 }
 
 INLINE vf32 decode_small(vi32 bits, int exponent_bits, int fraction_bits, int first_special) {
@@ -28,10 +28,12 @@ INLINE vf32 decode_small(vi32 bits, int exponent_bits, int fraction_bits, int fi
   return (vf32)(vselect_i32(magnitude >= first_special, shifted | 0x7f800000, finite) | bits >> width << 31);
 }
 
-/* Eight-bit floats saturate, as they do on a GPU. */
+/* Finite values saturate in eight bits, as they do on a GPU. An infinity that was loaded is stored as one. */
 INLINE vi32 vencode_e4m3_f32(vf32 x) { return encode_small(x, 4, 3, 0x7e, 0x7f); }
 INLINE vf32 vdecode_e4m3_i32(vi32 bits) { return decode_small(bits, 4, 3, 0x7f); }
-INLINE vi32 vencode_e5m2_f32(vf32 x) { return encode_small(x, 5, 2, 0x7b, 0x7f); }
+INLINE vi32 vencode_e5m2_f32(vf32 x) {
+  return encode_small(x, 5, 2, 0x7b, 0x7f) + (1 & (vabs_f32(x) == __builtin_inff()));
+}
 INLINE vf32 vdecode_e5m2_i32(vi32 bits) { return decode_small(bits, 5, 2, 0x7c); }
 
 #ifdef AVX512

@@ -55,16 +55,23 @@ VECTOR_OF(i32) VECTOR_OF(i64) VECTOR_OF(f32) VECTOR_OF(f64) VECTOR_OF(u8) VECTOR
   __builtin_shuffle(a, b, __builtin_choose_expr(sizeof(a) == sizeof(vi32), (vi32){__VA_ARGS__}, (vi64){__VA_ARGS__}))
 #endif
 
-/* A vector of 64-bit elements spans two registers, and gcc compares such a vector one element at a time. */
-#define COMPARE_32(T, a, OP, b) ((v##T)(a) OP (v##T)(b))
-#define COMPARE_64(T, a, OP, b)                                 \
-  ({                                                            \
-    typedef T half __attribute__((vector_size(LANES * 4)));     \
-    union { v##T whole; half halves[2]; } x = {(v##T)(a)}, y = {(v##T)(b)}; \
-    x.halves[0] = (half)(x.halves[0] OP y.halves[0]);           \
-    x.halves[1] = (half)(x.halves[1] OP y.halves[1]);           \
-    (vi64) x.whole;                                             \
+/* gcc compares a vector that spans several registers one element at a time, so it is given a register at a time.
+   Vectors of 64-bit elements span two, and so may any vector of a width that the host lacks. */
+#define COMPARE_IN_PARTS(PARTS, T, BITS, a, OP, b)                                         \
+  ({                                                                                       \
+    typedef T part __attribute__((vector_size(sizeof(v##T) / PARTS)));                     \
+    union { v##T whole; part parts[PARTS]; } x = {(v##T)(a)}, y = {(v##T)(b)};             \
+    JOIN(LANES_, PARTS)(COMPARE_PART, OP, 0);                                              \
+    (vi##BITS) x.whole;                                                                    \
   })
+#define COMPARE_PART(OP, p) x.parts[p] = (part)(x.parts[p] OP y.parts[p])
+#if LANES == 16 && !defined(__AVX512F__)
+#define COMPARE_32(T, a, OP, b) COMPARE_IN_PARTS(2, T, 32, a, OP, b)
+#define COMPARE_64(T, a, OP, b) COMPARE_IN_PARTS(4, T, 64, a, OP, b)
+#else
+#define COMPARE_32(T, a, OP, b) ((v##T)(a) OP (v##T)(b))
+#define COMPARE_64(T, a, OP, b) COMPARE_IN_PARTS(2, T, 64, a, OP, b)
+#endif
 #define BLEND(T, BITS, mask, a, b) ((v##T)(((vi##BITS)(a) & (mask)) | ((vi##BITS)(b) & ~(mask))))
 
 #define COMPARISON(name, T, AS, BITS, OP)                          \

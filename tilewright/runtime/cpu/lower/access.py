@@ -27,9 +27,8 @@ class Rows:
 
 def contiguous_rows(pointer: Expr, mask: Expr, shape: tuple[int, ...], element: str) -> Rows | None:
     for axis in sorted(pointer.axes, reverse=True):
-        if step(pointer, axis) == elements.size(element):
-            span = interval(mask, axis, shape[axis])
-            return Rows(axis, span, at_start(pointer, axis)) if span.rest is TRUE else None
+        if step(pointer, axis) == elements.size(element) and (span := interval(mask, axis, shape[axis])).rest is TRUE:
+            return Rows(axis, span, at_start(pointer, axis))
     return None
 
 

@@ -70,7 +70,7 @@ class Context:
     def take(self, value: Value, user: Operation) -> Expr:
         """A row-major buffer that holds `value` and that `user` may overwrite."""
         tile = self.tile(value)
-        owner = value.definition or (value.block and value.block.parent)
+        owner = value.definition or (value.block.parent if value.block else None)
         if (
             owner is not None
             and owner.name in _OWN_THEIR_RESULTS

@@ -61,8 +61,14 @@ def _may_overwrite(place: Expr, pending: dict[Expr, Tile]) -> bool:
 
 
 def _is_uniform(value: Value) -> bool:
-    op = value.definition
-    return op is not None and (op.name == "tt.splat" or (op.name in RULES and all(map(_is_uniform, op.operands))))
+    sources = [value]
+    for source in sources:
+        op = source.definition
+        if op is None or not (op.name == "tt.splat" or op.name in RULES):
+            return False
+        if op.name != "tt.splat":
+            sources += [operand for operand in op.operands if operand not in sources]
+    return True
 
 
 def _uniform_steps(carried: Value, yielded: Value) -> list[Operation] | None:
@@ -141,7 +147,7 @@ def _if(context: Context, op: Operation) -> None:
 
 @handles("tt.call")
 def _call(context: Context, op: Operation) -> None:
-    body = context.module.functions[op.attributes["callee"].lstrip("@").strip('"')].regions[0]
+    body = context.module.functions[op.symbol("callee")].regions[0]
     places = _new_places(context, op.results)
     _bind(context, body[0].arguments, [context.exprs[operand] for operand in op.operands])
     with context.buffers.temporary(), context.writer.block():
