@@ -1,8 +1,29 @@
 """Layers. One that has a twin in `torch.nn` subclasses it, so constructors and state dicts match."""
 
+from tilewright.nn.activation import GELU, BiasAct, GeGLU, LeakyReLU, ReLU, ReLU6, Sigmoid, SiLU, SwiGLU, Tanh
 from tilewright.nn.conv import Conv2d
 from tilewright.nn.linear import Linear
 from tilewright.nn.loss import CrossEntropyLoss
+from tilewright.nn.pooling import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
 from tilewright.nn.softmax import LogSoftmax, Softmax
 
-__all__ = ["Conv2d", "CrossEntropyLoss", "Linear", "LogSoftmax", "Softmax"]
+__all__ = [
+    "GELU",
+    "AdaptiveAvgPool2d",
+    "AvgPool2d",
+    "BiasAct",
+    "Conv2d",
+    "CrossEntropyLoss",
+    "GeGLU",
+    "LeakyReLU",
+    "Linear",
+    "LogSoftmax",
+    "MaxPool2d",
+    "ReLU",
+    "ReLU6",
+    "SiLU",
+    "Sigmoid",
+    "Softmax",
+    "SwiGLU",
+    "Tanh",
+]

@@ -1,8 +1,32 @@
 """Operators with autograd. One that has a twin in `torch` or `torch.nn.functional` takes the twin's arguments."""
 
+from tilewright.ops.activations import bias_act, geglu, gelu, leaky_relu, relu, relu6, sigmoid, silu, swiglu, tanh
 from tilewright.ops.conv import conv2d
 from tilewright.ops.cross_entropy import cross_entropy
 from tilewright.ops.gemm import addmm, bmm, linear, matmul
+from tilewright.ops.pooling import adaptive_avg_pool2d, avg_pool2d, max_pool2d
 from tilewright.ops.softmax import log_softmax, softmax
 
-__all__ = ["addmm", "bmm", "conv2d", "cross_entropy", "linear", "log_softmax", "matmul", "softmax"]
+__all__ = [
+    "adaptive_avg_pool2d",
+    "addmm",
+    "avg_pool2d",
+    "bias_act",
+    "bmm",
+    "conv2d",
+    "cross_entropy",
+    "geglu",
+    "gelu",
+    "leaky_relu",
+    "linear",
+    "log_softmax",
+    "matmul",
+    "max_pool2d",
+    "relu",
+    "relu6",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "swiglu",
+    "tanh",
+]
