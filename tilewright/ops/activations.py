@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tilewright.kernels.elementwise.activations import ACTIVATIONS
-from tilewright.ops.checks import autocast, autocast_dtype, check_activation, check_floats
+from tilewright.ops.checks import FLOAT_DTYPES, autocast, autocast_dtype, check_activation, check_floats
 from tilewright.ops.elementwise import activate, gated
 
 _DEFAULT_PARAMETERS = {name: activation.parameter for name, activation in ACTIVATIONS.items()}
@@ -76,7 +76,9 @@ def bias_act(x: Tensor, bias: Tensor | None, activation: str | None, *, residual
 
 
 def _unary(function: str, activation: str, x: Tensor, inplace: bool = False, parameter: float = 0.0) -> Tensor:
-    check_floats(function, input=x)
+    # The full check costs a tenth of a small call.
+    if not (isinstance(x, Tensor) and x.dtype in FLOAT_DTYPES and x.layout == torch.strided and not x.is_nested):
+        check_floats(function, input=x)
     if not inplace:
         return activate(x, None, None, activation, parameter)
     is_saved = activation in _SAVE_INPUT and x.requires_grad and torch.is_grad_enabled()

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from tilewright.kernels.elementwise.geometry import Sizes, broadcast_strides
+from tilewright.kernels.elementwise.geometry import Sizes
 
 
 def empty_result(inputs: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -31,12 +32,13 @@ def _layout(*layouts: tuple[Sizes, Sizes]) -> tuple[Sizes, Sizes]:
     shape = functools.reduce(_broadcast, [sizes for sizes, _ in layouts])
     rank = len(shape)
     if all(sizes == shape for sizes, _ in layouts):
-        usual_orders = [range(rank)[::-1], (1, 3, 2, 0)] if rank == 4 else [range(rank)[::-1]]
-        for order in usual_orders:
-            dense = _dense_strides(shape, order)
-            if all(broadcast_strides(*layout, rank) == broadcast_strides(shape, dense, rank) for layout in layouts):
-                return shape, dense
-    return shape, _dense_strides(shape, _memory_order(shape, [_expanded(*layout, shape) for layout in layouts]))
+        for order in [range(rank)[::-1], (1, 3, 2, 0)] if rank == 4 else [range(rank)[::-1]]:
+            if all(_is_dense(*layout, order) for layout in layouts):
+                return shape, _dense_strides(shape, order)
+    order = _memory_order(shape, [_expanded(*layout, shape) for layout in layouts])
+    if all(layout == layouts[0] for layout in layouts) and _is_dense(*layouts[0], order):
+        return layouts[0]
+    return shape, _dense_strides(shape, order)
 
 
 _cached_layout = functools.lru_cache(maxsize=4096)(_layout)
@@ -83,8 +85,14 @@ def _memory_order(shape: Sizes, all_strides: Sequence[Sizes]) -> list[int]:
     return order
 
 
+def _is_dense(shape: Sizes, strides: Sizes, order: Sequence[int]) -> bool:
+    dense = _dense_strides(shape, order)
+    return all(size == 1 or stride == wanted for size, stride, wanted in zip(shape, strides, dense, strict=True))
+
+
 def _dense_strides(shape: Sizes, order: Sequence[int]) -> Sizes:
-    strides, step = [0] * len(shape), 1
+    strides = [0] * len(shape)
+    step: Any = 1
     for dim in order:
         strides[dim] = step
         step = step * torch.sym_max(shape[dim], 1)

@@ -52,15 +52,15 @@ class FusedOptimizer(torch.optim.Optimizer):
             grad: Any = param.grad
             if grad.layout != torch.strided:
                 raise RuntimeError(f"Tilewright's {type(self).__name__} does not support sparse gradients")
-            if type(grad) not in _PLAIN and _is_distributed(grad):
-                grad = _placed_like(grad, param)
-            grads.append(grad.resolve_conj() if grad.is_complex() else grad)
-        return local_tensors(grads, written=False)
+            if type(grad) not in _PLAIN or grad.is_complex():
+                grad = _local(_placed_like(grad, param) if _is_distributed(grad) else grad.resolve_conj())
+            grads.append(grad)
+        return grads
 
 
-def local_tensors(tensors: Sequence[Tensor], *, written: bool = True) -> list[Tensor]:
-    """A DTensor becomes this rank's shard, and a complex tensor its pairs of real numbers."""
-    return [each if type(each) in _PLAIN and not each.is_complex() else _local(each, written) for each in tensors]
+def local_tensors(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Tensors about to be updated. A DTensor becomes this rank's shard, and a complex tensor its pairs of reals."""
+    return [each if type(each) in _PLAIN and not each.is_complex() else _local(each, written=True) for each in tensors]
 
 
 def tensor_and_number(setting: float | Tensor) -> tuple[Tensor | None, float]:
@@ -68,7 +68,7 @@ def tensor_and_number(setting: float | Tensor) -> tuple[Tensor | None, float]:
     return (setting, 0.0) if isinstance(setting, Tensor) else (None, float(setting))
 
 
-def _local(tensor: Any, written: bool) -> Tensor:
+def _local(tensor: Any, written: bool = False) -> Tensor:
     if _is_distributed(tensor):
         if written:
             # The operator sees only the shard, which counts its versions separately.

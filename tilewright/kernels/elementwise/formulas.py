@@ -63,26 +63,37 @@ def gelu_curvature(x, p):
 
 
 @triton.jit
+def _gelu_logit(x):
+    return x * (x * x * GELU_CUBIC + GELU_LINEAR)
+
+
+@triton.jit
 def _gelu_gate(x):
-    """The sigmoid in GELU's tanh form, and the slope of its argument."""
-    return math.sigmoid(x * (x * x * GELU_CUBIC + GELU_LINEAR)), 3 * x * x * GELU_CUBIC + GELU_LINEAR
+    """The sigmoid in GELU's tanh form, its slope, and the slope of its argument.
+
+    The first slope is not taken as gate * (1 - gate), whose rounding error the second would magnify.
+    """
+    decay = tl.exp(-tl.abs(_gelu_logit(x)))
+    larger = 1 / (1 + decay)
+    smaller = decay * larger
+    return tl.where(x < 0, smaller, larger), smaller * larger, 3 * x * x * GELU_CUBIC + GELU_LINEAR
 
 
 @triton.jit
 def gelu_tanh(x, p):
-    return x * _gelu_gate(x)[0]
+    return x * math.sigmoid(_gelu_logit(x))
 
 
 @triton.jit
 def gelu_tanh_backward(grad, x, p):
-    gate, rise = _gelu_gate(x)
-    return grad * gate * (1 + x * (1 - gate) * rise)
+    gate, slope, rise = _gelu_gate(x)
+    return grad * (gate + x * slope * rise)
 
 
 @triton.jit
 def gelu_tanh_curvature(x, p):
-    gate, rise = _gelu_gate(x)
-    return gate * (1 - gate) * (2 * rise + x * ((1 - 2 * gate) * rise * rise + 6 * x * GELU_CUBIC))
+    gate, slope, rise = _gelu_gate(x)
+    return slope * (2 * rise + x * ((1 - 2 * gate) * rise * rise + 6 * x * GELU_CUBIC))
 
 
 @triton.jit

@@ -1,5 +1,8 @@
 """The elementwise skeleton, and the sum that undoes a broadcast. Tuples of sizes and strides run innermost first."""
 
+# Tuples grow as a kernel is compiled.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 
@@ -21,10 +24,10 @@ def strided_offset(index, sizes, strides):
 
 @triton.jit
 def _locate_in_layout(starts, layout, tile, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr):
-    """An operand that is constant along a row gets a single column."""
+    """An operand that is constant along a row gets one pointer a row."""
     column_tiles, row_tiles = tl.cdiv(layout.columns, BLOCK_COLUMNS), tl.cdiv(layout.rows, BLOCK_ROWS)
     offs_column = tile % column_tiles * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
-    offs_row = tile // column_tiles % row_tiles * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    offs_row = tile // column_tiles % row_tiles * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     plane = tile // column_tiles // row_tiles
     row_mask = offs_row < layout.rows
     ptrs, masks = (), ()
@@ -35,8 +38,8 @@ def _locate_in_layout(starts, layout, tile, BLOCK_ROWS: tl.constexpr, BLOCK_COLU
             ptrs += (row_ptrs,)
             masks += (row_mask,)
         else:
-            ptrs += (row_ptrs + offs_column * layout.column_strides[i][0],)
-            masks += (row_mask & (offs_column < layout.columns),)
+            ptrs += (row_ptrs[:, None] + offs_column * layout.column_strides[i][0],)
+            masks += (row_mask[:, None] & (offs_column < layout.columns),)
     return ptrs, masks
 
 
@@ -46,12 +49,21 @@ def locate(starts, size, layout, tile, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: 
     if len(layout) > 0:
         ptrs, masks = _locate_in_layout(starts, layout, tile, BLOCK_ROWS, BLOCK_COLUMNS)
     else:
-        offs = tile * (BLOCK_ROWS * BLOCK_COLUMNS) + tl.arange(0, BLOCK_ROWS * BLOCK_COLUMNS)
+        offs = tile * (BLOCK_ROWS * BLOCK_COLUMNS) + tl.arange(0, BLOCK_ROWS * BLOCK_COLUMNS)[None, :]
         ptrs, masks = (), ()
         for i in tl.static_range(len(starts)):
             ptrs += (starts[i] + offs,)
             masks += (offs < size,)
     return ptrs, masks
+
+
+@triton.jit
+def load_tile(ptrs, mask, DTYPE: tl.constexpr):
+    """One value a row is loaded as a vector. As a column, a GPU would load it again for each element of the row."""
+    values = tl.load(ptrs, mask, other=0).to(DTYPE)
+    if len(ptrs.shape) == 1:
+        values = values[:, None]
+    return values
 
 
 @triton.jit
@@ -88,7 +100,7 @@ def map_kernel(
         ptrs, masks = locate(starts, size, layout, first + step, BLOCK_ROWS, BLOCK_COLUMNS)
         inputs = ()
         for i in tl.static_range(OUTPUTS, len(starts)):
-            inputs += (tl.load(ptrs[i], masks[i], other=0).to(dtype),)
+            inputs += (load_tile(ptrs[i], masks[i], dtype),)
         results = FORMULA(inputs, tl.full((), parameter, dtype), VALUE, BACKWARD, CURVATURE)
         for i in tl.static_range(OUTPUTS):
             tl.store(ptrs[i], results[i], masks[i])

@@ -37,7 +37,7 @@ def map_into(
         activation.backward,
         activation.curvature,
         len(outputs),
-        index_type(*tensors),
+        index_type(*tensors) if geometry.layout else index_type(first),
         tile.rows,
         tile.columns,
         tile.steps,

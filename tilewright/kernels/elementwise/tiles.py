@@ -16,6 +16,7 @@ CPU_STREAM = 256
 CPU_PROGRAM = 16384
 # Rounding errors grow with the length of a chain of additions.
 _LONGEST_CHAIN = 64
+_NOT_WORTH_SPLITTING = 32
 
 
 class MapTile(NamedTuple):
@@ -74,5 +75,9 @@ def sum_tile(
         block_summed = elements if kept == 1 else _width(summed, elements)
         block_kept = elements // block_summed
     steps = outer_summed * cdiv(summed, block_summed)
-    splits = 1 if target.is_cpu else cdiv(4 * target.processors, outer_kept * cdiv(kept, block_kept))
+    splits = (
+        1
+        if target.is_cpu or steps <= _NOT_WORTH_SPLITTING
+        else cdiv(4 * target.processors, outer_kept * cdiv(kept, block_kept))
+    )
     return SumTile(block_kept, block_summed, min(max(cdiv(steps, splits), 8), _LONGEST_CHAIN))

@@ -4,11 +4,14 @@
 and not a table in memory, so a step copies nothing to the device and a CUDA graph can capture it.
 """
 
+# Tuples grow as a kernel is compiled.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 
 from tilewright.kernels import math
-from tilewright.kernels.elementwise.kernels import count_tiles, locate
+from tilewright.kernels.elementwise.kernels import count_tiles, load_tile, locate
 from tilewright.kernels.optim import formulas
 
 # Added to each size. Triton would compile anew for every place in the tuple where a size is 1.
@@ -49,7 +52,7 @@ def _setting(ptr, value, DTYPE: tl.constexpr):
 @triton.jit
 def _load_gradient(ptrs, mask, grad_scale_ptr, DTYPE: tl.constexpr, MAXIMIZE: tl.constexpr):
     """GradScaler expects to find the gradient unscaled after the step."""
-    grad = tl.load(ptrs, mask, other=0).to(DTYPE)
+    grad = load_tile(ptrs, mask, DTYPE)
     if grad_scale_ptr is not None:
         grad = math.divide(grad, tl.load(grad_scale_ptr).to(DTYPE))
         tl.store(ptrs, grad, mask)
@@ -89,12 +92,12 @@ def sgd_kernel(
     first = part * STEPS
     for step in range(tl.minimum(STEPS, count_tiles(size, layout, INDEX, BLOCK_ROWS, BLOCK_COLUMNS) - first)):
         ptrs, masks = locate(starts, size, layout, first + step, BLOCK_ROWS, BLOCK_COLUMNS)
-        weight = tl.load(ptrs[0], masks[0], other=0).to(dtype)
+        weight = load_tile(ptrs[0], masks[0], dtype)
         direction = _load_gradient(ptrs[1], masks[1], grad_scale_ptr, dtype, MAXIMIZE)
         if DECAYS:
             direction += weight * tl.full((), weight_decay, dtype)
         if len(ptrs) > 2:
-            velocity = tl.load(ptrs[2], masks[2], other=0).to(dtype)
+            velocity = load_tile(ptrs[2], masks[2], dtype)
             direction, velocity = formulas.sgd_momentum(
                 direction, velocity, tl.full((), momentum, dtype), tl.full((), grad_share, dtype), NESTEROV
             )
@@ -167,9 +170,9 @@ def adam_kernel(
     first = part * STEPS
     for step in range(tl.minimum(STEPS, count_tiles(size, layout, INDEX, BLOCK_ROWS, BLOCK_COLUMNS) - first)):
         ptrs, masks = locate(starts, size, layout, first + step, BLOCK_ROWS, BLOCK_COLUMNS)
-        weight = tl.load(ptrs[0], masks[0], other=0).to(dtype)
-        mean = tl.load(ptrs[2], masks[2], other=0).to(dtype)
-        square = tl.load(ptrs[3], masks[3], other=0).to(dtype)
+        weight = load_tile(ptrs[0], masks[0], dtype)
+        mean = load_tile(ptrs[2], masks[2], dtype)
+        square = load_tile(ptrs[3], masks[3], dtype)
         grad = _load_gradient(ptrs[1], masks[1], grad_scale_ptr, dtype, MAXIMIZE)
         if COUPLED_DECAY:
             grad += weight * tl.full((), weight_decay, dtype)
@@ -177,7 +180,7 @@ def adam_kernel(
         tl.store(ptrs[2], mean, masks[2])
         tl.store(ptrs[3], square, masks[3])
         if len(ptrs) > 4:
-            square = math.maximum(square, tl.load(ptrs[4], masks[4], other=0).to(dtype))
+            square = math.maximum(square, load_tile(ptrs[4], masks[4], dtype))
             tl.store(ptrs[4], square, masks[4])
         change = formulas.adam_change(mean, square, step_size, root_correction, tl.full((), eps, dtype))
         tl.store(ptrs[0], weight * shrink - change, masks[0])
