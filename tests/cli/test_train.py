@@ -67,6 +67,15 @@ def test_a_wrong_option_is_a_usage_error(tilewright, option, value, message):
     assert message in err
 
 
+def test_compile_without_a_cxx_compiler_says_what_to_install(folder, tmp_path):
+    command = "-m tilewright train mnist --engine torch --device cpu --compile --data"
+    environment = os.environ | {"CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    run = subprocess.run([sys.executable, *command.split(), folder], env=environment, capture_output=True, text=True)
+    assert run.returncode == 1
+    assert "Traceback" not in run.stderr
+    assert run.stderr.endswith("tilewright: --compile needs a C++ compiler on a CPU; install g++, or name one in CXX\n")
+
+
 @pytest.mark.parametrize("nproc", ["1", "2"])
 def test_ctrl_c_ends_every_process_without_a_traceback(folder, nproc):
     command = "-m tilewright train mnist --engine torch --device cpu --epochs 100000 --lr 0.001 --nproc"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,7 +53,7 @@ class Dataset:
 
 def load_dataset(folder: Path | None = None) -> Dataset:
     """The images in `folder`, or the shipped digits."""
-    files = find_data_files(SHIPPED_DIGITS if folder is None else folder.expanduser())
+    files = find_data_files(SHIPPED_DIGITS if folder is None else Path(os.path.expanduser(folder)))
     train = _load_split(files.train_images, files.train_labels)
     test = _load_split(files.test_images, files.test_labels)
     if train.images.shape[2:] != test.images.shape[2:]:

@@ -98,7 +98,13 @@ def _shuffled_batches(split: Split, settings: Settings) -> Iterator[torch.Tensor
 def _warm_up(trainer: Trainer, split: Split, settings: Settings, rank: Rank) -> None:
     """Keeps compilation out of the reported speed. An epoch has two batch sizes: its first and its last."""
     batches = _batches(torch.arange(len(split), device=split.labels.device), settings.batch_size)
-    trainer.warm_up(split.batch(rank.share(batch)) for batch in (batches[0], batches[-1]))
+    try:
+        trainer.warm_up(split.batch(rank.share(batch)) for batch in (batches[0], batches[-1]))
+    except RuntimeError as error:
+        # torch.compile wraps this error in another, and both classes are private.
+        if "InvalidCxxCompiler" not in str(error):
+            raise
+        raise TrainingError("--compile needs a C++ compiler on a CPU; install g++, or name one in CXX") from None
 
 
 def _fit(trainer: Trainer, split: Split, settings: Settings, rank: Rank, on_progress: ProgressListener) -> list[float]:
