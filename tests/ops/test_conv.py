@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from tests.compare import DTYPES, TORCH_ACTIVATIONS, assert_compiles, assert_matches_torch
 from tilewright import ops
 from tilewright.kernels.conv import tiles
+from tilewright.kernels.depthwise.tiles import depthwise_weight_grad
 from tilewright.runtime.targets import GPU_TARGETS, tiles_for
 
 FORMATS = [torch.contiguous_format, torch.channels_last]
@@ -104,7 +105,7 @@ def test_fused_activation(device, activation, groups):
 
 
 def test_split_weight_gradient(device):
-    with tiles.conv_weight_grad.pinned(splits=3), tiles.depthwise_weight_grad.pinned(splits=3):
+    with tiles.conv_weight_grad.pinned(splits=3), depthwise_weight_grad.pinned(splits=3):
         for groups in (1, 6):
             check(*tensors((4, 6, 14, 14), (6, 6 // groups, 3, 3), device=device), groups=groups)
 

@@ -51,7 +51,7 @@ def launch(kernel: frontend.Kernel, grid: Sequence[int], /, *args: Any, **keywor
         if (compiled := _compiled.get(key := tuple(kinds))) is None:
             binder.check(args, keywords)
             compiled = _compile(key, kernel, Specialization.of(binder, values))
-        compiled.run((x, y, z), slots)
+        compiled.run((x, y, z), slots, tensors)
     else:
         binder.check(args, keywords)
 

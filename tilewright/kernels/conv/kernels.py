@@ -12,7 +12,6 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.gemm.kernels import accumulate, activate_and_store, locate_tile, share_of_steps, zeros_for
-from tilewright.kernels.math import widen
 
 
 @triton.jit
@@ -172,48 +171,3 @@ def weight_grad_kernel(
     acc = accumulate(zeros_for(x_ptr.dtype.element_ty, BLOCK_M, BLOCK_N), first, stop, LOAD, source, PRECISION)
     rows = ((split * groups * width + channel) * runs + tap) * run
     tl.store(out_ptr + rows[:, None] + offs_run[None, :], acc, (offs_m < width)[:, None] & (offs_run < run)[None, :])
-
-
-@triton.jit
-def depthwise_kernel(
-    x_ptr, w_ptr, bias_ptr, out_ptr, pre_ptr, window, w_start, w_strides, out_layout, pixels, channels,
-    ACTIVATION: tl.constexpr, PARAMETER: tl.constexpr, INDEX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-):  # fmt: skip
-    """One channel to a group leaves nothing for a dot to sum over. Here the weight's channels are contiguous."""
-    tiles_n = tl.cdiv(channels, BLOCK_N)
-    program = tl.program_id(0).to(INDEX)
-    offs_m = program // tiles_n * BLOCK_M + tl.arange(0, BLOCK_M)
-    offs_n = program % tiles_n * BLOCK_N + tl.arange(0, BLOCK_N)
-    where = _coordinates(offs_m, pixels, window)
-    in_m, in_n = offs_m < pixels, offs_n < channels
-    acc = zeros_for(x_ptr.dtype.element_ty, BLOCK_M, BLOCK_N)
-    for tap_h in range(window[0].taps):
-        for tap_w in range(window[1].taps):
-            patches = _load_patches(x_ptr, window, channels, where, in_m, tap_h, tap_w, offs_n, channels, False)
-            weights = tl.load(w_ptr + w_start + tap_h * w_strides[0] + tap_w * w_strides[1] + offs_n, in_n, other=0)
-            acc += widen(patches) * widen(weights)[None, :]
-    _finish(acc, out_ptr, pre_ptr, bias_ptr, out_layout, where, in_m, offs_n, in_n, ACTIVATION, PARAMETER)
-
-
-@triton.jit
-def depthwise_weight_grad_kernel(
-    x_ptr, grad_ptr, out_ptr, window, pixels, channels, splits,
-    INDEX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-):  # fmt: skip
-    """The output is a contiguous (splits, taps, channels)."""
-    taps, tiles_n = window[0].taps * window[1].taps, tl.cdiv(channels, BLOCK_N)
-    program = tl.program_id(0).to(INDEX)
-    tap, program = program % taps, program // taps
-    offs_n, split = program % tiles_n * BLOCK_N + tl.arange(0, BLOCK_N), program // tiles_n
-    tap_h, tap_w, in_n = tap // window[1].taps, tap % window[1].taps, offs_n < channels
-    acc = zeros_for(x_ptr.dtype.element_ty, BLOCK_M, BLOCK_N)
-    first, stop = share_of_steps(tl.cdiv(pixels, BLOCK_M), split, splits)
-    for step in range(first, stop):
-        pixel = step * BLOCK_M + tl.arange(0, BLOCK_M)
-        where, wanted = _coordinates(pixel, pixels, window), pixel < pixels
-        patches = _load_patches(x_ptr, window, channels, where, wanted, tap_h, tap_w, offs_n, channels, False)
-        grads = tl.load(
-            grad_ptr + pixel[:, None] * channels + offs_n[None, :], wanted[:, None] & in_n[None, :], other=0
-        )
-        acc += widen(patches) * widen(grads)
-    tl.store(out_ptr + (split * taps + tap) * channels + offs_n, tl.sum(acc, 0), in_n)

@@ -10,10 +10,11 @@ import torch
 
 from tilewright.kernels.conv import kernels, tiles
 from tilewright.kernels.conv.geometry import Window, phases
+from tilewright.kernels.depthwise import launcher as depthwise
 from tilewright.kernels.gemm.launcher import Epilogue, activation_constants, sum_splits
 from tilewright.kernels.gemm.tiles import dot_precision
 from tilewright.kernels.repack.launcher import in_format, repack, transpose
-from tilewright.kernels.sizes import accumulator_dtype, cdiv, index_type
+from tilewright.kernels.sizes import accumulator_dtype, index_type
 from tilewright.runtime.launch import launch
 from tilewright.runtime.targets import Target, target_of
 
@@ -102,31 +103,22 @@ def input_grad(grad: Tensor, weight: Tensor, window: Window, groups: int, grad_x
 
 
 def _convolve(x: Tensor, w: _Weights, window: Window, layout: tuple[int, ...], epilogue: Epilogue) -> None:
-    target, pixels = target_of(x), x.shape[0] * window[0].positions * window[1].positions
-    tensors = (x, w.data, epilogue.bias, epilogue.out, epilogue.pre)
-    activation, index = activation_constants(epilogue.activation), index_type(x, w.data, epilogue.out)
     if _is_depthwise(w.groups, w.depth, w.width):
-        block = tiles.depthwise(target, w.groups)
-        launch(
-            kernels.depthwise_kernel,
-            (cdiv(pixels, block.pixels) * cdiv(w.groups, block.channels),),
-            *(*tensors, window, w.start, (w.tap_row, w.tap_column), layout, pixels, w.groups, *activation),
-            INDEX=index,
-            BLOCK_M=block.pixels,
-            BLOCK_N=block.channels,
-        )
+        depthwise.convolve(x, w.data, w.start, (w.tap_row, w.tap_column), window, layout, epilogue)
         return
+    target, pixels = target_of(x), x.shape[0] * window[0].positions * window[1].positions
     merged, run, runs = _runs(target, window, w.groups, w.depth)
     tile = tiles.conv(target, w.groups, pixels, w.width, run, runs, x.dtype)
     strides = (w.tap_row, w.tap_column, w.source_channel, w.output_channel, w.group)
     launch(
         kernels.conv_kernel,
         (w.groups * tile.count(pixels, w.width),),
-        *(*tensors, window, w.start, strides, layout, pixels, w.groups, w.depth, w.width, *activation),
+        *(x, w.data, epilogue.bias, epilogue.out, epilogue.pre, window, w.start, strides, layout),
+        *(pixels, w.groups, w.depth, w.width, *activation_constants(epilogue.activation)),
         MERGED=merged,
         SCATTERED=merged and w.tap_column != w.depth * w.source_channel,
         PRECISION=dot_precision(target, x.dtype, torch.backends.cudnn.conv),
-        INDEX=index,
+        INDEX=index_type(x, w.data, epilogue.out),
         **tile.options(),
     )
 
@@ -138,7 +130,7 @@ def weight_grad(grad: Tensor, x: Tensor, window: Window, groups: int, grad_weigh
     outputs, depth, rows, columns = grad_weight.shape
     pixels, width = x.shape[0] * window[0].positions * window[1].positions, outputs // groups
     if _is_depthwise(groups, depth, width):
-        _depthwise_weight_grad(grad, x, window, pixels, grad_weight)
+        depthwise.weight_grad(grad, x, window, grad_weight)
         return
     merged, run, runs = _runs(target, window, groups, depth)
     tile = tiles.conv_weight_grad(target, groups, pixels, width, run, runs, x.dtype)
@@ -157,20 +149,3 @@ def weight_grad(grad: Tensor, x: Tensor, window: Window, groups: int, grad_weigh
         )
         if tile.splits > 1:
             sum_splits(partials, Epilogue(out))
-
-
-def _depthwise_weight_grad(grad: Tensor, x: Tensor, window: Window, pixels: int, grad_weight: Tensor) -> None:
-    channels, taps = x.shape[1], window[0].taps * window[1].taps
-    tile = tiles.depthwise_weight_grad(target_of(x), pixels, channels, taps)
-    partials = x.new_empty((1, tile.splits, taps, channels), dtype=accumulator_dtype(x.dtype))
-    launch(
-        kernels.depthwise_weight_grad_kernel,
-        (tile.splits * taps * cdiv(channels, tile.channels),),
-        *(x, grad, partials, window, pixels, channels, tile.splits),
-        INDEX=index_type(x, grad, partials),
-        BLOCK_M=tile.pixels,
-        BLOCK_N=tile.channels,
-    )
-    by_tap = grad_weight.new_empty((taps, channels))
-    sum_splits(partials, Epilogue(by_tap))
-    transpose(by_tap, grad_weight, 1, taps, channels)

@@ -2,20 +2,12 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import torch
 
 from tilewright.kernels.choice import TileChoice
 from tilewright.kernels.gemm.tiles import SMALLEST, DotTile, cpu_tile, gpu_tile, wide_type_tile
-from tilewright.kernels.sizes import cdiv, power_of_two
+from tilewright.kernels.sizes import power_of_two
 from tilewright.runtime.targets import Target
-
-
-class DepthwiseTile(NamedTuple):
-    pixels: int
-    channels: int
-    splits: int = 1
 
 
 def merges_taps(target: Target, depth: int) -> bool:
@@ -48,17 +40,3 @@ def conv_weight_grad(
     programs = groups * runs * tile.count(width, run)
     splits = 1 if programs >= 4 * target.processors else target.processors
     return tile._replace(splits=max(1, min(splits, pixels // 1024)))
-
-
-@TileChoice
-def depthwise(target: Target, channels: int) -> DepthwiseTile:
-    across = power_of_two(channels, SMALLEST, 64)
-    return DepthwiseTile(2048 // across, across)
-
-
-@TileChoice
-def depthwise_weight_grad(target: Target, pixels: int, channels: int, taps: int) -> DepthwiseTile:
-    tile = depthwise(target, channels)
-    # Short sums round little, and the taps that share a split's pixels find them in cache.
-    splits = max(cdiv(4 * target.processors, taps * cdiv(channels, tile.channels)), pixels // (32 * tile.pixels))
-    return tile._replace(splits=max(1, min(splits, pixels // (4 * tile.pixels))))

@@ -63,9 +63,10 @@ def interval(mask: Expr, axis: int, extent: int) -> Interval:
                 start = binary("max", start, binary("sub", const(1, "i64"), room))
         else:
             rest = binary("and", rest, term)
-    stop = select(whole_row, stop, const(0, "i64"))
-    start = start if start.op == "const" and start.data == 0 else binary("min", start, stop)
-    return Interval(convert(start, "i32"), convert(stop, "i32"), rest)
+    end = select(whole_row, convert(stop, "i32"), const(0))
+    if start is const(0, "i64"):
+        return Interval(const(0), end, rest)
+    return Interval(binary("min", convert(binary("min", start, stop), "i32"), end), end, rest)
 
 
 def _distance(left: Expr, right: Expr, extent: int) -> Expr:

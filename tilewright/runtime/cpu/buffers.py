@@ -18,13 +18,14 @@ from tilewright.runtime.cpu.expr import (
     read,
     reads,
     rewrite,
+    subexpressions,
     substitute,
 )
 from tilewright.runtime.cpu.writer import Writer
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 # A vector that starts inside a buffer may reach past its end. The gap also keeps buffers off each other's cache sets.
-_GAP = 3 * _CACHE_LINE
+_GAP = 3 * CACHE_LINE
 
 
 def long_axes(shape: Sequence[int]) -> list[int]:
@@ -44,14 +45,19 @@ def flat_offset(shape: Sequence[int], order: Sequence[int]) -> Expr:
 
 
 def unit_axis(place: Expr) -> int | None:
-    """The axis along which a buffer read is contiguous."""
-    return next((axis for axis in sorted(place.axes) if step(place.args[0], axis) == 1), None)
+    """The axis along which a read of a buffer, or of borrowed memory, is contiguous."""
+    unit = place.data[1] if place.op == "borrowed" else 1
+    return next((axis for axis in sorted(place.axes) if step(place.args[0], axis) == unit), None)
+
+
+def _borrowed_reads(*exprs: Expr) -> list[Expr]:
+    return [part for part in subexpressions(*exprs) if part.op == "borrowed"]
 
 
 def preferred_order(axes: Sequence[int], *exprs: Expr) -> list[int]:
     """A loop order whose last axis is contiguous in most of the buffers that `exprs` read."""
     votes: Counter[int | None] = Counter()
-    for place in reads(*exprs):
+    for place in reads(*exprs) + _borrowed_reads(*exprs):
         if len(place.axes) > 1:
             votes[unit_axis(place)] += 1
     return ending_with(sorted(axes), max(axes, key=lambda axis: (votes[axis], axis), default=None))
@@ -66,7 +72,7 @@ class Buffers:
     def reserve(self, c_type: str, count: int, item_bytes: int) -> str:
         name = self.writer.fresh("b")
         self.writer.line(f"{c_type} *const {name} = ({c_type} *)(arena + {self._used});")
-        self._used += -(-count * item_bytes // _CACHE_LINE) * _CACHE_LINE + _GAP
+        self._used += -(-count * item_bytes // CACHE_LINE) * CACHE_LINE + _GAP
         self.arena_bytes = max(self.arena_bytes, self._used)
         return name
 
@@ -110,13 +116,23 @@ class Buffers:
         """The same values, with each buffer that lies across `axis` replaced by a transposed copy."""
         if axis is None or tile.shape[axis] < self.writer.lanes:
             return tile.expr
+        across = [
+            part for part in _borrowed_reads(tile.expr) if axis in part.axes and unit_axis(part) not in (axis, None)
+        ]
+        expr = rewrite(
+            tile.expr,
+            {
+                part: self.materialize(Tile(part, tile.shape), ending_with(sorted(part.axes), unit_axis(part)))
+                for part in across
+            },
+        )
         copies = {}
-        for place in reads(tile.expr):
+        for place in reads(expr):
             along = unit_axis(place)
             affine = all(step(place.args[0], other) is not None for other in place.axes)
             if axis in place.axes and along is not None and along != axis and affine:
                 copies[place] = self._transposed(place, tile.shape, along, axis)
-        return rewrite(tile.expr, copies)
+        return rewrite(expr, copies)
 
     def _transposed(self, source: Expr, shape: Sequence[int], along: int, axis: int) -> Expr:
         outer = sorted(source.axes - {along, axis})

@@ -76,14 +76,27 @@ def load_library(
         ) from error
 
 
+@functools.cache
+def _own_flags(command: tuple[str, ...]) -> list[str]:
+    """Left alone, gcc turns the copy of a short row into a call of memcpy or a string instruction, both slow to start."""
+    macros = subprocess.run([*command, "-dM", "-E", "-x", "c", "-"], input=b"", capture_output=True).stdout
+    return [] if b"__clang__" in macros else ["-fno-tree-loop-distribute-patterns"]
+
+
 def _compile(name: str, source: str, command: list[str]) -> bytes:
     if keep := os.environ.get("TILEWRIGHT_DUMP_DIR"):
         cache.replace_file(Path(keep, f"{name}-{cache.key(source)[:8]}.c"), source.encode())
     with tempfile.TemporaryDirectory(prefix="tilewright-") as folder:
         output = Path(folder, "library.so")
-        arguments = [*command, "-I", str(INCLUDE), "-x", "c", "-", "-o", str(output), "-lm"]
+        arguments = ["-I", str(INCLUDE), "-x", "c", "-", "-o", str(output), "-lm"]
         try:
-            finished = subprocess.run(arguments, input=source, capture_output=True, text=True, errors="replace")
+            finished = subprocess.run(
+                [*command, *_own_flags(tuple(command)), *arguments],
+                input=source,
+                capture_output=True,
+                text=True,
+                errors="replace",
+            )
         except OSError as error:
             raise MissingCompilerError(f"Cannot start the C compiler: {error}. {_INSTALL}") from error
         if finished.returncode or not output.exists():

@@ -53,13 +53,14 @@ class CompiledKernel:
             support.set_pointer(library, pointer, support.helper_address(pointer, instruction_set))
         self._program = support.address_of(library, "program")
         self._slots = specialization.slots
-        self._pack = struct.Struct("<6q" + "".join(slot.code for slot in self._slots)).pack
+        self._pack = struct.Struct("<7q" + "".join(slot.code for slot in self._slots)).pack
         self._run_grid = support.grid_runner()
 
-    def run(self, grid: Sequence[int], slots: Sequence[float]) -> None:
+    def run(self, grid: Sequence[int], slots: Sequence[float], tensors: Sequence[torch.Tensor]) -> None:
+        disjoint = len({x.data_ptr() - x.storage_offset() * x.itemsize for x in tensors}) == len(tensors)
         threads = 1 if _is_forked else torch.get_num_threads()
         try:
-            packed = self._pack(self._program, self._arena_bytes, threads, *grid, *slots)
+            packed = self._pack(self._program, self._arena_bytes, threads, disjoint, *grid, *slots)
         except struct.error:
             self._refuse_misfit(slots)
             raise

@@ -9,8 +9,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from tilewright.runtime.cpu.affine import step
-from tilewright.runtime.cpu.expr import Expr
+from tilewright.runtime.cpu.expr import Expr, at_start, const, substitute
 
+# In lines of C. Counting would be much of such a loop's work.
+_SHORT_LOOP = 8
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
 
 
@@ -48,6 +50,8 @@ class Writer:
         self._scopes.append(scope)
         yield
         self._scopes.pop()
+        if scope.vector and header.startswith("for") and len(scope.lines) <= _SHORT_LOOP:
+            self.line('_Pragma("GCC unroll 4")')
         self._scopes[-1].lines += [f"{header} {{".lstrip(), *("  " + line for line in scope.lines), "}"]
 
     @contextmanager
@@ -103,7 +107,7 @@ class Writer:
 
     def write(self, place: Expr, expr: Expr) -> None:
         """Store to the buffer element, or the run of them, that the expression `place` reads."""
-        target, value = f"{place.data}[{self.scalar(place.args[0])}]", self.value(expr)
+        target, value = f"{place.data}[{self._offset(place.args[0])}]", self.value(expr)
         self.line(f"{target} = {value};" if self.vector_axis() is None else f"vput_{place.type}(&{target}, {value});")
 
     def _evaluate(self, expr: Expr, vector: bool) -> str:
@@ -124,10 +128,12 @@ class Writer:
 
     def _code(self, expr: Expr, vector: bool) -> str:
         if expr.op == "index":
-            counter = next(scope.counter for scope in reversed(self._scopes) if scope.axis == expr.data)
+            counter = self._counter(expr.data)
             return f"LANE_INDICES + (i32){counter}" if vector else counter
         if expr.op == "read":
             return self._read(expr, vector)
+        if expr.op == "borrowed":
+            return self._read_borrowed(expr, vector)
         args = [self._evaluate(arg, vector) for arg in expr.args]
         prefix = "v" * vector
         if expr.op in _INFIX:
@@ -145,10 +151,29 @@ class Writer:
     def _read(self, expr: Expr, vector: bool) -> str:
         offset, axis = expr.args[0], self.vector_axis()
         if not vector or axis is None:
-            return f"{expr.data}[{self.scalar(offset)}]"
+            return f"{expr.data}[{self._offset(offset)}]"
         if step(offset, axis) == 1:
-            return f"vget_{expr.type}(&{expr.data}[{self.scalar(offset)}])"
+            return f"vget_{expr.type}(&{expr.data}[{self._offset(offset)}])"
         return f"vgather_{expr.type}({expr.data}, {self.value(offset)})"
+
+    def _read_borrowed(self, expr: Expr, vector: bool) -> str:
+        (storage, size), address, axis = expr.data, expr.args[0], self.vector_axis()
+        if not vector or axis is None:
+            return f"load_{storage}({self.scalar(address)})"
+        if step(address, axis) == size:
+            return f"vload_{storage}({self.scalar(at_start(address, axis))} + {self._counter(axis)} * {size})"
+        return f"({{ v{expr.type} each; FOR_LANES each[l] = load_{storage}({self.value(address)}[l]); each; }})"
+
+    def _counter(self, axis: int) -> str:
+        return next(scope.counter for scope in reversed(self._scopes) if scope.axis == axis)
+
+    def _offset(self, offset: Expr) -> str:
+        """In the 64-bit loop counters where possible. A 32-bit sum might wrap, and would be widened at each use."""
+        steps = {axis: step(offset, axis) for axis in sorted(offset.axes)}
+        origin = substitute(offset, dict.fromkeys(steps, const(0)))
+        if None in steps.values() or origin.op != "const":
+            return self.scalar(offset)
+        return " + ".join([*(f"{self._counter(axis)} * {each}" for axis, each in steps.items()), str(origin.data)])
 
 
 def _literal(expr: Expr) -> str:

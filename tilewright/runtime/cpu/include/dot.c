@@ -10,8 +10,9 @@
 #define PANEL_VECTORS (REGISTERS >= 32 ? 4 : 2)
 #define PANEL (PANEL_VECTORS * LANES)
 #define MOST_ROWS 8
-#define ROUND_UP(x) (((x) + LANES - 1) / LANES * LANES)
+#define ROUND_UP(x) (((x) + LANES - 1) & -LANES)
 #define PREFETCH_LINES 8
+#define CLOSE_LINES 64
 #define THIN 16
 #define SHORT_CHAIN 16
 
@@ -65,20 +66,45 @@ INLINE void prefetch_line(const operand *x, i32 i, i64 bytes) {
   for (i64 offset = 0; offset < bytes; offset += 64) __builtin_prefetch((char *)x->starts[i] + offset);
 }
 
-/* Shrinks `lines` and `length` to the smallest corner of the operand that holds everything unmasked. */
-static void measure(const operand *x, i32 *lines, i32 *length) {
-  while (*lines && x->firsts[*lines - 1] >= x->stops[*lines - 1]) --*lines;
-  i32 longest = 0;
-  for (i32 i = 0; i < *lines && longest < *length; i++) longest = max_i32(longest, x->stops[i]);
-  *length = longest;
+/* The smallest corner of an operand that holds everything unmasked. It is `solid` if nothing in it is masked. */
+typedef struct {
+  i32 lines, length, solid;
+} corner;
+
+static corner measure(const operand *x, i32 lines) {
+  while (lines && x->firsts[lines - 1] >= x->stops[lines - 1]) lines--;
+  if (!lines) return (corner){0};
+  i32 i = 0, length = x->stops[0], differs = 0;
+  vi32 differences = {0};
+  for (; i + LANES <= lines; i += LANES) differences |= vget_i32(x->firsts + i) | (vget_i32(x->stops + i) ^ length);
+  for (; i < lines; i++) differs |= x->firsts[i] | (x->stops[i] ^ length);
+  FOR_LANES differs |= differences[l];
+  for (i = 0; differs && i < lines; i++) length = max_i32(length, x->stops[i]);
+  return (corner){lines, length, !differs};
+}
+
+/* The elements from each line to the next if that is always the same, else 0. */
+static i64 spacing(const operand *x, i32 lines) {
+  i64 bytes = lines > 1 ? x->starts[1] - x->starts[0] : 0, differs = 0;
+  for (i32 i = 2; i < lines; i++) differs |= (x->starts[i] - x->starts[i - 1]) ^ bytes;
+  return differs ? 0 : bytes / (i64)sizeof(element);
 }
 
 /* The panel that starts at column j lies at j * k, and holds k rows of up to PANEL elements. */
-INLINE void pack_panels(enum format format, element *panels, const operand *b, i32 n, i32 k) {
+INLINE void pack_panels(enum format format, element *panels, const operand *b, i32 n, i32 k, i32 solid) {
+  if (solid && n < LANES) {
+    for (i32 i = 0; i < k; i++) put(panels + i * LANES, fetch(format, (line){b->starts[i], 0, n}, 0));
+    return;
+  }
   for (i32 i = 0; i < k; i++) {
     line line = line_of(b, i);
-    if (i + PREFETCH_LINES < k) prefetch_line(b, i + PREFETCH_LINES, n * size_of(format));
-    for (i32 j = 0; j < n; j += PANEL) {
+    if (n > PANEL && i + PREFETCH_LINES < k) prefetch_line(b, i + PREFETCH_LINES, n * size_of(format));
+    i32 j = 0;
+    for (i32 whole = line.first ? 0 : line.stop; j + PANEL <= whole; j += PANEL) {
+      element *to = panels + (i64)j * k + i * PANEL;
+      UNROLLED for (int v = 0; v < PANEL; v += LANES) put(to + v, fetch_whole(format, line.start, j + v));
+    }
+    for (; j < n; j += PANEL) {
       i32 width = min_i32(PANEL, ROUND_UP(n) - j);
       copy_line(format, panels + (i64)j * k + i * width, line, j, j + width);
     }
@@ -162,7 +188,7 @@ static void multiply_in_short_chains(i32 rows, i32 vectors, element *c, i64 c_st
                                      i64 a_step, const element *panel, i32 k) {
   element sums[MOST_ROWS * PANEL];
   for (i32 i = 0; i < rows * vectors; i++) put(sums + i * LANES, (vector){0});
-  for (i32 at = 0, chain = max_i32(SHORT_CHAIN, k / 8); at < k; at += chain) {
+  for (i32 at = 0, chain = max_i32(SHORT_CHAIN, k / 4); at < k; at += chain) {
     const element *from[MOST_ROWS];
     for (i32 r = 0; r < rows; r++) from[r] = a[r] + at * a_step;
     microkernels[rows][vectors](sums, vectors * LANES, from, a_step, panel + at * vectors * LANES, min_i32(chain, k - at));
@@ -188,30 +214,39 @@ INLINE void find_rows(enum format format, const element **rows, const operand *a
 
 /* The compiler sizes `scratch` in dot.py. */
 void dot(element *c, i64 c_stride, operand a, operand b, i32 m, i32 n, i32 k, element *scratch) {
-  i32 a_depth = k, b_depth = k;
-  a.along_k ? measure(&a, &m, &a_depth) : measure(&a, &a_depth, &m);
-  b.along_k ? measure(&b, &n, &b_depth) : measure(&b, &b_depth, &n);
+  corner of_a = measure(&a, a.along_k ? m : k), of_b = measure(&b, b.along_k ? n : k);
+  i32 a_depth = a.along_k ? of_a.length : of_a.lines, b_depth = b.along_k ? of_b.length : of_b.lines;
+  m = a.along_k ? of_a.lines : of_a.length;
+  n = b.along_k ? of_b.lines : of_b.length;
   k = max_i32(a_depth, b_depth);
-  if (!m || !n || !k) return;
+  if (!m || !n) return;
 
   element *panels = scratch, *copies = panels + (i64)ROUND_UP(n) * k;
   if (b.along_k) WITH_FORMAT(b.format, pack_panels_transposing, panels, &b, n, k);
-  else WITH_FORMAT(b.format, pack_panels, panels, &b, n, k);
-  /* An odd number of vectors between lines spreads a column over the cache's sets. */
-  i64 a_step = a.along_k ? 1 : ROUND_UP(m) | LANES;
-  if (!a.along_k) WITH_FORMAT(a.format, copy_lines, copies, a_step, &a, m, k);
+  else WITH_FORMAT(b.format, pack_panels, panels, &b, n, k, of_b.solid && b_depth == k);
+
+  i32 in_place = of_a.solid && a_depth == k && a.format == FORMAT_REGISTER;
+  const element *columns = (const element *)a.starts[0];
+  i64 a_step = a.along_k ? 1 : in_place ? spacing(&a, k) : 0;
+  if (a_step <= 0 || a_step > CLOSE_LINES) {
+    /* An odd number of vectors between lines spreads a column over the cache's sets. */
+    a_step = ROUND_UP(m) | LANES;
+    columns = copies;
+    WITH_FORMAT(a.format, copy_lines, copies, a_step, &a, m, k);
+  }
 
   i32 tallest = n > PANEL - LANES ? 6 : MOST_ROWS, thin = min_i32(m, n) < THIN && k > SHORT_CHAIN;
   for (i32 i = 0, count; i < m; i += count) {
     count = m - i == 8 && tallest == 6 ? 4 : m - i == 1 ? 1 : min_i32(tallest, (m - i) & ~1);
-    const element *rows[MOST_ROWS];
-    if (a.along_k) WITH_FORMAT(a.format, find_rows, rows, &a, i, count, k, copies);
-    else for (i32 r = 0; r < count; r++) rows[r] = copies + i + r;
+    const element *found[MOST_ROWS], *const *rows = found;
+    if (!a.along_k) for (i32 r = 0; r < count; r++) found[r] = columns + i + r;
+    else if (in_place) rows = (const element *const *)a.starts + i;
+    else WITH_FORMAT(a.format, find_rows, found, &a, i, count, k, copies);
     for (i32 j = 0; j < n; j += PANEL) {
       i32 vectors = min_i32(PANEL, ROUND_UP(n) - j) / LANES;
-      element *corner = c + i * c_stride + j, *panel = panels + (i64)j * k;
-      if (thin) multiply_in_short_chains(count, vectors, corner, c_stride, rows, a_step, panel, k);
-      else microkernels[count][vectors](corner, c_stride, rows, a_step, panel, k);
+      element *to = c + i * c_stride + j, *panel = panels + (i64)j * k;
+      if (thin) multiply_in_short_chains(count, vectors, to, c_stride, rows, a_step, panel, k);
+      else microkernels[count][vectors](to, c_stride, rows, a_step, panel, k);
     }
   }
 }

@@ -53,6 +53,7 @@ SOME_BY_LANE(u64)
   INLINE v##T vload_##name(i64 address) { return from_raw_##name(vget_##U((U *)address)); }                \
   INLINE void vstore_##name(i64 address, v##T x) { vput_##U((U *)address, to_raw_##name(x)); }             \
   INLINE v##T vload_some_##name(i64 address, i32 first, i32 stop) {                                        \
+    if (first <= 0 && stop >= LANES) return vload_##name(address);                                         \
     return from_raw_##name(get_some_##U((U *)address, first, stop));                                       \
   }                                                                                                        \
   INLINE void vstore_some_##name(i64 address, v##T x, i32 first, i32 stop) {                               \

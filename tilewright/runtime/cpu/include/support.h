@@ -8,7 +8,8 @@ typedef struct launch launch;
 typedef i32 program_function(const launch *launch, char *arena, i32 x, i32 y, i32 z);
 struct launch {
   program_function *program;
-  i64 arena_bytes, threads, grid[3];
+  /* `disjoint` says that no two pointer arguments share a storage. */
+  i64 arena_bytes, threads, disjoint, grid[3];
 };
 
 enum format { FORMAT_REGISTER, FORMAT_F16, FORMAT_BF16 };

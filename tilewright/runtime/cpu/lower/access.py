@@ -2,17 +2,32 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from tilewright.runtime.cpu import elements
 from tilewright.runtime.cpu.affine import Interval, interval, step
-from tilewright.runtime.cpu.buffers import ending_with, long_axes
-from tilewright.runtime.cpu.expr import TRUE, Expr, Tile, at_start, const, node, select, variable
+from tilewright.runtime.cpu.buffers import CACHE_LINE, ending_with, long_axes
+from tilewright.runtime.cpu.expr import (
+    TRUE,
+    Expr,
+    Tile,
+    at_start,
+    borrowed,
+    const,
+    node,
+    select,
+    subexpressions,
+    variable,
+)
 from tilewright.runtime.cpu.ir import Operation, Value
+from tilewright.runtime.cpu.lower.borrowing import borrowing_condition
 from tilewright.runtime.cpu.lower.context import Context, handles
 from tilewright.runtime.cpu.lower.policy import is_costly
 
 _WRITES = ("tt.store", "tt.atomic_rmw", "tt.atomic_cas", "tt.call")
+_LONG_EXPRESSION = 10
+_PREFETCHED_BYTES = 256
 DOT_READS_IN_PLACE = ("f16", "bf16", "f32", "f64")
 
 
@@ -47,7 +62,9 @@ def _load(context: Context, op: Operation) -> None:
             context.exprs[op.result] = node("global", register, pointer, mask, data=element)
             return
     axes = sorted(pointer.axes | mask.axes | other.axes)
-    if rows and (shape[rows.axis] >= context.writer.lanes or rows.axis not in other.axes):
+    if rows and shape[rows.axis] >= context.writer.lanes and (condition := borrowing_condition(op, context.module)):
+        place = _borrow_rows(context, shape, axes, rows, other, element, condition)
+    elif rows and (shape[rows.axis] >= context.writer.lanes or rows.axis not in other.axes):
         place = context.buffers.allocate(register, shape, ending_with(axes, rows.axis))
         _load_rows(context, Tile(place, shape), rows, other, element)
     else:
@@ -82,17 +99,61 @@ def _load_rows(context: Context, to: Tile, rows: Rows, other: Expr, element: str
     """A row shorter than a vector spills into the next, which is written later."""
     writer, extent, lanes = context.writer, to.shape[rows.axis], context.writer.lanes
     name, size, along = elements.storage(element), elements.size(element), frozenset({rows.axis})
+    bounds = _row_bounds(context, rows, to.shape)
     with writer.nest(to.shape, sorted(to.expr.axes - along)):
-        address, start, stop = map(writer.scalar, (rows.address, rows.span.start, rows.span.stop))
+        address, start, stop = map(writer.scalar, bounds)
         whole = f"{start} == 0 && {stop} == {extent}" if extent >= lanes else "0"
         with writer.block(f"if ({whole})"), writer.loop(rows.axis, extent, vector=True) as i:
             writer.write(to.expr, variable(f"vload_{name}({address} + {i} * {size})", to.expr.type, along))
         with writer.block("else"), writer.loop(rows.axis, extent, vector=True) as i:
-            bounds = f"{start} - {i}, {stop} - {i}"
-            loaded = variable(f"vload_some_{name}({address} + {i} * {size}, {bounds})", to.expr.type, along)
-            if other is not const(0, other.type):
-                loaded = select(variable(f"lanes_between({bounds})", "i32", along), loaded, other)
-            writer.write(to.expr, loaded)
+            writer.write(
+                to.expr,
+                _masked_vector(f"{address} + {i} * {size}", f"{start} - {i}, {stop} - {i}", other, element, along),
+            )
+
+
+def _masked_vector(address: str, lanes: str, other: Expr, element: str, along: frozenset[int]) -> Expr:
+    loaded = variable(f"vload_some_{elements.storage(element)}({address}, {lanes})", other.type, along)
+    if other is const(0, other.type):
+        return loaded
+    return select(variable(f"lanes_between({lanes})", "i32", along), loaded, other)
+
+
+def _row_bounds(context: Context, rows: Rows, shape: tuple[int, ...]) -> list[Expr]:
+    """Each row's address, start and stop. Those that take long are computed ahead, a vector of rows at a time."""
+    return [
+        context.buffers.materialize(Tile(bound, shape))
+        if sum(bool(part.axes) for part in subexpressions(bound)) > _LONG_EXPRESSION
+        else bound
+        for bound in (rows.address, rows.span.start, rows.span.stop)
+    ]
+
+
+def _borrow_rows(
+    context: Context, shape: tuple[int, ...], axes: list[int], rows: Rows, other: Expr, element: str, condition: str
+) -> Expr:
+    """Note where each row lies, and copy only those that are partly masked."""
+    writer, extent, along = context.writer, shape[rows.axis], frozenset({rows.axis})
+    name, size, outer = elements.storage(element), elements.size(element), [axis for axis in axes if axis != rows.axis]
+    copies = context.buffers.reserve("char", math.prod(shape[axis] for axis in axes), size)
+    table, bounds = context.buffers.allocate("i64", shape, outer), _row_bounds(context, rows, shape)
+    with writer.nest(shape, outer):
+        address, start, stop = map(writer.scalar, bounds)
+        row = f"{table.data}[{writer.scalar(table.args[0])}]"
+        writer.line(f"{row} = {address};")
+        # The hardware follows a long row by itself, but cannot guess where the next short one starts.
+        for offset in range(0, min(extent * size, _PREFETCHED_BYTES) if outer else 0, CACHE_LINE):
+            writer.line(f"__builtin_prefetch((char *){address} + {offset});")
+        with writer.block(f"if (!({condition} && {start} == 0 && {stop} == {extent}))"):
+            copy = context.declare("i64", f"(i64){copies} + {writer.scalar(table.args[0])} * {extent * size}").data
+            writer.line(f"{row} = {copy};")
+            with writer.loop(rows.axis, extent, vector=True) as i:
+                loaded = _masked_vector(
+                    f"{address} + {i} * {size}", f"{start} - {i}, {stop} - {i}", other, element, along
+                )
+                writer.line(f"vstore_{name}({copy} + {i} * {size}, {writer.value(loaded)});")
+    first = table if outer else context.declare("i64", writer.scalar(table))
+    return borrowed(name, size, other.type, first, rows.axis)
 
 
 def _load_elements(context: Context, to: Tile, pointer: Expr, mask: Expr, other: Expr, element: str) -> None:
@@ -114,8 +175,9 @@ def _store(context: Context, op: Operation) -> None:
     with buffers.temporary():
         if rows and shape[rows.axis] >= writer.lanes:
             value = buffers.contiguous_along(Tile(value, shape), rows.axis)
+            bounds = _row_bounds(context, rows, shape)
             with writer.nest(shape, [axis for axis in long_axes(shape) if axis != rows.axis]):
-                address, start, stop = map(writer.scalar, (rows.address, rows.span.start, rows.span.stop))
+                address, start, stop = map(writer.scalar, bounds)
                 with writer.loop(rows.axis, stop, start=f"{start} & -LANES", vector=True) as i:
                     stored = writer.value(value)
                     writer.line(f"vstore_some_{name}({address} + {i} * {size}, {stored}, {start} - {i}, {stop} - {i});")

@@ -7,6 +7,7 @@ from tilewright.runtime.cpu.expr import Expr, subexpressions
 from tilewright.runtime.cpu.ir import Operation, Value
 
 _VIEWS = ("tt.expand_dims", "tt.broadcast", "tt.trans", "tt.split", "tt.join")
+_READS = ("read", "borrowed", "global")
 _DIVISIONS = ("div", "rem", "udiv", "urem")
 _SLOW = {"div", "rem", "sqrt", "exp", "exp2", "log", "log2", "erf", "sin", "cos"}
 # In additions: about what a trip through a buffer costs.
@@ -17,11 +18,11 @@ _DEEPEST = 100
 
 def is_costly(expr: Expr) -> bool:
     """Only floats count. An address or a mask in a buffer would hide that an access is contiguous."""
-    parts = (part for part in subexpressions(expr) if part.axes and part.type[0] == "f" and part.op != "read")
+    parts = (part for part in subexpressions(expr) if part.axes and part.type[0] == "f" and part.op not in _READS)
     return sum(_BUFFER_COST if part.op in _SLOW else 1 for part in parts) >= _BUFFER_COST
 
 
-def _is_lazy(op: Operation) -> bool:
+def is_lazy(op: Operation) -> bool:
     return op.name in RULES or op.name in _VIEWS
 
 
@@ -42,7 +43,7 @@ class Policy:
         self._sinks: dict[Operation, frozenset[Operation]] = {}
 
     def deserves_buffer(self, value: Value, expr: Expr) -> bool:
-        if not expr.axes or expr.op in ("read", "global"):
+        if not expr.axes or expr.op in _READS:
             return False
         if expr.depth > _DEEPEST or (expr.type[0] == "i" and expr.op in _DIVISIONS):
             return True
@@ -59,7 +60,7 @@ class Policy:
         pending = [start]
         while pending:
             op = pending[-1]
-            users = [user for result in op.results for user in result.users] if _is_lazy(op) else []
+            users = [user for result in op.results for user in result.users] if is_lazy(op) else []
             if unknown := [user for user in users if user not in self._sinks]:
                 pending += unknown
                 continue
