@@ -158,6 +158,11 @@ def test_global_average_takes_what_mean_does(device, shape):
     check(torch.randn(shape, device=device), "adaptive_avg_pool2d", 1)
 
 
+@pytest.mark.parametrize("size", [7, 16, 224])
+def test_global_average_of_positive_values_is_accurate(images, size):
+    check(images(2, 11, size, size).abs() + 1, "adaptive_avg_pool2d", 1)
+
+
 def test_adaptive_to_nothing(device):
     assert adaptive_avg_pool2d(torch.randn(2, 3, 4, 4, device=device), (0, 2)).shape == (2, 3, 0, 2)
 

@@ -37,4 +37,4 @@ class AdaptiveAvgPool2d(torch.nn.AdaptiveAvgPool2d):
     """Like `torch.nn.AdaptiveAvgPool2d`."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return adaptive_avg_pool2d(input, self.output_size)
+        return adaptive_avg_pool2d(input, self.output_size)  # type: ignore[arg-type]

@@ -72,7 +72,7 @@ def adaptive_avg_pool2d(input: torch.Tensor, output_size: int | Sequence[int | N
         if len(sizes) != 2:
             raise RuntimeError(f"{function}: output_size must be an int or a pair, but got {output_size!r}")
         sizes = [own if size is None else size for size, own in zip(sizes, input.shape[-2:], strict=True)]
-    pooled = pair(function, "output_size", sizes)  # type: ignore[arg-type]
+    pooled = pair(function, "output_size", sizes)
     if pooled[0] < 0 or pooled[1] < 0:
         raise RuntimeError(f"{function}: output_size must not be negative, but got {pooled}")
     # PyTorch pools to one pixel with `mean`, which takes any rank and empty planes.
@@ -221,7 +221,7 @@ _avg_pool2d = define(
     save=lambda ctx, y, *args: _save_layout(ctx, *args),
     backward=lambda ctx, grad: _avg_pool2d_backward(grad, *ctx.layout, *ctx.options),
 )
-_avg_pool2d_backward = define(
+_avg_pool2d_backward: Any = define(
     f"avg_pool2d_backward({_GRADIENT}, {_AVERAGE}) -> Tensor",
     run=_run_avg_backward,
     fake=_fake_backward,
@@ -235,7 +235,7 @@ _adaptive_avg_pool2d = define(
     save=lambda ctx, y, *args: _save_layout(ctx, *args),
     backward=lambda ctx, grad: _adaptive_avg_pool2d_backward(grad, *ctx.layout, *ctx.options),
 )
-_adaptive_avg_pool2d_backward = define(
+_adaptive_avg_pool2d_backward: Any = define(
     f"adaptive_avg_pool2d_backward({_GRADIENT}, SymInt[2] pooled) -> Tensor",
     run=_run_adaptive_backward,
     fake=_fake_backward,

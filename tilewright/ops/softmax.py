@@ -64,7 +64,7 @@ _softmax = define(
     save=_save,
     backward=lambda ctx, grad: _softmax_backward(grad, *ctx.saved_tensors, *ctx.options),
 )
-_softmax_backward = define(
+_softmax_backward: Any = define(
     "softmax_backward(Tensor grad, Tensor y, int dim, bool log, ScalarType dtype) -> Tensor",
     run=launcher.softmax_backward,
     fake=lambda grad, y, dim, log, dtype: y.new_empty(y.shape, dtype=dtype),

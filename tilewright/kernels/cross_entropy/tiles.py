@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from tilewright.kernels.choice import TileChoice
-from tilewright.kernels.softmax.tiles import RowTile, row_tile
+from tilewright.kernels.sizes import power_of_two
+from tilewright.kernels.softmax.tiles import RowTile, gpu_row_tile
 from tilewright.runtime.targets import Target
 
 
 @TileChoice
 def cross_entropy_tile(target: Target, classes: int, count: int, interleaved: bool, is_double: bool) -> RowTile:
-    if target.is_cpu:
-        return row_tile(target, classes, count, interleaved, usual=2048, largest=2048, per_thread=1)
-    if is_double:
-        return row_tile(target, classes, count, interleaved, usual=512, largest=1024, per_thread=4)
-    return row_tile(target, classes, count, interleaved, usual=2048, largest=4096, per_thread=8)
+    if not target.is_cpu:
+        largest, per_thread = (1024, 4) if is_double else (4096, 8)
+        return gpu_row_tile(target, classes, count, interleaved, largest, per_thread)
+    if interleaved:
+        return RowTile(power_of_two(count, 16, 256), power_of_two(classes, 2, 8), 1)
+    # Short steps along a row let the prefetcher work while the exponentials are computed.
+    columns = power_of_two(classes, 8, 256)
+    return RowTile(1024 // columns, columns, 1)

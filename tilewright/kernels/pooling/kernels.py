@@ -15,6 +15,9 @@ from tilewright.kernels.pooling.formulas import (
 )
 from tilewright.kernels.softmax.formulas import program_rows, row_starts, tile_mask, tile_pointers
 
+# Summing a plane in two levels rounds less than one long running sum.
+_SUMMED_TOGETHER = tl.constexpr(16)
+
 
 @triton.jit
 def _first_tap_inside(start, axis):
@@ -171,12 +174,16 @@ def plane_mean(
     outer, rows = program_rows(sizes, BLOCK_ROWS, INDEX)
     x_rows = row_starts(x_ptr, x_strides, sizes, outer, rows)
     total = widen(tl.zeros([BLOCK_ROWS, BLOCK_COLUMNS], x_ptr.dtype.element_ty))
+    length = tl.cast(sizes[0], INDEX)
     for line in range(tl.cast(lines, INDEX)):
-        for start in range(0, tl.cast(sizes[0], INDEX), BLOCK_COLUMNS):
-            columns = start + tl.arange(0, BLOCK_COLUMNS).to(INDEX)
-            pointers = tile_pointers(x_rows + tl.cast(line, INDEX) * line_stride, x_strides, columns)
-            total += widen(tl.load(pointers, tile_mask(sizes, rows, columns), 0))
-    area = tl.cast(tl.cast(lines, INDEX) * sizes[0], total.dtype)
+        x_lines = x_rows + tl.cast(line, INDEX) * line_stride
+        for segment in range(0, length, _SUMMED_TOGETHER * BLOCK_COLUMNS):
+            part = tl.zeros_like(total)
+            for start in range(segment, tl.minimum(segment + _SUMMED_TOGETHER * BLOCK_COLUMNS, length), BLOCK_COLUMNS):
+                columns = start + tl.arange(0, BLOCK_COLUMNS).to(INDEX)
+                part += widen(tl.load(tile_pointers(x_lines, x_strides, columns), tile_mask(sizes, rows, columns), 0))
+            total += part
+    area = tl.cast(lines * length, total.dtype)
     tl.store(row_starts(y_ptr, y_strides, sizes, outer, rows), divide(tl.sum(total, 1), area), rows < sizes[1])
 
 

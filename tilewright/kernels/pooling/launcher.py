@@ -68,7 +68,7 @@ def _launch_windows(
         return
     batch, channels, height, width = (1, *result.shape)[-4:]
     stride = windows.width.stride if backward and not channels_last else 0
-    tile = pool_tile(target_of(source), channels if channels_last else width, stride, source.element_size())
+    tile = pool_tile(target_of(source), channels if channels_last else width, stride, source.dtype == torch.float64)
     if backward:
         flags["PHASED"] = phased = tile.phased and stride > 0
         width = cdiv(width, stride) if phased else width

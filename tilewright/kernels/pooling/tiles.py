@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tilewright.kernels.choice import TileChoice
-from tilewright.kernels.sizes import power_of_two
-from tilewright.kernels.softmax.tiles import RowTile, row_tile
+from tilewright.kernels.sizes import cdiv, power_of_two
+from tilewright.kernels.softmax.tiles import RowTile, gpu_row_tile
 from tilewright.runtime.targets import Target
 
 
@@ -20,17 +20,25 @@ class PoolTile(NamedTuple):
 
 
 @TileChoice
-def pool_tile(target: Target, length: int, stride: int, item_bytes: int) -> PoolTile:
+def pool_tile(target: Target, length: int, stride: int, is_double: bool) -> PoolTile:
     """`stride` columns share a window's gradient, or it is 0 if phases cannot be used."""
     if target.is_cpu:
-        columns = power_of_two(-(-length // max(stride, 1)), 8, 128)
-        return PoolTile(2048 // columns, columns, 1, stride > 0)
-    # Each thread stores 128 bits. A GPU would rather gather than store with a stride.
+        columns = power_of_two(cdiv(length, max(stride, 1)), 8, 128)
+        return PoolTile(1024 // columns, columns, 1, stride > 0)
+    # Each thread has at least 128 bits. A GPU would rather gather than store with a stride.
     columns = power_of_two(length, 8, 128)
-    return PoolTile(4 * target.warp_size * 16 // item_bytes // columns, columns, 4, False)
+    return PoolTile(4 * target.warp_size * (4 if is_double else 8) // columns, columns, 4, False)
 
 
 @TileChoice
 def plane_tile(target: Target, area: int, planes: int, interleaved: bool, is_double: bool) -> RowTile:
-    elements = 1024 if is_double and not target.is_cpu else 2048
-    return row_tile(target, area, planes, interleaved, usual=elements, largest=elements, per_thread=8)
+    if not target.is_cpu:
+        return gpu_row_tile(target, area, planes, interleaved, 1024 if is_double else 2048, 8)
+    # Each column keeps a running sum, so a large plane needs more of them to stay accurate.
+    if interleaved:
+        return (
+            RowTile(power_of_two(planes, 16, 256), 1, 1)
+            if area <= 256
+            else RowTile(power_of_two(planes, 16, 64), 16, 1)
+        )
+    return RowTile(32, 16, 1) if area <= 256 else RowTile(4, 64, 1)

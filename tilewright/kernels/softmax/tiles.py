@@ -17,27 +17,27 @@ class RowTile(NamedTuple):
     warps: int
 
 
-def row_tile(
-    target: Target, length: int, count: int, interleaved: bool, *, usual: int, largest: int, per_thread: int
-) -> RowTile:
-    """A tile of `usual` elements, or of up to `largest` if it then holds whole rows."""
-    fewest_rows = power_of_two(count, 16, 64 if target.is_cpu else 32) if interleaved else 1
-    columns = power_of_two(length, 8 if target.is_cpu and not interleaved else 2)
+def gpu_row_tile(target: Target, length: int, count: int, interleaved: bool, largest: int, per_thread: int) -> RowTile:
+    """Short rows share a tile. One that holds whole rows may have up to `largest` elements."""
+    fewest_rows = power_of_two(count, 16, 32) if interleaved else 1
+    columns = power_of_two(length, 2)
     if columns * fewest_rows > largest:
-        columns = min(2 * usual, largest) // fewest_rows
-    rows = max(usual // columns, fewest_rows)
+        columns = min(256 * per_thread, largest) // fewest_rows
+    rows = max(min(128 * per_thread, largest) // columns, fewest_rows)
     if interleaved:
         rows = power_of_two(count, fewest_rows, rows)
-    if target.is_cpu:
-        return RowTile(rows, columns, 1)
     return RowTile(rows, columns, power_of_two(rows * columns // (per_thread * target.warp_size), 4, 16))
 
 
 @TileChoice
 def softmax_tile(target: Target, length: int, count: int, interleaved: bool, is_double: bool) -> RowTile:
-    if target.is_cpu:
-        return row_tile(target, length, count, interleaved, usual=2048, largest=16384, per_thread=1)
-    if is_double:
-        return row_tile(target, length, count, interleaved, usual=512, largest=2048, per_thread=4)
-    largest = 4096 if interleaved else 16384
-    return row_tile(target, length, count, interleaved, usual=2048, largest=largest, per_thread=16)
+    if not target.is_cpu:
+        largest, per_thread = (2048, 4) if is_double else (4096 if interleaved else 16384, 16)
+        return gpu_row_tile(target, length, count, interleaved, largest, per_thread)
+    if interleaved:
+        return RowTile(power_of_two(count, 16, 128), power_of_two(length, 2) if length <= 128 else 16, 1)
+    columns = power_of_two(length, 8)
+    # Masked columns cost as much as real ones. Past a quarter of a long row, a second pass is cheaper.
+    if columns > 16384 or (columns > 512 and 4 * length < 3 * columns):
+        return RowTile(1, 256, 1)
+    return RowTile(max(1024 // columns, 1), columns, 1)
