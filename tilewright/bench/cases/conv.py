@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch.nn.functional as F
 
@@ -40,7 +41,7 @@ class Layer:
         x = setup.randn(self.batch, self.in_channels, self.side, self.side, grad=grad and self.needs_input_grad)
         weight = setup.randn(self.out_channels, group_channels, self.kernel, self.kernel, scale=fan_in**-0.5, grad=grad)
         bias = [setup.randn(self.out_channels, grad=grad)] if self.bias else []
-        options = {"stride": self.stride, "padding": self.padding, "groups": self.groups}
+        options: dict[str, Any] = {"stride": self.stride, "padding": self.padding, "groups": self.groups}
         contenders = function_contenders(
             partial(tw.ops.conv2d, **options), partial(F.conv2d, **options), [x, weight, *bias], IMAGE_FORMATS
         )
