@@ -11,7 +11,7 @@ from tilewright.runtime.targets import Target
 _WARPS = 4
 _CPU_SUM_TILE = 2048
 # A CPU reads a whole tile of one operand before the next. Short tiles keep all of the streams from memory busy.
-CPU_STREAM = 256
+_CPU_STREAM = 256
 # Less work than this is not worth waking a thread for.
 CPU_PROGRAM = 16384
 # Rounding errors grow with the length of a chain of additions.
@@ -57,7 +57,7 @@ def map_tile(target: Target, columns: int, single_row: bool, transposes: bool, i
         elements = 1024 if target.is_cpu else _gpu_elements(target, itemsize)
         width = _width(min(columns, 32), elements)
     else:
-        elements = CPU_STREAM if target.is_cpu else _gpu_elements(target, itemsize)
+        elements = _CPU_STREAM if target.is_cpu else _gpu_elements(target, itemsize)
         width = elements if single_row else _width(columns, elements)
     return MapTile(elements // width, width, CPU_PROGRAM // elements if target.is_cpu else 1)
 

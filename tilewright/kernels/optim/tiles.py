@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tilewright.kernels.choice import TileChoice
-from tilewright.kernels.elementwise.tiles import CPU_PROGRAM, CPU_STREAM
+from tilewright.kernels.elementwise.tiles import CPU_PROGRAM
 from tilewright.runtime.targets import Target
 
 
@@ -21,6 +21,7 @@ class UpdateTile(NamedTuple):
 @TileChoice
 def update_tile(target: Target) -> UpdateTile:
     if target.is_cpu:
-        return UpdateTile(slots=8, block=CPU_STREAM, steps=CPU_PROGRAM // CPU_STREAM)
+        # Up to five streams from memory stay busy only if each is visited every few cache lines.
+        return UpdateTile(slots=8, block=64, steps=CPU_PROGRAM // 64)
     # Eight elements a thread make one 128-bit load of a 16-bit operand.
     return UpdateTile(slots=16, block=4 * target.warp_size * 8, steps=2)
