@@ -90,7 +90,6 @@ def high_halves(a, b, c, d):
 
 
 def test_high_half_of_a_product():
-    """MLIR rewrites the last two into operations of their own."""
     narrow, wide = pairs(torch.uint32), pairs(torch.uint64)
     inputs = [wrapped(column, torch.uint32) for column in zip(*narrow, strict=True)]
     inputs += [wrapped(column, torch.uint64) for column in zip(*wide, strict=True)]

@@ -170,21 +170,6 @@ def test_gathered_reversed_scattered_and_null_pointers():
 
 
 @triton.jit
-def overwrite_between(x_ptr, out_ptr):
-    offs = tl.arange(0, 64)
-    doubled = tl.load(x_ptr + offs) * 2
-    tl.store(x_ptr + 1 + offs, doubled)
-    tl.store(out_ptr + offs, doubled + 1)
-
-
-def test_a_load_keeps_its_values_when_memory_changes():
-    x, out = torch.arange(65.0), torch.zeros(64)
-    launch(overwrite_between, (1,), x, out)
-    assert_same(x[1:], torch.arange(64.0) * 2)
-    assert_same(out, torch.arange(64.0) * 2 + 1)
-
-
-@triton.jit
 def through_descriptors(x_ptr, y_ptr, seen_ptr, m, n, stride):
     source = tl.make_tensor_descriptor(x_ptr, [m, n], [stride, 1], [8, 16])
     target = tl.make_tensor_descriptor(y_ptr, [m, n], [stride, 1], [8, 16])

@@ -1,4 +1,4 @@
-"""Sorting, flipping and concatenating, against PyTorch."""
+"""Sorting, flipping, gathering and concatenating, against PyTorch."""
 
 import pytest
 import torch
@@ -36,3 +36,21 @@ def test_cat(size):
     x, out = torch.randn(size), torch.zeros(2 * size)
     launch(concatenate, (1,), x, out, size)
     assert_same(out, torch.cat([x, torch.full((size,), 7.0)]))
+
+
+@triton.jit
+def follow_links(links_ptr, starts_ptr, out_ptr):
+    links = tl.load(links_ptr + tl.arange(0, 512))
+    at = tl.load(starts_ptr + tl.arange(0, 4))
+    for _ in tl.static_range(300):
+        at = tl.gather(links, at, 0)
+    tl.store(out_ptr + tl.arange(0, 4), at)
+
+
+def test_a_long_chain_of_gathers_from_unsigned_bytes():
+    links, starts = torch.randperm(512), torch.tensor([0, 127, 128, 255], dtype=torch.uint8)
+    out, expected = torch.zeros(4, dtype=torch.int64), starts.long()
+    for _ in range(300):
+        expected = links[expected]
+    launch(follow_links, (1,), links, starts, out)
+    assert_same(out, expected)

@@ -54,6 +54,11 @@ def _borrowed_reads(*exprs: Expr) -> list[Expr]:
     return [part for part in subexpressions(*exprs) if part.op == "borrowed"]
 
 
+def _is_plain_read(expr: Expr) -> bool:
+    """Whether it reads a buffer at fixed strides, which a gather does not."""
+    return expr.op == "read" and all(step(expr.args[0], axis) is not None for axis in expr.axes)
+
+
 def preferred_order(axes: Sequence[int], *exprs: Expr) -> list[int]:
     """A loop order whose last axis is contiguous in most of the buffers that `exprs` read."""
     votes: Counter[int | None] = Counter()
@@ -104,7 +109,7 @@ class Buffers:
 
     def materialize(self, tile: Tile, order: Sequence[int] | None = None) -> Expr:
         """The tile as a plain read of a buffer, laid out in `order` if one is given."""
-        if tile.expr.op == "read" and (order is None or tile.expr.args[0] is flat_offset(tile.shape, order)):
+        if _is_plain_read(tile.expr) and (order is None or tile.expr.args[0] is flat_offset(tile.shape, order)):
             return tile.expr
         if order is None:
             order = preferred_order(sorted(tile.expr.axes), tile.expr)
@@ -129,8 +134,7 @@ class Buffers:
         copies = {}
         for place in reads(expr):
             along = unit_axis(place)
-            affine = all(step(place.args[0], other) is not None for other in place.axes)
-            if axis in place.axes and along is not None and along != axis and affine:
+            if axis in place.axes and along is not None and along != axis and _is_plain_read(place):
                 copies[place] = self._transposed(place, tile.shape, along, axis)
         return rewrite(expr, copies)
 

@@ -79,7 +79,7 @@ def load_library(
 
 @functools.cache
 def _own_flags(command: tuple[str, ...]) -> list[str]:
-    """Left alone, gcc turns the copy of a short row into a call of memcpy or a string instruction, both slow to start."""
+    """Left alone, gcc copies a short row with memcpy or a string instruction, both slow to start."""
     macros = subprocess.run([*command, "-dM", "-E", "-x", "c", "-"], input=b"", capture_output=True).stdout
     return [] if b"__clang__" in macros else ["-fno-tree-loop-distribute-patterns"]
 

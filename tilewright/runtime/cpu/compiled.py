@@ -34,6 +34,16 @@ def _note_fork() -> None:
 os.register_at_fork(after_in_child=_note_fork)
 
 
+def _are_disjoint(tensors: Sequence[torch.Tensor]) -> bool:
+    """By address, since two storages may share memory, as those made from NumPy or DLPack do."""
+    end = 0
+    for start, size in sorted([((storage := x.untyped_storage()).data_ptr(), storage.nbytes()) for x in tensors]):
+        if start < end:
+            return False
+        end = start + size
+    return True
+
+
 class CompiledKernel:
     def __init__(
         self, kernel: frontend.Kernel, specialization: Specialization, instruction_set: InstructionSet
@@ -57,7 +67,7 @@ class CompiledKernel:
         self._run_grid = support.grid_runner()
 
     def run(self, grid: Sequence[int], slots: Sequence[float], tensors: Sequence[torch.Tensor]) -> None:
-        disjoint = len({x.data_ptr() - x.storage_offset() * x.itemsize for x in tensors}) == len(tensors)
+        disjoint = _are_disjoint(tensors)
         threads = 1 if _is_forked else torch.get_num_threads()
         try:
             packed = self._pack(self._program, self._arena_bytes, threads, disjoint, *grid, *slots)

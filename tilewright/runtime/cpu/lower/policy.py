@@ -43,11 +43,11 @@ class Policy:
         self._sinks: dict[Operation, frozenset[Operation]] = {}
 
     def deserves_buffer(self, value: Value, expr: Expr) -> bool:
-        if not expr.axes or expr.op in _READS:
+        if not expr.axes or expr.op == "global":
             return False
         if expr.depth > _DEEPEST or (expr.type[0] == "i" and expr.op in _DIVISIONS):
             return True
-        if not is_costly(expr):
+        if expr.op in _READS or not is_costly(expr):
             return False
         if any(_repeats(user, value) for user in value.users):
             return True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from tilewright.runtime.cpu import elements
 from tilewright.runtime.cpu.buffers import flat_offset, long_axes
 from tilewright.runtime.cpu.expr import TRUE, Expr, binary, const, convert, index, read, select, substitute, variable
 from tilewright.runtime.cpu.ir import Operation
@@ -94,8 +95,9 @@ def _concatenate(context: Context, op: Operation) -> None:
 @handles("tt.gather")
 def _gather(context: Context, op: Operation) -> None:
     (source, indices), axis = context.tiles(op.operands), op.integer("axis")
+    unsigned = elements.zero_extended(indices.expr, op.operands[1].type.element)
     # Extents are powers of two, so this keeps any index inside the buffer.
-    chosen = binary("and", convert(indices.expr, "i32"), source.shape[axis] - 1)
+    chosen = binary("and", convert(unsigned, "i32"), source.shape[axis] - 1)
     context.define(op.result, substitute(context.buffers.materialize(source), {axis: chosen}))
 
 
