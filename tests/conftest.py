@@ -31,4 +31,4 @@ def every_vector_width(request):
 @pytest.fixture(autouse=True, scope="session")
 def full_float32_convolutions():
     """On a GPU, torch lets convolutions use tf32 unless told otherwise."""
-    torch.backends.cudnn.conv.fp32_precision = "ieee"
+    torch.backends.cudnn.allow_tf32 = False
