@@ -6,15 +6,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
-import triton
 
-import tilewright
 from tilewright.bench.agreement import find_disagreement, settled_results, tolerance_for
 from tilewright.bench.case import EAGER, OURS, BenchError, Call, Case, Contender, Setup, Workload
 from tilewright.bench.ceilings import Ceilings
 from tilewright.bench.report import CaseReport, Cost, Measurement
 from tilewright.bench.timing import stopwatch_for, time_in_turn
-from tilewright.recipes.devices import describe_hardware, make_current
+from tilewright.recipes.devices import describe_hardware, make_current, versions
 
 
 @dataclass(frozen=True)
@@ -40,9 +38,8 @@ class Runner:
 
     @property
     def environment(self) -> Environment:
-        versions = {module.__name__: str(module.__version__) for module in (tilewright, torch, triton)}
         dtype = str(self._dtype).removeprefix("torch.")
-        return Environment(str(self._device), describe_hardware(self._device), dtype, versions)
+        return Environment(str(self._device), describe_hardware(self._device), dtype, versions())
 
     def run(self, case: Case) -> CaseReport:
         # Otherwise earlier cases use up the limit on recompiling, and later ones would run eagerly.

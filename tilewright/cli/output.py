@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from rich.console import Console
 from rich.live import Live
+from rich.progress import Progress
 from rich.text import Text
 
 
@@ -32,3 +33,20 @@ def passing_note(text: str) -> Iterator[None]:
     note = Live(Text(text, style="dim"), console=screen, auto_refresh=False, transient=True, redirect_stdout=False)
     with note if screen.is_interactive else contextlib.nullcontext():
         yield
+
+
+@contextlib.contextmanager
+def counting(activity: str, total: int) -> Iterator[Callable[[], None]]:
+    """A progress bar on a terminal, and the function that advances it."""
+    screen = console(stderr=True)
+    with Progress(console=screen, transient=True, disable=not screen.is_interactive, redirect_stdout=False) as progress:
+        task = progress.add_task(activity, total=total)
+        yield lambda: progress.advance(task)
+
+
+def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """Plain columns that are never wrapped or cut, so that they can be pasted into a report."""
+    lines = [[str(cell) for cell in row] for row in (headings, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())

@@ -39,6 +39,13 @@ def maximum(x, y):
 
 
 @triton.jit
+def round_to_tf32(x):
+    """Tensor cores drop the last 13 bits of a float32, which would shrink every product."""
+    rounded = (x.to(tl.int32, bitcast=True) + 0x1000) & ~0x1FFF
+    return tl.where(x == x, rounded.to(tl.float32, bitcast=True), x)
+
+
+@triton.jit
 def sigmoid(x):
     return 1 / (1 + tl.exp(-x))
 

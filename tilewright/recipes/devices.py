@@ -6,7 +6,9 @@ import platform
 import re
 
 import torch
+import triton
 
+import tilewright
 from tilewright.recipes.errors import DeviceError
 from tilewright.runtime.cpu.host import processor
 
@@ -46,3 +48,7 @@ def describe_hardware(device: torch.device) -> str:
         return torch.cuda.get_device_name(device)
     threads = torch.get_num_threads()
     return f"{processor().get('model name', platform.machine())}, {threads} thread{'s' * (threads != 1)}"
+
+
+def versions() -> dict[str, str]:
+    return {module.__name__: str(module.__version__) for module in (tilewright, torch, triton)}

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewright.runtime import frontend
 from tilewright.runtime.errors import LaunchError
@@ -112,11 +113,23 @@ def flatten(values: Sequence[Any], kinds: list[Any], slots: list[Any], tensors: 
         elif isinstance(value, bool | float):
             kinds.append(kind)
             slots.append(value)
+        elif isinstance(value, TensorDescriptor):
+            kinds.append((kind, *value.block_shape))
+            flatten(_descriptor_parts(value), kinds, slots, tensors)
         elif _is_constant(value):
             kinds.append(_exact(value))
         elif value is not _MISSING:
             name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
             raise LaunchError(f"A kernel cannot take a {name}. Pass a tensor, a Python number, a tuple or None")
+
+
+def _descriptor_parts(descriptor: TensorDescriptor) -> list[Any]:
+    """What the kernel receives once its descriptors are rewritten as pointers."""
+    flags = [descriptor.padding == "nan"]
+    if hasattr(descriptor, "round_f32_to_tf32"):
+        flags.append(descriptor.round_f32_to_tf32)
+    extents = [*descriptor.shape, *descriptor.strides]
+    return [descriptor.base, *extents, *flags, *extents]
 
 
 def _wide_type(value: int) -> str:
@@ -178,6 +191,11 @@ class Specialization:
         if isinstance(value, tuple):
             parts = [self._describe(part, (*path, i), parameter) for i, part in enumerate(value)]
             return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
+        if isinstance(value, TensorDescriptor):
+            for part in _descriptor_parts(value):
+                self.used_slots.append(len(self.slots))
+                self.slots.append(Slot(parameter.name, "i64" if type(part) is int else _type_name(part)))
+            return f"tensordesc<{_type_name(value.base)[1:]}{list(value.block_shape)}>"
         if type(value) is int and value == 1 and parameter.specialized and not parameter.annotated_type:
             self.constants[path] = 1
             self.slots.append(Slot(parameter.name, "i32"))

@@ -62,23 +62,30 @@ def fingerprint(constant: Any) -> Any:
     return constant
 
 
-def _globals_read(kernel: Kernel) -> list[Any]:
-    """Triton's own hash misses a value read as `module.NAME`, and one that is a parameter's default."""
+def globals_named_by(kernel: Kernel) -> list[Any]:
+    """The global values in the kernel's source and in that of the functions it names, Triton's own aside."""
     found, functions = [], [kernel]
     for function in functions:
         scope = function.get_capture_scope()
         for node in ast.walk(function.parse()):
             value = _resolve(node, scope)
-            if isinstance(value, tl.constexpr):
-                value = value.value
-            if isinstance(value, int | float | str | tuple | tl.dtype):
-                found.append(fingerprint(value))
-            elif (
-                isinstance(value, JITCallable) and not value.__module__.startswith("triton.") and value not in functions
-            ):
-                found.append(value.cache_key)
-                functions.append(value)
+            found.append(value.value if isinstance(value, tl.constexpr) else value)
+            if _is_users_function(found[-1]) and found[-1] not in functions:
+                functions.append(found[-1])
     return found
+
+
+def _is_users_function(value: Any) -> bool:
+    return isinstance(value, JITCallable) and not value.__module__.startswith("triton.")
+
+
+def _globals_read(kernel: Kernel) -> list[Any]:
+    """Triton's own hash misses a value read as `module.NAME`, and one that is a parameter's default."""
+    return [
+        value.cache_key if _is_users_function(value) else fingerprint(value)
+        for value in globals_named_by(kernel)
+        if _is_users_function(value) or isinstance(value, int | float | str | tuple | tl.dtype)
+    ]
 
 
 def _resolve(node: ast.AST, scope: Mapping[str, Any]) -> Any:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import index
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,6 +21,13 @@ from tilewright.runtime.errors import LaunchError
 _GRID_LIMITS = (2**31 - 1, 65_535, 65_535)
 _UNUSED_AXES = {1: (1, 1), 2: (1,), 3: ()}
 
+
+class _Observer(NamedTuple):
+    see: Callable[[frontend.Kernel, tuple[int, ...], tuple[Any, ...], dict[str, Any]], None]
+    execute: bool
+
+
+_observer: _Observer | None = None
 _binders: dict[int, Binder] = {}
 _compiled: dict[tuple[Any, ...], CompiledKernel] = {}
 _forced_instruction_set: str | None = None
@@ -30,6 +37,10 @@ _compiling = threading.Lock()
 def launch(kernel: frontend.Kernel, grid: Sequence[int], /, *args: Any, **keywords: Any) -> None:
     """Like `kernel[grid](*args, **keywords)`. Options that only concern a GPU, such as `num_warps`, may be given."""
     x, y, z = _checked_grid(grid)
+    if _observer is not None:
+        _observer.see(kernel, (x, y, z), args, keywords)
+        if not _observer.execute:
+            return
     if not frontend.is_kernel(kernel):
         if not frontend.is_interpreted(kernel):
             raise LaunchError(f"A kernel is a function decorated with triton.jit alone, not a {type(kernel).__name__}")
@@ -97,6 +108,17 @@ def cpu_vectors(name: str) -> Iterator[None]:
         yield
     finally:
         _forced_instruction_set = previous
+
+
+@contextmanager
+def observing(see: Callable[..., None], *, execute: bool = True) -> Iterator[None]:
+    """Call `see(kernel, grid, args, keywords)` before each launch, in all threads, or instead of it."""
+    global _observer
+    previous, _observer = _observer, _Observer(see, execute)
+    try:
+        yield
+    finally:
+        _observer = previous
 
 
 def _unlock_in_child() -> None:

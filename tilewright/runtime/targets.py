@@ -27,6 +27,11 @@ class Target:
     def is_amd(self) -> bool:
         return self.name.startswith("gfx")
 
+    @property
+    def has_tma(self) -> bool:
+        """Whether it is one of the data-centre cards on which copying tiles with the tensor memory accelerator pays."""
+        return self.name in ("sm_90", "sm_100")
+
 
 # An A100, an RTX 4090, an H100, a B200 and an MI300X.
 GPU_TARGETS = {

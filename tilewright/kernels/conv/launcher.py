@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
+import triton.language as tl
 
 from tilewright.kernels.conv import kernels, tiles
 from tilewright.kernels.conv.geometry import Window, phases
@@ -59,9 +60,9 @@ def _runs(target: Target, window: Window, groups: int, depth: int) -> tuple[bool
 
 
 @contextmanager
-def _channels_last(out: Tensor | None) -> Iterator[Tensor | None]:
+def _channels_last(out: Tensor) -> Iterator[Tensor]:
     """A channels-last tensor to write to, whose values end up in `out`."""
-    if out is None or out.is_contiguous(memory_format=torch.channels_last):
+    if out.is_contiguous(memory_format=torch.channels_last):
         yield out
     else:
         staging = torch.empty_like(out, memory_format=torch.channels_last)
@@ -75,7 +76,8 @@ def forward(x: Tensor, weight: Tensor, window: Window, groups: int, epilogue: Ep
     _, channels, height, width = epilogue.out.shape
     bias = None if epilogue.bias is None else epilogue.bias.contiguous()
     layout = (0, height * width * channels, width * channels, channels)
-    with _channels_last(epilogue.out) as out, _channels_last(epilogue.pre) as pre:
+    staged_pre = nullcontext() if epilogue.pre is None else _channels_last(epilogue.pre)
+    with _channels_last(epilogue.out) as out, staged_pre as pre:
         staged = epilogue._replace(out=out, pre=pre, bias=bias)
         _convolve(in_format(x, True), _Weights.of(weight, groups), window, layout, staged)
 
@@ -108,7 +110,8 @@ def _convolve(x: Tensor, w: _Weights, window: Window, layout: tuple[int, ...], e
         return
     target, pixels = target_of(x), x.shape[0] * window[0].positions * window[1].positions
     merged, run, runs = _runs(target, window, w.groups, w.depth)
-    tile = tiles.conv(target, w.groups, pixels, w.width, run, runs, x.dtype)
+    index = index_type(x, w.data, epilogue.out)
+    tile = tiles.conv(target, w.groups, pixels, w.width, run, runs, x.dtype, index is tl.int64)
     strides = (w.tap_row, w.tap_column, w.source_channel, w.output_channel, w.group)
     launch(
         kernels.conv_kernel,
@@ -118,7 +121,7 @@ def _convolve(x: Tensor, w: _Weights, window: Window, layout: tuple[int, ...], e
         MERGED=merged,
         SCATTERED=merged and w.tap_column != w.depth * w.source_channel,
         PRECISION=dot_precision(target, x.dtype, torch.backends.cudnn.conv),
-        INDEX=index_type(x, w.data, epilogue.out),
+        INDEX=index,
         **tile.options(),
     )
 
@@ -133,7 +136,7 @@ def weight_grad(grad: Tensor, x: Tensor, window: Window, groups: int, grad_weigh
         depthwise.weight_grad(grad, x, window, grad_weight)
         return
     merged, run, runs = _runs(target, window, groups, depth)
-    tile = tiles.conv_weight_grad(target, groups, pixels, width, run, runs, x.dtype)
+    tile = tiles.conv_weight_grad(target, groups, pixels, width, run, runs, x.dtype, index_type(x, grad) is tl.int64)
     with _channels_last(grad_weight) as out:
         partials = out
         if tile.splits > 1:

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tilewright.kernels.math import widen
+from tilewright.kernels.math import round_to_tf32, widen
 
 # This many rows of tiles are finished together, so that their operands stay in cache.
 GROUP_M = tl.constexpr(8)
@@ -27,6 +27,8 @@ def accumulate(acc, first, stop, LOAD: tl.constexpr, source, PRECISION: tl.const
     """Add the product of the two tiles that `LOAD(source, step)` gives, for each step."""
     for step in range(first, stop):
         a, b = LOAD(source, step)
+        if PRECISION == "tf32":
+            a, b = round_to_tf32(a), round_to_tf32(b)
         acc = tl.dot(a, b, acc, input_precision=PRECISION, out_dtype=acc.dtype)
     return acc
 
@@ -75,13 +77,25 @@ def _load_strided(source, step):
 
 
 @triton.jit
+def _with_eights(values, EIGHTS: tl.constexpr, FIRST: tl.constexpr):
+    """Triton notices only multiples of 16, but 8 is enough for wide loads. This shows it those that EIGHTS marks."""
+    shown = ()
+    for i in tl.static_range(len(values)):
+        shown += (values[i] // 8 * 8 if EIGHTS[FIRST + i] else values[i],)
+    return shown
+
+
+@triton.jit
 def gemm_kernel(
     a_ptr, b_ptr, a_strides, b_strides, M, N, K, splits,
     out_ptr, pre_ptr, bias_ptr, bias_strides, alpha: tl.float64, beta: tl.float64,
-    SCALED: tl.constexpr, ACTIVATION: tl.constexpr, PARAMETER: tl.constexpr, PRECISION: tl.constexpr,
-    INDEX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    SCALED: tl.constexpr, ACTIVATION: tl.constexpr, PARAMETER: tl.constexpr, EIGHTS: tl.constexpr,
+    PRECISION: tl.constexpr, INDEX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """Strides are (batch, row, column). The output is a contiguous (batch, splits, M, N)."""
+    if EIGHTS is not None:
+        M, N, K = _with_eights((M, N, K), EIGHTS, 0)
+        a_strides, b_strides = _with_eights(a_strides, EIGHTS, 3), _with_eights(b_strides, EIGHTS, 6)
     tiles_m, tiles_n = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
     program = tl.program_id(0).to(INDEX)
     matrix = program // (tiles_m * tiles_n)
@@ -99,6 +113,51 @@ def gemm_kernel(
     offsets = (matrix * M + offs_m[:, None]) * N + offs_n[None, :]
     mask = (offs_m[:, None] < M) & (offs_n[None, :] < N)
     activate_and_store(acc, out_ptr, pre_ptr, offsets, mask, ACTIVATION, PARAMETER)
+
+
+@triton.jit
+def _load_described(source, step):
+    """A descriptor covers a matrix as it is stored. The last two of `source` say which operands are transposed."""
+    a_desc, b_desc, first_m, first_n = source[0], source[1], source[2], source[3]
+    if not source[4]:
+        a = a_desc.load([first_m, step * a_desc.block_shape[1]])
+    else:
+        a = a_desc.load([step * a_desc.block_shape[0], first_m]).T
+    if not source[5]:
+        b = b_desc.load([step * b_desc.block_shape[0], first_n])
+    else:
+        b = b_desc.load([first_n, step * b_desc.block_shape[1]]).T
+    return a, b
+
+
+@triton.jit
+def persistent_gemm_kernel(
+    a_desc, b_desc, M, N, K, out_desc, pre_desc, bias_ptr, bias_strides, alpha: tl.float64, beta: tl.float64,
+    SCALED: tl.constexpr, ACTIVATION: tl.constexpr, PARAMETER: tl.constexpr,
+    A_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """One program for each multiprocessor takes tile after tile, loading the next while it finishes the last."""
+    tiles_m, tiles_n = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
+    for number in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=True):
+        tile_m, tile_n = locate_tile(number, tiles_m, tiles_n)
+        first_m, first_n = tile_m * BLOCK_M, tile_n * BLOCK_N
+        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        acc = accumulate(
+            acc,
+            0,
+            tl.cdiv(K, BLOCK_K),
+            _load_described,
+            (a_desc, b_desc, first_m, first_n, A_TRANSPOSED, B_TRANSPOSED),
+            "ieee",
+        )
+        offs_m, offs_n = first_m + tl.arange(0, BLOCK_M), first_n + tl.arange(0, BLOCK_N)
+        acc = _scale_and_add_bias(acc, alpha, beta, bias_ptr, bias_strides, offs_m, offs_n, M, N, SCALED)
+        if pre_desc is not None:
+            pre_desc.store([first_m, first_n], acc.to(pre_desc.dtype))
+        if ACTIVATION is not None:
+            acc = ACTIVATION(acc, PARAMETER)
+        out_desc.store([first_m, first_n], acc.to(out_desc.dtype))
 
 
 @triton.jit

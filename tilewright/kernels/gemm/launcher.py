@@ -5,13 +5,17 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import torch
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewright.kernels.elementwise.activations import ACTIVATIONS
 from tilewright.kernels.gemm import tiles
-from tilewright.kernels.gemm.kernels import gemm_kernel, sum_splits_kernel
+from tilewright.kernels.gemm.kernels import gemm_kernel, persistent_gemm_kernel, sum_splits_kernel
 from tilewright.kernels.sizes import accumulator_dtype, cdiv, index_type
 from tilewright.runtime.launch import launch
-from tilewright.runtime.targets import target_of
+from tilewright.runtime.targets import Target, target_of
+
+_TMA_ALIGNMENT = 16
 
 
 class Epilogue(NamedTuple):
@@ -50,27 +54,73 @@ def _matrix_strides(x: torch.Tensor) -> tuple[int, int, int]:
     return batch, row, column
 
 
+def _is_aligned(x: torch.Tensor, strides: tuple[int, int, int]) -> bool:
+    """Whether its rows, or its columns, are whole runs of eight elements that start on 16 bytes."""
+    length, across = (x.shape[-1], strides[1]) if strides[2] == 1 else (x.shape[-2], strides[2])
+    return 1 in strides[1:] and length % 8 == across % 8 == strides[0] % 8 == x.data_ptr() % 16 == 0
+
+
 def gemm(a: torch.Tensor, b: torch.Tensor, epilogue: Epilogue) -> None:
     """Multiply two matrices, or two batches of them, with any strides. The outputs are contiguous."""
     out, target = epilogue.out, target_of(a)
     if not out.numel():
         return
     (batch, m, k), n = (1, *a.shape)[-3:], b.shape[-1]
-    fused = epilogue.bias is not None or epilogue.activation is not None
-    tile = tiles.gemm(target, batch, m, n, k, a.dtype, fused)
+    fused = epilogue.bias is not None or epilogue.activation is not None or out.dtype != a.dtype
+    a_strides, b_strides = _matrix_strides(a), _matrix_strides(b)
+    aligned = target.is_cpu or (_is_aligned(a, a_strides) and _is_aligned(b, b_strides))
+    tile = tiles.gemm(target, batch, m, n, k, a.dtype, fused, aligned)
+    if tile.persistent and tile.splits == batch == 1 and _launch_persistent(a, b, epilogue, tile, target):
+        return
     direct = epilogue
     if tile.splits > 1:
         direct = Epilogue(out.new_empty((batch, tile.splits, m, n), dtype=accumulator_dtype(a.dtype)))
     launch(
         gemm_kernel,
         (batch * tile.splits * tile.count(m, n),),
-        *(a, b, _matrix_strides(a), _matrix_strides(b), m, n, k, tile.splits, *direct.arguments()),
+        *(a, b, a_strides, b_strides, m, n, k, tile.splits, *direct.arguments()),
+        EIGHTS=None if target.is_cpu else tuple(x % 16 == 8 for x in (m, n, k, *a_strides, *b_strides)),
         PRECISION=tiles.dot_precision(target, a.dtype, torch.backends.cuda.matmul),
         INDEX=index_type(a, b, direct.out, direct.bias),
         **tile.options(),
     )
     if tile.splits > 1:
         sum_splits(direct.out, epilogue)
+
+
+def _describe(matrix: torch.Tensor, rows: int, columns: int) -> TensorDescriptor | None:
+    """For tiles of this shape, if the tensor memory accelerator can address the matrix or its transpose."""
+    shape, strides, block = list(matrix.shape[-2:]), list(matrix.stride()[-2:]), [rows, columns]
+    if strides[1] != 1:
+        shape, strides, block = shape[::-1], strides[::-1], block[::-1]
+    aligned = matrix.data_ptr() % _TMA_ALIGNMENT == strides[0] * matrix.itemsize % _TMA_ALIGNMENT == 0
+    if (
+        not aligned
+        or strides[1] != 1
+        or not 0 < shape[1] <= strides[0]
+        or not 0 < shape[0] < 2**31
+        or shape[1] >= 2**31
+    ):
+        return None
+    return TensorDescriptor(matrix, shape, strides, block)
+
+
+def _launch_persistent(
+    a: torch.Tensor, b: torch.Tensor, epilogue: Epilogue, tile: tiles.DotTile, target: Target
+) -> bool:
+    """False if some tensor's layout rules it out."""
+    (m, k), n = a.shape[-2:], b.shape[-1]
+    operands = _describe(a, tile.m, tile.k), _describe(b, tile.k, tile.n)
+    out, pre = (None if x is None else _describe(x, tile.m, tile.n) for x in (epilogue.out, epilogue.pre))
+    if None in operands or out is None or index_type(epilogue.bias) != tl.int32:
+        return False
+    launch(
+        persistent_gemm_kernel,
+        (min(target.processors, tile.count(m, n)),),
+        *(*operands, m, n, k, out, pre, *epilogue.arguments()[2:], a.stride(-1) != 1, b.stride(-1) != 1),
+        **tile.options(),
+    )
+    return True
 
 
 def sum_splits(partials: torch.Tensor, epilogue: Epilogue) -> None:

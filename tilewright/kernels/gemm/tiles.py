@@ -30,6 +30,7 @@ class DotTile(NamedTuple):
     warps: int = 4
     stages: int = 1
     splits: int = 1
+    persistent: bool = False
 
     def count(self, m: int, n: int) -> int:
         return cdiv(m, self.m) * cdiv(n, self.n)
@@ -50,19 +51,26 @@ class SumTile(NamedTuple):
 
 
 @TileChoice
-def gemm(target: Target, batch: int, m: int, n: int, k: int, dtype: torch.dtype, fused: bool) -> DotTile:
-    """`fused` says that the epilogue needs registers of its own."""
+def gemm(target: Target, batch: int, m: int, n: int, k: int, dtype: torch.dtype, fused: bool, aligned: bool) -> DotTile:
+    """`fused` says that the epilogue needs registers or shared memory of its own. Operands that are not
+    `aligned` are loaded an element at a time, each through a register and a pointer.
+    """
     if target.is_cpu:
         return cpu_tile(target, batch, m, n, k, may_split=True)
     if dtype.itemsize > 2:
         largest = wide_type_tile(dtype)
+    elif not aligned:
+        largest = DotTile(64, 64, 32, 4, 3)
     elif m <= SMALLEST:
         largest = DotTile(16, 64, 128, 4, 4)
     elif fused or target.name not in _LARGE_16_BIT:
         largest = DotTile(128, 128, 64, 8, 3)
     else:
         largest = DotTile(*_LARGE_16_BIT[target.name])
-    return gpu_tile(target, largest, batch, m, n, k, dtype, may_split=True)
+    tile = gpu_tile(target, largest, batch, m, n, k, dtype, may_split=True)
+    # A program gains by staying only if it gets several tiles.
+    stays = target.has_tma and dtype.itemsize == 2 and batch == 1 and tile.count(m, n) >= 2 * target.processors
+    return tile._replace(persistent=stays and aligned and m > SMALLEST)
 
 
 @TileChoice
@@ -83,7 +91,7 @@ def cpu_tile(target: Target, batch: int, m: int, n: int, k: int, *, may_split: b
         splits = min(threads // (batch * tile.count(m, n)), cdiv(k, tile.k))
         tile = tile._replace(splits=splits)
     while max(tile.m, tile.n) > 64 and _idle_share(tile, batch, m, n, threads) > 0.1:
-        tile = tile._replace(n=tile.n // 2) if tile.n >= tile.m else tile._replace(m=tile.m // 2)
+        tile = _halved(tile)
     return tile
 
 
@@ -98,22 +106,29 @@ def _idle_share(tile: DotTile, batch: int, m: int, n: int, threads: int) -> floa
 def gpu_tile(
     target: Target, largest: DotTile, batch: int, m: int, n: int, k: int, dtype: torch.dtype, *, may_split: bool
 ) -> DotTile:
-    """Shrink `largest` to the problem, then until every multiprocessor has work and shared memory suffices."""
+    """Shrink `largest` to the problem and to shared memory. Then split or shrink it until most of the card has work."""
     tile = largest._replace(
         m=power_of_two(m, SMALLEST, largest.m),
         n=power_of_two(n, SMALLEST, largest.n),
         k=power_of_two(k, SMALLEST, largest.k),
         stages=2 if target.is_amd else largest.stages,
     )
-    while batch * tile.count(m, n) < target.processors and max(tile.m, tile.n) > 64:
-        tile = tile._replace(n=tile.n // 2) if tile.n >= tile.m else tile._replace(m=tile.m // 2)
     while (tile.m + tile.n) * tile.k * dtype.itemsize * tile.stages > target.shared_memory:
         tile = tile._replace(stages=tile.stages - 1) if tile.stages > 2 else tile._replace(k=tile.k // 2)
-    if tile.m * tile.n < 128 * 128:
-        tile = tile._replace(warps=4)
-    # Each split needs enough steps to fill its pipeline.
-    splits = min(target.processors // max(1, batch * tile.count(m, n)), k // (4 * tile.k)) if may_split else 1
-    return tile._replace(splits=max(1, splits))
+    # Each split needs enough steps to fill its pipeline and to pay for writing its partial sums.
+    most_splits = max(1, k // (8 * tile.k)) if may_split else 1
+    while max(tile.m, tile.n) > 64 and 4 * batch * tile.count(m, n) * most_splits < 3 * target.processors:
+        tile = _halved(tile)
+    # Four warps alone cannot keep a multiprocessor busy.
+    blocks = target.processors * (2 if tile.m * tile.n < 128 * 128 or tile.warps == 4 else 1)
+    splits = max(1, min(blocks // max(1, batch * tile.count(m, n)), most_splits))
+    if splits > 1 and tile.m * tile.n > 128 * 128:
+        return gpu_tile(target, _halved(tile), batch, m, n, k, dtype, may_split=may_split)
+    return tile._replace(splits=splits, warps=4 if tile.m * tile.n < 128 * 128 else tile.warps)
+
+
+def _halved(tile: DotTile) -> DotTile:
+    return tile._replace(n=tile.n // 2) if tile.n >= tile.m else tile._replace(m=tile.m // 2)
 
 
 def dot_precision(target: Target, dtype: torch.dtype, setting: Any) -> str:

@@ -51,6 +51,11 @@ def _own_version() -> str:
 _OWN_VERSION = _own_version()
 
 
+def describe_compiler() -> str:
+    finished = subprocess.run([*find_compiler(), "--version"], capture_output=True, text=True, errors="replace")
+    return finished.stdout.partition("\n")[0]
+
+
 def load_library(
     name: str, identity: object, flags: Sequence[str], generate: Callable[[], tuple[str, Any]]
 ) -> tuple[ctypes.CDLL, Any]:

@@ -1,0 +1,57 @@
+"""Compile records in a subprocess. A compiler that crashes costs only the launch that it was working on."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tilewright.runtime.audit.machine_code import MachineCode
+from tilewright.runtime.audit.records import Record, dumps
+from tilewright.runtime.audit.rules import Source
+from tilewright.runtime.targets import Target
+
+# These would change what is compiled.
+_OVERRIDES = ("TRITON_INTERPRET", "TRITON_DEBUG", "TRITON_OVERRIDE_ARCH", "TRITON_F32_DEFAULT")
+
+
+@dataclass(frozen=True)
+class Compiled:
+    source: Source
+    code: MachineCode
+
+
+def compile_records(records: Sequence[Record], target: Target) -> Iterator[Compiled | str]:
+    """For each record in turn, its code or else why there is none."""
+    done = 0
+    while done < len(records):
+        for result in _run_worker(records[done:], target):
+            done += 1
+            yield result
+
+
+def _run_worker(records: Sequence[Record], target: Target) -> Iterator[Compiled | str]:
+    environment = {name: value for name, value in os.environ.items() if name not in _OVERRIDES}
+    environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
+    with tempfile.TemporaryFile() as request, tempfile.TemporaryFile() as log:
+        request.write(dumps((target, list(records))))
+        request.seek(0)
+        command = [sys.executable, "-m", "tilewright.runtime.audit.worker"]
+        with subprocess.Popen(command, stdin=request, stdout=subprocess.PIPE, stderr=log, env=environment) as worker:
+            answered = 0
+            try:
+                for line in worker.stdout or ():
+                    answered += 1
+                    result = json.loads(line)
+                    yield result.get("error") or Compiled(Source(**result["source"]), MachineCode(**result["code"]))
+            except BaseException:
+                worker.kill()
+                raise
+        if answered < len(records):
+            log.seek(0)
+            ending = log.read().decode(errors="replace").strip()[-400:]
+            yield f"the compiler's process ended with status {worker.returncode}: {ending}"

@@ -1,0 +1,83 @@
+"""Compare the cases with PyTorch in float64 on a real device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from tilewright.verify import gpu_checks
+from tilewright.verify.accuracy import Accuracy, measure
+from tilewright.verify.case import Case, Maker, Size, evaluate, is_float
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`accuracy` is that of the result or gradient that came closest to failing."""
+
+    case: str
+    dtype: torch.dtype
+    aspect: str
+    accuracy: Accuracy | None = None
+    failure: str | None = None
+
+
+@contextmanager
+def nan_in_empty_tensors() -> Iterator[None]:
+    """An element that a kernel forgets to write then fails the comparison."""
+    was_on, only_warned = (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
+
+
+def planned_checks(cases: Sequence[Case], device: torch.device) -> list[Callable[[], Outcome]]:
+    aspects: dict[str, Callable[..., Accuracy | None]] = {}
+    if device.type == "cuda":
+        aspects = {"side stream": gpu_checks.on_side_stream, "CUDA graph": gpu_checks.in_cuda_graph}
+        if torch.cuda.device_count() > 1:
+            aspects["second card"] = gpu_checks.on_second_card
+    checks = []
+    for case in cases:
+        if not case.compile_only:
+            checks += [partial(_attempt, "values", compare, case, dtype, device) for dtype in case.dtypes]
+        if case.size == Size.SMALL:
+            chosen = (item for item in aspects.items() if item[0] != "CUDA graph" or not case.reads_values)
+            checks += [partial(_attempt, *aspect, case, case.dtypes[0], device) for aspect in chosen]
+    return list(checks)
+
+
+def _attempt(
+    aspect: str, check: Callable[..., Accuracy | None], case: Case, dtype: torch.dtype, device: torch.device
+) -> Outcome:
+    try:
+        with case.precision_settings():
+            accuracy = check(case, dtype, device)
+    except Exception as error:
+        # Whatever goes wrong belongs in the report, and the other cases should still run.
+        return Outcome(case.name, dtype, aspect, failure=f"{type(error).__name__}: {error}")
+    return Outcome(case.name, dtype, aspect, accuracy, accuracy.failure if accuracy else None)
+
+
+def compare(case: Case, dtype: torch.dtype, device: torch.device) -> Accuracy:
+    inputs = case.inputs(Maker(device, dtype))
+
+    def results(function: Callable[..., torch.Tensor], arguments: Sequence[Any]) -> list[torch.Tensor]:
+        make = Maker(device, dtype, generator=torch.Generator().manual_seed(1))
+        return evaluate(function, arguments, case.derivatives, make.like)
+
+    with nan_in_empty_tensors():
+        ours = results(case.ours, inputs)
+    theirs = results(case.theirs, inputs)
+    exact = results(case.theirs, [x.double() if is_float(x) else x for x in inputs])
+    accuracies = [measure(*each) for each in zip(ours, theirs, exact, strict=True)]
+    return max(accuracies, key=lambda accuracy: accuracy.share_of_allowed)
