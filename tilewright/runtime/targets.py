@@ -6,6 +6,7 @@ import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -60,7 +61,7 @@ def _cpu(threads: int) -> Target:
 
 @functools.cache
 def _gpu(index: int) -> Target:
-    card = torch.cuda.get_device_properties(index)
+    card: Any = torch.cuda.get_device_properties(index)
     if torch.version.hip:
         return Target(card.gcnArchName.split(":")[0], card.multi_processor_count, 65_536, card.warp_size)
     return Target(f"sm_{card.major}{card.minor}", card.multi_processor_count, card.shared_memory_per_block_optin, 32)

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
+from tilewright.kernels.gemm.tiles import PRECISION_SETTINGS
+
 ALL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 FLOAT32, BFLOAT16 = (torch.float32,), (torch.bfloat16,)
-_PRECISION_SETTINGS = {"matmul": torch.backends.cuda.matmul, "conv": torch.backends.cudnn.conv}
 
 
 class Size(Enum):
@@ -74,14 +75,14 @@ class Case:
     @contextmanager
     def precision_settings(self) -> Iterator[None]:
         """The setting that does not rule the operator says the opposite, to catch a launcher that reads it."""
-        before = {name: setting.fp32_precision for name, setting in _PRECISION_SETTINGS.items()}
-        for name, setting in _PRECISION_SETTINGS.items():
+        before = {name: setting.fp32_precision for name, setting in PRECISION_SETTINGS.items()}
+        for name, setting in PRECISION_SETTINGS.items():
             allowed = self.precision is not None and self.allows_tf32 == (name == self.precision)
             setting.fp32_precision = "tf32" if allowed else "ieee"
         try:
             yield
         finally:
-            for name, setting in _PRECISION_SETTINGS.items():
+            for name, setting in PRECISION_SETTINGS.items():
                 setting.fp32_precision = before[name]
 
 

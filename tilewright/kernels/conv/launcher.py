@@ -115,12 +115,12 @@ def _convolve(x: Tensor, w: _Weights, window: Window, layout: tuple[int, ...], e
     strides = (w.tap_row, w.tap_column, w.source_channel, w.output_channel, w.group)
     launch(
         kernels.conv_kernel,
-        (w.groups * tile.count(pixels, w.width),),
+        (w.groups * tile.tiles_in(pixels, w.width),),
         *(x, w.data, epilogue.bias, epilogue.out, epilogue.pre, window, w.start, strides, layout),
         *(pixels, w.groups, w.depth, w.width, *activation_constants(epilogue.activation)),
         MERGED=merged,
         SCATTERED=merged and w.tap_column != w.depth * w.source_channel,
-        PRECISION=dot_precision(target, x.dtype, torch.backends.cudnn.conv),
+        PRECISION=dot_precision(target, x.dtype, "conv"),
         INDEX=index,
         **tile.options(),
     )
@@ -143,10 +143,10 @@ def weight_grad(grad: Tensor, x: Tensor, window: Window, groups: int, grad_weigh
             partials = x.new_empty((1, tile.splits, outputs, rows * columns * depth), dtype=accumulator_dtype(x.dtype))
         launch(
             kernels.weight_grad_kernel,
-            (tile.splits * groups * runs * tile.count(width, run),),
+            (tile.splits * groups * runs * tile.tiles_in(width, run),),
             *(x, grad, partials, window, pixels, groups, depth, width, tile.splits),
             MERGED=merged,
-            PRECISION=dot_precision(target, x.dtype, torch.backends.cudnn.conv),
+            PRECISION=dot_precision(target, x.dtype, "conv"),
             INDEX=index_type(x, grad, partials),
             **tile.options(),
         )

@@ -15,18 +15,25 @@ def merges_taps(target: Target, depth: int) -> bool:
     return target.is_cpu or depth < SMALLEST
 
 
-def _largest_gpu_tile(dtype: torch.dtype, far: bool) -> DotTile:
+def _largest_gpu_tile(target: Target, dtype: torch.dtype, far: bool) -> DotTile:
     """`far` offsets need 64 bits, and so twice the registers."""
     if dtype.itemsize > 2:
         return wide_type_tile(dtype)
     # Triton convolutions are reported to go wrong at 8 warps.
-    return DotTile(64, 64, 64, 4, 3) if far else DotTile(128, 128, 64, 4, 3)
+    if far:
+        return DotTile(64, 64, 32, 4, 4)
+    # Elsewhere the pointers of a deeper tile do not fit in registers.
+    return DotTile(128, 128, 64, 4, 3) if target.name in ("sm_90", "gfx942") else DotTile(128, 128, 32, 4, 4)
 
 
 @TileChoice
-def conv(target: Target, groups: int, pixels: int, width: int, run: int, runs: int, dtype: torch.dtype, far: bool) -> DotTile:
+def conv(
+    target: Target, groups: int, pixels: int, width: int, run: int, runs: int, dtype: torch.dtype, far: bool
+) -> DotTile:
     if not target.is_cpu:
-        return gpu_tile(target, _largest_gpu_tile(dtype, far), groups, pixels, width, run, dtype, may_split=False)
+        return gpu_tile(
+            target, _largest_gpu_tile(target, dtype, far), groups, pixels, width, run, dtype, may_split=False
+        )
     tile = cpu_tile(target, groups, pixels, width, run * runs, may_split=False)
     return tile._replace(
         n=power_of_two(width, SMALLEST, tile.n), k=SMALLEST if run <= SMALLEST else 64 if run <= 64 else 256
@@ -38,8 +45,10 @@ def conv_weight_grad(
     target: Target, groups: int, pixels: int, width: int, run: int, runs: int, dtype: torch.dtype, far: bool
 ) -> DotTile:
     if not target.is_cpu:
-        return gpu_tile(target, _largest_gpu_tile(dtype, far), groups * runs, width, run, pixels, dtype, may_split=True)
+        return gpu_tile(
+            target, _largest_gpu_tile(target, dtype, far), groups * runs, width, run, pixels, dtype, may_split=True
+        )
     tile = DotTile(64 if width <= 64 else 256, 64 if run <= 64 else 256, 128)
-    programs = groups * runs * tile.count(width, run)
+    programs = groups * runs * tile.tiles_in(width, run)
     splits = 1 if programs >= 4 * target.processors else target.processors
     return tile._replace(splits=max(1, min(splits, pixels // 1024)))

@@ -77,10 +77,10 @@ def gemm(a: torch.Tensor, b: torch.Tensor, epilogue: Epilogue) -> None:
         direct = Epilogue(out.new_empty((batch, tile.splits, m, n), dtype=accumulator_dtype(a.dtype)))
     launch(
         gemm_kernel,
-        (batch * tile.splits * tile.count(m, n),),
+        (batch * tile.splits * tile.tiles_in(m, n),),
         *(a, b, a_strides, b_strides, m, n, k, tile.splits, *direct.arguments()),
         EIGHTS=None if target.is_cpu else tuple(x % 16 == 8 for x in (m, n, k, *a_strides, *b_strides)),
-        PRECISION=tiles.dot_precision(target, a.dtype, torch.backends.cuda.matmul),
+        PRECISION=tiles.dot_precision(target, a.dtype, "matmul"),
         INDEX=index_type(a, b, direct.out, direct.bias),
         **tile.options(),
     )
@@ -116,7 +116,7 @@ def _launch_persistent(
         return False
     launch(
         persistent_gemm_kernel,
-        (min(target.processors, tile.count(m, n)),),
+        (min(target.processors, tile.tiles_in(m, n)),),
         *(*operands, m, n, k, out, pre, *epilogue.arguments()[2:], a.stride(-1) != 1, b.stride(-1) != 1),
         **tile.options(),
     )

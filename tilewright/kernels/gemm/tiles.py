@@ -14,6 +14,8 @@ from tilewright.runtime.targets import Target
 SMALLEST = 16
 # Below this many multiply-adds, waking a second CPU thread costs more than it saves.
 _WORTH_A_THREAD = 2**18
+# Where torch says whether an operator may use tf32. The older getters raise once a user has set these.
+PRECISION_SETTINGS: dict[str, Any] = {"matmul": torch.backends.cuda.matmul, "conv": torch.backends.cudnn.conv}  # type: ignore[attr-defined]
 _LARGE_16_BIT = {
     "sm_80": (128, 256, 64, 8, 3),
     "sm_86": (128, 128, 64, 4, 3),
@@ -32,7 +34,7 @@ class DotTile(NamedTuple):
     splits: int = 1
     persistent: bool = False
 
-    def count(self, m: int, n: int) -> int:
+    def tiles_in(self, m: int, n: int) -> int:
         return cdiv(m, self.m) * cdiv(n, self.n)
 
     def options(self) -> dict[str, int]:
@@ -69,7 +71,7 @@ def gemm(target: Target, batch: int, m: int, n: int, k: int, dtype: torch.dtype,
         largest = DotTile(*_LARGE_16_BIT[target.name])
     tile = gpu_tile(target, largest, batch, m, n, k, dtype, may_split=True)
     # A program gains by staying only if it gets several tiles.
-    stays = target.has_tma and dtype.itemsize == 2 and batch == 1 and tile.count(m, n) >= 2 * target.processors
+    stays = target.has_tma and dtype.itemsize == 2 and batch == 1 and tile.tiles_in(m, n) >= 2 * target.processors
     return tile._replace(persistent=stays and aligned and m > SMALLEST)
 
 
@@ -87,8 +89,8 @@ def cpu_tile(target: Target, batch: int, m: int, n: int, k: int, *, may_split: b
     """Large tiles pack their operands least often. Masked rows and columns cost little, so few sizes are needed."""
     tile = DotTile(64 if m <= 64 else 256, 16 if n <= 16 else 64 if n <= 64 else 256, 64 if k <= 64 else 256)
     threads = min(target.processors, max(1, batch * m * n * k // _WORTH_A_THREAD))
-    if may_split and batch * tile.count(m, n) < threads and k >= 4 * max(m, n):
-        splits = min(threads // (batch * tile.count(m, n)), cdiv(k, tile.k))
+    if may_split and batch * tile.tiles_in(m, n) < threads and k >= 4 * max(m, n):
+        splits = min(threads // (batch * tile.tiles_in(m, n)), cdiv(k, tile.k))
         tile = tile._replace(splits=splits)
     while max(tile.m, tile.n) > 64 and _idle_share(tile, batch, m, n, threads) > 0.1:
         tile = _halved(tile)
@@ -100,7 +102,9 @@ def _idle_share(tile: DotTile, batch: int, m: int, n: int, threads: int) -> floa
     if threads == 1:
         return 0.0
     work = batch * tile.splits * m * n / (min(tile.m, m) * min(tile.n, n))
-    return 1 - work / (cdiv(batch * tile.splits * tile.count(m, n), threads) * threads) if work < 4 * threads else 0.0
+    return (
+        1 - work / (cdiv(batch * tile.splits * tile.tiles_in(m, n), threads) * threads) if work < 4 * threads else 0.0
+    )
 
 
 def gpu_tile(
@@ -117,11 +121,11 @@ def gpu_tile(
         tile = tile._replace(stages=tile.stages - 1) if tile.stages > 2 else tile._replace(k=tile.k // 2)
     # Each split needs enough steps to fill its pipeline and to pay for writing its partial sums.
     most_splits = max(1, k // (8 * tile.k)) if may_split else 1
-    while max(tile.m, tile.n) > 64 and 4 * batch * tile.count(m, n) * most_splits < 3 * target.processors:
+    while max(tile.m, tile.n) > 64 and 4 * batch * tile.tiles_in(m, n) * most_splits < 3 * target.processors:
         tile = _halved(tile)
     # Four warps alone cannot keep a multiprocessor busy.
     blocks = target.processors * (2 if tile.m * tile.n < 128 * 128 or tile.warps == 4 else 1)
-    splits = max(1, min(blocks // max(1, batch * tile.count(m, n)), most_splits))
+    splits = max(1, min(blocks // max(1, batch * tile.tiles_in(m, n)), most_splits))
     if splits > 1 and tile.m * tile.n > 128 * 128:
         return gpu_tile(target, _halved(tile), batch, m, n, k, dtype, may_split=may_split)
     return tile._replace(splits=splits, warps=4 if tile.m * tile.n < 128 * 128 else tile.warps)
@@ -131,7 +135,6 @@ def _halved(tile: DotTile) -> DotTile:
     return tile._replace(n=tile.n // 2) if tile.n >= tile.m else tile._replace(m=tile.m // 2)
 
 
-def dot_precision(target: Target, dtype: torch.dtype, setting: Any) -> str:
-    """`setting` is the part of `torch.backends` that rules the operator."""
-    allowed = dtype == torch.float32 and target.name.startswith("sm_") and setting.fp32_precision == "tf32"
-    return "tf32" if allowed else "ieee"
+def dot_precision(target: Target, dtype: torch.dtype, operator: str) -> str:
+    has_tf32 = dtype == torch.float32 and target.name.startswith("sm_")
+    return "tf32" if has_tf32 and PRECISION_SETTINGS[operator].fp32_precision == "tf32" else "ieee"

@@ -20,7 +20,7 @@ def _conv(
     image: tuple[int, ...],
     outputs: int,
     taps: int,
-    settings: dict[str, int],
+    settings: dict[str, Any],
     planes: bool = False,
     **options: Any,
 ) -> Case:

@@ -20,7 +20,8 @@ def _matrices(layout: str, m: int, n: int, k: int, make: Maker) -> list[torch.Te
     return [make.randn(*shape) if order == "n" else make.randn(*shape[::-1]).t() for order, shape in shapes]
 
 
-def _layer(rows: int, inputs: int, outputs: int, make: Maker) -> list[torch.Tensor]:
+def _layer(sizes: tuple[int, ...], make: Maker) -> list[torch.Tensor]:
+    rows, inputs, outputs = sizes
     return [make.randn(rows, inputs), make.randn(outputs, inputs) / inputs**0.5, make.randn(outputs)]
 
 
@@ -30,7 +31,7 @@ def _matmul(name: str, layout: str, m: int, n: int, k: int, build: Any = _aligne
 
 def _linear_gelu(name: str, *sizes: int, build: Any = _aligned, **options: Any) -> Case:
     ours = partial(ops.linear, activation="gelu")
-    return build(f"linear-{name}", ours, lambda *x: F.gelu(F.linear(*x)), partial(_layer, *sizes), **options)
+    return build(f"linear-{name}", ours, lambda *x: F.gelu(F.linear(*x)), partial(_layer, sizes), **options)
 
 
 CASES = [
