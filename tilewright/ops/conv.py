@@ -84,15 +84,16 @@ def _output_size(image: Sequence[int], kernel: Sequence[int], settings: Settings
             f"conv2d: given groups={groups} and a weight of size {list(kernel)}, expected the input {list(image)} "
             f"to have {kernel[1] * groups} channels, but got {image[1]}"
         )
-    down, across = geometry.window(image, kernel, stride, padding, dilation)
-    if down.taps == 0 or across.taps == 0 or (image[0] != 0 and image[1] != 0 and image[2] * image[3] == 0):
+    height = geometry.output_length(image[2] + padding[0] + padding[1], kernel[2], stride[0], dilation[0])
+    width = geometry.output_length(image[3] + padding[2] + padding[3], kernel[3], stride[1], dilation[1])
+    if kernel[2] == 0 or kernel[3] == 0 or (image[0] != 0 and image[1] != 0 and image[2] * image[3] == 0):
         raise RuntimeError(f"conv2d: the input {list(image)} and the weight {list(kernel)} need a height and a width")
-    if down.positions <= 0 or across.positions <= 0:
+    if height <= 0 or width <= 0:
         raise RuntimeError(
             f"conv2d: the kernel {list(kernel[2:])} with dilation {list(dilation)} is larger than "
             f"the input {list(image[2:])} with padding {list(padding[::2])}"
         )
-    return image[0], kernel[0], down.positions, across.positions
+    return image[0], kernel[0], height, width
 
 
 def _empty(like: Tensor, size: Sequence[int], channels_last: bool, dtype: torch.dtype | None = None) -> Tensor:

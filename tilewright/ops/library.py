@@ -26,6 +26,8 @@ def define(
     arguments, and gets None for an output that was not used. An operator without `backward` raises an error when a
     gradient reaches it. One whose name ends in `_` mutates, and stays out of autograd.
     """
+    if "[]" in schema.rpartition("->")[2]:
+        raise ValueError(f"Autograd cannot see into a list of results. Return a tuple from {schema}")
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     operator = getattr(torch.ops.tilewright, name).default
     _library.impl(name, _hidden_from_dynamo(run), "CompositeExplicitAutograd")
@@ -64,8 +66,8 @@ def _autograd_kernel(
     def differentiate(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         if backward is None:
             raise NotImplementedError(
-                f"tilewright.{name} has no derivative. Second derivatives exist for matrix products, convolutions "
-                "and activations."
+                f"tilewright.{name} has no derivative. Second derivatives exist for matrix products, convolutions, "
+                "activations and average pooling."
             )
         found = backward(ctx, *grads) if any(grad is not None for grad in grads) else ()
         found = found if isinstance(found, tuple) else (found,)

@@ -130,6 +130,7 @@ def typed_ir(kernel: Kernel, signature: Mapping[str, Any], constants: Mapping[tu
     passes.ttir.add_rewrite_tensor_descriptor_to_pointer(manager)
     passes.common.add_canonicalizer(manager)
     passes.common.add_cse(manager)
+    passes.common.add_licm(manager)
     passes.common.add_symbol_dce(manager)
     manager.run(module, "cpu")
     # The bindings have no switch for the generic form, but MLIR falls back on it for a module that does not verify.

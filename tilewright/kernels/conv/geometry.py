@@ -10,7 +10,10 @@ from tilewright.kernels.sizes import cdiv
 
 
 class Axis(NamedTuple):
-    """Position i and tap t read the source, which is `size` long, at `i * stride + start + t * dilation`."""
+    """Position i and tap t read the source, which is `size` long, at `i * stride + start + t * dilation`.
+
+    `bound` is the size again if some read falls outside the source, and None if none needs checking.
+    """
 
     size: int
     positions: int
@@ -18,6 +21,12 @@ class Axis(NamedTuple):
     stride: int
     start: int
     dilation: int
+    bound: int | None
+
+    @classmethod
+    def of(cls, size: int, positions: int, taps: int, stride: int, start: int, dilation: int) -> Axis:
+        inside = start >= 0 and (positions - 1) * stride + start + (taps - 1) * dilation < size
+        return cls(size, positions, taps, stride, start, dilation, None if inside else size)
 
 
 class Phase(NamedTuple):
@@ -32,6 +41,10 @@ class Phase(NamedTuple):
 Window = tuple[Axis, Axis]
 
 
+def output_length(padded: int, taps: int, stride: int, dilation: int) -> int:
+    return (padded - dilation * (taps - 1) - 1) // stride + 1
+
+
 def window(
     image: Sequence[int], kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int]
 ) -> Window:
@@ -39,8 +52,8 @@ def window(
 
     def axis(number: int) -> Axis:
         size, taps, before, after = image[number - 2], kernel[number - 2], padding[2 * number], padding[2 * number + 1]
-        positions = (size + before + after - dilation[number] * (taps - 1) - 1) // stride[number] + 1
-        return Axis(size, positions, taps, stride[number], -before, dilation[number])
+        positions = output_length(size + before + after, taps, stride[number], dilation[number])
+        return Axis.of(size, positions, taps, stride[number], -before, dilation[number])
 
     return axis(0), axis(1)
 
@@ -59,6 +72,6 @@ def phases(forward: Axis) -> list[Phase]:
         last = taps[-1] if taps else 0
         start = (reach - last * forward.dilation) // forward.stride
         positions = cdiv(forward.size - offset, forward.stride)
-        axis = Axis(forward.positions, positions, len(taps), 1, start, forward.dilation // common)
+        axis = Axis.of(forward.positions, positions, len(taps), 1, start, forward.dilation // common)
         found.append(Phase(axis, offset, last, -(forward.stride // common)))
     return found

@@ -24,25 +24,35 @@ def _coordinates(pixel, pixels, window):
 
 
 @triton.jit
-def _clamp(coordinate, axis):
-    inside = tl.maximum(tl.minimum(coordinate, axis.size - 1), 0)
+def _clamp(coordinate, size):
+    inside = tl.maximum(tl.minimum(coordinate, size - 1), 0)
     return inside, inside == coordinate
 
 
 @triton.jit
 def _load_patches(x_ptr, window, channels, where, wanted, tap_h, tap_w, offs_run, run, MERGED: tl.constexpr):
-    """One row for each pixel: the source's channels under a tap, or under a line of taps. `channels` counts all groups."""
+    """A row for each pixel: the source under one tap, or under a line of them. `channels` counts all groups."""
     image, i, j = where
-    h, in_h = _clamp(i * window[0].stride + window[0].start + tap_h * window[0].dilation, window[0])
-    w = j * window[1].stride + window[1].start + tap_w * window[1].dilation
-    if MERGED:
-        along = (w * channels)[:, None] + offs_run[None, :]
-        mask = (wanted & in_h)[:, None] & (along >= 0) & (along < window[1].size * channels)
+    h, h_shift = i * window[0].stride, window[0].start + tap_h * window[0].dilation
+    w, w_shift = j * window[1].stride, window[1].start + tap_w * window[1].dilation
+    # Along an axis without padding a tap only moves the pointer, and the rest is the same in every step.
+    if window[0].bound is None:
+        x_ptr += tl.cast(h_shift, i.dtype) * window[1].size * channels
     else:
-        w, in_w = _clamp(w, window[1])
-        mask = (wanted & in_h & in_w)[:, None]
+        h, inside = _clamp(h + h_shift, window[0].bound)
+        wanted &= inside
+    mask = (offs_run < run)[None, :]
+    if window[1].bound is None:
+        x_ptr += tl.cast(w_shift, i.dtype) * channels
+    elif MERGED:
+        w += w_shift
+        along = (w * channels)[:, None] + offs_run[None, :]
+        mask &= (along >= 0) & (along < window[1].bound * channels)
+    else:
+        w, inside = _clamp(w + w_shift, window[1].bound)
+        wanted &= inside
     first = ((image * window[0].size + h) * window[1].size + w) * channels
-    return tl.load(x_ptr + first[:, None] + offs_run[None, :], mask & (offs_run < run)[None, :], other=0)
+    return tl.load(x_ptr + first[:, None] + offs_run[None, :], wanted[:, None] & mask, other=0)
 
 
 @triton.jit

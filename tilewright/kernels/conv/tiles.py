@@ -9,6 +9,8 @@ from tilewright.kernels.gemm.tiles import SMALLEST, DotTile, cpu_tile, gpu_tile,
 from tilewright.kernels.sizes import power_of_two
 from tilewright.runtime.targets import Target
 
+_CACHED_ELEMENTS = 2**16
+
 
 def merges_taps(target: Target, depth: int) -> bool:
     """A GPU gains only when one tap's channels would leave most of the smallest dot empty."""
@@ -50,5 +52,7 @@ def conv_weight_grad(
         )
     tile = DotTile(64 if width <= 64 else 256, 64 if run <= 64 else 256, 128)
     programs = groups * runs * tile.tiles_in(width, run)
-    splits = 1 if programs >= 4 * target.processors else target.processors
-    return tile._replace(splits=max(1, min(splits, pixels // 1024)))
+    # A split's pixels should stay in cache for all its programs, but outweigh the partial sums that it writes.
+    each = max(_CACHED_ELEMENTS // (groups * (width + run)), 8 * runs * min(width, run))
+    splits = max(pixels // each, 1 if programs >= 4 * target.processors else min(target.processors, pixels // 1024))
+    return tile._replace(splits=max(1, splits))

@@ -6,8 +6,9 @@ Both analyses take index arithmetic not to wrap around inside a row. Checked mod
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial, reduce
 
-from tilewright.runtime.cpu.expr import TRUE, Expr, at_start, binary, const, convert, select, unary
+from tilewright.runtime.cpu.expr import TRUE, Expr, at_start, binary, const, convert, select
 
 
 def step(expr: Expr, axis: int) -> int | None:
@@ -48,33 +49,27 @@ class Interval:
 
 
 def interval(mask: Expr, axis: int, extent: int) -> Interval:
-    start, stop = const(0, "i64"), const(extent, "i64")
-    whole_row, rest = TRUE, TRUE
+    starts, stops, whole_row, rest = [], [], TRUE, TRUE
     for term in _conjuncts(mask):
         if axis not in term.axes:
             whole_row = binary("and", whole_row, term)
         elif (slope := _slope(term, axis)) in (1, -1):
             left, right = (at_start(side, axis) for side in term.args)
-            # The term reads: slope * i < room.
-            room = binary("add", _distance(left, right, extent), int(term.op == "le"))
             if slope == 1:
-                stop = binary("min", stop, binary("max", room, 0))
+                stops.append(_count_below(left, right, term.op == "le", extent))
             else:
-                start = binary("max", start, binary("sub", const(1, "i64"), room))
+                starts.append(_count_below(right, left, term.op != "le", extent))
         else:
             rest = binary("and", rest, term)
-    end = select(whole_row, convert(stop, "i32"), const(0))
-    if start is const(0, "i64"):
-        return Interval(const(0), end, rest)
-    return Interval(binary("min", convert(binary("min", start, stop), "i32"), end), end, rest)
+    stop = select(whole_row, reduce(partial(binary, "min"), stops) if stops else const(extent), const(0))
+    start = binary("min", reduce(partial(binary, "max"), starts), stop) if starts else const(0)
+    return Interval(start, stop, rest)
 
 
-def _distance(left: Expr, right: Expr, extent: int) -> Expr:
-    """right - left in 64 bits. Where that could overflow, it is clamped to within `extent` of zero."""
-    if left.type == "i32":
-        return binary("sub", convert(right, "i64"), convert(left, "i64"))
-    ahead, behind = (binary("umin", binary("sub", *pair), extent) for pair in ((right, left), (left, right)))
-    return select(binary("le", left, right), ahead, unary("neg", behind))
+def _count_below(low: Expr, high: Expr, or_equal: bool, extent: int) -> Expr:
+    """How many i in [0, extent) have low + i below high. Where high is the larger, the unsigned difference is exact."""
+    gap = convert(binary("umin", binary("sub", high, low), extent - or_equal), "i32")
+    return binary("and", binary("le" if or_equal else "lt", low, high), binary("add", gap, int(or_equal)))
 
 
 def _conjuncts(mask: Expr) -> list[Expr]:

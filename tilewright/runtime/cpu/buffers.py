@@ -98,7 +98,9 @@ class Buffers:
         inner = unit_axis(place)
         with self.temporary():
             expr = self.contiguous_along(tile, inner)
-            with self.writer.nest(tile.shape, ending_with(sorted(place.axes), inner), vector=inner is not None):
+            # A vector of addresses spans two registers, and C compilers do better with the plain loop.
+            wide = inner is not None and place.type != "i64"
+            with self.writer.nest(tile.shape, ending_with(sorted(place.axes), inner), vector=wide):
                 self.writer.write(place, expr)
 
     def copy(self, tile: Tile) -> Expr:

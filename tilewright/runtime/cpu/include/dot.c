@@ -1,7 +1,7 @@
 /* tt.dot. Built once for each accumulator type ELEMENT, with LANES of them to a register and REGISTERS registers.
 
    B is packed into panels that the microkernel streams through. Rows of A are read where they lie when they can be.
-   Rows of A and columns of B after the last unmasked one are skipped, so their results stay as they were even when
+   Wholly masked rows of A and columns of B may be skipped, so their results stay as they were even when
    the other operand holds an infinity. */
 #include "memory.h"
 #include "support.h"
@@ -212,6 +212,11 @@ INLINE void find_rows(enum format format, const element **rows, const operand *a
   for (i32 r = 0; r < count; r++) rows[r] = row_of(format, a, first + r, k, copies + r * (ROUND_UP(k) + LANES));
 }
 
+INLINE int all_masked(const operand *x, i32 first, i32 count) {
+  while (count && x->firsts[first + count - 1] >= x->stops[first + count - 1]) count--;
+  return !count;
+}
+
 /* The compiler sizes `scratch` in dot.py. */
 void dot(element *c, i64 c_stride, operand a, operand b, i32 m, i32 n, i32 k, element *scratch) {
   corner of_a = measure(&a, a.along_k ? m : k), of_b = measure(&b, b.along_k ? n : k);
@@ -238,6 +243,7 @@ void dot(element *c, i64 c_stride, operand a, operand b, i32 m, i32 n, i32 k, el
   i32 tallest = n > PANEL - LANES ? 6 : MOST_ROWS, thin = min_i32(m, n) < THIN && k > SHORT_CHAIN;
   for (i32 i = 0, count; i < m; i += count) {
     count = m - i == 8 && tallest == 6 ? 4 : m - i == 1 ? 1 : min_i32(tallest, (m - i) & ~1);
+    if (a.along_k && !in_place && all_masked(&a, i, count)) continue;
     const element *found[MOST_ROWS], *const *rows = found;
     if (!a.along_k) for (i32 r = 0; r < count; r++) found[r] = columns + i + r;
     else if (in_place) rows = (const element *const *)a.starts + i;

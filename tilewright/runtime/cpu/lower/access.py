@@ -27,6 +27,7 @@ from tilewright.runtime.cpu.lower.policy import is_costly
 
 _WRITES = ("tt.store", "tt.atomic_rmw", "tt.atomic_cas", "tt.call")
 _LONG_EXPRESSION = 10
+_SHORT_ROW = 256
 _PREFETCHED_BYTES = 256
 DOT_READS_IN_PLACE = ("f16", "bf16", "f32", "f64")
 
@@ -178,7 +179,12 @@ def _store(context: Context, op: Operation) -> None:
             bounds = _row_bounds(context, rows, shape)
             with writer.nest(shape, [axis for axis in long_axes(shape) if axis != rows.axis]):
                 address, start, stop = map(writer.scalar, bounds)
-                with writer.loop(rows.axis, stop, start=f"{start} & -LANES", vector=True) as i:
+                # A loop of known length pays for its own copy of the code only if it is short and simple.
+                if is_short := shape[rows.axis] <= _SHORT_ROW and not is_costly(value):
+                    with writer.block(f"if ({start} == 0 && {stop} == {shape[rows.axis]})"):
+                        with writer.loop(rows.axis, shape[rows.axis], vector=True) as i:
+                            writer.line(f"vstore_{name}({address} + {i} * {size}, {writer.value(value)});")
+                with writer.block("else" * is_short), writer.loop(rows.axis, stop, start=f"{start} & -LANES", vector=True) as i:
                     stored = writer.value(value)
                     writer.line(f"vstore_some_{name}({address} + {i} * {size}, {stored}, {start} - {i}, {stop} - {i});")
             return

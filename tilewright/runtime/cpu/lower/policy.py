@@ -22,6 +22,12 @@ def is_costly(expr: Expr) -> bool:
     return sum(_BUFFER_COST if part.op in _SLOW else 1 for part in parts) >= _BUFFER_COST
 
 
+def _is_long_lookup(expr: Expr) -> bool:
+    """Integers along one axis that come from a buffer anyway, so that buffering them hides no contiguity."""
+    parts = [part for part in subexpressions(expr) if part.axes]
+    return len(expr.axes) == 1 and len(parts) > _BUFFER_COST and any(part.op in _READS for part in parts)
+
+
 def is_lazy(op: Operation) -> bool:
     return op.name in RULES or op.name in _VIEWS
 
@@ -47,6 +53,8 @@ class Policy:
             return False
         if expr.depth > _DEEPEST or (expr.type[0] == "i" and expr.op in _DIVISIONS):
             return True
+        if value.type.element in ("i32", "i64") and _is_long_lookup(expr):
+            return any(_repeats(user, value) for user in value.users)
         if expr.op in _READS or not is_costly(expr):
             return False
         if any(_repeats(user, value) for user in value.users):
