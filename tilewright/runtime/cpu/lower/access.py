@@ -184,7 +184,10 @@ def _store(context: Context, op: Operation) -> None:
                     with writer.block(f"if ({start} == 0 && {stop} == {shape[rows.axis]})"):
                         with writer.loop(rows.axis, shape[rows.axis], vector=True) as i:
                             writer.line(f"vstore_{name}({address} + {i} * {size}, {writer.value(value)});")
-                with writer.block("else" * is_short), writer.loop(rows.axis, stop, start=f"{start} & -LANES", vector=True) as i:
+                with (
+                    writer.block("else" * is_short),
+                    writer.loop(rows.axis, stop, start=f"{start} & -LANES", vector=True) as i,
+                ):
                     stored = writer.value(value)
                     writer.line(f"vstore_some_{name}({address} + {i} * {size}, {stored}, {start} - {i}, {stop} - {i});")
             return
