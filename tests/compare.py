@@ -1,9 +1,11 @@
 """The one way in which operator tests compare with PyTorch."""
 
-from contextlib import contextmanager
-
 import torch
 import torch.nn.functional as F
+
+from tilewright.verify.accuracy import measure
+from tilewright.verify.case import is_float
+from tilewright.verify.check import nan_in_empty_tensors
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 TORCH_ACTIVATIONS = {
@@ -13,46 +15,17 @@ TORCH_ACTIVATIONS = {
 }
 
 
-@contextmanager
-def nan_in_empty_tensors():
-    """An element that a kernel forgets to write then fails the comparison."""
-    was_on = torch.are_deterministic_algorithms_enabled()
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(was_on)
-
-
 def assert_as_accurate(ours, theirs, exact, what="result"):
-    """Our error against float64 is at most twice PyTorch's, plus one last place of the largest value.
-
-    float64 has nothing more exact to compare with, and must agree to 12 digits.
-    """
-    assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), what
-    finite = exact.to(ours.dtype).isfinite()
-    torch.testing.assert_close(
-        ours[~finite], exact.to(ours.dtype)[~finite], equal_nan=True, msg=lambda text: f"{what}: {text}"
-    )
-    if finite.any():
-        exact = exact[finite]
-        our_error = (ours[finite].double() - exact).abs().max().item()
-        their_error = (theirs[finite].double() - exact).abs().nan_to_num(0, 0).max().item()
-        last_place = 1e-12 if ours.dtype == torch.float64 else torch.finfo(ours.dtype).eps
-        allowed = 2 * their_error + last_place * max(exact.abs().max().item(), torch.finfo(ours.dtype).tiny)
-        assert our_error <= allowed, f"{what}: our error is {our_error:.3g}, and PyTorch's {their_error:.3g}"
-
-
-def _is_float(value):
-    return isinstance(value, torch.Tensor) and value.is_floating_point()
+    failure = measure(ours, theirs, exact).failure
+    assert failure is None, f"{what}: {failure}"
 
 
 def _run(function, inputs, grad, backward):
-    leaves = [x.detach().requires_grad_(backward) if _is_float(x) else x for x in inputs]
+    leaves = [x.detach().requires_grad_(backward) if is_float(x) else x for x in inputs]
     output = function(*leaves)
     if not backward:
         return [output]
-    return [output.detach(), *torch.autograd.grad(output, [x for x in leaves if _is_float(x)], grad.to(output.dtype))]
+    return [output.detach(), *torch.autograd.grad(output, [x for x in leaves if is_float(x)], grad.to(output.dtype))]
 
 
 def assert_matches_torch(ours, theirs, *inputs, grad=None, backward=True):
@@ -65,7 +38,7 @@ def assert_matches_torch(ours, theirs, *inputs, grad=None, backward=True):
         found = _run(ours, inputs, grad, backward)
     torch.testing.assert_close(given, before, rtol=0, atol=0, equal_nan=True)
     expected = _run(theirs, inputs, grad, backward)
-    exact = _run(theirs, [x.double() if _is_float(x) else x for x in inputs], grad, backward)
+    exact = _run(theirs, [x.double() if is_float(x) else x for x in inputs], grad, backward)
     for number, results in enumerate(zip(found, expected, exact, strict=True)):
         assert_as_accurate(*results, f"gradient {number}" if number else "result")
 

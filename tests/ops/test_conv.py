@@ -9,7 +9,6 @@ from tests.compare import DTYPES, TORCH_ACTIVATIONS, assert_compiles, assert_mat
 from tilewright import ops
 from tilewright.kernels.conv import tiles
 from tilewright.kernels.depthwise.tiles import depthwise_weight_grad
-from tilewright.runtime.targets import GPU_TARGETS, tiles_for
 
 FORMATS = [torch.contiguous_format, torch.channels_last]
 
@@ -167,11 +166,3 @@ def test_bad_arguments_raise_as_in_torch(image, kernel, settings, message):
         F.conv2d(x, weight, **settings)
     with pytest.raises(RuntimeError, match=message):
         ops.conv2d(x, weight, **settings)
-
-
-@pytest.mark.parametrize("target", GPU_TARGETS)
-@pytest.mark.parametrize(("depth", "groups"), [(3, 1), (24, 1), (1, 24)])
-def test_gpu_tiles_on_the_cpu(target, depth, groups):
-    with tiles_for(GPU_TARGETS[target]):
-        inputs = tensors((3, depth * groups, 30, 30), (24, depth, 3, 3), dtype=torch.bfloat16)
-        check(*inputs, stride=(1, 2), padding=1, groups=groups)

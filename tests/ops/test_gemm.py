@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from tests.compare import DTYPES, TORCH_ACTIVATIONS, assert_compiles, assert_matches_torch
 from tilewright import ops
 from tilewright.kernels.gemm import tiles
-from tilewright.runtime.targets import GPU_TARGETS, tiles_for
 
 
 def matrix(rows, columns, transposed=False, **options):
@@ -208,12 +207,3 @@ def test_bad_types_are_named():
         ops.matmul(x, None)
     with pytest.raises(ValueError, match="unknown activation 'mish'"):
         ops.linear(x, x, activation="mish")
-
-
-@pytest.mark.parametrize("target", GPU_TARGETS)
-@pytest.mark.parametrize(("m", "n", "k"), [(1600, 3400, 40), (3, 70, 2100)])
-def test_gpu_tiles_on_the_cpu(target, m, n, k):
-    x, weight = torch.randn(m, k).bfloat16(), torch.randn(n, k).bfloat16()
-    with tiles_for(GPU_TARGETS[target]):
-        ours = ops.linear(x, weight)
-    torch.testing.assert_close(ours, F.linear(x.float(), weight.float()).bfloat16())

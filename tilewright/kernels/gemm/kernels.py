@@ -140,7 +140,7 @@ def persistent_gemm_kernel(
     """One program for each multiprocessor takes tile after tile, loading the next while it finishes the last."""
     tiles_m, tiles_n = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
     for number in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=True):
-        tile_m, tile_n = locate_tile(number, tiles_m, tiles_n)
+        tile_m, tile_n = locate_tile(tl.cast(number, tl.int32), tiles_m, tiles_n)
         first_m, first_n = tile_m * BLOCK_M, tile_n * BLOCK_N
         acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         acc = accumulate(

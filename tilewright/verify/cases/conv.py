@@ -33,8 +33,8 @@ def _conv(
 
 
 CASES = [
-    _conv("3x3", (16, 64, 56, 56), 64, 3, {"padding": 1}, compile_only=True, **_ON_TENSOR_CORES),
-    _conv("3x3-wide", (64, 256, 28, 28), 256, 3, {"padding": 1}, compile_only=True, **_ON_TENSOR_CORES),
+    _conv("3x3", (10, 64, 56, 56), 64, 3, {"padding": 1}, **_ON_TENSOR_CORES),
+    _conv("3x3-wide", (5, 128, 56, 56), 128, 3, {"padding": 1}, **_ON_TENSOR_CORES),
     _conv("3x3-narrow", (64, 16, 26, 26), 32, 3, {}, **_ON_TENSOR_CORES),
     _conv("strided", (2, 64, 28, 28), 128, 3, {"stride": 2, "padding": 1}, **_ON_TENSOR_CORES),
     _conv("1x1", (16, 128, 56, 56), 128, 1, {}, **_ON_TENSOR_CORES),

@@ -51,6 +51,7 @@ CASES = [
     _matmul("long", "nt", 5, 9, 700, _case, derivatives=0),
     _linear_gelu("gelu", 4096, 128, 2560),
     _linear_gelu("gelu-odd", 19, 35, 21, build=_case, derivatives=2),
+    _linear_gelu("small", 24, 40, 72, build=_case, derivatives=0),
     _aligned(
         "bmm-attention",
         ops.bmm,

@@ -1,0 +1,53 @@
+"""Triton's own interpreter, as a witness that owes nothing to our compiler."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+
+from tilewright.kernels.gemm import tiles
+from tilewright.runtime.launch import observing
+from tilewright.runtime.targets import GPU_TARGETS, tiles_for
+from tilewright.verify.audit import plan_audit
+from tilewright.verify.case import Size
+from tilewright.verify.cases import all_cases, select_cases
+from tilewright.verify.check import compare
+
+TARGET = GPU_TARGETS["sm_90"]
+
+
+def interpret_small_cases():
+    """Small problems would never choose TMA, so one case is run again with it pinned."""
+    runs = [(case, {}) for case in all_cases() if case.size == Size.SMALL]
+    runs += [(case, {"persistent": True}) for case in select_cases(["linear-small"])]
+    launched, failures = set(), {}
+    for case, pins in runs:
+        with ExitStack() as stack:
+            for context in (tiles_for(TARGET), tiles.gemm.pinned(**pins), case.precision_settings()):
+                stack.enter_context(context)
+            stack.enter_context(observing(lambda kernel, *_: launched.add(kernel.fn.__name__)))
+            if failure := compare(case, torch.float32, torch.device("cpu")).failure:
+                failures[case.name] = failure
+    return {"launched": sorted(launched), "failures": failures}
+
+
+def test_every_kernel_gives_torchs_values_in_the_interpreter():
+    finished = subprocess.run(
+        [sys.executable, "-m", "tests.verify.test_interpreter"],
+        env=os.environ | {"TRITON_INTERPRET": "1", "CC": "no-compiler-may-be-used"},
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert finished.returncode == 0, finished.stderr[-3000:]
+    report = json.loads(finished.stdout)
+    assert report["failures"] == {}
+    assert set(report["launched"]) == {record.name for record in plan_audit(all_cases(), TARGET, full=False).recorded}
+
+
+if __name__ == "__main__":
+    print(json.dumps(interpret_small_cases()))
