@@ -68,5 +68,5 @@ FAULTY = {
     "not copied asynchronously": product_case("one-operand-misaligned", b_start=1, num_stages=3),
     "narrower than 128 bits": case("one-operand-strided", add, lambda x: (x, x, x, 2, 1024)),
     "tf32": product_case("forbidden-tf32", **TF32, traits={"precision": "matmul"}),
-    "compiled out": case("unchecked-index", lookup, lambda x: (x, 5)),
+    "compiled out": case("unchecked-index", lookup, lambda x: (x, 5), size=Size.SMALL),
 }

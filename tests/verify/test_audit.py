@@ -41,7 +41,7 @@ def test_faults_are_caught_on_amd():
     faulty = {words: planted.FAULTY[words] for words in ("narrower than 128 bits", "compiled out")}
     faulty["2^32 threads"] = planted.case("long-grid", planted.add, lambda x: (x, x, x, 1, 2048), grid=(2**24,))
     faulty["spills"] = planted.product_case("large-tile", block=256, block_k=16, num_warps=1)
-    faulty["no tensor-core"] = planted.product_case("tiny-tile", block=2, block_k=2)
+    faulty["no tensor-core"] = planted.product_case("tiny-tile", block=2, block_k=16)
     sound = [planted.SOUND[0], planted.case("add", planted.add, lambda x: (x, x, x, 1, 4096))]
     plan = audited([*sound, *faulty.values()], GPU_TARGETS["gfx942"])
     assert [fault for case in sound for fault in faults_of(plan, case)] == []

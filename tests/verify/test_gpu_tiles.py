@@ -9,7 +9,7 @@ from tilewright.runtime.launch import observing
 from tilewright.runtime.targets import GPU_TARGETS, tiles_for
 from tilewright.verify.audit import record_case
 from tilewright.verify.cases import all_cases, select_cases
-from tilewright.verify.check import compare
+from tilewright.verify.check import Comparison
 
 RUNNABLE = {case.name: case for case in all_cases() if not case.compile_only}
 
@@ -22,11 +22,12 @@ def what_the_cpu_would_run(records):
 def test_values_with_each_cards_tiles(name):
     case, done = RUNNABLE[name], set()
     dtype = case.dtypes[0]
+    comparison = Comparison(case, dtype, torch.device("cpu"))
     for target in GPU_TARGETS.values():
         if (launches := what_the_cpu_would_run(record_case(case, dtype, target))) not in done:
             done.add(launches)
             with tiles_for(target), case.precision_settings():
-                assert compare(case, dtype, torch.device("cpu")).failure is None, target.name
+                assert comparison.measure_ours().failure is None, target.name
 
 
 @pytest.mark.parametrize("target", GPU_TARGETS)

@@ -68,16 +68,25 @@ def _attempt(
     return Outcome(case.name, dtype, aspect, accuracy, accuracy.failure if accuracy else None)
 
 
+class Comparison:
+    """PyTorch's results for a case, against which ours can be measured any number of times."""
+
+    def __init__(self, case: Case, dtype: torch.dtype, device: torch.device) -> None:
+        self._case, self._dtype, self._device = case, dtype, device
+        self._inputs = case.inputs(Maker(device, dtype))
+        self._theirs = self._results(case.theirs, self._inputs)
+        self._exact = self._results(case.theirs, [x.double() if is_float(x) else x for x in self._inputs])
+
+    def _results(self, function: Callable[..., torch.Tensor], inputs: Sequence[Any]) -> list[torch.Tensor]:
+        make = Maker(self._device, self._dtype, generator=torch.Generator().manual_seed(1))
+        return evaluate(function, inputs, self._case.derivatives, make.like)
+
+    def measure_ours(self) -> Accuracy:
+        with nan_in_empty_tensors():
+            ours = self._results(self._case.ours, self._inputs)
+        accuracies = [measure(*each) for each in zip(ours, self._theirs, self._exact, strict=True)]
+        return max(accuracies, key=lambda accuracy: accuracy.share_of_allowed)
+
+
 def compare(case: Case, dtype: torch.dtype, device: torch.device) -> Accuracy:
-    inputs = case.inputs(Maker(device, dtype))
-
-    def results(function: Callable[..., torch.Tensor], arguments: Sequence[Any]) -> list[torch.Tensor]:
-        make = Maker(device, dtype, generator=torch.Generator().manual_seed(1))
-        return evaluate(function, arguments, case.derivatives, make.like)
-
-    with nan_in_empty_tensors():
-        ours = results(case.ours, inputs)
-    theirs = results(case.theirs, inputs)
-    exact = results(case.theirs, [x.double() if is_float(x) else x for x in inputs])
-    accuracies = [measure(*each) for each in zip(ours, theirs, exact, strict=True)]
-    return max(accuracies, key=lambda accuracy: accuracy.share_of_allowed)
+    return Comparison(case, dtype, device).measure_ours()

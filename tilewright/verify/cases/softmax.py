@@ -45,6 +45,7 @@ CASES = [
     _loss("vocabulary", (32, 50304), {}, **_ALIGNED),
     _loss("probabilities", (1024, 1024), {}, soft=True, **_ALIGNED),
     _loss("odd", (64, 10), {}, dtypes=ALL_DTYPES),
+    _loss("odd-rows", (601, 5), {}),
     _loss("odd-pixels", (3, 5, 7, 2), {"label_smoothing": 0.1, "ignore_index": 2, "reduction": "none"}),
     _loss("odd-probabilities", (9, 33), {"label_smoothing": 0.1, "reduction": "sum"}, soft=True),
 ]
