@@ -7,7 +7,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: run test lint install
+.PHONY: run test lint audit test-versions install
 
 run: $(INSTALLED)
 	$(BIN)/python -m tilewright train mnist $(ARGS)
@@ -21,6 +21,14 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+audit: $(INSTALLED)
+	$(BIN)/python -m tilewright audit $(ARGS)
+
+# The interpreter of Triton 3.6 needs a numpy below 2.4.
+test-versions:
+	PYTHON=$(PYTHON) .ci/with-triton 'triton==3.6.*' 'numpy<2.4'
+	PYTHON=$(PYTHON) .ci/with-triton triton numpy
 
 install: $(INSTALLED)
 

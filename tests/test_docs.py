@@ -1,0 +1,21 @@
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = {str(page.relative_to(ROOT)): page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/operators.md"])
+def test_the_example_computes_gradients(page):
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", PAGES[page].read_text(), re.DOTALL)[1], names)
+    trained = names["model"][0].weight if "model" in names else names["x"]
+    assert trained.grad.abs().sum() > 0
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", PAGES[page].read_text())
+    assert [target for target in targets if not (PAGES[page].parent / target).exists()] == []
