@@ -91,15 +91,6 @@ def _load_line_of_scattered_weights(source, step):
 
 
 @triton.jit
-def _finish(acc, out_ptr, pre_ptr, bias_ptr, out_layout, where, in_m, channel, in_n, ACTIVATION, PARAMETER):
-    if bias_ptr is not None:
-        acc += tl.load(bias_ptr + channel, in_n, other=0).to(acc.dtype)[None, :]
-    first = out_layout[0] + where[0] * out_layout[1] + where[1] * out_layout[2] + where[2] * out_layout[3]
-    mask = in_m[:, None] & in_n[None, :]
-    activate_and_store(acc, out_ptr, pre_ptr, first[:, None] + channel[None, :], mask, ACTIVATION, PARAMETER)
-
-
-@triton.jit
 def conv_kernel(
     x_ptr, w_ptr, bias_ptr, out_ptr, pre_ptr, window, w_start, w_strides, out_layout, pixels, groups, depth, width,
     ACTIVATION: tl.constexpr, PARAMETER: tl.constexpr, MERGED: tl.constexpr, SCATTERED: tl.constexpr,
@@ -108,7 +99,8 @@ def conv_kernel(
     """Each group turns `depth` source channels into `width` output channels.
 
     `w_strides` step along tap rows, tap columns, source channels, output channels and groups. SCATTERED says that a
-    merged run's weights are not evenly spaced. `out_layout` is a start, then image, row and column strides.
+    merged run's weights are not evenly spaced. `out_layout` is a start, then image, row and column strides; or,
+    for a contiguous NCHW output, the size of a plane alone.
     """
     tiles_m, tiles_n = tl.cdiv(pixels, BLOCK_M), tl.cdiv(width, BLOCK_N)
     program = tl.program_id(0).to(INDEX)
@@ -126,7 +118,20 @@ def conv_kernel(
     LOAD: tl.constexpr = _load_line_of_scattered_weights if SCATTERED else _load_line if MERGED else _load_tap
     acc = accumulate(zeros_for(x_ptr.dtype.element_ty, BLOCK_M, BLOCK_N), 0, steps, LOAD, source, PRECISION)
     channel = group * width + offs_n
-    _finish(acc, out_ptr, pre_ptr, bias_ptr, out_layout, where, in_m, channel, in_n, ACTIVATION, PARAMETER)
+    if bias_ptr is not None:
+        acc += tl.load(bias_ptr + channel, in_n, other=0).to(acc.dtype)[None, :]
+    if len(out_layout) == 1:
+        # Within one image, a channel's pixels are contiguous.
+        plane, start = out_layout[0], tile_m * BLOCK_M
+        for image in range(start // plane, tl.cdiv(tl.minimum(start + BLOCK_M, pixels), plane)):
+            within = (offs_m - image * plane)[:, None]
+            offsets = (image * groups * width + channel[None, :]) * plane + within
+            mask = (within >= 0) & (within < plane) & in_n[None, :]
+            activate_and_store(acc, out_ptr, pre_ptr, offsets, mask, ACTIVATION, PARAMETER)
+    else:
+        first = out_layout[0] + where[0] * out_layout[1] + where[1] * out_layout[2] + where[2] * out_layout[3]
+        mask = in_m[:, None] & in_n[None, :]
+        activate_and_store(acc, out_ptr, pre_ptr, first[:, None] + channel[None, :], mask, ACTIVATION, PARAMETER)
 
 
 @triton.jit

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import torch
 import triton.language as tl
 
 from tilewright.kernels.conv import kernels, tiles
-from tilewright.kernels.conv.geometry import Window, phases
+from tilewright.kernels.conv.geometry import Phase, Window, phases
 from tilewright.kernels.depthwise import launcher as depthwise
 from tilewright.kernels.gemm.launcher import Epilogue, activation_constants, sum_splits
 from tilewright.kernels.gemm.tiles import dot_precision
@@ -46,6 +47,18 @@ class _Weights(NamedTuple):
         each, width = rows * columns * depth, outputs // groups
         return cls(in_format(weight, True), groups, depth, width, 0, columns * depth, depth, 1, each, width * each)
 
+    def for_phase(self, down: Phase, across: Phase) -> _Weights:
+        """The same data, seen as the weights of one phase of the input gradient."""
+        return self._replace(
+            depth=self.width,
+            width=self.depth,
+            start=down.first_tap * self.tap_row + across.first_tap * self.tap_column,
+            tap_row=down.tap_step * self.tap_row,
+            tap_column=across.tap_step * self.tap_column,
+            source_channel=self.output_channel,
+            output_channel=self.source_channel,
+        )
+
 
 def _is_depthwise(groups: int, depth: int, width: int) -> bool:
     return groups > 1 and depth == width == 1
@@ -70,16 +83,26 @@ def _channels_last(out: Tensor) -> Iterator[Tensor]:
         repack(staging, out)
 
 
+def _writes_planes(out: Tensor, w: _Weights) -> bool:
+    """Whether the kernel should store NCHW itself, which saves a buffer and a pass."""
+    if out.is_contiguous(memory_format=torch.channels_last) or _is_depthwise(w.groups, w.depth, w.width):
+        return False
+    return tiles.writes_planes(target_of(out), out.shape[2] * out.shape[3])
+
+
 def forward(x: Tensor, weight: Tensor, window: Window, groups: int, epilogue: Epilogue) -> None:
     if not epilogue.out.numel():
         return
     _, channels, height, width = epilogue.out.shape
-    bias = None if epilogue.bias is None else epilogue.bias.contiguous()
+    x, w = in_format(x, True), _Weights.of(weight, groups)
+    epilogue = epilogue._replace(bias=None if epilogue.bias is None else epilogue.bias.contiguous())
+    if _writes_planes(epilogue.out, w):
+        _convolve(x, w, window, (height * width,), epilogue)
+        return
     layout = (0, height * width * channels, width * channels, channels)
     staged_pre = nullcontext() if epilogue.pre is None else _channels_last(epilogue.pre)
     with _channels_last(epilogue.out) as out, staged_pre as pre:
-        staged = epilogue._replace(out=out, pre=pre, bias=bias)
-        _convolve(in_format(x, True), _Weights.of(weight, groups), window, layout, staged)
+        _convolve(x, w, window, layout, epilogue._replace(out=out, pre=pre))
 
 
 def input_grad(grad: Tensor, weight: Tensor, window: Window, groups: int, grad_x: Tensor) -> None:
@@ -87,21 +110,13 @@ def input_grad(grad: Tensor, weight: Tensor, window: Window, groups: int, grad_x
         return
     _, channels, height, width = grad_x.shape
     row, grad, w = width * channels, in_format(grad, True), _Weights.of(weight, groups)
-    with _channels_last(grad_x) as out:
-        for down in phases(window[0]):
-            for across in phases(window[1]):
-                flipped = w._replace(
-                    depth=w.width,
-                    width=w.depth,
-                    start=down.first_tap * w.tap_row + across.first_tap * w.tap_column,
-                    tap_row=down.tap_step * w.tap_row,
-                    tap_column=across.tap_step * w.tap_column,
-                    source_channel=w.output_channel,
-                    output_channel=w.source_channel,
-                )
-                start = down.offset * row + across.offset * channels
-                layout = (start, height * row, window[0].stride * row, window[1].stride * channels)
-                _convolve(grad, flipped, (down.axis, across.axis), layout, Epilogue(out))
+    planes = window[0].stride == window[1].stride == 1 and _writes_planes(grad_x, w)
+    with nullcontext(grad_x) if planes else _channels_last(grad_x) as out:
+        for down, across in itertools.product(phases(window[0]), phases(window[1])):
+            start = down.offset * row + across.offset * channels
+            strided = (start, height * row, window[0].stride * row, window[1].stride * channels)
+            layout = (height * width,) if planes else strided
+            _convolve(grad, w.for_phase(down, across), (down.axis, across.axis), layout, Epilogue(out))
 
 
 def _convolve(x: Tensor, w: _Weights, window: Window, layout: tuple[int, ...], epilogue: Epilogue) -> None:
@@ -122,7 +137,7 @@ def _convolve(x: Tensor, w: _Weights, window: Window, layout: tuple[int, ...], e
         SCATTERED=merged and w.tap_column != w.depth * w.source_channel,
         PRECISION=dot_precision(target, x.dtype, "conv"),
         INDEX=index,
-        **tile.options(),
+        **tile.options(target, x.dtype),
     )
 
 
@@ -148,7 +163,7 @@ def weight_grad(grad: Tensor, x: Tensor, window: Window, groups: int, grad_weigh
             MERGED=merged,
             PRECISION=dot_precision(target, x.dtype, "conv"),
             INDEX=index_type(x, grad, partials),
-            **tile.options(),
+            **tile.options(target, x.dtype),
         )
         if tile.splits > 1:
             sum_splits(partials, Epilogue(out))

@@ -17,6 +17,11 @@ def merges_taps(target: Target, depth: int) -> bool:
     return target.is_cpu or depth < SMALLEST
 
 
+def writes_planes(target: Target, plane: int) -> bool:
+    """A tile is stored once for each image that it touches. On a GPU, such stores would rarely be aligned."""
+    return target.is_cpu and plane >= 32
+
+
 def _largest_gpu_tile(target: Target, dtype: torch.dtype, far: bool) -> DotTile:
     """`far` offsets need 64 bits, and so twice the registers."""
     if dtype.itemsize > 2:
@@ -24,8 +29,8 @@ def _largest_gpu_tile(target: Target, dtype: torch.dtype, far: bool) -> DotTile:
     # Triton convolutions are reported to go wrong at 8 warps.
     if far:
         return DotTile(64, 64, 32, 4, 4)
-    # Elsewhere the pointers of a deeper tile do not fit in registers.
-    return DotTile(128, 128, 64, 4, 3) if target.name in ("sm_90", "gfx942") else DotTile(128, 128, 32, 4, 4)
+    # Elsewhere a wider tile and its pointers need every register, or more.
+    return DotTile(128, 128, 64, 4, 3) if target.name in ("sm_90", "gfx942") else DotTile(128, 64, 64, 4, 3)
 
 
 @TileChoice

@@ -29,7 +29,7 @@ def depthwise(target: Target, width: int, channels: int, taps: int) -> Depthwise
 @TileChoice
 def depthwise_weight_grad(target: Target, lines: int, width: int, channels: int, rows: int, taps: int) -> DepthwiseTile:
     tile = depthwise(target, width, channels, taps)
-    tile = tile._replace(pixels=min(tile.pixels, 1024 // tile.channels))
+    tile = tile._replace(pixels=min(tile.pixels, (2048 if target.is_amd else 1024) // tile.channels))
     programs = rows * taps // tile.taps * cdiv(channels, tile.channels)
     # Short sums round little, and the programs that share a split's lines find them in cache.
     splits = max(cdiv(4 * target.processors, programs), lines * width * channels // 2**16)

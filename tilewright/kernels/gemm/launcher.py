@@ -82,7 +82,7 @@ def gemm(a: torch.Tensor, b: torch.Tensor, epilogue: Epilogue) -> None:
         EIGHTS=None if target.is_cpu else tuple(x % 16 == 8 for x in (m, n, k, *a_strides, *b_strides)),
         PRECISION=tiles.dot_precision(target, a.dtype, "matmul"),
         INDEX=index_type(a, b, direct.out, direct.bias),
-        **tile.options(),
+        **tile.options(target, a.dtype),
     )
     if tile.splits > 1:
         sum_splits(direct.out, epilogue)
@@ -118,7 +118,7 @@ def _launch_persistent(
         persistent_gemm_kernel,
         (min(target.processors, tile.tiles_in(m, n)),),
         *(*operands, m, n, k, out, pre, *epilogue.arguments()[2:], a.stride(-1) != 1, b.stride(-1) != 1),
-        **tile.options(),
+        **tile.options(target, a.dtype),
     )
     return True
 

@@ -37,8 +37,12 @@ class DotTile(NamedTuple):
     def tiles_in(self, m: int, n: int) -> int:
         return cdiv(m, self.m) * cdiv(n, self.n)
 
-    def options(self) -> dict[str, int]:
-        return {
+    def options(self, target: Target, dtype: torch.dtype) -> dict[str, int]:
+        # With no stated limit, NVIDIA's assembler spills to stay under round numbers of registers.
+        limit = (
+            {"maxnreg": min(255, 2048 // self.warps)} if target.name.startswith("sm_") and dtype.itemsize == 2 else {}
+        )
+        return limit | {
             "BLOCK_M": self.m,
             "BLOCK_N": self.n,
             "BLOCK_K": self.k,
@@ -72,13 +76,14 @@ def gemm(target: Target, batch: int, m: int, n: int, k: int, dtype: torch.dtype,
     tile = gpu_tile(target, largest, batch, m, n, k, dtype, may_split=True)
     # A program gains by staying only if it gets several tiles.
     stays = target.has_tma and dtype.itemsize == 2 and batch == 1 and tile.tiles_in(m, n) >= 2 * target.processors
-    return tile._replace(persistent=stays and aligned and m > SMALLEST)
+    # Its output tile leaves through shared memory, in the place of a fourth stage.
+    return tile._replace(persistent=True, stages=min(tile.stages, 3)) if stays and aligned and m > SMALLEST else tile
 
 
 @TileChoice
 def sum_splits(target: Target, n: int) -> SumTile:
     columns = 16 if n <= 16 else 128
-    return SumTile((4096 if target.is_cpu else 512) // columns, columns)
+    return SumTile((4096 if target.is_cpu else 16 * target.warp_size) // columns, columns)
 
 
 def wide_type_tile(dtype: torch.dtype) -> DotTile:

@@ -23,7 +23,7 @@ def gpu_row_tile(target: Target, length: int, count: int, interleaved: bool, lar
     columns = power_of_two(length, 2)
     if columns * fewest_rows > largest:
         columns = min(256 * per_thread, largest) // fewest_rows
-    rows = max(min(128 * per_thread, largest) // columns, fewest_rows)
+    rows = max(min(4 * target.warp_size * per_thread, largest) // columns, fewest_rows)
     if interleaved:
         rows = power_of_two(count, fewest_rows, rows)
     return RowTile(rows, columns, power_of_two(rows * columns // (per_thread * target.warp_size), 4, 16))
