@@ -1,6 +1,7 @@
 import random
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -125,6 +126,21 @@ def test_autocast_leaves_the_weight_gradient_unrounded(device):
     out.sum().backward()
     assert out.dtype == torch.bfloat16
     assert torch.equal(weight.grad, torch.full_like(weight, 257))
+
+
+def test_batched_gradients(device):
+    inputs = tensors((1, 2, 4, 4), (2, 2, 3, 3), device=device)
+    ours, theirs = (torch.autograd.functional.jacobian(f, inputs, vectorize=True) for f in (ops.conv2d, F.conv2d))
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_numpy_integers_and_wrong_types():
+    x, weight, _ = tensors((1, 2, 4, 4), (2, 2, 3, 3))
+    expected = F.conv2d(x, weight, padding="same", dilation=100)
+    torch.testing.assert_close(ops.conv2d(x, weight, padding="same", dilation=np.int8(100)), expected)
+    for settings in ({"groups": 1.0}, {"stride": np.array([2, 1])}, {"padding": 0.5}):
+        with pytest.raises(TypeError):
+            ops.conv2d(x, weight, **settings)
 
 
 def test_opcheck(device):

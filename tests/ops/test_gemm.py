@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from tests.compare import DTYPES, TORCH_ACTIVATIONS, assert_compiles, assert_matches_torch
 from tilewright import ops
 from tilewright.kernels.gemm import tiles
+from tilewright.runtime.launch import launch, observing
 
 
 def matrix(rows, columns, transposed=False, **options):
@@ -106,7 +107,14 @@ def test_linear_with_activation(device, dtype, activation):
 
 @pytest.mark.parametrize(
     "shapes",
-    [((8,), (3, 8), (3,)), ((4, 8), (8,)), ((2, 4, 8), (3, 8), (4, 3)), ((0, 8), (3, 8), (3,)), ((4, 0), (3, 0), (3,))],
+    [
+        ((8,), (3, 8), (3,)),
+        ((4, 8), (8,)),
+        ((2, 4, 8), (3, 8), (1, 3)),
+        ((2, 4, 8), (3, 8), (4, 3)),
+        ((0, 8), (3, 8), (3,)),
+        ((4, 0), (3, 0), (3,)),
+    ],
 )
 def test_linear_shapes(device, shapes):
     assert_matches_torch(ops.linear, F.linear, *(torch.randn(shape, device=device) for shape in shapes))
@@ -144,10 +152,41 @@ def test_result_may_be_changed_in_place(device):
     assert_matches_torch(lambda *x: ops.linear(*x).mul_(2), lambda *x: F.linear(*x).mul_(2), *inputs)
 
 
+@pytest.mark.parametrize("shape", [(4, 4), (2, 4, 4)])
+@pytest.mark.parametrize("function", [ops.matmul, ops.linear])
+def test_hook_on_the_result_survives_a_change_in_place(device, function, shape):
+    x, seen = torch.randn(shape, device=device, requires_grad=True), []
+    out = function(x, torch.eye(4, device=device))
+    out.register_hook(seen.append)
+    out.mul_(3).sum().backward()
+    assert [grad.unique().tolist() for grad in seen] == [[3]]
+
+
+def test_changing_a_saved_activation_is_noticed(device):
+    x = torch.randn(2, 4, 4, device=device, requires_grad=True)
+    out = ops.linear(x, x[0], activation="tanh").mul_(2)
+    with pytest.raises(RuntimeError, match="modified"):
+        out.sum().backward()
+
+
+def test_sizes_just_below_two_to_the_31():
+    launches = []
+    ones = torch.ones(1).expand(2**31 - 1)
+    with observing(lambda kernel, grid, args, constants: launches.append((kernel, args, constants)), execute=False):
+        with tiles.gemm.pinned(splits=2**20):
+            ops.matmul(ones, ones)
+    # The first program alone: its share of the steps depends on a division that must not wrap.
+    kernel, args, constants = launches[0]
+    launch(kernel, (1,), *args, **constants)
+    assert args[8].flatten()[0] == 2**11
+
+
 def test_out_argument(device):
     a, out = matrix(4, 4, device=device), torch.empty(0, device=device)
     assert ops.matmul(a, a, out=out) is out
     torch.testing.assert_close(out, a @ a)
+    with pytest.raises(RuntimeError, match="automatic differentiation"):
+        ops.matmul(a, a, out=torch.zeros_like(a, requires_grad=True) * 1)
     with pytest.raises(RuntimeError, match="automatic differentiation"):
         ops.matmul(a.requires_grad_(), a, out=out)
 

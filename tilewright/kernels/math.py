@@ -13,6 +13,21 @@ def widen(x):
 
 
 @triton.jit
+def cdiv(count, size):
+    """`tl.cdiv` adds before it divides, and so wraps for a 32-bit count near its limit."""
+    return count // size + (count % size != 0)
+
+
+@triton.jit
+def with_eights(values, EIGHTS: tl.constexpr, FIRST: tl.constexpr):
+    """Triton notices only multiples of 16, but 8 is enough for wide loads. This shows it those that EIGHTS marks."""
+    shown = ()
+    for i in tl.static_range(len(values)):
+        shown += (values[i] // 8 * 8 if EIGHTS[FIRST + i] else values[i],)
+    return shown
+
+
+@triton.jit
 def divide(x, y):
     """Correctly rounded. On a GPU, `/` is approximate in float32."""
     if x.dtype == tl.float64:

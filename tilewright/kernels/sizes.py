@@ -5,6 +5,8 @@ from __future__ import annotations
 import torch
 import triton.language as tl
 
+from tilewright.runtime.targets import Target
+
 # Masked lanes of the last tile reach a little past a tensor's end.
 _LARGEST_32_BIT = 2**31 - 2**24
 
@@ -30,6 +32,13 @@ def _span(tensor: torch.Tensor) -> int:
     if tensor.untyped_storage().nbytes() <= _LARGEST_32_BIT:
         return 0
     return sum(size * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def eights(target: Target, *values: int) -> tuple[bool, ...] | None:
+    """For `math.with_eights`: which values are multiples of 8, or None if a GPU's compiler would learn nothing."""
+    if target.is_cpu or not any(value % 16 == 8 for value in values):
+        return None
+    return tuple(value % 8 == 0 for value in values)
 
 
 def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:

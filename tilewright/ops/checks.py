@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -50,7 +51,8 @@ def pair(function: str, name: str, value: int | Sequence[int]) -> list[int]:
         raise TypeError(f"{function}: {name} must be an int or a pair of ints, but got {value!r}")
     if len(values) not in (1, 2):
         raise RuntimeError(f"{function}: {name} must be an int or a pair of ints, but got {value!r}")
-    return [values[0], values[-1]]
+    # A NumPy integer could overflow in our arithmetic.
+    return [each if isinstance(each, int | torch.SymInt) else operator.index(each) for each in (values[0], values[-1])]
 
 
 def autocast_dtype(tensor: Any) -> torch.dtype | None:

@@ -44,6 +44,8 @@ def conv2d(
             "conv2d: expected a 3D (unbatched) or 4D (batched) input and a 4D weight, "
             f"but got sizes {list(x.shape)} and {list(weight.shape)}"
         )
+    if not hasattr(groups, "__index__") and not isinstance(groups, int):
+        raise TypeError(f"conv2d: groups must be an int, not {type(groups).__name__}")
     images = x if x.dim() == 4 else x.unsqueeze(0)
     stride, dilation = pair("conv2d", "stride", stride), pair("conv2d", "dilation", dilation)
     settings = (stride, _sides(padding, weight.shape[2:], stride, dilation), dilation, groups)
@@ -140,7 +142,7 @@ def _differentiate_forward(ctx: Any, grad_out: Tensor | None, grad_pre: Tensor |
     grad = through_activation(
         ctx.activation, grad_out, grad_pre, saved, lambda: _plain(x, weight, bias, copy, ctx.settings)
     )
-    if needs_x and needs_weight and not grad.is_contiguous(memory_format=torch.channels_last):
+    if needs_x and needs_weight and not prefers_channels_last(grad):
         grad = _to_channels_last(grad)
     return (
         _grad_of_input(grad, weight, copy, x, ctx.settings) if needs_x else None,

@@ -26,11 +26,13 @@ def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor
     columns = b.unsqueeze(1) if b.dim() == 1 else b
     _check_inner_sizes("matmul", a, columns)
     if columns.dim() == 2:
-        product = _product(_as_rows(a), columns).view((*a.shape[:-1], *b.shape[1:]))
+        product = _reshaped(_product(_as_rows(a), columns), (*a.shape[:-1], *b.shape[1:]))
     else:
         rows = a.unsqueeze(0) if a.dim() == 1 else a
         batch = torch.broadcast_shapes(rows.shape[:-2], b.shape[:-2])
-        product = _product(_as_batch(rows, batch), _as_batch(b, batch)).view(*batch, *a.shape[-2:-1], b.shape[-1])
+        product = _reshaped(
+            _product(_as_batch(rows, batch), _as_batch(b, batch)), (*batch, *a.shape[-2:-1], b.shape[-1])
+        )
     return _deliver("matmul", product, out)
 
 
@@ -75,12 +77,17 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activat
     shape = (*x.shape[:-1], *weight.shape[:-1])
     if bias is not None:
         _check_bias("linear", bias, shape)
-        if bias.dim() > weight.dim() - 1:
+        if weight.dim() == 2 and all(size == 1 for size in bias.shape[:-1]):
+            bias = bias.view(bias.shape[-1]) if bias.dim() > 1 else bias
+        else:
             bias = bias.expand(shape).reshape(math.prod(x.shape[:-1]), columns.shape[1])
     keep = keeps_input(activation, x, weight, bias)
     copy = None if copy is None else _as_columns(copy)
     out = _gemm(_as_rows(x), columns, bias, copy, 1.0, 1.0, activation, keep, None)[0]
-    return out if x.dim() == weight.dim() == 2 else out.view(shape)
+    if x.dim() == weight.dim() == 2:
+        return out
+    # Backward may read an activation's result, and only a true view would notice a change to it.
+    return _reshaped(out, shape) if activation is None else out.view(shape)
 
 
 def _size(x: Tensor) -> str:
@@ -100,6 +107,11 @@ def _check_bias(function: str, bias: Tensor, shape: tuple[int, ...]) -> None:
         raise RuntimeError(f"{function}: cannot broadcast a bias of shape {tuple(bias.shape)} to the result's {shape}")
 
 
+def _reshaped(fresh: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """To autograd this is no view, so hooks and in-place changes work as on torch's result."""
+    return torch.ops.aten._unsafe_view.default(fresh, shape)
+
+
 def _as_rows(x: Tensor) -> Tensor:
     return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
@@ -115,7 +127,7 @@ def _as_batch(x: Tensor, batch: torch.Size) -> Tensor:
 def _deliver(function: str, result: Tensor, out: Tensor | None) -> Tensor:
     if out is None:
         return result
-    if result.requires_grad:
+    if result.requires_grad or (out.requires_grad and torch.is_grad_enabled()):
         raise RuntimeError(
             f"{function}: out= does not support automatic differentiation, but an argument requires grad"
         )

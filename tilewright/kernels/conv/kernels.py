@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.gemm.kernels import accumulate, activate_and_store, locate_tile, share_of_steps, zeros_for
+from tilewright.kernels.math import cdiv, with_eights
 
 
 @triton.jit
@@ -58,7 +59,7 @@ def _load_patches(x_ptr, window, channels, where, wanted, tap_h, tap_w, offs_run
 @triton.jit
 def _load_step(source, step, MERGED: tl.constexpr, SPLIT_RUN: tl.constexpr):
     x_ptr, w_ptrs, w_strides, window, channels, depth, run, where, in_m, in_n, offs_k = source
-    chunks = tl.cdiv(run, offs_k.shape[0])
+    chunks = cdiv(run, offs_k.shape[0])
     tap = step // chunks
     offs_run = (step - tap * chunks) * offs_k.shape[0] + offs_k
     if MERGED:
@@ -90,11 +91,12 @@ def _load_line_of_scattered_weights(source, step):
     return _load_step(source, step, True, True)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["pixels"])
 def conv_kernel(
     x_ptr, w_ptr, bias_ptr, out_ptr, pre_ptr, window, w_start, w_strides, out_layout, pixels, groups, depth, width,
     ACTIVATION: tl.constexpr, PARAMETER: tl.constexpr, MERGED: tl.constexpr, SCATTERED: tl.constexpr,
-    PRECISION: tl.constexpr, INDEX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    EIGHTS: tl.constexpr, PRECISION: tl.constexpr,
+    INDEX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """Each group turns `depth` source channels into `width` output channels.
 
@@ -102,7 +104,10 @@ def conv_kernel(
     merged run's weights are not evenly spaced. `out_layout` is a start, then image, row and column strides; or,
     for a contiguous NCHW output, the size of a plane alone.
     """
-    tiles_m, tiles_n = tl.cdiv(pixels, BLOCK_M), tl.cdiv(width, BLOCK_N)
+    if EIGHTS is not None:
+        depth, width, w_start = with_eights((depth, width, w_start), EIGHTS, 0)
+        w_strides, out_layout = with_eights(w_strides, EIGHTS, 3), with_eights(out_layout, EIGHTS, 8)
+    tiles_m, tiles_n = cdiv(pixels, BLOCK_M), cdiv(width, BLOCK_N)
     program = tl.program_id(0).to(INDEX)
     group = program % groups
     tile_m, tile_n = locate_tile(program // groups, tiles_m, tiles_n)
@@ -111,7 +116,7 @@ def conv_kernel(
     where = _coordinates(offs_m, pixels, window)
     in_m, in_n = offs_m < pixels, offs_n < width
     run = depth * window[1].taps if MERGED else depth
-    steps = (window[0].taps if MERGED else window[0].taps * window[1].taps) * tl.cdiv(run, BLOCK_K)
+    steps = (window[0].taps if MERGED else window[0].taps * window[1].taps) * cdiv(run, BLOCK_K)
     w_ptrs = w_ptr + w_start + group * w_strides[4] + offs_n[None, :] * w_strides[3]
     offs_k = tl.arange(0, BLOCK_K).to(INDEX)
     source = (x_ptr + group * depth, w_ptrs, w_strides, window, groups * depth, depth, run, where, in_m, in_n, offs_k)
@@ -123,7 +128,7 @@ def conv_kernel(
     if len(out_layout) == 1:
         # Within one image, a channel's pixels are contiguous.
         plane, start = out_layout[0], tile_m * BLOCK_M
-        for image in range(start // plane, tl.cdiv(tl.minimum(start + BLOCK_M, pixels), plane)):
+        for image in range(start // plane, cdiv(tl.minimum(start + BLOCK_M, pixels), plane)):
             within = (offs_m - image * plane)[:, None]
             offsets = (image * groups * width + channel[None, :]) * plane + within
             mask = (within >= 0) & (within < plane) & in_n[None, :]
@@ -154,16 +159,18 @@ def _load_pixels_of_line(source, step):
     return _load_pixels(source, step, True)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["pixels"])
 def weight_grad_kernel(
     x_ptr, grad_ptr, out_ptr, window, pixels, groups, depth, width, splits,
-    MERGED: tl.constexpr, PRECISION: tl.constexpr,
+    MERGED: tl.constexpr, EIGHTS: tl.constexpr, PRECISION: tl.constexpr,
     INDEX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """The output is a contiguous (splits, groups * width, tap rows, tap columns, depth)."""
+    if EIGHTS is not None:
+        depth, width = with_eights((depth, width), EIGHTS, 0)
     run = depth * window[1].taps if MERGED else depth
     runs = window[0].taps if MERGED else window[0].taps * window[1].taps
-    tiles_m, tiles_n = tl.cdiv(width, BLOCK_M), tl.cdiv(run, BLOCK_N)
+    tiles_m, tiles_n = cdiv(width, BLOCK_M), cdiv(run, BLOCK_N)
     # Neighbouring programs read the same pixels.
     program = tl.program_id(0).to(INDEX)
     tap, program = program % runs, program // runs
@@ -181,7 +188,7 @@ def weight_grad_kernel(
         x_ptr + group * depth, grad_ptr + channel[:, None], window, groups * depth, groups * width, pixels,
         tap_h, tap_w, offs_run, run, offs_m < width, tl.arange(0, BLOCK_K).to(INDEX),
     )  # fmt: skip
-    first, stop = share_of_steps(tl.cdiv(pixels, BLOCK_K), split, splits)
+    first, stop = share_of_steps(cdiv(pixels, BLOCK_K), split, splits)
     LOAD: tl.constexpr = _load_pixels_of_line if MERGED else _load_pixels_of_tap
     acc = accumulate(zeros_for(x_ptr.dtype.element_ty, BLOCK_M, BLOCK_N), first, stop, LOAD, source, PRECISION)
     rows = ((split * groups * width + channel) * runs + tap) * run

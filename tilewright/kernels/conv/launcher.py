@@ -16,7 +16,7 @@ from tilewright.kernels.depthwise import launcher as depthwise
 from tilewright.kernels.gemm.launcher import Epilogue, activation_constants, sum_splits
 from tilewright.kernels.gemm.tiles import dot_precision
 from tilewright.kernels.repack.launcher import in_format, repack, transpose
-from tilewright.kernels.sizes import accumulator_dtype, index_type
+from tilewright.kernels.sizes import accumulator_dtype, eights, index_type
 from tilewright.runtime.launch import launch
 from tilewright.runtime.targets import Target, target_of
 
@@ -64,10 +64,19 @@ def _is_depthwise(groups: int, depth: int, width: int) -> bool:
     return groups > 1 and depth == width == 1
 
 
+def _is_awkward(index: tl.dtype, depth: int, width: int) -> bool:
+    return index is tl.int64 or depth % 8 != 0 or width % 8 != 0
+
+
 def _runs(target: Target, window: Window, groups: int, depth: int) -> tuple[bool, int, int]:
     """Whether a line of taps makes one run, a run's length, and the number of runs."""
     rows, columns = window[0].taps, window[1].taps
-    if groups == 1 and window[1].dilation == 1 and columns > 1 and tiles.merges_taps(target, depth):
+    if (
+        groups == 1
+        and window[1].dilation == 1
+        and columns > 1
+        and tiles.merges_taps(target, depth, window[1].bound is not None)
+    ):
         return True, depth * columns, rows
     return False, depth, rows * columns
 
@@ -126,7 +135,7 @@ def _convolve(x: Tensor, w: _Weights, window: Window, layout: tuple[int, ...], e
     target, pixels = target_of(x), x.shape[0] * window[0].positions * window[1].positions
     merged, run, runs = _runs(target, window, w.groups, w.depth)
     index = index_type(x, w.data, epilogue.out)
-    tile = tiles.conv(target, w.groups, pixels, w.width, run, runs, x.dtype, index is tl.int64)
+    tile = tiles.conv(target, w.groups, pixels, w.width, run, runs, x.dtype, _is_awkward(index, w.depth, w.width))
     strides = (w.tap_row, w.tap_column, w.source_channel, w.output_channel, w.group)
     launch(
         kernels.conv_kernel,
@@ -134,6 +143,7 @@ def _convolve(x: Tensor, w: _Weights, window: Window, layout: tuple[int, ...], e
         *(x, w.data, epilogue.bias, epilogue.out, epilogue.pre, window, w.start, strides, layout),
         *(pixels, w.groups, w.depth, w.width, *activation_constants(epilogue.activation)),
         MERGED=merged,
+        EIGHTS=eights(target, w.depth, w.width, w.start, *strides, *layout),
         SCATTERED=merged and w.tap_column != w.depth * w.source_channel,
         PRECISION=dot_precision(target, x.dtype, "conv"),
         INDEX=index,
@@ -151,7 +161,9 @@ def weight_grad(grad: Tensor, x: Tensor, window: Window, groups: int, grad_weigh
         depthwise.weight_grad(grad, x, window, grad_weight)
         return
     merged, run, runs = _runs(target, window, groups, depth)
-    tile = tiles.conv_weight_grad(target, groups, pixels, width, run, runs, x.dtype, index_type(x, grad) is tl.int64)
+    tile = tiles.conv_weight_grad(
+        target, groups, pixels, width, run, runs, x.dtype, _is_awkward(index_type(x, grad), depth, width)
+    )
     with _channels_last(grad_weight) as out:
         partials = out
         if tile.splits > 1:
@@ -161,6 +173,7 @@ def weight_grad(grad: Tensor, x: Tensor, window: Window, groups: int, grad_weigh
             (tile.splits * groups * runs * tile.tiles_in(width, run),),
             *(x, grad, partials, window, pixels, groups, depth, width, tile.splits),
             MERGED=merged,
+            EIGHTS=eights(target, depth, width),
             PRECISION=dot_precision(target, x.dtype, "conv"),
             INDEX=index_type(x, grad, partials),
             **tile.options(target, x.dtype),

@@ -12,9 +12,10 @@ from tilewright.runtime.targets import Target
 _CACHED_ELEMENTS = 2**16
 
 
-def merges_taps(target: Target, depth: int) -> bool:
+def merges_taps(target: Target, depth: int, padded: bool) -> bool:
     """A GPU gains only when one tap's channels would leave most of the smallest dot empty."""
-    return target.is_cpu or depth < SMALLEST
+    # A merged run cannot be clamped to the image, and sm_100 is reported to read masked addresses.
+    return target.is_cpu or (depth < SMALLEST and not (padded and target.name == "sm_100"))
 
 
 def writes_planes(target: Target, plane: int) -> bool:
@@ -22,12 +23,12 @@ def writes_planes(target: Target, plane: int) -> bool:
     return target.is_cpu and plane >= 32
 
 
-def _largest_gpu_tile(target: Target, dtype: torch.dtype, far: bool) -> DotTile:
-    """`far` offsets need 64 bits, and so twice the registers."""
+def _largest_gpu_tile(target: Target, dtype: torch.dtype, awkward: bool) -> DotTile:
+    """`awkward` loads need more registers: their offsets have 64 bits, or they take one element at a time."""
     if dtype.itemsize > 2:
         return wide_type_tile(dtype)
     # Triton convolutions are reported to go wrong at 8 warps.
-    if far:
+    if awkward:
         return DotTile(64, 64, 32, 4, 4)
     # Elsewhere a wider tile and its pointers need every register, or more.
     return DotTile(128, 128, 64, 4, 3) if target.name in ("sm_90", "gfx942") else DotTile(128, 64, 64, 4, 3)
@@ -35,11 +36,11 @@ def _largest_gpu_tile(target: Target, dtype: torch.dtype, far: bool) -> DotTile:
 
 @TileChoice
 def conv(
-    target: Target, groups: int, pixels: int, width: int, run: int, runs: int, dtype: torch.dtype, far: bool
+    target: Target, groups: int, pixels: int, width: int, run: int, runs: int, dtype: torch.dtype, awkward: bool
 ) -> DotTile:
     if not target.is_cpu:
         return gpu_tile(
-            target, _largest_gpu_tile(target, dtype, far), groups, pixels, width, run, dtype, may_split=False
+            target, _largest_gpu_tile(target, dtype, awkward), groups, pixels, width, run, dtype, may_split=False
         )
     tile = cpu_tile(target, groups, pixels, width, run * runs, may_split=False)
     return tile._replace(
@@ -49,11 +50,11 @@ def conv(
 
 @TileChoice
 def conv_weight_grad(
-    target: Target, groups: int, pixels: int, width: int, run: int, runs: int, dtype: torch.dtype, far: bool
+    target: Target, groups: int, pixels: int, width: int, run: int, runs: int, dtype: torch.dtype, awkward: bool
 ) -> DotTile:
     if not target.is_cpu:
         return gpu_tile(
-            target, _largest_gpu_tile(target, dtype, far), groups * runs, width, run, pixels, dtype, may_split=True
+            target, _largest_gpu_tile(target, dtype, awkward), groups * runs, width, run, pixels, dtype, may_split=True
         )
     tile = DotTile(64 if width <= 64 else 256, 64 if run <= 64 else 256, 128)
     programs = groups * runs * tile.tiles_in(width, run)

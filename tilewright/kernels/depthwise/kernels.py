@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.gemm.kernels import activate_and_store, share_of_steps, zeros_for
-from tilewright.kernels.math import widen
+from tilewright.kernels.math import cdiv, widen, with_eights
 
 
 @triton.jit
@@ -30,11 +30,14 @@ def _load_tap(line_ptr, window, channels, offs_j, offs_c, tap_w):
 @triton.jit
 def depthwise_kernel(
     x_ptr, w_ptr, bias_ptr, out_ptr, pre_ptr, window, w_start, w_strides, out_layout, channels,
-    ACTIVATION: tl.constexpr, PARAMETER: tl.constexpr, TAPS: tl.constexpr,
+    ACTIVATION: tl.constexpr, PARAMETER: tl.constexpr, TAPS: tl.constexpr, EIGHTS: tl.constexpr,
     INDEX: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
     """The weight's channels are contiguous. `out_layout` is a start, then image, row and column strides."""
-    tiles_j, tiles_c = tl.cdiv(window[1].positions, BLOCK_J), tl.cdiv(channels, BLOCK_C)
+    if EIGHTS is not None:
+        channels, w_start = with_eights((channels, w_start), EIGHTS, 0)
+        w_strides, out_layout = with_eights(w_strides, EIGHTS, 2), with_eights(out_layout, EIGHTS, 4)
+    tiles_j, tiles_c = cdiv(window[1].positions, BLOCK_J), cdiv(channels, BLOCK_C)
     program = tl.program_id(0).to(INDEX)
     offs_c = program % tiles_c * BLOCK_C + tl.arange(0, BLOCK_C)
     offs_j = program // tiles_c % tiles_j * BLOCK_J + tl.arange(0, BLOCK_J)
@@ -57,13 +60,15 @@ def depthwise_kernel(
     activate_and_store(acc, out_ptr, pre_ptr, offsets, mask, ACTIVATION, PARAMETER)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["lines"])
 def depthwise_weight_grad_kernel(
     x_ptr, grad_ptr, out_ptr, window, lines, channels, splits,
-    TAPS: tl.constexpr, INDEX: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_C: tl.constexpr,
+    TAPS: tl.constexpr, EIGHTS: tl.constexpr, INDEX: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
     """The output is a contiguous (splits, tap rows, tap columns, channels)."""
-    taps, tiles_c = window[0].taps * window[1].taps, tl.cdiv(channels, BLOCK_C)
+    if EIGHTS is not None:
+        channels = with_eights((channels,), EIGHTS, 0)[0]
+    taps, tiles_c = window[0].taps * window[1].taps, cdiv(channels, BLOCK_C)
     program = tl.program_id(0).to(INDEX)
     first_tap, program = program % (taps // TAPS) * TAPS, program // (taps // TAPS)
     offs_c, split = program % tiles_c * BLOCK_C + tl.arange(0, BLOCK_C), program // tiles_c

@@ -8,7 +8,7 @@ from tilewright.kernels.conv.geometry import Window
 from tilewright.kernels.depthwise import kernels, tiles
 from tilewright.kernels.gemm.launcher import Epilogue, activation_constants, sum_splits
 from tilewright.kernels.repack.launcher import transpose
-from tilewright.kernels.sizes import accumulator_dtype, cdiv, index_type
+from tilewright.kernels.sizes import accumulator_dtype, cdiv, eights, index_type
 from tilewright.runtime.launch import launch
 from tilewright.runtime.targets import target_of
 
@@ -33,6 +33,7 @@ def convolve(
         *(x, by_tap, epilogue.bias, epilogue.out, epilogue.pre, window, start, strides, layout, channels),
         *activation_constants(epilogue.activation),
         TAPS=tile.taps,
+        EIGHTS=eights(target_of(x), channels, start, *strides, *layout),
         INDEX=index_type(x, by_tap, epilogue.out),
         BLOCK_J=tile.pixels,
         BLOCK_C=tile.channels,
@@ -49,6 +50,7 @@ def weight_grad(grad: Tensor, x: Tensor, window: Window, grad_weight: Tensor) ->
         (tile.splits * taps // tile.taps * cdiv(channels, tile.channels),),
         *(x, grad, partials, window, lines, channels, tile.splits),
         TAPS=tile.taps,
+        EIGHTS=eights(target_of(x), channels),
         INDEX=index_type(x, grad, partials),
         BLOCK_J=tile.pixels,
         BLOCK_C=tile.channels,

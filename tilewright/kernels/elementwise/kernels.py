@@ -25,7 +25,7 @@ def strided_offset(index, sizes, strides):
 @triton.jit
 def _locate_in_layout(starts, layout, tile, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr):
     """An operand that is constant along a row gets one pointer a row."""
-    column_tiles, row_tiles = tl.cdiv(layout.columns, BLOCK_COLUMNS), tl.cdiv(layout.rows, BLOCK_ROWS)
+    column_tiles, row_tiles = math.cdiv(layout.columns, BLOCK_COLUMNS), math.cdiv(layout.rows, BLOCK_ROWS)
     offs_column = tile % column_tiles * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
     offs_row = tile // column_tiles % row_tiles * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     plane = tile // column_tiles // row_tiles
@@ -69,11 +69,11 @@ def load_tile(ptrs, mask, DTYPE: tl.constexpr):
 @triton.jit
 def count_tiles(size, layout, INDEX: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr):
     if len(layout) > 0:
-        tiles = tl.cast(tl.cdiv(layout.columns, BLOCK_COLUMNS), INDEX) * tl.cdiv(layout.rows, BLOCK_ROWS)
+        tiles = tl.cast(math.cdiv(layout.columns, BLOCK_COLUMNS), INDEX) * math.cdiv(layout.rows, BLOCK_ROWS)
         for dim in tl.static_range(len(layout.plane_sizes)):
             tiles *= layout.plane_sizes[dim]
     else:
-        tiles = tl.cdiv(tl.cast(size, INDEX), BLOCK_ROWS * BLOCK_COLUMNS)
+        tiles = math.cdiv(tl.cast(size, INDEX), BLOCK_ROWS * BLOCK_COLUMNS)
     return tiles
 
 
@@ -130,8 +130,8 @@ def sum_kernel(
 ):
     """A tile spans one kept and one summed dimension, the latter along `AXIS`. Each split writes sums of its own."""
     program = tl.program_id(0).to(INDEX)
-    kept_tiles, summed_tiles = tl.cdiv(kept, BLOCK_KEPT), tl.cdiv(summed, BLOCK_SUMMED)
-    splits = tl.cdiv(steps, steps_per_split)
+    kept_tiles, summed_tiles = math.cdiv(kept, BLOCK_KEPT), math.cdiv(summed, BLOCK_SUMMED)
+    splits = math.cdiv(steps, steps_per_split)
     offs_kept = program % kept_tiles * BLOCK_KEPT + tl.arange(0, BLOCK_KEPT)
     split = program // kept_tiles % splits
     outer = program // kept_tiles // splits

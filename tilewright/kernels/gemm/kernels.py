@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tilewright.kernels.math import round_to_tf32, widen
+from tilewright.kernels.math import cdiv, round_to_tf32, widen, with_eights
 
 # This many rows of tiles are finished together, so that their operands stay in cache.
 GROUP_M = tl.constexpr(8)
@@ -35,7 +35,7 @@ def accumulate(acc, first, stop, LOAD: tl.constexpr, source, PRECISION: tl.const
 
 @triton.jit
 def share_of_steps(steps, split, splits):
-    each = tl.cdiv(steps, splits)
+    each = cdiv(steps, splits)
     return split * each, tl.minimum(split * each + each, steps)
 
 
@@ -77,15 +77,6 @@ def _load_strided(source, step):
 
 
 @triton.jit
-def _with_eights(values, EIGHTS: tl.constexpr, FIRST: tl.constexpr):
-    """Triton notices only multiples of 16, but 8 is enough for wide loads. This shows it those that EIGHTS marks."""
-    shown = ()
-    for i in tl.static_range(len(values)):
-        shown += (values[i] // 8 * 8 if EIGHTS[FIRST + i] else values[i],)
-    return shown
-
-
-@triton.jit
 def gemm_kernel(
     a_ptr, b_ptr, a_strides, b_strides, M, N, K, splits,
     out_ptr, pre_ptr, bias_ptr, bias_strides, alpha: tl.float64, beta: tl.float64,
@@ -94,9 +85,9 @@ def gemm_kernel(
 ):  # fmt: skip
     """Strides are (batch, row, column). The output is a contiguous (batch, splits, M, N)."""
     if EIGHTS is not None:
-        M, N, K = _with_eights((M, N, K), EIGHTS, 0)
-        a_strides, b_strides = _with_eights(a_strides, EIGHTS, 3), _with_eights(b_strides, EIGHTS, 6)
-    tiles_m, tiles_n = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
+        M, N, K = with_eights((M, N, K), EIGHTS, 0)
+        a_strides, b_strides = with_eights(a_strides, EIGHTS, 3), with_eights(b_strides, EIGHTS, 6)
+    tiles_m, tiles_n = cdiv(M, BLOCK_M), cdiv(N, BLOCK_N)
     program = tl.program_id(0).to(INDEX)
     matrix = program // (tiles_m * tiles_n)
     tile_m, tile_n = locate_tile(program % (tiles_m * tiles_n), tiles_m, tiles_n)
@@ -107,7 +98,7 @@ def gemm_kernel(
     a_ptrs = a_ptr + batch * a_strides[0] + offs_m[:, None] * a_strides[1] + offs_k[None, :] * a_strides[2]
     b_ptrs = b_ptr + batch * b_strides[0] + offs_k[:, None] * b_strides[1] + offs_n[None, :] * b_strides[2]
     source = (a_ptrs, b_ptrs, a_strides[2], b_strides[1], offs_m < M, offs_n < N, offs_k, K)
-    first, stop = share_of_steps(tl.cdiv(K, BLOCK_K), matrix % splits, splits)
+    first, stop = share_of_steps(cdiv(K, BLOCK_K), matrix % splits, splits)
     acc = accumulate(zeros_for(a_ptr.dtype.element_ty, BLOCK_M, BLOCK_N), first, stop, _load_strided, source, PRECISION)
     acc = _scale_and_add_bias(acc, alpha, beta, bias_ptr, bias_strides, offs_m, offs_n, M, N, SCALED)
     offsets = (matrix * M + offs_m[:, None]) * N + offs_n[None, :]
@@ -138,7 +129,7 @@ def persistent_gemm_kernel(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """One program for each multiprocessor takes tile after tile, loading the next while it finishes the last."""
-    tiles_m, tiles_n = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
+    tiles_m, tiles_n = cdiv(M, BLOCK_M), cdiv(N, BLOCK_N)
     for number in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=True):
         tile_m, tile_n = locate_tile(tl.cast(number, tl.int32), tiles_m, tiles_n)
         first_m, first_n = tile_m * BLOCK_M, tile_n * BLOCK_N
@@ -146,7 +137,7 @@ def persistent_gemm_kernel(
         acc = accumulate(
             acc,
             0,
-            tl.cdiv(K, BLOCK_K),
+            cdiv(K, BLOCK_K),
             _load_described,
             (a_desc, b_desc, first_m, first_n, A_TRANSPOSED, B_TRANSPOSED),
             "ieee",
@@ -165,10 +156,12 @@ def sum_splits_kernel(
     partial_ptr, M, N, splits,
     out_ptr, pre_ptr, bias_ptr, bias_strides, alpha: tl.float64, beta: tl.float64,
     SCALED: tl.constexpr, ACTIVATION: tl.constexpr, PARAMETER: tl.constexpr,
-    INDEX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    EIGHTS: tl.constexpr, INDEX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
     """Sum a contiguous (batch, splits, M, N) over its splits, in order, and run the epilogue."""
-    tiles_m, tiles_n = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
+    if EIGHTS is not None:
+        N = with_eights((N,), EIGHTS, 0)[0]
+    tiles_m, tiles_n = cdiv(M, BLOCK_M), cdiv(N, BLOCK_N)
     program = tl.program_id(0).to(INDEX)
     batch = program // (tiles_m * tiles_n)
     offs_m = program // tiles_n % tiles_m * BLOCK_M + tl.arange(0, BLOCK_M)

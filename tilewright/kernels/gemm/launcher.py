@@ -11,7 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from tilewright.kernels.elementwise.activations import ACTIVATIONS
 from tilewright.kernels.gemm import tiles
 from tilewright.kernels.gemm.kernels import gemm_kernel, persistent_gemm_kernel, sum_splits_kernel
-from tilewright.kernels.sizes import accumulator_dtype, cdiv, index_type
+from tilewright.kernels.sizes import accumulator_dtype, cdiv, eights, index_type
 from tilewright.runtime.launch import launch
 from tilewright.runtime.targets import Target, target_of
 
@@ -79,7 +79,8 @@ def gemm(a: torch.Tensor, b: torch.Tensor, epilogue: Epilogue) -> None:
         gemm_kernel,
         (batch * tile.splits * tile.tiles_in(m, n),),
         *(a, b, a_strides, b_strides, m, n, k, tile.splits, *direct.arguments()),
-        EIGHTS=None if target.is_cpu else tuple(x % 16 == 8 for x in (m, n, k, *a_strides, *b_strides)),
+        # M matters only where it is contiguous. Elsewhere it would multiply the variants as batch sizes change.
+        EIGHTS=eights(target, m if a_strides[1] == 1 else 1, n, k, *a_strides, *b_strides),
         PRECISION=tiles.dot_precision(target, a.dtype, "matmul"),
         INDEX=index_type(a, b, direct.out, direct.bias),
         **tile.options(target, a.dtype),
@@ -131,6 +132,7 @@ def sum_splits(partials: torch.Tensor, epilogue: Epilogue) -> None:
         sum_splits_kernel,
         (batch * cdiv(m, tile.m) * cdiv(n, tile.n),),
         *(partials, m, n, splits, *epilogue.arguments()),
+        EIGHTS=eights(target_of(partials), n),
         INDEX=index_type(partials, epilogue.bias),
         BLOCK_M=tile.m,
         BLOCK_N=tile.n,

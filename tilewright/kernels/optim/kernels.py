@@ -27,7 +27,7 @@ def _find_slot(slots, sizes, INDEX: tl.constexpr, SHARE: tl.constexpr):
     slot = tl.full((), 0, tl.int32)
     starts, size = slots[0], tl.cast(sizes[0], INDEX) - SIZE_BIAS
     for i in tl.static_range(1, len(slots)):
-        parts = tl.cdiv(size, SHARE)
+        parts = math.cdiv(size, SHARE)
         is_later = part >= parts
         part = tl.where(is_later, part - parts, part)
         slot = tl.where(is_later, i, slot)

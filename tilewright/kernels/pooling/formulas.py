@@ -7,7 +7,7 @@ otherwise (image rows, positions in a row). Coordinates are tiles that broadcast
 import triton
 import triton.language as tl
 
-from tilewright.kernels.math import divide
+from tilewright.kernels.math import cdiv, divide
 
 
 @triton.jit
@@ -17,7 +17,7 @@ def coordinates(
     """This program's n, c, h and w within `shape`, and which of them exist."""
     length = shape[1] if CHANNELS_LAST else shape[3]
     program = tl.program_id(0).to(INDEX)
-    blocks = tl.cdiv(length, BLOCK_COLUMNS)
+    blocks = cdiv(length, BLOCK_COLUMNS)
     rows = program // blocks * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     columns = (program % blocks * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS))[None, :]
     if CHANNELS_LAST:

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tilewright.kernels.math import divide, maximum, widen
+from tilewright.kernels.math import cdiv, divide, maximum, widen
 from tilewright.kernels.pooling.formulas import (
     averaged,
     coordinates,
@@ -21,7 +21,7 @@ _SUMMED_TOGETHER = tl.constexpr(16)
 
 @triton.jit
 def _first_tap_inside(start, axis):
-    return start + tl.cdiv(tl.maximum(-start, 0), axis.dilation) * axis.dilation
+    return start + cdiv(tl.maximum(-start, 0), axis.dilation) * axis.dilation
 
 
 @triton.jit

@@ -3,11 +3,13 @@
 import triton
 import triton.language as tl
 
+from tilewright.kernels.math import cdiv
+
 
 @triton.jit
 def transpose_kernel(x_ptr, out_ptr, M, N, INDEX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
     """From contiguous (batch, M, N) to contiguous (batch, N, M)."""
-    tiles_m, tiles_n = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
+    tiles_m, tiles_n = cdiv(M, BLOCK_M), cdiv(N, BLOCK_N)
     program = tl.program_id(0).to(INDEX)
     start = program // (tiles_m * tiles_n) * M * N
     offs_m = (program // tiles_n % tiles_m * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]

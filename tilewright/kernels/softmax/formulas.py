@@ -3,12 +3,14 @@
 import triton
 import triton.language as tl
 
+from tilewright.kernels.math import cdiv
+
 
 @triton.jit
 def program_rows(sizes, BLOCK_ROWS: tl.constexpr, INDEX: tl.constexpr):
     """This program's position in the dimensions that are not tiled, and its rows in the one that is."""
     program = tl.program_id(0).to(INDEX)
-    blocks = tl.cdiv(sizes[1], BLOCK_ROWS)
+    blocks = cdiv(sizes[1], BLOCK_ROWS)
     return program // blocks, program % blocks * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
 
 

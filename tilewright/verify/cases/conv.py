@@ -38,6 +38,8 @@ CASES = [
     _conv("3x3-narrow", (64, 16, 26, 26), 32, 3, {}, **_ON_TENSOR_CORES),
     _conv("strided", (2, 64, 28, 28), 128, 3, {"stride": 2, "padding": 1}, **_ON_TENSOR_CORES),
     _conv("1x1", (16, 128, 56, 56), 128, 1, {}, **_ON_TENSOR_CORES),
+    _conv("multiples-of-8", (5, 72, 56, 56), 120, 3, {"padding": 1}, **_ON_TENSOR_CORES),
+    _conv("depthwise-multiples-of-8", (12, 72, 28, 28), 72, 3, {"padding": 1, "groups": 72}, **_ALIGNED),
     _conv("grouped", (2, 128, 14, 14), 128, 3, {"padding": 1, "groups": 4}, **_ON_TENSOR_CORES),
     _conv("planes", (8, 64, 32, 32), 64, 1, {}, planes=True, **_ON_TENSOR_CORES),
     _conv("depthwise", (8, 128, 28, 28), 128, 3, {"padding": 1, "groups": 128}, **_ALIGNED),
