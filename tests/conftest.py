@@ -1,7 +1,12 @@
+import os
+from pathlib import Path
+
 import pytest
 import torch
 
-from tilewright.runtime.launch import cpu_vectors
+from tilewright.runtime.launch import checked_mode, cpu_vectors
+
+CHECKED_FOLDERS = [Path(__file__).parent / name for name in ("ops", "nn", "optim", "verify")]
 
 
 def pytest_collection_modifyitems(items):
@@ -9,6 +14,16 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """A hook, because a fixture would start after those of wider scope. The variable reaches subprocesses."""
+    if os.environ.get("TILEWRIGHT_CHECKED") == "0" or not any(map(item.path.is_relative_to, CHECKED_FOLDERS)):
+        return (yield)
+    with checked_mode(), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TILEWRIGHT_CHECKED", "1")
+        return (yield)
 
 
 @pytest.fixture(autouse=True)

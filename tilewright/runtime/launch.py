@@ -14,6 +14,7 @@ import torch
 from tilewright.runtime import frontend
 from tilewright.runtime.arguments import Binder, Specialization, flatten
 from tilewright.runtime.cpu import host
+from tilewright.runtime.cpu.checked.kernel import CheckedKernel
 from tilewright.runtime.cpu.compiled import CompiledKernel
 from tilewright.runtime.errors import LaunchError
 
@@ -31,6 +32,7 @@ _observer: _Observer | None = None
 _binders: dict[int, Binder] = {}
 _compiled: dict[tuple[Any, ...], CompiledKernel] = {}
 _forced_instruction_set: str | None = None
+_checked = os.environ.get("TILEWRIGHT_CHECKED", "").strip() not in ("", "0")
 _compiling = threading.Lock()
 
 
@@ -50,7 +52,7 @@ def launch(kernel: frontend.Kernel, grid: Sequence[int], /, *args: Any, **keywor
     if (binder := _binders.get(id(kernel))) is None:
         binder = _binders.setdefault(id(kernel), Binder(kernel))
     values = binder.bind(args, keywords)
-    kinds = [binder, _forced_instruction_set, len(args), *keywords, *binder.constants(values)]
+    kinds = [binder, _forced_instruction_set, _checked, len(args), *keywords, *binder.constants(values)]
     slots: list[Any] = []
     tensors: list[torch.Tensor] = []
     flatten(binder.passed(values), kinds, slots, tensors)
@@ -80,7 +82,10 @@ def _checked_grid(grid: Sequence[int]) -> tuple[int, int, int]:
 def _compile(key: tuple[Any, ...], kernel: frontend.Kernel, specialization: Specialization) -> CompiledKernel:
     with _compiling:
         if key not in _compiled:
-            _compiled[key] = CompiledKernel(kernel, specialization, host.instruction_set(_forced_instruction_set))
+            # From the key, since another thread may have changed the settings by now.
+            _, vectors, checked, *_ = key
+            build = CheckedKernel if checked else CompiledKernel
+            _compiled[key] = build(kernel, specialization, host.instruction_set(vectors))
         return _compiled[key]
 
 
@@ -108,6 +113,17 @@ def cpu_vectors(name: str) -> Iterator[None]:
         yield
     finally:
         _forced_instruction_set = previous
+
+
+@contextmanager
+def checked_mode(enabled: bool = True) -> Iterator[None]:
+    """Check the memory accesses of CPU kernels, in all threads, or do not, whatever TILEWRIGHT_CHECKED says."""
+    global _checked
+    previous, _checked = _checked, enabled
+    try:
+        yield
+    finally:
+        _checked = previous
 
 
 @contextmanager

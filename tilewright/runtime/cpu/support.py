@@ -30,14 +30,14 @@ def set_pointer(library: ctypes.CDLL, name: str, address: int) -> None:
     ctypes.c_void_p.in_dll(library, name).value = address
 
 
-def _load(name: str, *flags: str) -> ctypes.CDLL:
+def load(name: str, *flags: str) -> ctypes.CDLL:
     return load_library(name, name, flags, lambda: (f'#include "{name}.c"\n', None))[0]
 
 
 @functools.cache
 def helper_address(pointer: str, instruction_set: InstructionSet) -> int:
     name, element = HELPERS[pointer]
-    library = _load(
+    library = load(
         name,
         f"-DELEMENT={element}",
         f"-DIS_FLOAT32={int(element == 'f32')}",
@@ -49,7 +49,7 @@ def helper_address(pointer: str, instruction_set: InstructionSet) -> int:
 
 @functools.cache
 def grid_runner() -> Callable[[bytes], int]:
-    library = _load("grid", "-DLANES=4", "-pthread")
+    library = load("grid", "-DLANES=4", "-pthread")
     # Looking in torch's library also searches the OpenMP runtime that it was linked with.
     bundled = Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"
     threads = ctypes.CDLL(str(bundled) if bundled.exists() else bundled.name)

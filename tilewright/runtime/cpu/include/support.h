@@ -27,3 +27,8 @@ typedef struct {
 typedef void dot_function(void *c, i64 c_stride, operand a, operand b, i32 m, i32 n, i32 k, void *scratch);
 /* to[j * to_stride + i] = from[i * from_stride + j] for i < rows and j < columns. */
 typedef void transpose_function(void *to, i64 to_stride, const void *from, i64 from_stride, i32 rows, i32 columns);
+
+/* Checked mode. `site` numbers the access in its kernel, and `argument` the pointer argument behind it, or is -1. */
+enum access { LOAD, STORE, ATOMIC };
+typedef i32 row_checker(enum access access, i32 site, i32 argument, i64 address, i32 count, i32 size);
+typedef void overflow_noter(i32 argument, i64 address, i64 intended, i32 size);

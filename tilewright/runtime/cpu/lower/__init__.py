@@ -8,7 +8,7 @@ from tilewright.runtime.cpu import elements
 from tilewright.runtime.cpu.expr import convert, variable
 from tilewright.runtime.cpu.host import InstructionSet
 from tilewright.runtime.cpu.ir import Module
-from tilewright.runtime.cpu.lower import access, atomics, control, diagnostics, dot, reduce, shapes  # noqa: F401
+from tilewright.runtime.cpu.lower import access, atomics, checks, control, diagnostics, dot, reduce, shapes  # noqa: F401
 from tilewright.runtime.cpu.lower.context import Check, Context
 
 

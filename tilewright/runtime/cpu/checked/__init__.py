@@ -1,0 +1,1 @@
+"""Checked mode: kernels that stop at an access that would be wrong or unordered on a GPU."""

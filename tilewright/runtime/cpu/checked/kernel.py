@@ -1,0 +1,71 @@
+"""A kernel that is compiled with checks, and whose programs run one at a time in a shuffled order."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from tilewright.runtime.cpu import support
+from tilewright.runtime.cpu.checked.instrument import Usage, instrument
+from tilewright.runtime.cpu.checked.layout import Fault, lay_out
+from tilewright.runtime.cpu.checked.report import Argument, Report
+from tilewright.runtime.cpu.compiled import OUT_OF_MEMORY, CompiledKernel
+from tilewright.runtime.cpu.ir import Module
+from tilewright.runtime.errors import LaunchError, MemoryFaultError
+
+
+@functools.cache
+def _checker() -> ctypes.CDLL:
+    library = support.load("check", "-DLANES=4")
+    pointer, count = ctypes.c_void_p, ctypes.c_int64
+    library.run_checked.argtypes = [ctypes.c_char_p, pointer, pointer, count, pointer, count, pointer]
+    return library
+
+
+@functools.lru_cache(maxsize=64)
+def _shuffled(programs: int) -> np.ndarray:
+    order = np.random.default_rng(programs).permutation(np.arange(programs, dtype=np.int64))
+    # A small grid could otherwise come out in its usual order.
+    return order if order[0] else np.roll(order, 1)
+
+
+class CheckedKernel(CompiledKernel):
+    def _prepare(self, module: Module) -> list[Usage]:
+        return instrument(module)
+
+    def _link(self, library: ctypes.CDLL, prepared: list[tuple[int, bool]]) -> None:
+        self._usages = [Usage(*usage) for usage in prepared]
+        for function in ("check_row", "note_overflow"):
+            support.set_pointer(library, function, support.address_of(_checker(), function))
+
+    def run(self, grid: Sequence[int], slots: Sequence[float], tensors: Sequence[torch.Tensor]) -> None:
+        if len(tensors) != len(self._usages):
+            raise LaunchError(f"Checked mode needs a tensor, not an address, for each pointer that {self.name} takes")
+        packed, order, fault = self._packed(grid, slots, tensors), _shuffled(math.prod(grid)), Fault()
+        storages, shadows = lay_out(tensors, self._usages)
+        failure = _checker().run_checked(
+            packed, order.ctypes.data, storages, len(storages), shadows, len(shadows), ctypes.byref(fault)
+        )
+        if fault.kind:
+            arguments = [
+                Argument(name, tensor.data_ptr(), range(storage.first, storage.stop))
+                for name, tensor, storage in zip(self._tensor_names(), tensors, storages, strict=True)
+            ]
+            what, line = Report(fault, self._checks, arguments, grid, order).describe(self._checks[failure - 1])
+            raise MemoryFaultError(f"{what} (in the kernel {self.name}, at {line})")
+        if failure == OUT_OF_MEMORY:
+            raise MemoryError(f"No memory to run the kernel {self.name} in checked mode")
+        if failure:
+            raise self._assertion_error(failure)
+
+    def _tensor_names(self) -> list[str]:
+        names = [slot.parameter for slot in self._slots if slot.type.startswith("*")]
+        return [
+            name if names.count(name) == 1 else f"tensor {names[:number].count(name)} in {name}"
+            for number, name in enumerate(names)
+        ]

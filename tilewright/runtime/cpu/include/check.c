@@ -1,0 +1,115 @@
+/* Checked mode: runs programs one at a time, and judges each access. checked/layout.py repeats these structures. */
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#include "support.h"
+
+#define OUT_OF_MEMORY (-1)
+#define NONE (-1)
+
+enum kind { OUT_OF_BOUNDS = 1, OVERFLOW, SECOND_STORE, LOAD_AFTER_STORE, STORE_AFTER_LOAD };
+
+/* The access that stored a cell, or else the first that loaded it. No two programs run at once, so if the running
+   one was the first to load it, no other has. Turns count from 1, and an untouched cell is all zero. */
+typedef struct {
+  u64 is_store : 1, site : 23, turn : 40;
+} mark;
+
+/* Memory that the launch may store to, with a mark for each cell of 2^shift bytes. */
+typedef struct {
+  i64 first, stop, shift;
+  mark *marks;
+} shadow;
+
+typedef struct {
+  i64 first, stop, shadow;
+} storage;
+
+typedef struct {
+  i64 kind, turn, argument, address, size, intended, other_turn, other_site;
+} fault;
+
+typedef struct {
+  const storage *storages;
+  const shadow *shadows;
+  i64 arguments;
+  fault *fault;
+} checker;
+
+static __thread checker running;
+
+static i32 refuse(enum kind kind, i64 argument, i64 address, i64 size, mark other) {
+  *running.fault = (fault){kind, running.fault->turn, argument, address, size, 0, other.turn, other.site};
+  return 1;
+}
+
+static i64 argument_holding(i64 address) {
+  /* Storages may nest, as those made from one NumPy array do. */
+  i64 found = NONE;
+  for (i64 i = 0; i < running.arguments; i++) {
+    const storage *each = &running.storages[i];
+    if (each->first <= address && address < each->stop && (found == NONE || each->stop > running.storages[found].stop))
+      found = i;
+  }
+  return found;
+}
+
+void note_overflow(i32 argument, i64 address, i64 intended, i32 size) {
+  refuse(OVERFLOW, argument, address, size, (mark){0});
+  running.fault->intended = intended;
+}
+
+i32 check_row(enum access access, i32 site, i32 argument, i64 address, i32 count, i32 size) {
+  if (argument == NONE) argument = argument_holding(address);
+  if (argument == NONE) return refuse(OUT_OF_BOUNDS, NONE, address, size, (mark){0});
+  const storage *storage = &running.storages[argument];
+  if (address < storage->first || address >= storage->stop)
+    return refuse(OUT_OF_BOUNDS, argument, address, size, (mark){0});
+  i64 room = storage->stop - address, bytes = (i64)count * size;
+  if (bytes > room) return refuse(OUT_OF_BOUNDS, argument, address + room / size * size, size, (mark){0});
+  if (access == ATOMIC || storage->shadow == NONE) return 0;
+
+  const shadow shadow = running.shadows[storage->shadow];
+  const mark own = {access == STORE, site, running.fault->turn};
+  i64 offset = address - shadow.first;
+  for (i64 cell = offset >> shadow.shift; cell <= (offset + bytes - 1) >> shadow.shift; cell++) {
+    mark last = shadow.marks[cell];
+    if (own.is_store ? last.turn && last.turn != own.turn : last.is_store) {
+      enum kind kind = !own.is_store ? LOAD_AFTER_STORE : last.is_store ? SECOND_STORE : STORE_AFTER_LOAD;
+      return refuse(kind, argument, shadow.first + (cell << shadow.shift), size, last);
+    }
+    if (own.is_store || !last.turn) shadow.marks[cell] = own;
+  }
+  return 0;
+}
+
+static size_t bytes_of_marks(const shadow *shadow) {
+  return (((shadow->stop - shadow->first) >> shadow->shift) + 1) * sizeof(mark);
+}
+
+static i32 run_in_order(const launch *launch, const i64 *order, fault *fault) {
+  char *arena = aligned_alloc(4096, (launch->arena_bytes / 4096 + 1) * 4096);
+  const i64 *grid = launch->grid;
+  i32 failure = arena ? 0 : OUT_OF_MEMORY;
+  while (!failure && fault->turn < grid[0] * grid[1] * grid[2]) {
+    i64 program = order[fault->turn++];
+    failure = launch->program(launch, arena, program % grid[0], program / grid[0] % grid[1], program / grid[0] / grid[1]);
+  }
+  free(arena);
+  return failure;
+}
+
+i32 run_checked(const launch *launch, const i64 *order, const storage *storages, i64 arguments, shadow *shadows,
+                i64 shadow_count, fault *fault) {
+  i64 mapped = 0;
+  for (; mapped < shadow_count; mapped++) {
+    /* Only the pages that are touched take memory. */
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    shadows[mapped].marks = mmap(0, bytes_of_marks(&shadows[mapped]), PROT_READ | PROT_WRITE, flags, -1, 0);
+    if (shadows[mapped].marks == MAP_FAILED) break;
+  }
+  running = (checker){storages, shadows, arguments, fault};
+  i32 failure = mapped == shadow_count ? run_in_order(launch, order, fault) : OUT_OF_MEMORY;
+  while (mapped--) munmap(shadows[mapped].marks, bytes_of_marks(&shadows[mapped]));
+  return failure;
+}
