@@ -2,16 +2,21 @@
 
 import ctypes
 import importlib.util
+import inspect
 import mmap
 import os
+import re
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
 import torch
 import triton
 import triton.language as tl
 
+from tilewright.runtime.errors import MemoryFaultError
 from tilewright.runtime.launch import launch
 
 ROOT = Path(__file__).parents[2]
@@ -75,6 +80,25 @@ def guarded(values, side="end"):
         assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
     first = page + usable - size if side == "end" else page
     return memory[first : first + size].view(values.dtype).view(values.shape).copy_(values)
+
+
+def untouched(count, dtype):
+    """Zeros that take no memory until they are used."""
+    return torch.frombuffer(mmap.mmap(-1, count * dtype.itemsize, mmap.MAP_PRIVATE), dtype=dtype)
+
+
+def line_of(function, text):
+    lines, first = inspect.getsourcelines(function.fn)
+    number = first + next(number for number, line in enumerate(lines) if text in line)
+    return f"{function.fn.__code__.co_filename}:{number}"
+
+
+@contextmanager
+def faults(message, kernel, text, within=None):
+    """Expect exactly this message, where ... stands for anything, and the line of the kernel that holds `text`."""
+    whole = f"{message} (in the kernel {kernel.__name__}, at {line_of(within or kernel, text)})"
+    with pytest.raises(MemoryFaultError, match="^" + ".*".join(map(re.escape, whole.split("..."))) + "$"):
+        yield
 
 
 def import_file(path):

@@ -8,7 +8,7 @@ import torch
 from tests.runtime import programs, random_programs
 from tests.runtime.run_programs import programs_in, run
 from tests.runtime.support import assert_same, run_python
-from tilewright.runtime.launch import cpu_vectors
+from tilewright.runtime.launch import checked_mode, cpu_vectors
 
 SEEDS = range(int(os.environ.get("TILEWRIGHT_RANDOM_PROGRAMS", "12")))
 
@@ -31,6 +31,12 @@ def check(tmp_path_factory):
 @pytest.mark.parametrize("name", [name for name in vars(programs) if name.startswith("program_")])
 def test_program(name, check):
     check(name)
+
+
+@pytest.mark.parametrize("name", [name for name in vars(programs) if name.startswith("program_")])
+def test_checks_do_not_change_a_result(name, check):
+    with checked_mode():
+        check(name)
 
 
 def test_transposes_at_every_width(check, every_vector_width):

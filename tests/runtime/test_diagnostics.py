@@ -1,20 +1,14 @@
 """Assertions, printing, and the errors for kernels that cannot be compiled."""
 
-import inspect
-
 import pytest
 import torch
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+from tests.runtime.support import line_of
 from tilewright.runtime.errors import CompileError, KernelAssertionError, UnsupportedOperationError
 from tilewright.runtime.launch import launch
-
-
-def line_of(kernel, text):
-    lines, first = inspect.getsourcelines(kernel.fn)
-    return f"{__file__}:{first + next(number for number, line in enumerate(lines) if text in line)}"
 
 
 @triton.jit
