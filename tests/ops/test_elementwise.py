@@ -137,6 +137,7 @@ def test_sums_keep_nan_and_infinity_in_their_columns(device):
     torch.testing.assert_close(sum_to_shape(x, (3,)).tolist(), [-165.0, math.nan, math.inf], equal_nan=True)
 
 
+@launch.checked_mode(False)
 def test_the_thread_count_does_not_change_a_sum():
     x, threads, sums = torch.randn(43264, 16), torch.get_num_threads(), []
     try:

@@ -1,4 +1,5 @@
-/* Checked mode: runs programs one at a time, and judges each access. checked/layout.py repeats these structures. */
+/* Checked mode: runs programs one at a time, and judges each access. checked/layout.py repeats these structures,
+   and checked/report.py the kinds of fault. */
 #include <stdlib.h>
 #include <sys/mman.h>
 
@@ -92,8 +93,8 @@ static i32 run_in_order(const launch *launch, const i64 *order, fault *fault) {
   const i64 *grid = launch->grid;
   i32 failure = arena ? 0 : OUT_OF_MEMORY;
   while (!failure && fault->turn < grid[0] * grid[1] * grid[2]) {
-    i64 program = order[fault->turn++];
-    failure = launch->program(launch, arena, program % grid[0], program / grid[0] % grid[1], program / grid[0] / grid[1]);
+    i64 program = order[fault->turn++], row = program / grid[0];
+    failure = launch->program(launch, arena, program % grid[0], row % grid[1], row / grid[1]);
   }
   free(arena);
   return failure;
