@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import tilewright
-from tilewright.cli import audit, bench, check, train
+from tilewright.cli import audit, bench, check, train, tune
 from tilewright.cli.output import print_error
 
 INTERRUPTED = 130
@@ -23,6 +23,7 @@ app = typer.Typer(
 )
 app.add_typer(train.app, name="train")
 app.command()(bench.bench)
+app.command()(tune.tune)
 app.command()(check.check)
 app.command()(audit.audit)
 

@@ -3,22 +3,32 @@
 from __future__ import annotations
 
 import functools
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from tilewright.runtime.cpu import host
+
 
 @dataclass(frozen=True)
 class Target:
-    """`shared_memory` is the most that one block may use, in bytes. A CPU's `processors` are its threads."""
+    """`shared_memory` is the most that one block may use, in bytes. A CPU's `processors` are its threads.
+
+    `hardware` names a device that is really there. Tuned tiles are stored under it, and a target without it has none.
+    """
 
     name: str
     processors: int
     shared_memory: int = 0
     warp_size: int = 0
+    hardware: str = ""
+
+    def anonymous(self) -> Target:
+        return replace(self, hardware="")
 
     @property
     def is_cpu(self) -> bool:
@@ -54,24 +64,39 @@ def target_of(tensor: torch.Tensor) -> Target:
     return _gpu(tensor.get_device()) if tensor.is_cuda else _cpu(torch.get_num_threads())
 
 
+def device_target(device: torch.device) -> Target:
+    """The device itself, whatever is pretended."""
+    if device.type != "cuda":
+        return _cpu(torch.get_num_threads())
+    return _gpu(torch.cuda.current_device() if device.index is None else device.index)
+
+
 @functools.cache
 def _cpu(threads: int) -> Target:
-    return Target("cpu", threads)
+    facts = host.processor()
+    # Arm has no model name, and a virtual machine may give the same one to several generations.
+    model = facts.get("model name") or f"{platform.machine()} {facts.get('CPU part', '')}".strip()
+    hardware = f"{model}, {host.native_instruction_set().name}, {threads} thread{'s' * (threads != 1)}"
+    return Target("cpu", threads, hardware=hardware)
 
 
 @functools.cache
 def _gpu(index: int) -> Target:
     card: Any = torch.cuda.get_device_properties(index)
     if torch.version.hip:
-        return Target(card.gcnArchName.split(":")[0], card.multi_processor_count, 65_536, card.warp_size)
-    return Target(f"sm_{card.major}{card.minor}", card.multi_processor_count, card.shared_memory_per_block_optin, 32)
+        name, shared_memory, warp_size = card.gcnArchName.split(":")[0], 65_536, card.warp_size
+    else:
+        name, shared_memory, warp_size = f"sm_{card.major}{card.minor}", card.shared_memory_per_block_optin, 32
+    # The count tells a partition of a card from the whole.
+    processors = card.multi_processor_count
+    return Target(name, processors, shared_memory, warp_size, f"{card.name}, {name}, {processors} multiprocessors")
 
 
 @contextmanager
 def tiles_for(target: Target | None) -> Iterator[None]:
-    """Choose kernels and tiles as for `target`, in all threads, wherever the tensors are."""
+    """Choose kernels and tiles as for `target`, in all threads, wherever the tensors are. Tuned tiles are not used."""
     global _pretended
-    previous, _pretended = _pretended, target
+    previous, _pretended = _pretended, target and target.anonymous()
     try:
         yield
     finally:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from tilewright.kernels.choice import TileChoice
+from tilewright.kernels.choice import tunable
 from tilewright.kernels.gemm.tiles import SMALLEST, DotTile, cpu_tile, gpu_tile, wide_type_tile
+from tilewright.kernels.limits import CONV, CONV_WEIGHT_GRAD
 from tilewright.kernels.sizes import power_of_two
 from tilewright.runtime.targets import Target
 
@@ -34,7 +35,7 @@ def _largest_gpu_tile(target: Target, dtype: torch.dtype, awkward: bool) -> DotT
     return DotTile(128, 128, 64, 4, 3) if target.name in ("sm_90", "gfx942") else DotTile(128, 64, 64, 4, 3)
 
 
-@TileChoice
+@tunable(CONV)
 def conv(
     target: Target, groups: int, pixels: int, width: int, run: int, runs: int, dtype: torch.dtype, awkward: bool
 ) -> DotTile:
@@ -48,7 +49,7 @@ def conv(
     )
 
 
-@TileChoice
+@tunable(CONV_WEIGHT_GRAD)
 def conv_weight_grad(
     target: Target, groups: int, pixels: int, width: int, run: int, runs: int, dtype: torch.dtype, awkward: bool
 ) -> DotTile:

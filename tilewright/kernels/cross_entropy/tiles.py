@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from tilewright.kernels.choice import TileChoice
+from tilewright.kernels.choice import tunable
+from tilewright.kernels.limits import row_space
 from tilewright.kernels.sizes import power_of_two
 from tilewright.kernels.softmax.tiles import RowTile, gpu_row_tile
 from tilewright.runtime.targets import Target
 
 
-@TileChoice
+@tunable(row_space("classes"))
 def cross_entropy_tile(target: Target, classes: int, count: int, interleaved: bool, is_double: bool) -> RowTile:
     if not target.is_cpu:
         largest, per_thread = (1024, 4) if is_double else (4096, 8)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tilewright.kernels.choice import TileChoice
+from tilewright.kernels.choice import tunable
+from tilewright.kernels.limits import DEPTHWISE_SIDES
 from tilewright.kernels.sizes import cdiv, power_of_two
+from tilewright.kernels.space import plane
 from tilewright.runtime.targets import Target
 
 _MOST_UNROLLED_TAPS = 7
@@ -18,7 +20,7 @@ class DepthwiseTile(NamedTuple):
     splits: int = 1
 
 
-@TileChoice
+@tunable(plane(DEPTHWISE_SIDES, exact=["channels", "taps"]))
 def depthwise(target: Target, width: int, channels: int, taps: int) -> DepthwiseTile:
     """`width` and `taps` count along one line."""
     # A CPU copies a row of channels that is partly masked, and reads a whole one in place.
@@ -26,7 +28,7 @@ def depthwise(target: Target, width: int, channels: int, taps: int) -> Depthwise
     return DepthwiseTile(power_of_two(width, 8, 2048 // across), across, taps if 0 < taps <= _MOST_UNROLLED_TAPS else 1)
 
 
-@TileChoice
+@tunable(plane(DEPTHWISE_SIDES, exact=["channels", "rows", "taps"]))
 def depthwise_weight_grad(target: Target, lines: int, width: int, channels: int, rows: int, taps: int) -> DepthwiseTile:
     tile = depthwise(target, width, channels, taps)
     tile = tile._replace(pixels=min(tile.pixels, (2048 if target.is_amd else 1024) // tile.channels))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tilewright.kernels.choice import TileChoice
+from tilewright.kernels.choice import tunable
+from tilewright.kernels.limits import MAP, SUM
 from tilewright.kernels.sizes import cdiv, power_of_two
 from tilewright.runtime.targets import Target
 
@@ -51,7 +52,7 @@ def _width(columns: int, elements: int) -> int:
     return 256 if columns >= 1024 or columns % 256 == 0 else 64
 
 
-@TileChoice
+@tunable(MAP)
 def map_tile(target: Target, columns: int, single_row: bool, transposes: bool, itemsize: int) -> MapTile:
     if transposes:
         elements = 1024 if target.is_cpu else _gpu_elements(target, itemsize)
@@ -62,7 +63,7 @@ def map_tile(target: Target, columns: int, single_row: bool, transposes: bool, i
     return MapTile(elements // width, width, CPU_PROGRAM // elements if target.is_cpu else 1)
 
 
-@TileChoice
+@tunable(SUM)
 def sum_tile(
     target: Target, kept: int, summed: int, outer_kept: int, outer_summed: int, sums_columns: bool, itemsize: int
 ) -> SumTile:

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilewright.kernels.choice import TileChoice
+from tilewright.kernels.choice import tunable
+from tilewright.kernels.limits import GEMM
 from tilewright.kernels.sizes import cdiv, power_of_two
+from tilewright.kernels.space import plane, powers
 from tilewright.runtime.targets import Target
 
 # A dot's tile is never smaller.
@@ -56,7 +58,7 @@ class SumTile(NamedTuple):
     n: int
 
 
-@TileChoice
+@tunable(GEMM)
 def gemm(target: Target, batch: int, m: int, n: int, k: int, dtype: torch.dtype, fused: bool, aligned: bool) -> DotTile:
     """`fused` says that the epilogue needs registers or shared memory of its own. Operands that are not
     `aligned` are loaded an element at a time, each through a register and a pointer.
@@ -80,7 +82,7 @@ def gemm(target: Target, batch: int, m: int, n: int, k: int, dtype: torch.dtype,
     return tile._replace(persistent=True, stages=min(tile.stages, 3)) if stays and aligned and m > SMALLEST else tile
 
 
-@TileChoice
+@tunable(plane({"m": powers(1, 256), "n": powers(16, 512)}))
 def sum_splits(target: Target, n: int) -> SumTile:
     columns = 16 if n <= 16 else 128
     return SumTile((4096 if target.is_cpu else 16 * target.warp_size) // columns, columns)

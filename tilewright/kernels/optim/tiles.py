@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tilewright.kernels.choice import TileChoice
+from tilewright.kernels.choice import tunable
 from tilewright.kernels.elementwise.tiles import CPU_PROGRAM
+from tilewright.kernels.limits import UPDATE
 from tilewright.runtime.targets import Target
 
 
@@ -18,7 +19,7 @@ class UpdateTile(NamedTuple):
     num_warps: int = 4
 
 
-@TileChoice
+@tunable(UPDATE)
 def update_tile(target: Target) -> UpdateTile:
     if target.is_cpu:
         # Up to five streams from memory stay busy only if each is visited every few cache lines.

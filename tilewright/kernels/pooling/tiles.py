@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tilewright.kernels.choice import TileChoice
+from tilewright.kernels.choice import tunable
+from tilewright.kernels.limits import row_space
 from tilewright.kernels.sizes import cdiv, power_of_two
 from tilewright.kernels.softmax.tiles import RowTile, gpu_row_tile
+from tilewright.kernels.space import plane, powers
 from tilewright.runtime.targets import Target
 
 
@@ -19,7 +21,7 @@ class PoolTile(NamedTuple):
     phased: bool
 
 
-@TileChoice
+@tunable(plane({"rows": powers(1, 512), "columns": powers(8, 512)}, warps="warps", exact=["stride"]))
 def pool_tile(target: Target, length: int, stride: int, is_double: bool) -> PoolTile:
     """`stride` columns share a window's gradient, or it is 0 if phases cannot be used."""
     if target.is_cpu:
@@ -30,7 +32,7 @@ def pool_tile(target: Target, length: int, stride: int, is_double: bool) -> Pool
     return PoolTile(4 * target.warp_size * (4 if is_double else 8) // columns, columns, 4, False)
 
 
-@TileChoice
+@tunable(row_space("area"))
 def plane_tile(target: Target, area: int, planes: int, interleaved: bool, is_double: bool) -> RowTile:
     if not target.is_cpu:
         return gpu_row_tile(target, area, planes, interleaved, 1024 if is_double else 2048, 8)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tilewright.kernels.choice import TileChoice
+from tilewright.kernels.choice import tunable
 from tilewright.kernels.sizes import power_of_two
+from tilewright.kernels.space import plane, powers
 from tilewright.runtime.targets import Target
 
 
@@ -14,7 +15,7 @@ class TransposeTile(NamedTuple):
     n: int
 
 
-@TileChoice
+@tunable(plane({"m": powers(16, 256), "n": powers(16, 256)}))
 def transpose(target: Target, m: int, n: int) -> TransposeTile:
     short = power_of_two(min(m, n), 16, 32 if target.is_cpu else 64)
     long = power_of_two(max(m, n), 64, (2048 if target.is_cpu else 4096) // short)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tilewright.kernels.choice import TileChoice
+from tilewright.kernels.choice import tunable
+from tilewright.kernels.limits import row_space
 from tilewright.kernels.sizes import power_of_two
 from tilewright.runtime.targets import Target
 
@@ -29,7 +30,7 @@ def gpu_row_tile(target: Target, length: int, count: int, interleaved: bool, lar
     return RowTile(rows, columns, power_of_two(rows * columns // (per_thread * target.warp_size), 4, 16))
 
 
-@TileChoice
+@tunable(row_space("length"))
 def softmax_tile(target: Target, length: int, count: int, interleaved: bool, is_double: bool) -> RowTile:
     if not target.is_cpu:
         largest, per_thread = (2048, 4) if is_double else (4096 if interleaved else 16384, 16)

@@ -1,0 +1,70 @@
+"""Sees which choices a call consults, and runs it with a tile of the tuner's choosing."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from tilewright.bench.agreement import settled_results
+from tilewright.bench.case import Contender
+from tilewright.kernels.choice import TUNABLE_CHOICES, TileChoice
+from tilewright.kernels.space import Fields
+from tilewright.kernels.winners import Key, key_of
+from tilewright.runtime.targets import Target
+
+Problem = tuple[Hashable, ...]
+
+
+def consulted_by(call: Callable[[], object], device: Target) -> dict[Key, Problem]:
+    """Each key, with the first problem that had it."""
+    seen: dict[Key, Problem] = {}
+
+    def note(choice: TileChoice[Any], target: Target, *problem: Hashable) -> Any:
+        if target == device:
+            seen.setdefault(key_of(choice.name, problem), problem)
+        return choice.usual(target, *problem)
+
+    with ExitStack() as stack:
+        for choice in TUNABLE_CHOICES.values():
+            stack.enter_context(choice.answering(functools.partial(note, choice)))
+        call()
+    return seen
+
+
+class Trial:
+    """What would happen if `fields` were stored for `key`. None stands for the default."""
+
+    def __init__(self, device: Target, key: Key, fields: Fields | None) -> None:
+        self._choice = choice = TUNABLE_CHOICES[key.choice]
+
+        @functools.cache
+        def answer(target: Target, *problem: Hashable) -> Any:
+            if target != device or key_of(choice.name, problem) != key:
+                return choice.usual(target, *problem)
+            return choice.default(target, *problem)._replace(**fields or {})
+
+        self._answer = answer
+
+    def applied(self) -> AbstractContextManager[None]:
+        return self._choice.answering(self._answer)
+
+    def results(self, contender: Contender) -> list[torch.Tensor]:
+        """From fresh state, so that cases which update in place can be compared."""
+        with self.applied(), _nan_in_empty_tensors():
+            return settled_results(contender.prepare())
+
+
+@contextmanager
+def _nan_in_empty_tensors() -> Iterator[None]:
+    """Otherwise an element that a candidate never writes may still hold the last call's right answer."""
+    was_on = torch.are_deterministic_algorithms_enabled()
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
