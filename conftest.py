@@ -1,4 +1,20 @@
 import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+from tilewright.kernels.choice import reload_winners
 
 # Tests, and the processes that they start, must neither use nor change the tiles that the user has tuned.
 os.environ["TILEWRIGHT_TILES"] = "off"
+
+
+@pytest.fixture
+def tiles_file(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[Path]:
+    """Where winners are stored during the test. It does not exist yet."""
+    path = tmp_path / "tuned" / "tiles.json"
+    monkeypatch.setenv("TILEWRIGHT_TILES", str(path))
+    reload_winners()
+    yield path
+    reload_winners()

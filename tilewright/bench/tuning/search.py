@@ -63,7 +63,7 @@ class Search:
     def drop_faulty_winner(self, contest: Contest) -> None:
         if self.winner is not None and (fault := contest.fault(self.trial(self.winner))):
             self.skipped.append((self.winner, fault))
-            self.tried.append(self.default)
+            self.tried += [self.winner, self.default]
             self._crown(None, 1.0)
 
     def try_next(self, contest: Contest) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -19,19 +19,19 @@ from tilewright.runtime.targets import Target
 Problem = tuple[Hashable, ...]
 
 
-def consulted_by(call: Callable[[], object], device: Target) -> dict[Key, Problem]:
-    """Each key, with the first problem that had it."""
+def consulted_by(contender: Contender, device: Target, *, tuned: bool = True) -> dict[Key, Problem]:
+    """Each key, with the first problem that had it. Unless `tuned`, the call runs with default tiles."""
     seen: dict[Key, Problem] = {}
 
     def note(choice: TileChoice[Any], target: Target, *problem: Hashable) -> Any:
         if target == device:
             seen.setdefault(key_of(choice.name, problem), problem)
-        return choice.usual(target, *problem)
+        return (choice.usual if tuned else choice.default)(target, *problem)
 
     with ExitStack() as stack:
         for choice in TUNABLE_CHOICES.values():
             stack.enter_context(choice.answering(functools.partial(note, choice)))
-        call()
+        contender.prepare()()
     return seen
 
 

@@ -14,7 +14,7 @@ from tilewright.bench.case import OURS, Case, Contender, Setup
 from tilewright.bench.timing import Stopwatch, stopwatch_for
 from tilewright.bench.tuning.contest import Contest, describe
 from tilewright.bench.tuning.search import Search
-from tilewright.bench.tuning.trials import consulted_by
+from tilewright.bench.tuning.trials import Problem, consulted_by
 from tilewright.kernels import winners_file
 from tilewright.kernels.choice import reload_winners
 from tilewright.kernels.winners import Key
@@ -57,24 +57,30 @@ class Tuner:
             with announce(f"running {self.unreached[0].name} ..."):
                 self._survey(self.unreached[0])
             self.unreached.popleft()
-        waiting = deque(self.searches.values())
-        while waiting and (now := self._clock()) < began + seconds:
-            pause = now + (began + seconds - now) / len(waiting)
-            search = waiting.popleft()
-            with announce(f"tuning {search.key.choice}, with {len(waiting)} more to come ..."):
-                self._advance(search, pause)
-            if search.is_finished:
-                yield search
-            else:
-                waiting.append(search)
+        # Each pass shares out the time that is left, so what quick searches save goes to slow ones.
+        while waiting := [search for search in self.searches.values() if not search.is_finished]:
+            for done, search in enumerate(waiting):
+                if (left := began + seconds - (now := self._clock())) <= 0:
+                    return
+                with announce(f"{done + 1}/{len(waiting)} tuning {search.key.choice} ..."):
+                    self._advance(search, pause=now + left / (len(waiting) - done))
+                if search.is_finished:
+                    yield search
 
     def _contenders(self, case: Case) -> dict[str, Contender]:
         workload = case.build(Setup(self._device, self._dtype))
         return {each.variant: each for each in workload.contenders if each.name == OURS}
 
+    def _consulted_by(self, contender: Contender) -> dict[Key, Problem]:
+        try:
+            return consulted_by(contender, self.target)
+        except Exception:
+            # A stored winner may be at fault, and only its search can unseat it.
+            return consulted_by(contender, self.target, tuned=False)
+
     def _survey(self, case: Case) -> None:
         try:
-            found = {name: consulted_by(each.prepare(), self.target) for name, each in self._contenders(case).items()}
+            found = {name: self._consulted_by(each) for name, each in self._contenders(case).items()}
         except Exception as error:
             self.failures[case.name] = describe(error)
             return
@@ -89,7 +95,7 @@ class Tuner:
         try:
             contenders = [self._contenders(case)[variant] for case, variant in search.cases.items()]
             # Another key's winner may have done away with the launch, and then only noise would be timed.
-            contenders = [each for each in contenders if search.key in consulted_by(each.prepare(), self.target)]
+            contenders = [each for each in contenders if search.key in self._consulted_by(each)]
             if not contenders:
                 search.is_needed = False
                 return
