@@ -56,8 +56,9 @@ def test_it_climbs_to_the_best_tile_and_a_later_process_launches_it(tiles_file):
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "(4, 64)\n"
 
 
-def test_a_slight_gain_does_not_win(tiles_file):
-    search = only_search(tune(TileStopwatch(lambda *tile: 1.0 if tile == DEFAULT else 0.98)))
+@pytest.mark.parametrize("seconds", [1.0, 1e-3])
+def test_a_slight_gain_does_not_win(tiles_file, seconds):
+    search = only_search(tune(TileStopwatch(lambda *tile: seconds * (1.0 if tile == DEFAULT else 0.98))))
     assert len(search.tried) == 6
     assert not tiles_file.exists()
 
@@ -137,8 +138,8 @@ def test_an_interruption_keeps_the_winners_so_far(tiles_file):
 def test_the_budget_is_shared_and_kept(tiles_file):
     stopwatch = TileStopwatch(lambda *tile: 1.0)
     cases = softmax_case(), softmax_case("taller", (200, 60))
-    # A candidate that ties takes 14 samples.
-    tuner = tune(stopwatch, *cases, seconds=4 * 14, clock=lambda: len(stopwatch.tiles))
+    # A candidate that ties takes 4 samples.
+    tuner = tune(stopwatch, *cases, seconds=4 * 4, clock=lambda: len(stopwatch.tiles))
     assert [(len(search.tried), search.is_finished) for search in tuner.searches.values()] == [(2, False)] * 2
 
 

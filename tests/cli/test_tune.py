@@ -86,7 +86,7 @@ def test_show_explains_each_entry(tune, tiles_file):
 def test_showing_listing_and_forgetting_create_nothing(tune, tiles_file):
     assert tune("--show").out == f"No tuned tiles in {tiles_file}\n"
     assert json.loads(tune("--forget", "--json").out)["forgotten"] == 0
-    assert "linear-gelu-fwdbwd" in tune("--list").out
+    assert "linear-gelu-fwd" in tune("--list").out
     assert not tiles_file.parent.exists()
 
 

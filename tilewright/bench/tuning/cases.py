@@ -17,9 +17,8 @@ from tilewright.bench.registry import select_cases
 
 DEFAULT_PATTERNS = (
     "gemm-1024-n?",
-    "linear-gelu-fwdbwd",
+    "linear-gelu-fwd",
     "conv-resnet-64-fwdbwd",
-    "conv-resnet-256-fwdbwd",
     "conv-depthwise-fwdbwd",
     "elementwise-gelu-fwdbwd",
     "elementwise-bias-gelu-fwdbwd",
@@ -28,7 +27,7 @@ DEFAULT_PATTERNS = (
     "pool-max-3x3-fwdbwd",
     "pool-global-fwdbwd",
     "optim-sgd-large",
-    "optim-adamw",
+    "optim-adamw-large",
 )
 _SIZE = r"\s*[0-9]{1,9}\s*"
 _CONV_DEFAULTS = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}

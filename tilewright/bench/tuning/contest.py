@@ -9,14 +9,14 @@ from typing import Any
 
 from tilewright.bench.agreement import find_disagreement
 from tilewright.bench.case import Call, Contender
-from tilewright.bench.timing import Stopwatch, time_in_turn
+from tilewright.bench.timing import SAMPLE_SECONDS, Stopwatch, time_in_turn
 from tilewright.bench.tuning.trials import Trial
 
 # A winner gains this much on average, and loses less than this on any one call.
 MARGIN = 1.03
 SHARE_OF_ROUNDS_TO_WIN = 0.75
-# One sample is enough to drop a candidate that takes this many times as long.
-HOPELESS = 2.0
+GLANCES = 2
+HOPELESS_GAIN = 0.5
 # For each tile and call: a first look, then a longer one that luck is unlikely to pass too.
 SECONDS = (0.05, 0.15)
 
@@ -56,12 +56,24 @@ class Contest:
     def gain(self, incumbent: Trial, candidate: Trial) -> float | None:
         """The candidate's speed over the incumbent's, if it is clearly faster twice."""
         pairs = [(_Entrant(incumbent, call), _Entrant(candidate, call)) for call in self._calls]
-        if self._time(pairs[0][1], 1) > HOPELESS * self._time(pairs[0][0], 1):
+        if not self._looks_promising(pairs):
             return None
         for seconds in SECONDS:
             if (gain := self._measured_gain(pairs, seconds)) is None:
                 return None
         return gain
+
+    def _looks_promising(self, pairs: Sequence[tuple[_Entrant, _Entrant]]) -> bool:
+        """Most candidates lose, and a few single samples show it for much less than a full timing."""
+        for _ in range(GLANCES):
+            times = [(self._time(old, 1), self._time(new, 1)) for old, new in pairs]
+            gain = statistics.geometric_mean(old / new for old, new in times)
+            if gain < HOPELESS_GAIN:
+                return False
+            # One sample of a short call says little, and its full timing is cheap.
+            if gain > MARGIN or max(old for old, _ in times) < SAMPLE_SECONDS:
+                return True
+        return False
 
     def _measured_gain(self, pairs: Sequence[tuple[_Entrant, _Entrant]], seconds: float) -> float | None:
         gains, shares_won = [], []
