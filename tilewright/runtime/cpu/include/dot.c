@@ -188,7 +188,7 @@ static void multiply_in_short_chains(i32 rows, i32 vectors, element *c, i64 c_st
                                      i64 a_step, const element *panel, i32 k) {
   element sums[MOST_ROWS * PANEL];
   for (i32 i = 0; i < rows * vectors; i++) put(sums + i * LANES, (vector){0});
-  for (i32 at = 0, chain = max_i32(SHORT_CHAIN, k / 4); at < k; at += chain) {
+  for (i32 at = 0, chain = SHORT_CHAIN * (k > 4 * SHORT_CHAIN ? 2 : 1); at < k; at += chain) {
     const element *from[MOST_ROWS];
     for (i32 r = 0; r < rows; r++) from[r] = a[r] + at * a_step;
     microkernels[rows][vectors](sums, vectors * LANES, from, a_step, panel + at * vectors * LANES, min_i32(chain, k - at));
