@@ -83,6 +83,13 @@ def test_show_explains_each_entry(tune, tiles_file):
     assert all(status in tune("--show").out for status in statuses)
 
 
+def test_show_suits_any_terminal(tune, tiles_file):
+    write(tiles_file, document(entry(hardware="Zo\xeb"), entry(hardware="\x1b[32m")))
+    out = tune("--show").out
+    assert "'Zo\\xeb'" in out
+    assert "'\\x1b[32m'" in out
+
+
 def test_showing_listing_and_forgetting_create_nothing(tune, tiles_file):
     assert tune("--show").out == f"No tuned tiles in {tiles_file}\n"
     assert json.loads(tune("--forget", "--json").out)["forgotten"] == 0

@@ -165,4 +165,4 @@ def _forget(target: Target, as_json: bool) -> None:
 
 def _spelled(value: Any) -> str:
     text = " ".join(f"{name}={each}" for name, each in value.items()) if isinstance(value, dict) else str(value)
-    return text if text.isprintable() else ascii(text)
+    return text if text.isascii() and text.isprintable() else ascii(text)
