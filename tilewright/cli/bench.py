@@ -51,7 +51,7 @@ def bench(
 
     cases = select_cases(patterns or [])
     if list_only:
-        _list_cases(cases, as_json)
+        list_cases(cases, as_json)
         return
     runner = Runner(choose_device(device), getattr(torch, dtype), select_peers(peers), seconds)
     if plot:
@@ -64,7 +64,7 @@ def bench(
         raise typer.Exit(1)
 
 
-def _list_cases(cases: Sequence[Case], as_json: bool) -> None:
+def list_cases(cases: Sequence[Case], as_json: bool) -> None:
     if as_json:
         print_json({"cases": [{"name": case.name, "family": case.family, "summary": case.summary} for case in cases]})
         return

@@ -60,7 +60,7 @@ def tune(
 
     from tilewright.bench.tuning.cases import cases_to_tune
     from tilewright.bench.tuning.tuner import Tuner
-    from tilewright.cli.bench import _list_cases
+    from tilewright.cli.bench import list_cases
     from tilewright.recipes.devices import choose_device
     from tilewright.runtime.targets import device_target
 
@@ -69,7 +69,7 @@ def tune(
         return
     cases = cases_to_tune(patterns or [], matmul or [], linear or [], conv or [])
     if list_only:
-        _list_cases(cases, as_json)
+        list_cases(cases, as_json)
         return
     tuner = Tuner(cases, choose_device(device), getattr(torch, dtype))
     _run(tuner, dtype, minutes, as_json)

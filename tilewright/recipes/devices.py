@@ -1,9 +1,11 @@
-"""Turns a `--device` value into a device that exists."""
+"""The device that a command runs on: choosing it, describing it, and preparing it."""
 
 from __future__ import annotations
 
 import platform
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 import triton
@@ -52,3 +54,17 @@ def describe_hardware(device: torch.device) -> str:
 
 def versions() -> dict[str, str]:
     return {module.__name__: str(module.__version__) for module in (tilewright, torch, triton)}
+
+
+@contextmanager
+def nan_in_empty_tensors() -> Iterator[None]:
+    """An element that a kernel forgets to write then fails the comparison."""
+    was_on, only_warned = (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
+from tilewright.recipes.devices import nan_in_empty_tensors
 from tilewright.verify import gpu_checks
 from tilewright.verify.accuracy import Accuracy, measure
 from tilewright.verify.case import Case, Maker, Size, evaluate, is_float
@@ -24,20 +24,6 @@ class Outcome:
     aspect: str
     accuracy: Accuracy | None = None
     failure: str | None = None
-
-
-@contextmanager
-def nan_in_empty_tensors() -> Iterator[None]:
-    """An element that a kernel forgets to write then fails the comparison."""
-    was_on, only_warned = (
-        torch.are_deterministic_algorithms_enabled(),
-        torch.is_deterministic_algorithms_warn_only_enabled(),
-    )
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
 
 
 def planned_checks(cases: Sequence[Case], device: torch.device) -> list[Callable[[], Outcome]]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Hashable
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from tilewright.bench.case import Contender
 from tilewright.kernels.choice import TUNABLE_CHOICES, TileChoice
 from tilewright.kernels.space import Fields
 from tilewright.kernels.winners import Key, key_of
+from tilewright.recipes.devices import nan_in_empty_tensors
 from tilewright.runtime.targets import Target
 
 Problem = tuple[Hashable, ...]
@@ -54,17 +55,5 @@ class Trial:
 
     def results(self, contender: Contender) -> list[torch.Tensor]:
         """From fresh state, so that cases which update in place can be compared."""
-        with self.applied(), _nan_in_empty_tensors():
+        with self.applied(), nan_in_empty_tensors():
             return settled_results(contender.prepare())
-
-
-@contextmanager
-def _nan_in_empty_tensors() -> Iterator[None]:
-    """Otherwise an element that a candidate never writes may still hold the last call's right answer."""
-    was_on = torch.are_deterministic_algorithms_enabled()
-    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
