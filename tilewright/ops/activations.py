@@ -25,7 +25,7 @@ def relu6(input: Tensor, inplace: bool = False) -> Tensor:
 
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """`torch.nn.functional.leaky_relu`."""
-    if not hasattr(negative_slope, "__float__") and not isinstance(negative_slope, int | float):
+    if not isinstance(negative_slope, int | float) and not hasattr(negative_slope, "__float__"):
         raise TypeError(f"leaky_relu: negative_slope must be a number, not {type(negative_slope).__name__}")
     return _unary("leaky_relu", "leaky_relu", input, inplace, float(negative_slope))
 

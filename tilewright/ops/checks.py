@@ -44,10 +44,15 @@ def check_activation(function: str, activation: str | None) -> None:
         raise ValueError(f"{function}: unknown activation {activation!r}. Use one of: {', '.join(ACTIVATION_NAMES)}")
 
 
+def is_integer(value: Any) -> bool:
+    # In this order, because Dynamo in torch 2.11 cannot trace `hasattr` on a symbolic number.
+    return isinstance(value, int) or hasattr(value, "__index__")
+
+
 def pair(function: str, name: str, value: int | Sequence[int]) -> list[int]:
     """One number for height and width, or one for each."""
     values = list(value) if isinstance(value, Sequence) else [value]
-    if not all(hasattr(each, "__index__") or isinstance(each, int) for each in values):
+    if not all(is_integer(each) for each in values):
         raise TypeError(f"{function}: {name} must be an int or a pair of ints, but got {value!r}")
     if len(values) not in (1, 2):
         raise RuntimeError(f"{function}: {name} must be an int or a pair of ints, but got {value!r}")

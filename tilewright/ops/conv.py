@@ -9,11 +9,11 @@ import torch
 
 from tilewright.kernels.conv import geometry, launcher
 from tilewright.kernels.gemm.launcher import Epilogue
+from tilewright.kernels.layout import prefers_channels_last
 from tilewright.kernels.repack.launcher import memory_format, repack
-from tilewright.ops.checks import autocast, autocast_dtype, check_activation, check_floats, pair
+from tilewright.ops.checks import autocast, autocast_dtype, check_activation, check_floats, is_integer, pair
 from tilewright.ops.elementwise import sum_to_shape
 from tilewright.ops.epilogue import compute_copy, keeps_input, saved_for_activation, through_activation
-from tilewright.ops.layout import prefers_channels_last
 from tilewright.ops.library import define
 
 Tensor = torch.Tensor
@@ -44,7 +44,7 @@ def conv2d(
             "conv2d: expected a 3D (unbatched) or 4D (batched) input and a 4D weight, "
             f"but got sizes {list(x.shape)} and {list(weight.shape)}"
         )
-    if not hasattr(groups, "__index__") and not isinstance(groups, int):
+    if not is_integer(groups):
         raise TypeError(f"conv2d: groups must be an int, not {type(groups).__name__}")
     images = x if x.dim() == 4 else x.unsqueeze(0)
     stride, dilation = pair("conv2d", "stride", stride), pair("conv2d", "dilation", dilation)

@@ -8,7 +8,7 @@ import torch
 from torch.nn import _reduction
 
 from tilewright.kernels.cross_entropy import launcher
-from tilewright.ops.checks import FLOAT_DTYPES, autocast_dtype, check_floats
+from tilewright.ops.checks import FLOAT_DTYPES, autocast_dtype, check_floats, is_integer
 from tilewright.ops.library import define
 from tilewright.runtime.errors import KernelAssertionError
 
@@ -30,7 +30,7 @@ def cross_entropy(
         reduction = _reduction.legacy_get_string(size_average, reduce)
     if reduction not in _REDUCTIONS:
         reduction = _REDUCTIONS[_reduction.get_enum(reduction)]
-    if not (isinstance(ignore_index, int) or hasattr(ignore_index, "__index__")):
+    if not is_integer(ignore_index):
         raise TypeError(f"cross_entropy: ignore_index must be an int, not {type(ignore_index).__name__}")
     if label_smoothing > 1:
         raise RuntimeError(f"cross_entropy: label_smoothing must be between 0.0 and 1.0, but got {label_smoothing}")

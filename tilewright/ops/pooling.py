@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
+from tilewright.kernels.layout import prefers_channels_last
 from tilewright.kernels.pooling import launcher
 from tilewright.kernels.pooling.geometry import (
     adaptive_windows,
     empty_images,
-    is_channels_last,
     pooled_size,
     sliding_windows,
 )
-from tilewright.ops.checks import check_floats, pair
+from tilewright.ops.checks import check_floats, is_integer, pair
 from tilewright.ops.library import define
 
 Size2d = int | Sequence[int]
@@ -55,7 +55,7 @@ def avg_pool2d(
     if input.dim() < 3:
         raise IndexError(f"avg_pool2d: input needs channels, height and width, but has shape {list(input.shape)}")
     sliding = _checked_sliding("avg_pool2d", input, kernel_size, stride, padding, 1, ceil_mode)
-    if not (divisor_override is None or isinstance(divisor_override, int) or hasattr(divisor_override, "__index__")):
+    if not (divisor_override is None or is_integer(divisor_override)):
         raise TypeError(f"avg_pool2d: divisor_override must be an int, not {type(divisor_override).__name__}")
     if divisor_override == 0:
         raise RuntimeError("avg_pool2d: divisor_override must not be zero")
@@ -128,7 +128,7 @@ def _narrowest_index_dtype(x: torch.Tensor) -> torch.dtype:
 
 
 def _save_layout(ctx: Any, x: torch.Tensor, *options: Any) -> None:
-    ctx.layout = x.shape[-2:], is_channels_last(x)
+    ctx.layout = x.shape[-2:], prefers_channels_last(x)
     ctx.options = options
 
 
@@ -142,7 +142,7 @@ def _run_max(x: torch.Tensor, *options: Any) -> tuple[torch.Tensor, torch.Tensor
 
 
 def _fake_max(x: torch.Tensor, *options: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    y, index_dtype = empty_images(x, _pooled(x, *options[:-1]), is_channels_last(x)), options[-1]
+    y, index_dtype = empty_images(x, _pooled(x, *options[:-1]), prefers_channels_last(x)), options[-1]
     return y, x.new_empty(0, dtype=torch.int64) if index_dtype is None else torch.empty_like(y, dtype=index_dtype)
 
 
@@ -179,7 +179,7 @@ def _run_adaptive(x: torch.Tensor, pooled: list[int]) -> torch.Tensor:
     if _is_one_pixel(pooled):
         return launcher.plane_mean(x)
     if 0 in pooled:
-        return empty_images(x, pooled, is_channels_last(x))
+        return empty_images(x, pooled, prefers_channels_last(x))
     return launcher.avg_pool(x, adaptive_windows(x.shape[-2:], pooled), True, None)
 
 
@@ -217,7 +217,7 @@ _max_pool2d_backward = define(
 _avg_pool2d = define(
     f"avg_pool2d(Tensor x, {_AVERAGE}) -> Tensor",
     run=_run_avg,
-    fake=lambda x, *options: empty_images(x, _pooled(x, *options[:-2]), is_channels_last(x)),
+    fake=lambda x, *options: empty_images(x, _pooled(x, *options[:-2]), prefers_channels_last(x)),
     save=lambda ctx, y, *args: _save_layout(ctx, *args),
     backward=lambda ctx, grad: _avg_pool2d_backward(grad, *ctx.layout, *ctx.options),
 )
@@ -231,7 +231,7 @@ _avg_pool2d_backward: Any = define(
 _adaptive_avg_pool2d = define(
     "adaptive_avg_pool2d(Tensor x, SymInt[2] pooled) -> Tensor",
     run=_run_adaptive,
-    fake=lambda x, pooled: empty_images(x, pooled, is_channels_last(x)),
+    fake=lambda x, pooled: empty_images(x, pooled, prefers_channels_last(x)),
     save=lambda ctx, y, *args: _save_layout(ctx, *args),
     backward=lambda ctx, grad: _adaptive_avg_pool2d_backward(grad, *ctx.layout, *ctx.options),
 )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tilewright.kernels.softmax import launcher
-from tilewright.ops.checks import autocast_dtype, check_floats
+from tilewright.ops.checks import autocast_dtype, check_floats, is_integer
 from tilewright.ops.library import define
 
 
@@ -35,7 +35,7 @@ def _normalize(
         if not torch.compiler.is_compiling():
             warnings.warn(f"Implicit dimension choice for {function} is deprecated. Pass dim.", stacklevel=stacklevel)
         dim = 0 if input.dim() in (0, 1, 3) else 1
-    if not (isinstance(dim, int) or hasattr(dim, "__index__")):
+    if not is_integer(dim):
         raise TypeError(f"{function}: dim must be an int, not {type(dim).__name__}")
     rank = max(input.dim(), 1)
     if not -rank <= dim < rank:

@@ -23,7 +23,7 @@ def empty_outputs(x: torch.Tensor, reduction: str, dtype: torch.dtype) -> tuple[
     loss = x.new_empty((row_count, *extra) if reduction == "none" else (), dtype=dtype)
     for size in extra:
         row_count = row_count * size
-    return loss, x.new_empty(_STATS_PER_ROW * row_count + (reduction != "none"), dtype=accumulator_dtype(dtype))
+    return loss, x.new_empty(_STATS_PER_ROW * row_count + int(reduction != "none"), dtype=accumulator_dtype(dtype))
 
 
 def cross_entropy(

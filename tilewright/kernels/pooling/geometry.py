@@ -74,19 +74,6 @@ def _most_spanned(cells: int, parts: int) -> int:
     return cdiv(parts - math.gcd(cells, parts) + cells, parts)
 
 
-def is_channels_last(x: torch.Tensor) -> bool:
-    """Whether PyTorch would give a channels-last result. That is also so for a slice of a channels-last tensor."""
-    if x.dim() != 4 or x.stride(1) == 0 or x.numel() == 0:
-        return False
-    reach = 0
-    for dim in (1, 3, 2, 0):
-        # With one channel and one pixel both formats fit, and the default wins.
-        if x.stride(dim) < reach or (dim == 0 and reach == x.stride(1)):
-            return False
-        reach = x.stride(dim) * x.shape[dim]
-    return True
-
-
 def empty_images(
     like: torch.Tensor, sizes: Sequence[int], channels_last: bool, dtype: torch.dtype | None = None
 ) -> torch.Tensor:

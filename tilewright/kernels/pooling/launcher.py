@@ -8,8 +8,9 @@ from typing import Any
 import torch
 import triton.language as tl
 
+from tilewright.kernels.layout import prefers_channels_last
 from tilewright.kernels.pooling import kernels
-from tilewright.kernels.pooling.geometry import Windows, empty_images, is_channels_last
+from tilewright.kernels.pooling.geometry import Windows, empty_images
 from tilewright.kernels.pooling.tiles import plane_tile, pool_tile
 from tilewright.kernels.sizes import cdiv, index_type
 from tilewright.kernels.softmax.rows import Rows, rows_of
@@ -22,7 +23,7 @@ _LARGEST_32_BIT_COORDINATE = 2**30
 def max_pool(
     x: torch.Tensor, windows: Windows, index_dtype: torch.dtype | None
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    pooled, channels_last = (windows.height.pooled, windows.width.pooled), is_channels_last(x)
+    pooled, channels_last = (windows.height.pooled, windows.width.pooled), prefers_channels_last(x)
     y = empty_images(x, pooled, channels_last)
     indices = None if index_dtype is None else torch.empty_like(y, dtype=index_dtype)
     _launch_windows(kernels.max_pool_forward, x, y, (indices,), windows, channels_last)
@@ -37,7 +38,7 @@ def max_pool_backward(grad: torch.Tensor, indices: torch.Tensor, windows: Window
 
 
 def avg_pool(x: torch.Tensor, windows: Windows, count_padding: bool, divisor: int | None) -> torch.Tensor:
-    channels_last = is_channels_last(x)
+    channels_last = prefers_channels_last(x)
     y = empty_images(x, (windows.height.pooled, windows.width.pooled), channels_last)
     flags = {"ADAPTIVE": windows.adaptive, "COUNT_PADDING": count_padding}
     _launch_windows(kernels.avg_pool_forward, x, y, (divisor,), windows, channels_last, **flags)
@@ -107,7 +108,7 @@ def _has_large_coordinates(windows: Windows) -> bool:
 
 def plane_mean(x: torch.Tensor) -> torch.Tensor:
     """The mean over the last two dimensions, of a tensor of any rank."""
-    y = empty_images(x, (1, 1), is_channels_last(x))
+    y = empty_images(x, (1, 1), prefers_channels_last(x))
     (height, width), (line_stride, step) = x.shape[-2:], x.stride()[-2:]
     if width == 1:
         lines, length, step = 1, height, line_stride

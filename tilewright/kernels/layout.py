@@ -10,6 +10,8 @@ def prefers_channels_last(x: torch.Tensor) -> bool:
 
     Where a tensor fits both formats, torch's answer depends on the strides of its axes of one element. So does this.
     """
+    if x.dim() != 4:
+        return False
     sizes, strides = x.shape, x.stride()
     least = strides[1]
     if least == 0 or x.numel() == 0:
