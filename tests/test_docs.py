@@ -17,5 +17,6 @@ def test_the_example_computes_gradients(page):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", PAGES[page].read_text())
+    prose = re.sub(r"`[^`]*`", "", PAGES[page].read_text())
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
     assert [target for target in targets if not (PAGES[page].parent / target).exists()] == []
