@@ -19,9 +19,10 @@ _WORTH_A_THREAD = 2**18
 # Where torch says whether an operator may use tf32. The older getters raise once a user has set these.
 PRECISION_SETTINGS: dict[str, Any] = {"matmul": torch.backends.cuda.matmul, "conv": torch.backends.cudnn.conv}  # type: ignore[attr-defined]
 _LARGE_16_BIT = {
-    "sm_80": (128, 256, 64, 8, 3),
-    "sm_86": (128, 128, 64, 4, 3),
-    "sm_89": (128, 128, 64, 4, 3),
+    # Before sm_90 operands pass through registers, and a depth of 64 spills under Triton 3.6.
+    "sm_80": (128, 256, 32, 8, 4),
+    "sm_86": (128, 128, 32, 4, 4),
+    "sm_89": (128, 128, 32, 4, 4),
     "sm_90": (128, 256, 64, 8, 3),
     "sm_100": (128, 256, 64, 4, 4),
 }
