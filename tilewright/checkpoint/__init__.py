@@ -1,0 +1,1 @@
+"""FlexCheckpoint: checkpoints that load into another layout, or on another number of ranks."""

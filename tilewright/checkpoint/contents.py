@@ -1,0 +1,61 @@
+"""What a checkpoint holds, whatever its format. Readers produce it, and the writer consumes it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tilewright.checkpoint.values import Values
+
+
+@dataclass(frozen=True, eq=False)
+class Opaque:
+    """Anything that is not a single tensor, such as a scheduler's state or a module's extra state.
+
+    `read(verify)` gives a fresh Python object, with tensors of its own on the CPU.
+    """
+
+    read: Callable[[bool], Any]
+
+
+Entry = Values | Opaque
+
+
+@dataclass(frozen=True)
+class Group:
+    """An optimizer's parameter group. `options` reads as a dict, without "params" and "param_names"."""
+
+    keys: list[str]
+    options: Opaque
+
+
+@dataclass(frozen=True)
+class OptimizerContents:
+    """`state` is keyed by the weight's key, then by the state's own name, such as "exp_avg".
+
+    A flat file has no `groups`, and only our own format records the `kind`, which is the name of the class.
+    """
+
+    state: dict[str, dict[str, Entry]]
+    groups: list[Group] = field(default_factory=list)
+    kind: str = ""
+
+
+@dataclass(frozen=True)
+class Contents:
+    """Making one reads no tensor. Tied weights are one object under several keys.
+
+    `optimizers` is called only when they are wanted. It may raise, as when integer keys lack `param_names`.
+    `state` has one value for each name, or one for each rank where the ranks differed. `rng` has one for each rank.
+    `files` are all that belong to the checkpoint, and `format` is its kind in a few words, for people.
+    """
+
+    format: str
+    weights: dict[str, Entry]
+    optimizers: Callable[[], list[OptimizerContents]] = list
+    state: dict[str, list[Opaque]] = field(default_factory=dict)
+    rng: list[Opaque] = field(default_factory=list)
+    extra: Opaque | None = None
+    files: list[Path] = field(default_factory=list)

@@ -1,0 +1,172 @@
+"""The user's model and optimizers, seen as keys and tensors."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from tilewright.checkpoint.boxes import Box
+from tilewright.checkpoint.errors import CheckpointError
+
+Model = Module | Mapping[str, Any]
+Optimizers = Optimizer | Sequence[Optimizer] | None
+
+# A wrapper's module and class, and the attribute that holds what it wraps. One that was never imported cannot be in
+# use, and some are slow to import.
+_WRAPPERS = (
+    ("torch.nn.parallel.distributed", "DistributedDataParallel", "module"),
+    ("torch.nn.parallel.data_parallel", "DataParallel", "module"),
+    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
+    ("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper", "_checkpoint_wrapped_module"),
+)
+
+
+class LiveModel:
+    """`entries` is the state dict, without wrappers in its keys. `raw_keys` leads back to the model's own spelling."""
+
+    def __init__(self, model: Model) -> None:
+        self.module = model if isinstance(model, Module) else None
+        self.entries: dict[str, Any] = {}
+        self.raw_keys: dict[str, str] = {}
+        if isinstance(model, Module):
+            _refuse_fsdp1(model)
+            raw: Mapping[str, Any] = model.state_dict(keep_vars=True)
+            self.clean = _KeyCleaner(model).clean
+        elif isinstance(model, Mapping):
+            raw, self.clean = model, str
+        else:
+            raise CheckpointError(f"The model must be a module or a dict of tensors, not a {type(model).__name__}")
+        for raw_key, value in raw.items():
+            _check_entry(raw_key, value, tensors_only=self.module is None)
+            key = self.clean(raw_key)
+            if key in self.entries:
+                raise CheckpointError(f"{self.raw_keys[key]!r} and {raw_key!r} are one key without their wrappers")
+            self.entries[key], self.raw_keys[key] = value, raw_key
+
+    def ties(self) -> dict[str, list[str]]:
+        """For each key, all the keys of its tensor, in the model's order. Tied keys share one list."""
+        by_identity: dict[object, list[str]] = {}
+        ties = {}
+        for key, value in self.entries.items():
+            ties[key] = by_identity.setdefault(identity(value) if isinstance(value, Tensor) else key, [])
+            ties[key].append(key)
+        return ties
+
+    def parameter_keys(self, optimizer: Optimizer) -> list[list[list[str]]]:
+        """The keys of each parameter of each group. A tied parameter has several."""
+        keys: dict[object, list[str]] = {}
+        for key, value in self.entries.items():
+            if isinstance(value, Tensor):
+                keys.setdefault(identity(value), []).append(key)
+        for number, group in enumerate(optimizer.param_groups):
+            for position, param in enumerate(group["params"]):
+                if identity(param) not in keys:
+                    raise CheckpointError(
+                        f"Parameter {position} of group {number} of the {type(optimizer).__name__}, of shape "
+                        f"{list(param.shape)}, is not in the model, so its state has no name. To include several "
+                        "modules, put them in a torch.nn.ModuleDict"
+                    )
+        return [[keys[identity(param)] for param in group["params"]] for group in optimizer.param_groups]
+
+
+def optimizer_list(optimizers: Optimizers) -> list[Optimizer]:
+    listed = [] if optimizers is None else list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
+    checked = []
+    for each in listed:
+        if not isinstance(each, Optimizer):
+            raise CheckpointError(f"Expected an optimizer, not a {type(each).__name__}. Other objects go in `state`")
+        if _is_instance(each, "torch.distributed.optim.zero_redundancy_optimizer", "ZeroRedundancyOptimizer"):
+            raise CheckpointError("ZeroRedundancyOptimizer hides its state. Shard it with FSDP2's fully_shard instead")
+        checked.append(each)
+    return checked
+
+
+def identity(tensor: Tensor) -> object:
+    """Equal for tied tensors, even after `state_dict()` has detached them."""
+    local = local_tensor(tensor)
+    if local.is_meta or local.layout != torch.strided or not local.numel() or is_distributed(tensor):
+        return id(tensor)
+    return local.device, local.data_ptr(), local.dtype, local.shape, local.stride(), local.is_conj(), local.is_neg()
+
+
+def is_distributed(tensor: object) -> bool:
+    return _is_instance(tensor, "torch.distributed.tensor", "DTensor")
+
+
+def local_tensor(tensor: Any) -> Tensor:
+    """This rank's part of `tensor`, sharing its memory."""
+    return tensor.detach().to_local() if is_distributed(tensor) else tensor.detach()
+
+
+def local_box(tensor: Any, name: str) -> Box:
+    """Where `local_tensor` lies in the whole."""
+    if not is_distributed(tensor):
+        return Box.whole(tensor.shape)
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise CheckpointError(f"{name!r} is a partial sum over ranks. Redistribute it first")
+    if tensor.device_mesh.get_coordinate() is None:
+        raise CheckpointError(f"This rank is outside the device mesh of {name!r}")
+    size, start = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
+    local = local_tensor(tensor)
+    if tuple(size) != local.shape and (local.numel() or all(size)):
+        raise CheckpointError(f"This rank's shard of {name!r} is {list(local.shape)}; its placements say {list(size)}")
+    return Box(tuple(start), tuple(size))
+
+
+class _KeyCleaner:
+    """Follows a key through the modules, so a child that merely has a wrapper's attribute as its name keeps it."""
+
+    def __init__(self, root: Module) -> None:
+        self._reached: dict[str, tuple[Module | None, str]] = {"": (root, "")}
+        self._wrappers = [(kind, inner) for module, name, inner in _WRAPPERS if (kind := _class_of(module, name))]
+
+    def clean(self, key: str) -> str:
+        cut = key.rfind(".") + 1
+        return self._walk(key[:cut])[1] + key[cut:]
+
+    def _walk(self, prefix: str) -> tuple[Module | None, str]:
+        """The module at a prefix that ends in a dot, and the prefix without wrappers."""
+        if prefix not in self._reached:
+            cut = prefix.rfind(".", 0, -1) + 1
+            self._reached[prefix] = self._step(*self._walk(prefix[:cut]), prefix[cut:-1])
+        return self._reached[prefix]
+
+    def _step(self, module: Module | None, cleaned: str, name: str) -> tuple[Module | None, str]:
+        while inner := next((inner for kind, inner in self._wrappers if isinstance(module, kind)), None):
+            module = getattr(module, inner)
+            # Some wrappers take their own name out of the state dict.
+            if name == inner:
+                return module, cleaned
+        return None if module is None else module._modules.get(name), f"{cleaned}{name}."
+
+
+def _check_entry(key: object, value: object, tensors_only: bool) -> None:
+    if not isinstance(key, str):
+        raise CheckpointError(f"The model's keys must be strings, and {key!r} is not")
+    if tensors_only and not isinstance(value, Tensor):
+        raise CheckpointError(f"{key!r} in the model is a {type(value).__name__}, not a tensor")
+    if torch.nn.parameter.is_lazy(value):
+        raise CheckpointError(f"{key!r} has no shape yet. Run the lazy module once first")
+
+
+def _refuse_fsdp1(model: Module) -> None:
+    kind = _class_of("torch.distributed.fsdp", "FullyShardedDataParallel")
+    if kind and any(isinstance(module, kind) for module in model.modules()):
+        raise CheckpointError("FullyShardedDataParallel flattens its parameters. Use FSDP2's fully_shard instead")
+
+
+def _class_of(module: str, name: str) -> type | None:
+    return getattr(sys.modules.get(module), name, None)
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    kind = _class_of(module, name)
+    return kind is not None and isinstance(value, kind)

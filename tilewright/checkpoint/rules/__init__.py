@@ -1,0 +1,1 @@
+"""The language of patterns and rules. It deals in names, and never sees a tensor."""

@@ -1,0 +1,115 @@
+"""Tensors that are described but not yet read. Any box of one can be had without touching the rest."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewright.checkpoint.boxes import Box, Shape
+
+
+class Piece(NamedTuple):
+    """The values of `box`. `read` may return a view of a mapped file, which must never be written to.
+
+    Each of `checks` raises CheckpointError if bytes that `read` needs are missing or damaged. They may run in any
+    thread, and repeating one is cheap. Without them `read` compares no checksum, but still refuses a file that is
+    absent or of the wrong size.
+    """
+
+    box: Box
+    read: Callable[[], Tensor]
+    checks: Sequence[Callable[[], None]] = ()
+
+
+class Values:
+    """Compared and hashed by identity."""
+
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype) -> None:
+        self.shape: Shape = tuple(shape)
+        self.dtype = dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def pieces(self, box: Box) -> Iterator[Piece]:
+        """The parts of a non-empty `box` that have values. Where two overlap, the later one holds. Opens no file."""
+        raise NotImplementedError
+
+    def read(self, box: Box | None = None, *, verify: bool = True) -> Tensor:
+        """The values of `box`, with zeros in any gap. Not to be written to."""
+        box = box or Box.whole(self.shape)
+        pieces = list(self.pieces(box)) if box.volume else []
+        for piece in pieces if verify else ():
+            for check in piece.checks:
+                check()
+        if len(pieces) == 1 and pieces[0].box == box:
+            return pieces[0].read()
+        result = torch.zeros(box.size, dtype=self.dtype, device="cpu")
+        for piece in pieces:
+            piece.box.within(box).of(result).copy_(piece.read())
+        return result
+
+
+class Held(Values):
+    """A tensor in memory, on any device."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__(tensor.shape, tensor.dtype)
+        self.tensor = tensor.detach()
+
+    def pieces(self, box: Box) -> Iterator[Piece]:
+        yield Piece(box, lambda: box.of(self.tensor))
+
+
+class Patch(NamedTuple):
+    """The box `taken` of `source`, placed with its first element at `at`."""
+
+    source: Values
+    taken: Box
+    at: Shape
+
+    @property
+    def placed(self) -> Box:
+        return Box(self.at, self.taken.size)
+
+
+class Patchwork(Values):
+    """Parts of other tensors side by side: shards, a merge, one part of a split. It may have gaps."""
+
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype, patches: Sequence[Patch]) -> None:
+        super().__init__(shape, dtype)
+        self.patches = patches
+
+    @classmethod
+    def of_shards(cls, shape: Sequence[int], dtype: torch.dtype, shards: Sequence[tuple[Shape, Values]]) -> Patchwork:
+        """Each shard is a position and the values that start there."""
+        return cls(shape, dtype, [Patch(values, Box.whole(values.shape), at) for at, values in shards])
+
+    def pieces(self, box: Box) -> Iterator[Piece]:
+        for patch in self.patches:
+            if wanted := box.overlap(patch.placed):
+                for piece in patch.source.pieces(wanted.moved(patch.at, patch.taken.start)):
+                    yield Piece(piece.box.moved(patch.taken.start, patch.at), piece.read, piece.checks)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    """Unlike `torch.equal`, this holds for NaN and knows every dtype."""
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return False
+    return torch.equal(as_bytes(first), as_bytes(second))
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """The elements in row-major order, as a flat uint8 tensor on the CPU. A view where that is possible."""
+    flat = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
+    # A contiguous tensor of one element or none may have any stride, which `view` would refuse.
+    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
