@@ -97,10 +97,6 @@ class Patchwork(Values):
                     yield Piece(piece.box.moved(patch.taken.start, patch.at), piece.read, piece.checks)
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def same_bits(first: Tensor, second: Tensor) -> bool:
     """Unlike `torch.equal`, this holds for NaN and knows every dtype."""
     if first.shape != second.shape or first.dtype != second.dtype:
