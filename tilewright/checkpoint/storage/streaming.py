@@ -1,0 +1,95 @@
+"""Writes tensors a slab at a time, while a second thread takes the checksums."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import zlib
+from collections.abc import Iterable, Iterator
+
+from tilewright.checkpoint.boxes import Box
+from tilewright.checkpoint.storage.disk import start_write_back, write_all
+from tilewright.checkpoint.values import Values, as_bytes
+
+CHUNK_BYTES = 1 << 20
+_SLAB_BYTES = 8 << 20
+_SMALL_BYTES = 1 << 18
+
+
+class ChunkSums:
+    """The CRC-32 of each chunk of a stream of bytes."""
+
+    def __init__(self) -> None:
+        self.sums: list[int] = []
+        self._room = 0
+
+    def add(self, data: memoryview) -> None:
+        while data:
+            if not self._room:
+                self.sums.append(0)
+                self._room = CHUNK_BYTES
+            part, data = data[: self._room], data[self._room :]
+            self.sums[-1] = zlib.crc32(part, self.sums[-1])
+            self._room -= len(part)
+
+
+def stream(descriptor: int, tensors: Iterable[Values], sums: ChunkSums | None) -> None:
+    """Appends the bytes of `tensors` to a file, and adds them to `sums`."""
+    sent = position = os.lseek(descriptor, 0, os.SEEK_CUR)
+    for block in _blocks(tensors):
+        with _meanwhile(sums, block):
+            write_all(descriptor, block)
+            position += len(block)
+            if position - sent >= _SLAB_BYTES:
+                # A page that is only partly filled would have to be written twice.
+                stop = position - position % CHUNK_BYTES
+                start_write_back(descriptor, sent, stop - sent)
+                sent = stop
+
+
+@contextlib.contextmanager
+def _meanwhile(sums: ChunkSums | None, block: memoryview) -> Iterator[None]:
+    """A plain thread, since an executor refuses work once the main thread has ended, as it may in a background save."""
+    thread = None
+    if sums is not None:
+        try:
+            thread = threading.Thread(target=sums.add, args=(block,))
+            thread.start()
+        except RuntimeError:
+            thread = None
+            sums.add(block)
+    try:
+        yield
+    finally:
+        if thread:
+            thread.join()
+
+
+def _blocks(tensors: Iterable[Values]) -> Iterator[memoryview]:
+    """Large slabs as they lie in memory, and small ones joined."""
+    joined = bytearray()
+    for values in tensors:
+        for box in _slabs(values):
+            data = as_bytes(values.read(box)).numpy().data
+            small = len(data) < _SMALL_BYTES
+            if small:
+                joined += data
+            if joined and (not small or len(joined) >= _SLAB_BYTES):
+                yield memoryview(joined)
+                joined = bytearray()
+            if not small:
+                yield data
+    if joined:
+        yield memoryview(joined)
+
+
+def _slabs(values: Values) -> Iterator[Box]:
+    whole, nbytes = Box.whole(values.shape), values.nbytes
+    if nbytes > _SLAB_BYTES:
+        axis = next(axis for axis, length in enumerate(values.shape) if length > 1)
+        rows = values.shape[axis]
+        step = max(_SLAB_BYTES // (nbytes // rows), 1)
+        yield from (whole.along(axis, start, min(step, rows - start)) for start in range(0, rows, step))
+    elif nbytes:
+        yield whole
