@@ -1,0 +1,137 @@
+"""manifest.json: its envelope, its checksum, and what makes a folder ours."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import zlib
+from pathlib import Path
+from typing import Any
+
+from tilewright.checkpoint.errors import CheckpointError
+from tilewright.checkpoint.storage.disk import reading
+
+MANIFEST = "manifest.json"
+FORMAT = "tilewright-checkpoint"
+VERSION = 1
+MAX_MANIFEST_BYTES = 256 << 20
+
+FILE_KINDS = ("weights", "shards", "optimizer", "state")
+DATA_FILE = re.compile(rf"(?:{'|'.join(FILE_KINDS)})-[0-9]+-[0-9a-f]{{16}}\.safetensors")
+JOURNAL = re.compile(r"\.tilewright-([0-9a-f]{16})\.journal")
+
+_FOREIGN = re.compile(r"model\.safetensors|pytorch_model\.bin|.*\.(safetensors|bin)\.index\.json|\.metadata")
+_MARK = re.compile(rf'"format"\s*:\s*"{FORMAT}"'.encode())
+_HEAD_BYTES = 1 << 16
+
+
+class NewerVersionError(CheckpointError):
+    """The manifest is of a later version of the format."""
+
+
+def data_file_name(file_id: str, generation: str) -> str:
+    return f"{file_id}-{generation}.safetensors"
+
+
+def checksum(manifest: dict[str, Any]) -> int:
+    """Of the content, so that layout, line endings and the order of keys do not matter."""
+    content = {key: value for key, value in manifest.items() if key != "crc32"}
+    return zlib.crc32(json.dumps(content, sort_keys=True, separators=(",", ":"), check_circular=False).encode())
+
+
+def manifest_bytes(sections: dict[str, Any]) -> bytes:
+    manifest = {"format": FORMAT, "version": VERSION, "crc32": None, **sections}
+    manifest["crc32"] = checksum(manifest)
+    lines = (f'"{key}": {json.dumps(value, separators=(",", ":"))}' for key, value in manifest.items())
+    data = ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+    if len(data) > MAX_MANIFEST_BYTES:
+        raise CheckpointError(
+            f"The manifest would have {len(data):,} bytes, and the limit is {MAX_MANIFEST_BYTES:,}. "
+            "Keep long lists of numbers in tensors"
+        )
+    return data
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """The manifest, with its envelope and the names of its files checked."""
+    path = folder / MANIFEST
+    if not os.path.lexists(path):
+        raise CheckpointError(f"There is no complete checkpoint at {folder}: it has no {MANIFEST}")
+    with reading(path) as file:
+        if (size := os.fstat(file.fileno()).st_size) > MAX_MANIFEST_BYTES:
+            raise CheckpointError(f"{path} has {size:,} bytes, and the limit for a manifest is {MAX_MANIFEST_BYTES:,}")
+        data = file.read()
+    try:
+        manifest = json.loads(data)
+        if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+            raise ValueError(f"its format is not {FORMAT!r}")
+        version = manifest.get("version")
+        if type(version) is not int or version < 1:
+            raise ValueError("it has no valid version")
+        if version > VERSION:
+            raise NewerVersionError(
+                f"{path} is of format version {version}, and this Tilewright knows up to {VERSION}. Upgrade Tilewright"
+            )
+        _check_file_names(manifest.get("files"))
+        if manifest.get("crc32") != checksum(manifest):
+            raise ValueError("its checksum does not match its content")
+    except (ValueError, RecursionError) as error:
+        reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        raise CheckpointError(f"{path} is damaged: {reason}") from error
+    return manifest
+
+
+def _check_file_names(files: Any) -> None:
+    if not isinstance(files, dict) or not all(isinstance(record, dict) for record in files.values()):
+        raise ValueError("it has no table of files")
+    for name in (record.get("name") for record in files.values()):
+        if not isinstance(name, str) or name in ("", ".", "..") or re.search(r"[/\\\0\ud800-\udfff]", name):
+            raise ValueError(f"{name!r} is not a plain file name, and could lead outside the folder")
+
+
+def files_in_use(folder: Path) -> set[str]:
+    """The data files that the manifest names, even if it is damaged. Raises if it cannot be opened, or is newer."""
+    if not os.path.lexists(folder / MANIFEST):
+        return set()
+    try:
+        return {record["name"] for record in read_manifest(folder)["files"].values()}
+    except NewerVersionError:
+        raise
+    except CheckpointError:
+        with reading(folder / MANIFEST) as file:
+            return set(DATA_FILE.findall(file.read(MAX_MANIFEST_BYTES).decode("latin-1")))
+
+
+def foreign_files(names: list[str]) -> list[str]:
+    """Those that mark a checkpoint in another format."""
+    return sorted(filter(_FOREIGN.fullmatch, names))
+
+
+def is_ours(path: Path) -> bool:
+    """Whether `path` is a folder with our manifest, whole or damaged, or with only the remains of one of our saves."""
+    try:
+        names = os.listdir(path)
+    except OSError:
+        return False
+    traces = any(DATA_FILE.fullmatch(name) or JOURNAL.fullmatch(name) for name in names)
+    try:
+        with reading(path / MANIFEST) as file:
+            head = file.read(_HEAD_BYTES)
+    except CheckpointError:
+        head = b""
+    if _MARK.search(head):
+        return True
+    if not traces:
+        return False
+    if any(name in names for name in DATA_FILE.findall(head.decode("latin-1"))):
+        return True
+    return not foreign_files(names) and not _is_document(head)
+
+
+def _is_document(head: bytes) -> bool:
+    """Whether this looks like somebody's JSON with content, as opposed to the wreck of ours."""
+    try:
+        return bool(json.loads(head))
+    except (ValueError, RecursionError):
+        return len(head) == _HEAD_BYTES and head.lstrip().startswith((b'{"', b"{\n", b"{\r", b"{ ", b"["))

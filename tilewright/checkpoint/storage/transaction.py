@@ -1,0 +1,181 @@
+"""Replaces one generation of a checkpoint by the next, and clears away what is then unused.
+
+A save first creates an empty pending manifest, then a journal that names every file it may write. Renaming the pending
+manifest commits. Whoever clears up after a save removes its pending manifest first, so that it can no longer commit,
+and then those files of its journal that the manifest does not name. That order is safe even where locks do not work.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import secrets
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from tilewright.checkpoint.errors import CheckpointError
+from tilewright.checkpoint.storage.disk import make_folder, reading, sync_folder, write_all, writing
+from tilewright.checkpoint.storage.manifest import (
+    DATA_FILE,
+    FILE_KINDS,
+    JOURNAL,
+    MANIFEST,
+    data_file_name,
+    files_in_use,
+    foreign_files,
+    is_ours,
+    manifest_bytes,
+)
+
+
+class Transaction:
+    """Run by one rank: `begin`, `prepare`, `commit`, and `close` whatever happened."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.generation = secrets.token_hex(8)
+        self._lock: int | None = None
+        self._new_folders: list[Path] = []
+        self._journalled: set[str] = set()
+        self._committed: set[str] | None = None
+        self._prepared: set[str] = set()
+        self._old: tuple[object, set[str]] = (None, set())
+
+    def begin(self, ranks: int) -> str:
+        """Returns the generation. Files that carry it may be written from now on."""
+        if os.path.lexists(self.folder) and not self.folder.is_dir():
+            raise CheckpointError(f"Cannot save to {self.folder}: a checkpoint is a folder, and this is a file")
+        self._take_lock()
+        names = os.listdir(self.folder)
+        if not is_ours(self.folder) and (theirs := foreign_files(names) or [MANIFEST] * (MANIFEST in names)):
+            raise CheckpointError(
+                f"Cannot save to {self.folder}: it holds {theirs[0]}, which Tilewright did not write. "
+                "Choose another folder"
+            )
+        self._files_in_use()
+        for match in filter(None, map(JOURNAL.fullmatch, names)):
+            with contextlib.suppress(OSError, CheckpointError):
+                self._clear_abandoned(match[1])
+        # The journal exists first, since it is what leads to the pending manifest.
+        with writing(self._journal(self.generation)) as journal:
+            self._pending(self.generation).touch(exist_ok=False)
+            file_ids = (f"{kind}-{rank}" for kind in FILE_KINDS for rank in range(ranks))
+            self._note(journal, {data_file_name(file_id, self.generation) for file_id in file_ids})
+        sync_folder(self.folder)
+        return self.generation
+
+    def prepare(self, sections: dict[str, Any]) -> None:
+        """Makes everything durable short of the rename."""
+        data = manifest_bytes(sections)
+        try:
+            with writing(self._journal(self.generation), os.O_APPEND) as journal:
+                self._note(journal, self._files_in_use())
+            with writing(self._pending(self.generation), 0) as pending:
+                write_all(pending, data)
+        except FileNotFoundError as error:
+            raise self._overtaken() from error
+        for record in sections["files"].values():
+            self._check_arrived(self.folder / record["name"], record["size"])
+            self._prepared.add(record["name"])
+        sync_folder(self.folder)
+
+    def commit(self) -> None:
+        try:
+            os.replace(self._pending(self.generation), self.folder / MANIFEST)
+        except FileNotFoundError as error:
+            raise self._overtaken() from error
+        sync_folder(self.folder)
+        self._committed = self._prepared
+
+    def close(self) -> None:
+        """What cannot be removed now stays in the journal for the next save."""
+        if self._lock is None:
+            return
+        try:
+            with contextlib.suppress(OSError, CheckpointError):
+                self._clear_own()
+            with contextlib.suppress(OSError):
+                for folder in self._new_folders if self._committed is None else ():
+                    folder.rmdir()
+        finally:
+            self._release_lock()
+
+    def _clear_own(self) -> None:
+        if self._committed is not None:
+            self._remove(self.generation, self._journalled - self._committed)
+        else:
+            self._clear(self.generation, self._journalled)
+
+    def _clear_abandoned(self, generation: str) -> None:
+        with reading(self._journal(generation)) as journal:
+            names = journal.read().decode("latin-1").split()
+        self._clear(generation, set(names))
+
+    def _clear(self, generation: str, names: set[str]) -> None:
+        self._pending(generation).unlink(missing_ok=True)
+        if names:
+            # The save may have been killed right after its rename, which must be durable before old files go.
+            sync_folder(self.folder)
+            names = names - self._files_in_use()
+        self._remove(generation, names)
+
+    def _remove(self, generation: str, names: Iterable[str]) -> None:
+        for name in sorted(filter(DATA_FILE.fullmatch, names)):
+            (self.folder / name).unlink(missing_ok=True)
+        self._journal(generation).unlink(missing_ok=True)
+
+    def _note(self, journal: int, names: set[str]) -> None:
+        self._journalled |= names
+        write_all(journal, "".join(f"{name}\n" for name in sorted(names)).encode())
+
+    def _files_in_use(self) -> set[str]:
+        """A large manifest is slow to parse, so it is read again only if it was replaced."""
+        try:
+            status = os.stat(self.folder / MANIFEST)
+        except FileNotFoundError:
+            return set()
+        if self._old[0] != (identity := (status.st_ino, status.st_size, status.st_ctime_ns)):
+            self._old = identity, files_in_use(self.folder)
+        return self._old[1]
+
+    def _check_arrived(self, path: Path, size: int) -> None:
+        try:
+            # Opening a file makes a network file system refresh what it knows of it.
+            with reading(path) as file:
+                if os.fstat(file.fileno()).st_size != size:
+                    raise CheckpointError(f"{path} is not of the size that was written")
+        except CheckpointError as error:
+            raise CheckpointError(f"{error}. All ranks must save to one folder on a shared file system") from error
+
+    def _take_lock(self) -> None:
+        """Waits for any other save to this folder. One that fails may take the folder away with it."""
+        while True:
+            self._new_folders += make_folder(self.folder)
+            with contextlib.suppress(FileNotFoundError):
+                self._lock = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
+                try:
+                    fcntl.flock(self._lock, fcntl.LOCK_EX)
+                except OSError:
+                    return
+                if os.path.samestat(os.fstat(self._lock), os.stat(self.folder)):
+                    return
+            self._release_lock()
+
+    def _release_lock(self) -> None:
+        if self._lock is not None:
+            # Closing alone would leave the lock with any child that was forked meanwhile.
+            with contextlib.suppress(OSError):
+                fcntl.flock(self._lock, fcntl.LOCK_UN)
+            os.close(self._lock)
+            self._lock = None
+
+    def _overtaken(self) -> CheckpointError:
+        return CheckpointError(f"Another save to {self.folder} began during this one and took its place")
+
+    def _journal(self, generation: str) -> Path:
+        return self.folder / f".tilewright-{generation}.journal"
+
+    def _pending(self, generation: str) -> Path:
+        return self.folder / f".tilewright-{generation}.pending"
