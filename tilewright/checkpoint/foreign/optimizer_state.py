@@ -1,0 +1,191 @@
+"""Recognises the state dicts of torch's optimizers, and keys them by the names of the weights."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from tilewright.checkpoint.contents import Group, OptimizerContents
+from tilewright.checkpoint.errors import CheckpointError
+from tilewright.checkpoint.foreign.hints import ParamNames
+from tilewright.checkpoint.foreign.suffixes import MOMENTS, suffixed_state
+from tilewright.checkpoint.foreign.tree import as_entry, as_opaque, children, fresh_copy, is_tensor, listed
+
+_HOW_TO_NAME = "Pass param_names=, with the weights' keys in the order in which the optimizer was given them"
+
+
+def is_optimizer(node: Any) -> bool:
+    if not isinstance(node, Mapping):
+        return False
+    return "param_groups" in node or _is_state_table(node.get("state")) or _is_state_table(node) or _is_flattened(node)
+
+
+def shows_flattened_optimizer(key: str) -> bool:
+    return key.startswith("param_groups.") or (key.startswith("state.") and key.rpartition(".")[2] in MOMENTS)
+
+
+def _is_flattened(node: Mapping[Any, Any]) -> bool:
+    """The form that `get_state_dict` gives with `flatten_optimizer_state_dict`."""
+    prefixed = all(str(key).startswith(("state.", "param_groups.")) for key in node)
+    return prefixed and any(map(shows_flattened_optimizer, node))
+
+
+def _is_state_table(node: Any) -> bool:
+    if not isinstance(node, Mapping) or not all(isinstance(state, Mapping) for state in node.values()):
+        return False
+    return any(is_tensor(state.get(name)) for state in node.values() for name in MOMENTS)
+
+
+def read_optimizers(
+    node: Any, weights: Collection[str], param_names: ParamNames | None, path: Path
+) -> list[OptimizerContents]:
+    """`node` is the state dict of one optimizer, or a list or dict of them."""
+    if is_optimizer(node):
+        saved = [node]
+    else:
+        saved = [child for _, child in children(node)]
+        if saved and isinstance(node, Mapping) and all(map(is_tensor, saved)):
+            return [suffixed_state({str(key): as_entry(value) for key, value in node.items()}, weights, path)]
+        if not isinstance(node, Mapping | list | tuple) or not all(map(is_optimizer, saved)):
+            raise CheckpointError(
+                f"the optimizer in {path} is not a state dict with 'state' and 'param_groups'; select one with "
+                f"optimizer_key=. Its keys: {listed(key for key, _ in children(node))}"
+            )
+    optimizers = [_SavedOptimizer(one, weights, path) for one in saved]
+    names = _names_for_each(optimizers, param_names, path)
+    return [optimizer.named(own, weights) for optimizer, own in zip(optimizers, names, strict=True)]
+
+
+class _SavedOptimizer:
+    """Parameters go by the text of their ids, which is all that torch.distributed.checkpoint keeps of a key."""
+
+    def __init__(self, node: Mapping[Any, Any], weights: Collection[str], path: Path) -> None:
+        self.path = path
+        if _is_flattened(node):
+            node = _unflattened(node, weights)
+        elif _is_state_table(node):
+            node = {"state": node}
+        state, self.groups = node.get("state", {}), fresh_copy(node.get("param_groups", []))
+        if not (
+            isinstance(state, Mapping)
+            and isinstance(self.groups, list | tuple)
+            and all(isinstance(group, Mapping) and isinstance(group.get("params"), list) for group in self.groups)
+        ):
+            raise CheckpointError(f"{path}: the optimizer's 'state' or 'param_groups' is not as torch writes it")
+        self.state = {str(key): value for key, value in state.items()}
+        ids = [key for group in self.groups for key in group["params"]]
+        if self.groups:
+            self.numbered = any(isinstance(key, int) for key in ids)
+        else:
+            self.numbered = all(isinstance(key, int) for key in state)
+            # Without groups, a parameter that has no state leaves only a gap in the numbers.
+            ids = sorted(state) if self.numbered else list(state)
+        self.ids = [str(key) for key in ids]
+
+    def by_position(self, names: list[str]) -> dict[str, str]:
+        if not self.groups and set(self.ids) <= (numbered := {str(i): name for i, name in enumerate(names)}).keys():
+            return numbered
+        if len(names) != len(self.ids):
+            raise CheckpointError(
+                f"param_names= has {len(names)} names, but the optimizer in {self.path} has {len(self.ids)} parameters"
+            )
+        return dict(zip(self.ids, names, strict=True))
+
+    def own_names(self) -> dict[str, str]:
+        if not self.numbered:
+            return {key: key for key in self.ids}
+        if self.groups and all(len(group.get("param_names", ())) == len(group["params"]) for group in self.groups):
+            return self.by_position([name for group in self.groups for name in group.get("param_names", ())])
+        raise CheckpointError(
+            f"the optimizer in {self.path} keys its {len(self.ids)} parameters by integers. {_HOW_TO_NAME}"
+        )
+
+    def named(self, names: dict[str, str] | None, weights: Collection[str]) -> OptimizerContents:
+        source = f"the optimizer in {self.path}" if names is None else f"param_names= for {self.path}"
+        advice = f". {_HOW_TO_NAME}" if names is None else ""
+        names = self.own_names() if names is None else names
+        if unnamed := [key for key in self.ids if key not in names]:
+            raise CheckpointError(f"{source} has no name for the parameters {listed(unnamed)}")
+        used = Counter(names[key] for key in dict.fromkeys(self.ids))
+        if unknown := [name for name in used if name not in weights]:
+            raise CheckpointError(
+                f"{source} names {listed(unknown)}, not among the checkpoint's weights ({listed(weights)}){advice}"
+            )
+        if repeated := [name for name, count in used.items() if count > 1]:
+            raise CheckpointError(f"{source} names {listed(repeated)} more than once")
+        known = set(self.ids)
+        if stray := [key for key, value in self.state.items() if key not in known or not isinstance(value, Mapping)]:
+            raise CheckpointError(f"the optimizer in {self.path} has state of no parameter: {listed(stray)}")
+        state = {
+            names[key]: {str(name): as_entry(value) for name, value in values.items()}
+            for key, values in self.state.items()
+            if values
+        }
+        groups = [
+            Group([names[str(key)] for key in group["params"]], as_opaque(_options(group))) for group in self.groups
+        ]
+        return OptimizerContents(state, groups)
+
+
+def _options(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in group.items() if name not in ("params", "param_names")}
+
+
+def _names_for_each(optimizers: list[_SavedOptimizer], given: Any, path: Path) -> list[dict[str, str] | None]:
+    if given is None:
+        return [None] * len(optimizers)
+    if isinstance(given, Mapping) and all(isinstance(name, str) for name in given.values()):
+        if len(optimizers) > 1:
+            raise CheckpointError(f"{path} has {len(optimizers)} optimizers; give param_names= one list for each")
+        return [{str(key): name for key, name in given.items()} for _ in optimizers]
+    items = list(given) if isinstance(given, Collection) and not isinstance(given, str | Mapping) else [None]
+    if _are_names(items):
+        if len(optimizers) == 1:
+            return [optimizers[0].by_position(items)]
+        counts = [len(optimizer.ids) for optimizer in optimizers]
+        if len(items) != sum(counts):
+            raise CheckpointError(
+                f"param_names= has {len(items)} names, but the optimizers in {path} have {counts} parameters"
+            )
+        remaining = iter(items)
+        items = [[next(remaining) for _ in range(count)] for count in counts]
+    if not all(map(_are_names, items)):
+        raise CheckpointError("param_names= must be a list of names, a list of such lists, or a mapping to names")
+    if len(items) != len(optimizers):
+        raise CheckpointError(f"param_names= has {len(items)} lists, but {path} has {len(optimizers)} optimizer(s)")
+    return [optimizer.by_position(list(names)) for optimizer, names in zip(optimizers, items, strict=True)]
+
+
+def _are_names(items: Any) -> bool:
+    return isinstance(items, list | tuple) and all(isinstance(item, str) for item in items)
+
+
+def _unflattened(node: Mapping[str, Any], weights: Collection[str]) -> dict[str, Any]:
+    """The flattened form repeats a group's options for each parameter, so equal options make one group."""
+    state: dict[Any, dict[str, Any]] = {}
+    options: dict[Any, dict[str, Any]] = {}
+    for key, value in node.items():
+        section, _, rest = key.partition(".")
+        owner, name = _split_at_weight(rest, weights)
+        (state if section == "state" else options).setdefault(owner, {})[name] = value
+    groups: dict[str, dict[str, Any]] = {}
+    for owner, unread in options.items():
+        own = _options(fresh_copy(unread))
+        groups.setdefault(_fingerprint(own.items()), own | {"params": []})["params"].append(owner)
+    return {"state": state, "param_groups": list(groups.values())}
+
+
+def _split_at_weight(key: str, weights: Collection[str]) -> tuple[str | int, str]:
+    stem = key
+    while stem := stem.rpartition(".")[0]:
+        if stem in weights:
+            return stem, key[len(stem) + 1 :]
+    stem, _, name = key.rpartition(".")
+    return int(stem) if stem.isdecimal() else stem, name
+
+
+def _fingerprint(options: Iterable[tuple[str, Any]]) -> str:
+    # A tensor prints rounded, and a learning rate may be one.
+    return repr(sorted((name, repr(value.tolist() if is_tensor(value) else value)) for name, value in options))

@@ -1,0 +1,102 @@
+"""Nested dicts and lists as they were saved. A leaf is a tensor, a plain object, or either of them still unread."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.checkpoint.contents import Entry, Opaque
+from tilewright.checkpoint.errors import CheckpointError
+from tilewright.checkpoint.values import Held, Values
+
+Place = tuple[Any, ...]
+_MOST_LISTED = 20
+
+
+def children(node: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(node, Mapping):
+        return node.items()
+    return enumerate(node) if isinstance(node, list | tuple) else ()
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(node, Values | Tensor)
+
+
+def holds_tensors(node: Any) -> bool:
+    return is_tensor(node) or any(holds_tensors(child) for _, child in children(node))
+
+
+def at(node: Any, place: Place) -> Any:
+    for key in place:
+        node = node[key]
+    return node
+
+
+def dotted(place: Place) -> str:
+    return ".".join(map(str, place))
+
+
+def listed(keys: Iterable[Any]) -> str:
+    names = [repr(key) for key in keys]
+    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    return (", ".join(names[:_MOST_LISTED]) or "none") + more
+
+
+def top_level_keys(root: Any) -> str:
+    return f"Its top-level keys: {listed(key for key, _ in children(root))}"
+
+
+def select(root: Any, key: str, hint: str, path: Path) -> Place:
+    """The place of the dotted `key`. The file's own keys may contain dots too."""
+    if not isinstance(key, str):
+        raise CheckpointError(f"{hint}= must be a string, not {type(key).__name__}")
+    place = _find(root, key) if key else ()
+    if place is None:
+        raise CheckpointError(f"{hint}={key!r} is not in {path}. {top_level_keys(root)}")
+    return place
+
+
+def _find(node: Any, wanted: str) -> Place | None:
+    for key, _ in children(node):
+        if str(key) == wanted:
+            return (key,)
+    for key, child in children(node):
+        if wanted.startswith(f"{key}.") and (rest := _find(child, wanted.removeprefix(f"{key}."))):
+            return (key, *rest)
+    return None
+
+
+def as_entry(node: Any) -> Entry:
+    if isinstance(node, Values | Opaque):
+        return node
+    if isinstance(node, Tensor) and node.layout == torch.strided and not (node.is_quantized or node.is_nested):
+        return Held(node)
+    return as_opaque(node)
+
+
+def as_opaque(node: Any) -> Opaque:
+    return Opaque(lambda verify: fresh_copy(node, verify))
+
+
+def fresh_copy(node: Any, verify: bool = True) -> Any:
+    """`node` with everything read, sharing no memory with a file or with another copy."""
+    if isinstance(node, Opaque):
+        return node.read(verify)
+    if isinstance(node, Values):
+        return node.read(verify=verify).clone()
+    if isinstance(node, Tensor):
+        return node.detach().clone()
+    if isinstance(node, dict):
+        result = copy.copy(node)
+        for key, child in node.items():
+            result[key] = fresh_copy(child, verify)
+        return result
+    if type(node) in (list, tuple):
+        return type(node)(fresh_copy(child, verify) for child in node)
+    return copy.deepcopy(node)
