@@ -59,7 +59,7 @@ def _shape(text: str) -> tuple[int, ...]:
 def _dtype(text: str) -> str:
     name = text.strip("\"'").lower().removeprefix("torch.")
     if name not in _DTYPES:
-        raise CheckpointError(f"{excerpt(text)!r} is no dtype{_did_you_mean(name, _DTYPES)}")
+        raise CheckpointError(f"{excerpt(text)!r} is no dtype{_did_you_mean(name, sorted(set(_DTYPES.values())))}")
     return _DTYPES[name]
 
 

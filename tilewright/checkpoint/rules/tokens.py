@@ -19,6 +19,7 @@ _PART = re.compile(
     rf"""(?P<plain>[^*?\[$"']+)|(?P<quoted>{QUOTED})|(?P<glob>\*+|\?)|\[(?P<range>[^\]]*)\]"""
     rf"|\$(?P<variable>{VARIABLE.pattern})|\$\{{(?P<braced>[^}}]*)\}}"
 )
+_SPECIAL = re.compile(r"""[*?\[$"']""")
 _RANGE = re.compile(r"\s*([0-9]+)\s*-\s*([0-9]+)\s*")
 _QUOTE_IT = "quote the name if that is part of the key"
 
@@ -40,6 +41,8 @@ Token = str | Wildcard | Variable | Formula
 
 def tokenize(text: str) -> tuple[Token, ...]:
     """Neighbouring literal text is one token."""
+    if not _SPECIAL.search(text):
+        return (text + ".",)
     tokens: list[Token] = []
     position = 0
     while position < len(text):
