@@ -47,7 +47,9 @@ class Frozen(Opaque):
         def read(verify: bool) -> Any:
             try:
                 return _decode(tree, lambda index: _own_copy(tensors[index].read(verify=verify)))
-            except (ValueError, TypeError, LookupError, RuntimeError, struct.error) as error:
+            except CheckpointError:
+                raise
+            except (ValueError, TypeError, LookupError, RuntimeError, OverflowError, struct.error) as error:
                 raise CheckpointError(f"Cannot decode {what}: {type(error).__name__}: {error}") from error
 
         return cls(read, tree, tensors)
@@ -61,7 +63,13 @@ def freeze(value: Any, what: str, *, snapshot: bool) -> Frozen:
 
 
 def same_value(first: Any, second: Any) -> bool:
-    """Whether two values would be stored alike: equal types and order, and numbers equal bit for bit."""
+    """Whether types are equal, and numbers equal bit for bit. The order of a dict counts only in an OrderedDict."""
+    if type(first) is not type(second):
+        return False
+    if type(first) in (dict, Counter):
+        return first.keys() == second.keys() and all(same_value(item, second[key]) for key, item in first.items())
+    if type(first) in (list, tuple):
+        return len(first) == len(second) and all(map(same_value, first, second))
     one, other = _Encoder("a value", False), _Encoder("a value", False)
     if json.dumps(one.encode(first)) != json.dumps(other.encode(second)):
         return False

@@ -21,7 +21,10 @@ FILE_KINDS = ("weights", "shards", "optimizer", "state")
 DATA_FILE = re.compile(rf"(?:{'|'.join(FILE_KINDS)})-[0-9]+-[0-9a-f]{{16}}\.safetensors")
 JOURNAL = re.compile(r"\.tilewright-([0-9a-f]{16})\.journal")
 
-_FOREIGN = re.compile(r"model\.safetensors|pytorch_model\.bin|.*\.(safetensors|bin)\.index\.json|\.metadata")
+_FOREIGN = re.compile(
+    r"(model|pytorch_model|adapter_model|diffusion_pytorch_model)(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)"
+    r"|.*\.(safetensors|bin)\.index\.json|\.metadata"
+)
 _MARK = re.compile(rf'"format"\s*:\s*"{FORMAT}"'.encode())
 _HEAD_BYTES = 1 << 16
 

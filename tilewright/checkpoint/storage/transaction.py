@@ -115,11 +115,11 @@ class Transaction:
 
     def _clear(self, generation: str, names: set[str]) -> None:
         self._pending(generation).unlink(missing_ok=True)
-        if names:
+        unused = names - self._files_in_use() if names else names
+        if any(generation not in name for name in unused):
             # The save may have been killed right after its rename, which must be durable before old files go.
             sync_folder(self.folder)
-            names = names - self._files_in_use()
-        self._remove(generation, names)
+        self._remove(generation, unused)
 
     def _remove(self, generation: str, names: Iterable[str]) -> None:
         for name in sorted(filter(DATA_FILE.fullmatch, names)):

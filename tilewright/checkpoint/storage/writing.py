@@ -54,7 +54,8 @@ def write_checkpoint(path: Path, contents: Contents, ranks: Ranks) -> None:
             generation = on_first(lambda: transaction.begin(ranks.count))
             written = on_all(lambda: share.write(held[0], division, generation))
             on_first(lambda: transaction.prepare(_sections(division, written)))
-        except BaseException:
+        except CheckpointError:
+            # Only an error that all ranks share proves that rank 0 will not commit.
             share.remove()
             raise
         on_first(commit)
