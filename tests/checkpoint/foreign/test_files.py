@@ -131,6 +131,7 @@ def test_flattened_optimizer_among_flat_weights(tmp_path):
         (lambda w, o: {"state": {"model": w, "optimizers": {"AdamW": o}}}, {}),
         (lambda w, o: {"model": {"state_dict": w, "optimizer": o}}, {}),
         (lambda w, o: {"net": {**w, "inner": {"deep": [o]}}}, {}),
+        (lambda w, o: {"model": w, **o}, {}),
         (lambda w, o: {**w, "adam": o}, {}),
         (lambda w, o: {"a": {"b.c": w, "x": o}, "y": o}, {"weights_key": "a.b.c", "optimizer_key": "a.x"}),
         (lambda w, o: (w, o), {"weights_key": "0"}),
@@ -209,3 +210,15 @@ def test_hints_that_cannot_apply(tmp_path, saved, trained):
     for name, value in [("weights_key", "model"), ("optimizer_key", "optim"), ("param_names", ["0.bias"])]:
         with pytest.raises(CheckpointError, match=f"{name}= cannot apply"):
             read_foreign(tmp_path / "w", Hints(**{name: value}))
+
+
+def test_state_in_an_unknown_form_is_no_weight(saved, trained, assert_holds):
+    weights = trained[0].state_dict()
+    for root in [
+        {"model": weights, "optimizer": {"exp_avg": torch.ones(3)}},
+        {"model": {**weights, "optimizer": {"shards": [torch.ones(3)]}}},
+    ]:
+        contents = saved(root)
+        assert_holds(contents)
+        with pytest.raises(CheckpointError, match="optimizer"):
+            contents.optimizers()

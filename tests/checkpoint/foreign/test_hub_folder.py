@@ -127,3 +127,11 @@ def test_a_trainers_optimizer_is_opened_only_on_demand(tmp_path, write, trained,
     torch.save(trained[1].state_dict(), tmp_path / "optimizer.pt")
     assert_holds(contents, with_optimizer=True)
     assert contents.state["scheduler"][0].read(True) == {"last_epoch": 2}
+
+
+@pytest.mark.parametrize("text", ['// note\n{"weight_map": {}}', '{"weight_map": {"w": "a", "w": "b"}}', '{"weight_m'])
+def test_an_index_that_is_not_json(tmp_path, text):
+    (tmp_path / INDEX).write_text(text)
+    for path in (tmp_path, tmp_path / INDEX):
+        with pytest.raises(CheckpointError, match=f"{INDEX} is not valid JSON"):
+            read_foreign(path, Hints())

@@ -28,6 +28,8 @@ _OPTIMIZER_NAMES = frozenset(
 
 def contents_of(root: Any, hints: Hints, path: Path, format: str, files: list[Path]) -> Contents:
     layout = _Layout(root, hints, path)
+    if not layout.chosen:
+        hints.refuse(path, "it has no optimizer state that is keyed by integers", "param_names")
     rest = layout.rest()
     state = {name: [tree.as_opaque(node)] for name, node in rest.items() if isinstance(node, Mapping)}
     extra = {name: node for name, node in rest.items() if name not in state}
@@ -40,9 +42,11 @@ class _Layout:
     def __init__(self, root: Any, hints: Hints, path: Path) -> None:
         self.root, self.hints, self.path = root, hints, path
         self.candidates = {place: tree.at(root, place) for place in _optimizer_places(root, ())}
+        if () not in self.candidates and is_optimizer(root) and "param_groups" in root:
+            self.candidates[("state",)] = {key: root[key] for key in ("state", "param_groups") if key in root}
         if hints.optimizer_key is not None:
             chosen = tree.select(root, hints.optimizer_key, "optimizer_key", path)
-            self.candidates[chosen] = tree.at(root, chosen)
+            self.candidates.setdefault(chosen, tree.at(root, chosen))
         self.place = self._place_of_weights()
         nodes: dict[str, Any] = {}
         self.taken: set[Place] = set()
@@ -58,8 +62,9 @@ class _Layout:
             self.chosen = beside or usual or list(self.candidates)
 
     def optimizers(self) -> list[OptimizerContents]:
-        suffixed = bool(self.suffixed) and self.hints.optimizer_key is None
-        found = [dotted(place) for place in self.chosen] + [next(iter(self.suffixed), "")] * suffixed
+        found = [dotted(place) for place in self.chosen]
+        if self.suffixed and self.hints.optimizer_key is None:
+            found.append(next(iter(self.suffixed)))
         if len(found) > 1:
             raise CheckpointError(
                 f"{self.path} is ambiguous: there is optimizer state under {listed(found)}. Select one with "
@@ -67,13 +72,11 @@ class _Layout:
             )
         if self.chosen:
             return read_optimizers(self.candidates[self.chosen[0]], self.weights, self.hints.param_names, self.path)
-        return [suffixed_state(self.suffixed, self.weights, self.path)] if suffixed else []
+        return [suffixed_state(self.suffixed, self.weights, self.path)] if self.suffixed else []
 
     def rest(self) -> dict[str, Any]:
         """What lies beside the weights, and beside each dict that encloses them. The outermost keeps a shared name."""
-        if not self.chosen:
-            self.hints.refuse(self.path, "it has no optimizer state that is keyed by integers", "param_names")
-        used = {*self.taken, *self.chosen[: len(self.chosen) == 1]}
+        used = self.taken.union(self.chosen) if len(self.chosen) == 1 else self.taken
         rest: dict[str, Any] = {}
         for depth in range(len(self.place) or 1):
             for key, node in children(tree.at(self.root, self.place[:depth])):
@@ -183,7 +186,9 @@ def _optimizer_places(node: Any, place: Place) -> Iterator[Place]:
         return
     several = bool(place and node) and all(is_optimizer(child) for _, child in children(node))
     named = _name(place) in _OPTIMIZER_NAMES and (several or holds_tensors(node))
-    if named or is_optimizer(node) or (several and not isinstance(node, Mapping)):
+    # An optimizer's "state" and "param_groups" may have been spread beside the model.
+    has_model = not place and any(key in _WEIGHTS_NAMES and holds_tensors(child) for key, child in children(node))
+    if named or (is_optimizer(node) and not has_model) or (several and not isinstance(node, Mapping)):
         yield place
     else:
         for key, child in children(node):

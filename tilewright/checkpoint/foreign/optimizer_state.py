@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Set
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from tilewright.checkpoint.foreign.hints import ParamNames
 from tilewright.checkpoint.foreign.suffixes import MOMENTS, suffixed_state
 from tilewright.checkpoint.foreign.tree import as_entry, as_opaque, children, fresh_copy, is_tensor, listed
 
+_FORMS_OF_NAMES = "param_names= must be a list of names, a list of such lists, or a mapping from numbers to names"
 _HOW_TO_NAME = "Pass param_names=, with the weights' keys in the order in which the optimizer was given them"
 
 
@@ -140,7 +141,9 @@ def _names_for_each(optimizers: list[_SavedOptimizer], given: Any, path: Path) -
         if len(optimizers) > 1:
             raise CheckpointError(f"{path} has {len(optimizers)} optimizers; give param_names= one list for each")
         return [{str(key): name for key, name in given.items()} for _ in optimizers]
-    items = list(given) if isinstance(given, Collection) and not isinstance(given, str | Mapping) else [None]
+    if not isinstance(given, Collection) or isinstance(given, str | Mapping | Set):
+        raise CheckpointError(_FORMS_OF_NAMES)
+    items = list(given)
     if _are_names(items):
         if len(optimizers) == 1:
             return [optimizers[0].by_position(items)]
@@ -152,7 +155,7 @@ def _names_for_each(optimizers: list[_SavedOptimizer], given: Any, path: Path) -
         remaining = iter(items)
         items = [[next(remaining) for _ in range(count)] for count in counts]
     if not all(map(_are_names, items)):
-        raise CheckpointError("param_names= must be a list of names, a list of such lists, or a mapping to names")
+        raise CheckpointError(_FORMS_OF_NAMES)
     if len(items) != len(optimizers):
         raise CheckpointError(f"param_names= has {len(items)} lists, but {path} has {len(optimizers)} optimizer(s)")
     return [optimizer.by_position(list(names)) for optimizer, names in zip(optimizers, items, strict=True)]

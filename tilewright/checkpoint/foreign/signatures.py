@@ -37,7 +37,7 @@ def kind_of(path: Path) -> Kind:
         return Kind.TORCH_ZIP
     if head.startswith(b"\x80") and _TORCH_MAGIC in head[:32]:
         return Kind.TORCH_LEGACY
-    if _as_text(head).startswith(("{", "[")):
+    if _as_text(head).startswith(("{", "[")) or path.suffix == ".json":
         return Kind.JSON
     for signature, description in _OTHER_FORMATS.items():
         if head.startswith(signature) and len(head) > 8:

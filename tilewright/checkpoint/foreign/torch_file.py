@@ -50,7 +50,8 @@ def _why_unreadable(error: Exception) -> str:
             )
         if reason := re.search(r"WeightsUnpickler error:\s*(.+)", message):
             return f"is damaged, or is a pickle that torch.load(weights_only=True) refuses: {reason[1]}"
-    reason_given = message.partition("\n")[0].partition(". ")[0] or type(error).__name__
+    first_line = re.sub(r"^\[enforce fail.*?\] \. ", "", message).partition("\n")[0]
+    reason_given = first_line.partition(". ")[0] or type(error).__name__
     return f"is truncated or damaged, or torch.save did not write it: {reason_given}"
 
 
