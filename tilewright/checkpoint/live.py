@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -37,24 +39,32 @@ class LiveModel:
         if isinstance(model, Module):
             _refuse_fsdp1(model)
             raw: Mapping[str, Any] = model.state_dict(keep_vars=True)
-            self.clean = _KeyCleaner(model).clean
+            self._clean = _KeyCleaner(model).clean
         elif isinstance(model, Mapping):
-            raw, self.clean = model, str
+            raw, self._clean = model, lambda key: key
         else:
             raise CheckpointError(f"The model must be a module or a dict of tensors, not a {type(model).__name__}")
         for raw_key, value in raw.items():
             _check_entry(raw_key, value, tensors_only=self.module is None)
-            key = self.clean(raw_key)
+            key = self._clean(raw_key)
             if key in self.entries:
                 raise CheckpointError(f"{self.raw_keys[key]!r} and {raw_key!r} are one key without their wrappers")
             self.entries[key], self.raw_keys[key] = value, raw_key
 
+    def tensors(self) -> dict[str, Tensor]:
+        """The model's own memory, with the buffers that a state dict leaves out."""
+        if self.module is None:
+            return self.entries
+        named = itertools.chain(self.module.named_parameters(), self.module.named_buffers())
+        return {self._clean(name): tensor for name, tensor in named}
+
+    @functools.cached_property
     def ties(self) -> dict[str, list[str]]:
         """For each key, all the keys of its tensor, in the model's order. Tied keys share one list."""
         by_identity: dict[object, list[str]] = {}
         ties = {}
         for key, value in self.entries.items():
-            ties[key] = by_identity.setdefault(identity(value) if isinstance(value, Tensor) else key, [])
+            ties[key] = by_identity.setdefault(identity(value) if is_plain_entry(key, value) else key, [])
             ties[key].append(key)
         return ties
 
@@ -87,12 +97,40 @@ def optimizer_list(optimizers: Optimizers) -> list[Optimizer]:
     return checked
 
 
+def stateful_objects(state: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    if state is not None and not isinstance(state, Mapping):
+        raise CheckpointError(f"`state` must map names to objects, and is a {type(state).__name__}")
+    for name, each in (state or {}).items():
+        if not isinstance(name, str):
+            raise CheckpointError(f"The names in `state` must be strings, and {name!r} is not")
+        if not (hasattr(each, "state_dict") and hasattr(each, "load_state_dict")):
+            raise CheckpointError(
+                f"state[{name!r}] is a {type(each).__name__}, which lacks state_dict() or load_state_dict(). "
+                "Plain values go in `extra`"
+            )
+    return state or {}
+
+
+def is_plain_entry(key: str, value: object) -> bool:
+    """A tensor of a fixed shape. A module's extra state may be anything, and change its shape."""
+    return isinstance(value, Tensor) and key.rpartition(".")[2] != "_extra_state"
+
+
+def check_dense(tensor: Tensor, name: str) -> None:
+    local = local_tensor(tensor)
+    if local.layout != torch.strided or local.is_quantized or local.is_nested or hasattr(local, "__tensor_flatten__"):
+        raise CheckpointError(
+            f"{name!r} is sparse, nested, quantized or a wrapper of other tensors, not a dense tensor"
+        )
+
+
 def identity(tensor: Tensor) -> object:
     """Equal for tied tensors, even after `state_dict()` has detached them."""
-    local = local_tensor(tensor)
-    if local.is_meta or local.layout != torch.strided or not local.numel() or is_distributed(tensor):
+    if hasattr(tensor, "__tensor_flatten__") or tensor.layout != torch.strided or tensor.is_nested:
         return id(tensor)
-    return local.device, local.data_ptr(), local.dtype, local.shape, local.stride(), local.is_conj(), local.is_neg()
+    if tensor.is_meta or not tensor.numel():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj()
 
 
 def is_distributed(tensor: object) -> bool:
@@ -148,7 +186,7 @@ class _KeyCleaner:
         return None if module is None else module._modules.get(name), f"{cleaned}{name}."
 
 
-def _check_entry(key: object, value: object, tensors_only: bool) -> None:
+def _check_entry(key: object, value: Any, tensors_only: bool) -> None:
     if not isinstance(key, str):
         raise CheckpointError(f"The model's keys must be strings, and {key!r} is not")
     if tensors_only and not isinstance(value, Tensor):

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import tilewright
-from tilewright.cli import audit, bench, check, train, tune
+from tilewright.cli import audit, bench, check, ckpt, train, tune
 from tilewright.cli.output import print_error
 
 INTERRUPTED = 130
@@ -22,6 +22,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 app.add_typer(train.app, name="train")
+app.add_typer(ckpt.app, name="ckpt")
 app.command()(bench.bench)
 app.command()(tune.tune)
 app.command()(check.check)

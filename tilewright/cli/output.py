@@ -13,6 +13,8 @@ from rich.live import Live
 from rich.progress import Progress
 from rich.text import Text
 
+from tilewright.runtime.text import format_table
+
 
 def console(*, stderr: bool = False, quiet: bool = False) -> Console:
     return Console(stderr=stderr, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -45,8 +47,4 @@ def counting(activity: str, total: int) -> Iterator[Callable[[], None]]:
 
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    """Plain columns that are never wrapped or cut, so that they can be pasted into a report."""
-    lines = [[str(cell) for cell in row] for row in (headings, *rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+    print(format_table(headings, rows))

@@ -33,7 +33,7 @@ def rule_lines(rules: Sequence[str] | str | os.PathLike[str]) -> list[tuple[int,
 
 def _all_lines(rules: Sequence[str] | str | os.PathLike[str]) -> Iterable[str]:
     if isinstance(rules, os.PathLike):
-        return _BREAK.split(_read(Path(os.fsdecode(rules))))
+        return _BREAK.split(read_text(Path(os.fsdecode(rules)), "rules file"))
     if isinstance(rules, str):
         if len(rules) > MAX_TEXT_SIZE:
             raise CheckpointError(f"The text of the rules {_TOO_LARGE}")
@@ -57,8 +57,8 @@ def _listed(entries: Iterable[object]) -> Iterator[str]:
         yield from [line] if _BREAKS_ONLY_IN_QUOTES.fullmatch(line) else _BREAK.split(line)
 
 
-def _read(path: Path) -> str:
-    name = f"The rules file {str(path)!r}"
+def read_text(path: Path, what: str) -> str:
+    name = f"The {what} {str(path)!r}"
     try:
         with path.open("rb") as file:
             # A pipe states no size, so the read is bounded too.

@@ -1,0 +1,88 @@
+"""Describes a live model and its optimizers as the contents of a checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from tilewright.checkpoint.contents import Contents, Entry, Group, Opaque, OptimizerContents
+from tilewright.checkpoint.errors import CheckpointError, refusal
+from tilewright.checkpoint.live import LiveModel, check_dense, is_distributed, is_plain_entry, local_box, local_tensor
+from tilewright.checkpoint.rng import Generators
+from tilewright.checkpoint.selection import Selection
+from tilewright.checkpoint.storage.codec import freeze
+from tilewright.checkpoint.storage.shares import Shard
+from tilewright.checkpoint.values import Held, Values
+
+
+@dataclass(frozen=True)
+class Capture:
+    """With `snapshot`, the contents hold copies on the CPU, so training may go on while they are written."""
+
+    model: LiveModel
+    selection: Selection
+    snapshot: bool
+
+    def contents(self, optimizers: Sequence[Optimizer], state: Mapping[str, Any], rng: bool, extra: Any) -> Contents:
+        if problems := self.selection.idle_only(self.model.entries):
+            raise refusal("Nothing was saved", problems)
+        saved_optimizers = [self._optimizer(optimizer) for optimizer in optimizers]
+        return Contents(
+            "",
+            self._weights(),
+            lambda: saved_optimizers,
+            {name: [self._frozen(each.state_dict(), f"state[{name!r}]")] for name, each in state.items()},
+            [self._frozen(Generators().state_dict(), "the RNG state")] if rng else [],
+            None if extra is None else self._frozen(extra, "extra"),
+        )
+
+    def _weights(self) -> dict[str, Entry]:
+        weights: dict[str, Entry] = {}
+        by_tie: dict[str, Entry] = {}
+        for key, value in self.model.entries.items():
+            if key in self.selection:
+                if (first := self.model.ties[key][0]) not in by_tie:
+                    is_plain = is_plain_entry(key, value)
+                    by_tie[first] = self._tensor(value, key) if is_plain else self._frozen(value, repr(key))
+                weights[key] = by_tie[first]
+        return weights
+
+    def _optimizer(self, optimizer: Optimizer) -> OptimizerContents:
+        kind = type(optimizer).__name__
+        state = {}
+        groups: list[Group] = []
+        if strays := [key for key in optimizer.state if not isinstance(key, Tensor)]:
+            raise CheckpointError(f"The {kind} keeps state under {strays[0]!r}, which is no parameter")
+        for group, group_keys in zip(optimizer.param_groups, self.model.parameter_keys(optimizer), strict=True):
+            keys = []
+            for param, tied in zip(group["params"], group_keys, strict=True):
+                if (key := next((each for each in tied if each in self.selection), None)) is not None:
+                    keys.append(key)
+                    if own := optimizer.state.get(param):
+                        state[key] = {name: self._state(value, key, name) for name, value in own.items()}
+            options = {name: value for name, value in group.items() if name not in ("params", "param_names")}
+            groups.append(Group(keys, self._frozen(options, f"group {len(groups)} of the {kind}")))
+        return OptimizerContents(state, groups, kind)
+
+    def _state(self, value: Any, key: str, name: object) -> Entry:
+        if not isinstance(name, str):
+            raise CheckpointError(f"The optimizer state of {key!r} has the name {name!r}, which is no string")
+        if isinstance(value, Tensor):
+            return self._tensor(value, f"{name} of {key}")
+        return self._frozen(value, f"the optimizer state {name!r} of {key!r}")
+
+    def _tensor(self, tensor: Tensor, name: str) -> Values:
+        check_dense(tensor, name)
+        local = local_tensor(tensor)
+        if local.is_meta:
+            raise CheckpointError(f"{name!r} is on the meta device, and has no values to save")
+        held = Held(local.to("cpu", copy=True, memory_format=torch.contiguous_format) if self.snapshot else local)
+        return Shard(tuple(tensor.shape), local_box(tensor, name), held) if is_distributed(tensor) else held
+
+    def _frozen(self, value: Any, what: str) -> Opaque:
+        return freeze(value, what, snapshot=self.snapshot)

@@ -1,0 +1,66 @@
+"""Rewrites a checkpoint by rules without a model, one tensor at a time."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from tilewright.checkpoint.contents import Contents, Entry, Group, OptimizerContents
+from tilewright.checkpoint.errors import refusal
+from tilewright.checkpoint.exporting import SUFFIX, write_weights
+from tilewright.checkpoint.planning.following import SavedOptimizer, differing_options
+from tilewright.checkpoint.planning.transforms import Step
+from tilewright.checkpoint.planning.weights import plan_conversion, unwrapped
+from tilewright.checkpoint.ranks import Ranks
+from tilewright.checkpoint.rules.patterns import PatternSet
+from tilewright.checkpoint.rules.rule import Rule
+from tilewright.checkpoint.selection import idle_patterns
+from tilewright.checkpoint.storage.writing import write_checkpoint
+
+
+class Conversion:
+    """Making one plans it. A target that ends in `.safetensors` takes only the weights."""
+
+    def __init__(
+        self, source: Contents, target: Path, rules: Sequence[Rule], reset: PatternSet | None, weights_only: bool
+    ) -> None:
+        self._source, self._target, self._reset = source, target, reset
+        self.weights_only = weights_only or target.suffix == SUFFIX
+        self._weights = plan_conversion(source.weights, rules)
+        self.plan = self._weights.plan
+        self.plan.problems += idle_patterns(reset, "--reset-state", self._weights.values)
+        self._entries = {key: unwrapped(value) for key, value in self._weights.values.items()}
+        saved = [] if self.weights_only else source.optimizers()
+        self._optimizers = [self._followed(SavedOptimizer(each, source.weights)) for each in saved]
+
+    def write(self) -> None:
+        if problems := [*self.plan.problems, *filter(None, (test() for test in self._weights.deferred))]:
+            raise refusal("Nothing was converted", problems)
+        if self._target.suffix == SUFFIX:
+            write_weights(self._target, self._entries, self._source.files)
+            return
+        base = Contents("", {}) if self.weights_only else self._source
+        contents = dataclasses.replace(base, weights=self._entries, optimizers=lambda: self._optimizers)
+        write_checkpoint(self._target, contents, Ranks())
+
+    def _followed(self, saved: SavedOptimizer) -> OptimizerContents:
+        state: dict[str, dict[str, Entry]] = {}
+        groups = {id(group): Group([], group.options) for group in saved.contents.groups}
+        seen: set[Entry] = set()
+        for key, step in self._weights.values.items():
+            if not isinstance(step, Step) or self._entries[key] in seen or not saved.knows(step):
+                continue
+            seen.add(self._entries[key])
+            origins = saved.groups_of(step)
+            if origins:
+                groups[id(origins[0])].keys.append(key)
+            if self._reset is not None and self._reset.matches(key):
+                self.plan.fresh.append(key)
+                continue
+            if origins and (difference := differing_options([saved.options(group) for group in origins])):
+                self.plan.problems.append(f"{key!r} merges parameter groups with unequal options: {difference}")
+            if followed := saved.follow(key, step, self.plan.problems, self._weights.deferred):
+                state[key] = {name: each.entry for name, each in followed.items()}
+                self.plan.state[key] = list(followed)
+        return OptimizerContents(state, list(groups.values()), saved.contents.kind)

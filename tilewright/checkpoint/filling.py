@@ -1,0 +1,53 @@
+"""Copies stored values into this rank's part of live tensors."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from tilewright.checkpoint.errors import CheckpointError
+from tilewright.checkpoint.live import check_dense, is_distributed, local_box, local_tensor
+from tilewright.checkpoint.values import Values
+
+
+class Fill:
+    """`before` gives the local tensor the values that stay wherever `values` has gaps."""
+
+    def __init__(
+        self, name: str, target: Tensor, values: Values, before: Callable[[Tensor], object] | None = None
+    ) -> None:
+        check_dense(target, name)
+        self._target, self._local, self._before = target, local_tensor(target), before
+        if any(n > 1 and not stride for n, stride in zip(self._local.shape, self._local.stride(), strict=True)):
+            if self._local.numel():
+                raise CheckpointError(f"{name!r} is an expanded view, and cannot be written to. Clone it, or skip it")
+        self._box = local_box(target, name)
+        self.pieces = list(values.pieces(self._box)) if self._box.volume else []
+
+    def run(self) -> None:
+        with torch.inference_mode() if self._local.is_inference() else contextlib.nullcontext():
+            if self._before is not None:
+                self._before(self._local)
+            for piece in self.pieces:
+                piece.box.within(self._box).of(self._local).copy_(piece.read())
+        if is_distributed(self._target):
+            torch.autograd.graph.increment_version(self._target)
+
+
+def verify_all(fills: Iterable[Fill]) -> None:
+    """Raises if any byte that the fills need is missing or damaged."""
+    checks = [check for fill in fills for piece in fill.pieces for check in piece.checks]
+    threads = max(1, min(torch.get_num_threads(), len(checks)))
+    # A few batches a thread, since a task for each small tensor would cost more than its check.
+    size = -(-len(checks) // (8 * threads)) or 1
+
+    def run_batch(start: int) -> None:
+        for check in checks[start : start + size]:
+            check()
+
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(run_batch, range(0, len(checks), size)))

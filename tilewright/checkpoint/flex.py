@@ -1,0 +1,233 @@
+"""The public face of the package."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tilewright.checkpoint import background
+from tilewright.checkpoint.capture import Capture
+from tilewright.checkpoint.contents import Contents
+from tilewright.checkpoint.errors import CheckpointError
+from tilewright.checkpoint.exporting import Export
+from tilewright.checkpoint.foreign.hints import Hints, ParamNames
+from tilewright.checkpoint.live import LiveModel, Model, Optimizers, optimizer_list, stateful_objects
+from tilewright.checkpoint.loading import Load
+from tilewright.checkpoint.opening import holds_checkpoint, open_contents
+from tilewright.checkpoint.planning.load_plan import Request, plan_load
+from tilewright.checkpoint.planning.plan import Plan, Report
+from tilewright.checkpoint.planning.weights import plan_weights
+from tilewright.checkpoint.ranks import Ranks
+from tilewright.checkpoint.rules.parsing import parse_rules
+from tilewright.checkpoint.rules.patterns import PatternSet
+from tilewright.checkpoint.selection import Patterns, Selection
+from tilewright.checkpoint.storage.writing import write_checkpoint
+
+Rules = Sequence[str] | str | os.PathLike[str] | None
+
+Device = torch.device | str | int | None
+
+
+class FlexCheckpoint:
+    """The checkpoint at `path`, which need not exist yet.
+
+    While a process group is open, every rank of `group` (by default, all) must make each call, and must see the same
+    files. With `collective=False` this process acts alone. `weights_key`, `optimizer_key` and `param_names` help to
+    read other people's files, and may also be given to `load` and `plan`.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        group: Any = None,
+        collective: bool = True,
+        weights_key: str | None = None,
+        optimizer_key: str | None = None,
+        param_names: ParamNames | None = None,
+    ) -> None:
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+            raise CheckpointError(f"A checkpoint needs a path, not {path!r}")
+        # Absolute, so that a background save is not led astray by a change of the working folder.
+        self.path = Path(path).expanduser().absolute()
+        self._group, self._collective = group, collective
+        self._hints = Hints(weights_key, optimizer_key, param_names)
+
+    def __repr__(self) -> str:
+        return f"FlexCheckpoint({str(self.path)!r})"
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def exists(self) -> bool:
+        """Whether there is something to load. A damaged checkpoint counts, and a first save cut short does not."""
+        return holds_checkpoint(self.path)
+
+    def save(
+        self,
+        model: Model,
+        optimizer: Optimizers = None,
+        *,
+        state: Mapping[str, Any] | None = None,
+        rng: bool = False,
+        extra: Any = None,
+        only: Patterns = None,
+        skip: Patterns = None,
+        blocking: bool = True,
+    ) -> Future[None] | None:
+        """Replace the checkpoint, atomically. With `blocking=False`, copy everything first and return a future."""
+        background.wait()
+        ranks = self._ranks()
+
+        def capture() -> Contents:
+            capturing = Capture(LiveModel(model), Selection(only, skip), snapshot=not blocking)
+            return capturing.contents(optimizer_list(optimizer), stateful_objects(state), rng, extra)
+
+        contents = ranks.agree(capture)
+        if blocking:
+            write_checkpoint(self.path, contents, ranks)
+            return None
+        side_ranks = background.side_ranks(ranks)
+        return background.start(self.path, lambda: write_checkpoint(self.path, contents, side_ranks))
+
+    def load(
+        self,
+        model: Model,
+        optimizer: Optimizers = None,
+        *,
+        state: Mapping[str, Any] | None = None,
+        rules: Rules = None,
+        only: Patterns = None,
+        skip: Patterns = None,
+        reset_state: Patterns = None,
+        strict: bool = True,
+        cast: bool = False,
+        device: Device = None,
+        rng: bool | None = None,
+        verify: bool = True,
+        weights_key: str | None = None,
+        optimizer_key: str | None = None,
+        param_names: ParamNames | None = None,
+    ) -> Report:
+        """Load in place, or raise and change nothing.
+
+        `device` gives memory to tensors on `meta`. Saved RNG state is restored unless `rng=False`; `rng=True` insists
+        on it. `verify=False` skips the checksums.
+        """
+        ranks = self._ranks()
+
+        def prepare() -> Load:
+            request = _request(model, optimizer, state, rules, only, skip, reset_state, strict, cast, device, rng)
+            contents = self._open(Hints(weights_key, optimizer_key, param_names), verify)
+            return Load(str(self.path), contents, request, ranks)
+
+        return ranks.agree(prepare).run()
+
+    def plan(
+        self,
+        model: Model,
+        optimizer: Optimizers = None,
+        *,
+        state: Mapping[str, Any] | None = None,
+        rules: Rules = None,
+        only: Patterns = None,
+        skip: Patterns = None,
+        reset_state: Patterns = None,
+        strict: bool = True,
+        cast: bool = False,
+        device: Device = None,
+        rng: bool | None = None,
+        weights_key: str | None = None,
+        optimizer_key: str | None = None,
+        param_names: ParamNames | None = None,
+    ) -> Plan:
+        """What `load` would do, from headers alone. Mismatches are not raised, but listed in the plan's `problems`.
+
+        One rank may call this alone.
+        """
+        request = _request(model, optimizer, state, rules, only, skip, reset_state, strict, cast, device, rng)
+        contents = self._open(Hints(weights_key, optimizer_key, param_names))
+        return plan_load(contents, request, self._ranks()).weights.plan
+
+    def extra(self) -> Any:
+        """What was saved as `extra`, or an empty dict. One rank may call this alone."""
+        saved = self._open(Hints()).extra
+        return {} if saved is None else saved.read(True)
+
+    def export(
+        self,
+        model: Model,
+        *,
+        like: str | os.PathLike[str],
+        rules: Rules = None,
+        only: Patterns = None,
+        skip: Patterns = None,
+        strict: bool = True,
+    ) -> Path:
+        """Write `model` in the layout of `like`, which loads into it by `rules`, and return the file.
+
+        A path that ends in `.safetensors` becomes that file. Any other becomes a Hugging Face folder.
+        """
+        background.wait()
+        ranks = self._ranks()
+
+        def prepare() -> Export:
+            source = like if isinstance(like, FlexCheckpoint) else FlexCheckpoint(like)
+            original, live = source._open(Hints()), LiveModel(model)
+            weights = plan_weights(original.weights, live, parse_rules(rules), Selection(only, skip), strict, cast=True)
+            return Export(self.path, source.path, live, original, weights)
+
+        export = ranks.agree(prepare)
+        export.gather(ranks)
+        return ranks.gather(lambda: export.write() if ranks.index == 0 else self.path)[0]
+
+    def _ranks(self) -> Ranks:
+        return Ranks.of(self._group) if self._collective else Ranks()
+
+    def _open(self, hints: Hints, verify: bool = True) -> Contents:
+        given = {name: value for name, value in vars(hints).items() if value is not None}
+        return open_contents(self.path, Hints(**vars(self._hints) | given), verify)
+
+
+def _request(
+    model: Model,
+    optimizer: Optimizers,
+    state: Mapping[str, Any] | None,
+    rules: Rules,
+    only: Patterns,
+    skip: Patterns,
+    reset_state: Patterns,
+    strict: bool,
+    cast: bool,
+    device: Device,
+    rng: bool | None,
+) -> Request:
+    return Request(
+        LiveModel(model),
+        optimizer_list(optimizer),
+        stateful_objects(state),
+        parse_rules(rules),
+        Selection(only, skip),
+        None if reset_state is None else PatternSet(reset_state, "reset_state"),
+        strict,
+        cast,
+        _usable_device(device),
+        rng,
+    )
+
+
+def _usable_device(device: Device) -> torch.device | None:
+    if device is None:
+        return None
+    try:
+        probe = torch.empty(0, device=device)
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise CheckpointError(f"Cannot load onto the device {device!r}: {error}") from error
+    if probe.is_meta:
+        raise CheckpointError("Cannot load onto the meta device, which holds no values")
+    return probe.device

@@ -1,0 +1,129 @@
+"""Looks into checkpoints without a model: what one holds, whether it is whole, and how two differ."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from tilewright.checkpoint.boxes import Box
+from tilewright.checkpoint.contents import Contents, Entry, Group, Opaque
+from tilewright.checkpoint.errors import CheckpointError
+from tilewright.checkpoint.foreign import Hints
+from tilewright.checkpoint.opening import open_contents, own_folder
+from tilewright.checkpoint.planning.weights import describe
+from tilewright.checkpoint.storage.codec import same_value
+from tilewright.checkpoint.storage.reading import verify_files
+from tilewright.checkpoint.values import Values, same_bits
+
+WEIGHTS = "weights"
+_SLAB_ELEMENTS = 1 << 22
+
+
+class Place(NamedTuple):
+    """Where an entry stands. `name` tells apart the entries of one key, such as a weight's two moments."""
+
+    section: str
+    key: str
+    name: str = ""
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, self))
+
+
+class Difference(NamedTuple):
+    place: Place
+    what: str
+
+
+def entries(contents: Contents, weights_only: bool = False) -> dict[Place, Entry]:
+    found = {Place(WEIGHTS, key): entry for key, entry in contents.weights.items()}
+    if weights_only:
+        return found
+    for index, optimizer in enumerate(contents.optimizers()):
+        for number, group in enumerate(optimizer.groups):
+            found[Place(f"groups {index}", str(number))] = Opaque(partial(_group, group))
+        for key, state in optimizer.state.items():
+            found |= {Place(f"optimizer {index}", key, name): entry for name, entry in state.items()}
+    for key, by_rank in contents.state.items():
+        found |= {Place("state", key, f"rank {n}" if len(by_rank) > 1 else ""): each for n, each in enumerate(by_rank)}
+    found |= {Place("rng", f"rank {rank}"): each for rank, each in enumerate(contents.rng)}
+    return found | ({} if contents.extra is None else {Place("extra", ""): contents.extra})
+
+
+def find_damage(path: Path, hints: Hints, weights_only: bool) -> list[str]:
+    """Our own format has checksums. Of other formats, this can only show that every entry is there and reads."""
+    if (folder := own_folder(path)) is not None and (problems := verify_files(folder)):
+        return problems
+    problems = []
+    for entry in entries(open_contents(path, hints), weights_only).values():
+        try:
+            if isinstance(entry, Opaque):
+                entry.read(True)
+            elif folder is None:
+                for box in _slabs(entry):
+                    entry.read(box)
+        except CheckpointError as error:
+            problems += error.problems
+    return list(dict.fromkeys(problems))
+
+
+def differences(first: dict[Place, Entry], second: dict[Place, Entry]) -> Iterator[Difference]:
+    for place in first | second:
+        if place not in first or place not in second:
+            yield Difference(place, f"only in the {'first' if place in first else 'second'}")
+        elif what := _difference(first[place], second[place]):
+            yield Difference(place, what)
+
+
+def _group(group: Group, verify: bool) -> dict[str, Any]:
+    return group.options.read(verify) | {"params": group.keys}
+
+
+def _difference(first: Entry, second: Entry) -> str:
+    if isinstance(first, Opaque) and isinstance(second, Opaque):
+        return _value_difference(first.read(True), second.read(True))
+    if isinstance(first, Opaque) or isinstance(second, Opaque) or first.shape != second.shape:
+        return f"{describe(first) or 'no tensor'} against {describe(second) or 'no tensor'}"
+    gaps = [
+        _largest_gap(*pair) for box in _slabs(first) if not same_bits(*(pair := (first.read(box), second.read(box))))
+    ]
+    largest = math.nan if any(map(math.isnan, gaps)) else max(gaps, default=0.0)
+    dtypes = "" if first.dtype == second.dtype else f"{describe(first)} against {describe(second)}; "
+    return f"{dtypes}values differ by up to {largest:.3g}" if gaps or dtypes else ""
+
+
+def _value_difference(first: Any, second: Any) -> str:
+    if same_value(first, second):
+        return ""
+    if isinstance(first, dict) and isinstance(second, dict):
+        names = [key for key in first | second if key not in first or not same_value(first[key], second.get(key, ...))]
+        if names:
+            return f"differs in {', '.join(map(str, names))}"
+    return "differs"
+
+
+def _largest_gap(first: torch.Tensor, second: torch.Tensor) -> float:
+    """Infinities and NaN that both have in one place are no gap."""
+    wide = torch.complex128 if first.is_complex() or second.is_complex() else torch.float64
+    try:
+        first, second = first.to(wide), second.to(wide)
+    except RuntimeError:
+        # Packed dtypes have no conversion.
+        return math.nan
+    is_same = (first == second) | (first.isnan() & second.isnan())
+    return float((first - second).abs().masked_fill_(is_same, 0).max())
+
+
+def _slabs(values: Values) -> Iterator[Box]:
+    whole = Box.whole(values.shape)
+    if not values.shape:
+        yield whole
+    elif whole.volume:
+        rows = max(1, _SLAB_ELEMENTS * values.shape[0] // whole.volume)
+        for start in range(0, values.shape[0], rows):
+            yield whole.along(0, start, min(rows, values.shape[0] - start))

@@ -1,0 +1,122 @@
+"""Carries out a plan. All that can be refused comes before the first write to a model or optimizer."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.modules.module import _IncompatibleKeys
+
+from tilewright.checkpoint.contents import Contents
+from tilewright.checkpoint.errors import CheckpointError, refusal
+from tilewright.checkpoint.filling import Fill, verify_all
+from tilewright.checkpoint.live import identity, is_plain_entry
+from tilewright.checkpoint.optimizer_update import OptimizerUpdate
+from tilewright.checkpoint.planning.following import read_entry
+from tilewright.checkpoint.planning.load_plan import Request, plan_load
+from tilewright.checkpoint.planning.plan import Report
+from tilewright.checkpoint.planning.transforms import Step
+from tilewright.checkpoint.planning.weights import unwrapped
+from tilewright.checkpoint.ranks import Ranks
+
+
+class Load:
+    """Making one plans, allocates and verifies, and changes nothing."""
+
+    def __init__(self, name: str, contents: Contents, request: Request, ranks: Ranks) -> None:
+        self._request, self._ranks = request, ranks
+        planned = plan_load(contents, request, ranks)
+        plan = planned.weights.plan
+        if problems := [*plan.problems, *filter(None, (test() for test in planned.weights.deferred))]:
+            raise refusal(f"{name} was not loaded", problems)
+        self._fills: list[Fill] = []
+        self._homes: dict[Tensor, Tensor] = {}
+        self._handed_over: dict[str, Any] = {}
+        self._prepare_weights(planned.weights.values)
+        self._updates = [OptimizerUpdate(each, lambda key: self._homes.get(key, key)) for each in planned.optimizers]
+        self._fills += [fill for update in self._updates for fill in update.fills]
+        self._objects = [(what, target, saved.read(True)) for what, target, saved in planned.objects]
+        extra = {} if contents.extra is None else contents.extra.read(True)
+        self._report = Report(extra, plan.missing, plan.unexpected, plan.fresh, plan.on_meta)
+        verify_all(self._fills)
+
+    def run(self) -> Report:
+        self._load_objects()
+        self._ranks.agree(self._write)
+        return self._report
+
+    def _prepare_weights(self, values: dict[str, Any]) -> None:
+        model = self._request.model
+        own_memory = {identity(tensor) for tensor in model.tensors().values()}
+        done = set()
+        for key, value in values.items():
+            target = model.entries[key]
+            if not (is_plain_entry(key, target) and isinstance(value, Step)):
+                self._handed_over[key] = read_entry(unwrapped(value))
+            elif (first := model.ties[key][0]) not in done:
+                done.add(first)
+                if identity(target) not in own_memory:
+                    # A hook of the module made this tensor, so only the module knows where its values go.
+                    self._handed_over[key] = target
+                if target.is_meta:
+                    self._homes[target] = _with_memory(target, self._request.device)
+                self._fills.append(Fill(key, self._homes.get(target, target), value))
+
+    def _load_objects(self) -> None:
+        """Only an object can tell whether a state suits it, so these go first, and are put back if one refuses."""
+        undo = []
+
+        def load_each() -> None:
+            for what, target, state in self._objects:
+                try:
+                    undo.append((target, copy.deepcopy(target.state_dict())))
+                    target.load_state_dict(state)
+                except Exception as error:
+                    raise CheckpointError(f"{what} refused what was saved: {type(error).__name__}: {error}") from error
+
+        try:
+            self._ranks.agree(load_each)
+        except CheckpointError:
+            for target, state in reversed(undo):
+                target.load_state_dict(state)
+            raise
+
+    def _write(self) -> None:
+        for fill in self._fills:
+            fill.run()
+        # The fills refer to the new tensors, and a tensor that is referred to cannot be swapped.
+        self._fills.clear()
+        for update in self._updates:
+            update.fills.clear()
+        for empty, filled in self._homes.items():
+            torch.utils.swap_tensors(empty, filled)
+        self._tell_module()
+        for update in self._updates:
+            update.install()
+
+    def _tell_module(self) -> None:
+        """Lets modules bring what they derive from their weights up to date, as after `load_state_dict`."""
+        model = self._request.model
+        if model.module is None:
+            return
+        if self._handed_over:
+            state = model.module.state_dict()
+            state.update({model.raw_keys[key]: value for key, value in self._handed_over.items()})
+            model.module.load_state_dict(state)
+            return
+        # Torch's own way there takes time quadratic in the children of a module.
+        for module in reversed(list(model.module.modules())):
+            for hook in list(module._load_state_dict_post_hooks.values()):
+                hook(module, _IncompatibleKeys([], []))
+
+
+def _with_memory(empty: Tensor, device: torch.device | None) -> Tensor:
+    """A tensor to swap into `empty`, which keeps ties and the references of optimizers."""
+    filled = torch.empty_like(empty, device=device, requires_grad=False)
+    if isinstance(empty, torch.nn.Parameter):
+        filled = torch.nn.Parameter(filled, empty.requires_grad)
+    filled.__class__ = type(empty)
+    vars(filled).update(vars(empty))
+    return filled

@@ -1,0 +1,94 @@
+"""The whole plan of one rank's load."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from tilewright.checkpoint.contents import Contents, Opaque
+from tilewright.checkpoint.live import LiveModel, identity, is_plain_entry, local_tensor
+from tilewright.checkpoint.planning.optimizers import OptimizerPlan, OptimizerPlanner
+from tilewright.checkpoint.planning.transforms import Step
+from tilewright.checkpoint.planning.weights import WeightsPlan, plan_weights
+from tilewright.checkpoint.ranks import Ranks
+from tilewright.checkpoint.rng import Generators
+from tilewright.checkpoint.rules.patterns import PatternSet
+from tilewright.checkpoint.rules.rule import Rule
+from tilewright.checkpoint.rules.suggestions import hint
+from tilewright.checkpoint.selection import Selection
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of a load, checked."""
+
+    model: LiveModel
+    optimizers: Sequence[Optimizer]
+    state: Mapping[str, Any]
+    rules: Sequence[Rule]
+    selection: Selection
+    reset_state: PatternSet | None
+    strict: bool
+    cast: bool
+    device: torch.device | None
+    rng: bool | None
+
+
+@dataclass(frozen=True)
+class LoadPlan:
+    """Each of `objects` is a name for errors, something with `load_state_dict`, and what it gets."""
+
+    weights: WeightsPlan
+    optimizers: list[OptimizerPlan]
+    objects: list[tuple[str, Any, Opaque]]
+
+
+def plan_load(contents: Contents, request: Request, ranks: Ranks) -> LoadPlan:
+    model, selection, strict = request.model, request.selection, request.strict
+    weights = plan_weights(contents.weights, model, request.rules, selection, strict, request.cast)
+    _check_meta(request, weights)
+    optimizers = OptimizerPlanner(contents, model, weights, selection, request.reset_state, strict)
+    return LoadPlan(weights, optimizers.plan(request.optimizers), _plan_objects(contents, request, ranks, weights))
+
+
+def _check_meta(request: Request, weights: WeightsPlan) -> None:
+    model, plan = request.model, weights.plan
+    loaded = {key: value for key, value in weights.values.items() if is_plain_entry(key, model.entries[key])}
+    empty = {key: value for key, value in loaded.items() if local_tensor(model.entries[key]).is_meta}
+    if request.device is None:
+        if empty:
+            plan.problems.append(f"{next(iter(empty))!r} is on the meta device; device=... gives the model memory")
+        return
+    for key, value in empty.items():
+        if isinstance(value, Step) and value.has_gaps:
+            plan.problems.append(f"{key!r} has new rows, and on the meta device the model has no values for them")
+    filled = {identity(model.entries[key]) for key in empty}
+    plan.on_meta = [key for key, each in model.tensors().items() if each.is_meta and identity(each) not in filled]
+    if request.strict:
+        plan.problems += [f"{key!r} is not loaded, and would stay on the meta device" for key in plan.on_meta]
+
+
+def _plan_objects(
+    contents: Contents, request: Request, ranks: Ranks, weights: WeightsPlan
+) -> list[tuple[str, Any, Opaque]]:
+    plan, objects = weights.plan, []
+    for name, target in request.state.items():
+        saved, what = contents.state.get(name, []), f"state[{name!r}]"
+        if not saved:
+            plan.missing.append(what)
+            if request.strict:
+                plan.problems.append(f"missing: the checkpoint has no {what}{hint(name, contents.state)}")
+        elif len(saved) not in (1, ranks.count):
+            plan.problems.append(f"{what} differed between {len(saved)} ranks, so it cannot load on {ranks.count}")
+        else:
+            objects.append((what, target, saved[ranks.index % len(saved)]))
+    if request.rng and not contents.rng:
+        plan.problems.append("the checkpoint has no RNG state; it was saved without rng=True")
+    # A rank that did not exist then keeps its own generators: a copy of another's would repeat that one's draws.
+    if request.rng is not False and ranks.index < len(contents.rng):
+        objects.append(("the RNG state", Generators(), contents.rng[ranks.index]))
+    return objects

@@ -1,0 +1,141 @@
+"""Fits saved optimizer state and group options to live optimizers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from tilewright.checkpoint.contents import Contents, Group
+from tilewright.checkpoint.live import LiveModel, is_distributed
+from tilewright.checkpoint.planning.following import MASTER, REMEDY, Form, SavedOptimizer, State, differing_options
+from tilewright.checkpoint.planning.transforms import Step
+from tilewright.checkpoint.planning.weights import WeightsPlan
+from tilewright.checkpoint.rules.patterns import PatternSet
+from tilewright.checkpoint.selection import Selection, idle_patterns
+
+# Older releases of torch lack these, so their absence does not mean another kind of optimizer.
+_LATER_OPTIONS = frozenset({"foreach", "fused", "capturable", "differentiable", "maximize", "decoupled_weight_decay"})
+
+
+@dataclass(frozen=True)
+class ParameterPlan:
+    """With no `state`, the parameter starts afresh."""
+
+    key: str
+    param: Tensor
+    group: int
+    state: dict[str, State]
+
+
+@dataclass
+class OptimizerPlan:
+    """`options` has the saved options for each live group that gets any."""
+
+    optimizer: Optimizer
+    parameters: list[ParameterPlan] = field(default_factory=list)
+    options: dict[int, dict[str, Any]] = field(default_factory=dict)
+
+
+@dataclass
+class OptimizerPlanner:
+    """Adds its problems to the plan of the weights."""
+
+    contents: Contents
+    model: LiveModel
+    weights: WeightsPlan
+    selection: Selection
+    reset: PatternSet | None
+    strict: bool
+
+    def plan(self, optimizers: Sequence[Optimizer]) -> list[OptimizerPlan]:
+        if not optimizers:
+            return []
+        plan = self.weights.plan
+        keys = [self.model.parameter_keys(optimizer) for optimizer in optimizers]
+        carries = any(self._carried(tied) for groups in keys for group in groups for tied in group)
+        saved = [SavedOptimizer(each, self.contents.weights) for each in self.contents.optimizers()] if carries else []
+        if self.strict:
+            plan.problems += idle_patterns(self.reset, "reset_state", self.model.entries)
+        return [self._plan_one(index, *pair, saved) for index, pair in enumerate(zip(optimizers, keys, strict=True))]
+
+    def _carried(self, tied: list[str]) -> list[Step]:
+        """What a parameter is loaded from, unless its state is to be reset."""
+        if self.reset is not None and any(map(self.reset.matches, tied)):
+            return []
+        return [value for key in tied if isinstance(value := self.weights.values.get(key), Step)]
+
+    def _plan_one(
+        self, index: int, optimizer: Optimizer, keys: list[list[list[str]]], saved: list[SavedOptimizer]
+    ) -> OptimizerPlan:
+        result, plan = OptimizerPlan(optimizer), self.weights.plan
+        # State goes by name. The position only decides between optimizers that share a parameter.
+        candidates = [*saved[index : index + 1], *saved[:index], *saved[index + 1 :]]
+        wanted = found = False
+        for number, (group, group_keys) in enumerate(zip(optimizer.param_groups, keys, strict=True)):
+            origins: dict[int, tuple[SavedOptimizer, Group, str]] = {}
+            for param, tied in zip(group["params"], group_keys, strict=True):
+                if not any(key in self.selection for key in tied):
+                    continue
+                steps, state = self._carried(tied), {}
+                wanted |= bool(steps)
+                if known := next(((each, step) for each in candidates for step in steps if each.knows(step)), None):
+                    found, (origin, step) = True, known
+                    state = origin.follow(tied[0], step, plan.problems, self.weights.deferred)
+                    for saved_group in origin.groups_of(step):
+                        origins.setdefault(id(saved_group), (origin, saved_group, tied[0]))
+                    self._check_state(optimizer, tied[0], param, state, bool(origin.contents.groups))
+                result.parameters.append(ParameterPlan(tied[0], param, number, state))
+                if state:
+                    plan.state[tied[0]] = list(state)
+                else:
+                    plan.fresh.append(tied[0])
+            if not group_keys and candidates:
+                twins = candidates[0].contents.groups[number : number + 1]
+                origins = {id(twin): (candidates[0], twin, "") for twin in twins if not twin.keys}
+            if origins:
+                result.options[number] = self._options(optimizer, number, list(origins.values()))
+        if wanted and not found:
+            plan.missing.append(f"optimizer {index}")
+            if self.strict:
+                plan.problems.append(
+                    f"missing: the checkpoint has no state for the {type(optimizer).__name__}; "
+                    'leave the optimizer out, or pass reset_state=["**"]'
+                )
+        return result
+
+    def _options(
+        self, optimizer: Optimizer, number: int, origins: list[tuple[SavedOptimizer, Group, str]]
+    ) -> dict[str, Any]:
+        problems, name = self.weights.plan.problems, type(optimizer).__name__
+        options = [origin.options(group) for origin, group, _ in origins]
+        if difference := differing_options(options):
+            keys = ", ".join(map(repr, dict.fromkeys(key for _, _, key in origins)))
+            problems.append(
+                f"group {number} of the {name} merges saved groups with unequal options: {difference} (see {keys}); "
+                "keep the groups apart, or cover one side with reset_state=[...]"
+            )
+        kind = origins[0][0].contents.kind
+        if kind != name and (lacking := sorted(optimizer.defaults.keys() - options[0].keys() - _LATER_OPTIONS)):
+            saved = f"the saved {kind or 'optimizer'}, which has no {', '.join(lacking)}"
+            problems.append(f"the {name} cannot go on from {saved}{REMEDY}")
+        # A copy for each group, which may change its options on its own.
+        return origins[0][1].options.read(True)
+
+    def _check_state(
+        self, optimizer: Optimizer, key: str, param: Tensor, state: dict[str, State], has_options: bool
+    ) -> None:
+        live = optimizer.state.get(param, {})
+        # A flat file has no options by which to tell its optimizer.
+        if not has_options and state.keys() - {MASTER} and ("exp_avg" in state) != ("betas" in optimizer.defaults):
+            name = type(optimizer).__name__
+            self.weights.plan.problems.append(f"the {name} cannot use the state {sorted(state)} of {key!r}{REMEDY}")
+        for name, (form, _) in state.items():
+            if form is Form.OTHER and is_distributed(param) and name not in live:
+                self.weights.plan.problems.append(
+                    f"the optimizer state {name!r} of the sharded {key!r} is not shaped like its weight, so its "
+                    "sharding is unknown; take one step before loading"
+                )

@@ -1,0 +1,168 @@
+"""Fits what the rules made to the keys of a model."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from tilewright.checkpoint.contents import Entry
+from tilewright.checkpoint.live import LiveModel, is_plain_entry, local_box
+from tilewright.checkpoint.planning.plan import Deferred, Plan, Row
+from tilewright.checkpoint.planning.rewriting import Rewriting, Supply, Whole
+from tilewright.checkpoint.planning.transforms import Cast, Source, Step
+from tilewright.checkpoint.rules.rule import Rule
+from tilewright.checkpoint.rules.suggestions import hint
+from tilewright.checkpoint.selection import Selection
+from tilewright.checkpoint.values import same_bits
+from tilewright.runtime.dtypes import dtype_name
+
+_MOST_HINTS = 50
+
+
+@dataclass
+class WeightsPlan:
+    """`values` has an entry for each key that is loaded. Of tied keys, each that has a source of its own is there."""
+
+    plan: Plan = field(default_factory=Plan)
+    values: dict[str, Step | Whole] = field(default_factory=dict)
+    deferred: list[Deferred] = field(default_factory=list)
+
+
+def plan_weights(
+    weights: Mapping[str, Entry],
+    model: LiveModel,
+    rules: Sequence[Rule],
+    selection: Selection,
+    strict: bool,
+    cast: bool,
+) -> WeightsPlan:
+    shapes = {key: tuple(value.shape) if is_plain_entry(key, value) else None for key, value in model.entries.items()}
+    rewriting = Rewriting(weights, rules, shapes)
+    result = WeightsPlan(Plan(problems=rewriting.problems))
+    plan = result.plan
+    for key, tied in model.ties.items():
+        supply = rewriting.supplies.get(key)
+        layout = describe(model.entries[key]) if shapes[key] is not None else ""
+        if key not in selection:
+            plan.rows.append(Row(key, "skip", layout))
+        elif supply is not None:
+            if key in rewriting.left_alone:
+                plan.problems.append(f"two sources for {key!r}: {supply}, and {rewriting.left_alone[key]}")
+            elif supply.value is not None:
+                _accept(result, key, supply, model.entries[key], cast)
+            plan.rows.append(supplied_row(key, "load" if key in result.values else "refused", layout, supply))
+        elif twin := next((each for each in tied if each in rewriting.supplies and each in selection), None):
+            plan.rows.append(Row(key, "tied", layout, (twin,)))
+        elif rule := next((rewriting.left_alone[each] for each in tied if each in rewriting.left_alone), None):
+            plan.rows.append(Row(key, "keep", layout, lines=(rule.line,)))
+        else:
+            plan.rows.append(Row(key, "missing", layout))
+            plan.missing.append(key)
+        if len(tied) > 1 and key == tied[-1]:
+            _check_tie(result, tied, model.entries[key], rewriting, selection)
+    for key, supply in rewriting.supplies.items():
+        if key not in shapes and key in selection and supply.value is not None:
+            plan.rows.append(supplied_row(key, "unexpected", describe(supply.value), supply))
+            plan.unexpected.append(key)
+    plan.rows += dropped_rows(rewriting)
+    if strict:
+        known = shapes | rewriting.supplies
+        plan.problems += [
+            *selection.idle_only(known),
+            *selection.idle_skip(known),
+            *_mismatches(plan, rewriting, shapes),
+        ]
+    return result
+
+
+def plan_conversion(weights: Mapping[str, Entry], rules: Sequence[Rule]) -> WeightsPlan:
+    """Without a model, whatever the rules make is wanted."""
+    rewriting = Rewriting(weights, rules, None)
+    result = WeightsPlan(Plan(problems=rewriting.problems))
+    for key, supply in rewriting.supplies.items():
+        if isinstance(supply.value, Step) and supply.value.has_gaps:
+            result.plan.problems.append(f"{key!r}, from {supply}, has new rows, and only a model has values for them")
+        elif supply.value is not None:
+            result.values[key] = supply.value
+        action = "load" if key in result.values else "refused"
+        result.plan.rows.append(supplied_row(key, action, describe(supply.value), supply))
+    result.plan.rows += dropped_rows(rewriting)
+    return result
+
+
+def describe(value: Any) -> str:
+    """The dtype and shape of a tensor, whether in memory or stored."""
+    return f"{dtype_name(value.dtype)} {list(value.shape)}" if hasattr(value, "dtype") else ""
+
+
+def supplied_row(key: str, action: str, layout: str, supply: Supply) -> Row:
+    return Row(key, action, layout, tuple(supply.stored_keys), tuple(rule.line for rule in supply.rules))
+
+
+def dropped_rows(rewriting: Rewriting) -> list[Row]:
+    return [Row(key, "drop", lines=(rule.line,)) for key, rule in rewriting.dropped.items()]
+
+
+def _accept(result: WeightsPlan, key: str, supply: Supply, target: Any, cast: bool) -> None:
+    value, problems = supply.value, result.plan.problems
+    assert value is not None
+    if not is_plain_entry(key, target):
+        result.values[key] = value
+    elif isinstance(value, Whole):
+        problems.append(f"{key!r} is a tensor in the model, and {supply} is none")
+    elif value.shape != target.shape:
+        problems.append(f"wrong shape: {key!r} is {list(target.shape)}, and {supply} is {list(value.shape)}")
+    elif value.dtype != target.dtype and not cast:
+        dtypes = f"{key!r} is {dtype_name(target.dtype)}, and {supply} is {dtype_name(value.dtype)}"
+        problems.append(f"wrong dtype: {dtypes}; cast=True allows that")
+    else:
+        result.values[key] = value if value.dtype == target.dtype else Cast(value, target.dtype)
+
+
+def _check_tie(
+    result: WeightsPlan, tied: list[str], tensor: Tensor, rewriting: Rewriting, selection: Selection
+) -> None:
+    """One tensor of the model may have several sources only if they are equal."""
+    steps = {key: value for key in tied if isinstance(value := result.values.get(key), Step)}
+    if not steps:
+        return
+    first, *others = steps
+
+    def conflict(other: str, source: object) -> str:
+        return f"two sources for the tied {first!r} and {other!r}: {rewriting.supplies[first]}, and {source}"
+
+    def compare(other: str) -> str | None:
+        box = local_box(tensor, first)
+        if same_bits(steps[first].read(box), steps[other].read(box)):
+            return None
+        return f"{conflict(other, rewriting.supplies[other])}, which differ"
+
+    for other in tied:
+        if other in rewriting.left_alone and other not in rewriting.supplies and other in selection:
+            result.plan.problems.append(conflict(other, rewriting.left_alone[other]))
+    for other in others:
+        if unwrapped(steps[first]) is not unwrapped(steps[other]):
+            result.deferred.append(partial(compare, other))
+
+
+def unwrapped(value: Step | Whole) -> Entry:
+    """An entry that no rule changed is the stored object itself, which keeps ties."""
+    return value.stored if isinstance(value, Source | Whole) else value
+
+
+def _mismatches(plan: Plan, rewriting: Rewriting, model_keys: Collection[str]) -> list[str]:
+    """The likely partner of a missing key is an unexpected one, and the other way round."""
+    problems = []
+    for number, key in enumerate(plan.missing):
+        nearest = hint(key, plan.unexpected or rewriting.supplies) if number < _MOST_HINTS else ""
+        problems.append(f"missing: nothing in the checkpoint gives {key!r}{nearest}")
+    for number, key in enumerate(plan.unexpected):
+        supply = rewriting.supplies[key]
+        origin = f", from {supply}" if supply.rules else ""
+        nearest = hint(key, plan.missing or model_keys) if number < _MOST_HINTS else ""
+        problems.append(f"unexpected: the model has no {key!r}{origin}{nearest}")
+    return problems

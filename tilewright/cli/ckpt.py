@@ -1,0 +1,179 @@
+"""`tilewright ckpt`."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tilewright.checkpoint.contents import Contents, Entry
+from tilewright.checkpoint.converting import Conversion
+from tilewright.checkpoint.errors import CheckpointError
+from tilewright.checkpoint.foreign import Hints
+from tilewright.checkpoint.inspection import WEIGHTS, differences, entries, find_damage
+from tilewright.checkpoint.opening import holds_checkpoint, open_contents, own_folder
+from tilewright.checkpoint.rules.lines import read_text
+from tilewright.checkpoint.rules.parsing import parse_rules
+from tilewright.checkpoint.rules.patterns import PatternSet
+from tilewright.checkpoint.values import Values
+from tilewright.cli.output import print_error, print_json, print_table
+from tilewright.runtime.dtypes import dtype_name
+from tilewright.runtime.text import printable
+
+app = typer.Typer(no_args_is_help=True, help="Look into checkpoints, and rewrite them by rules.")
+
+Source = Annotated[
+    Path, typer.Argument(help="A FlexCheckpoint, Hugging Face or DCP folder, or a safetensors or torch.save file.")
+]
+WeightsKey = Annotated[str | None, typer.Option(metavar="KEY", help="Where a nested file keeps its weights.")]
+OptimizerKey = Annotated[str | None, typer.Option(metavar="KEY", help="Where a nested file keeps its optimizer.")]
+ParamNames = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="For optimizer state keyed by integers: its parameters, one a line.")
+]
+WeightsOnly = Annotated[bool, typer.Option("--weights-only", help="Leave out optimizers, state, RNG and extra.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+
+
+@app.command()
+def inspect(
+    path: Source,
+    weights_only: WeightsOnly = False,
+    weights_key: WeightsKey = None,
+    optimizer_key: OptimizerKey = None,
+    param_names: ParamNames = None,
+    as_json: Json = False,
+) -> None:
+    """List what a checkpoint holds."""
+    contents = open_contents(path, _hints(weights_key, optimizer_key, param_names))
+    try:
+        listing, note = _listing(contents, weights_only), None
+    except CheckpointError as error:
+        listing, note = _listing(contents, weights_only=True), f"only the weights are listed: {error}"
+    own = [row for row in listing if row["section"] == WEIGHTS and row["shape"] is not None and not row["tied_to"]]
+    elements, size = sum(math.prod(row["shape"]) for row in own), sum(row["bytes"] for row in own)
+    if as_json:
+        print_json({"format": contents.format, "weight_elements": elements, "weight_bytes": size, "entries": listing})
+    else:
+        print(f"{contents.format}: {len(own):,} weights with {elements:,} elements, {size / 1e6:,.1f} MB")
+        print_table(["section", "key", "name", "dtype", "shape", ""], [_cells(row) for row in listing])
+    if note:
+        print_error(note)
+
+
+@app.command()
+def verify(
+    path: Source,
+    weights_only: WeightsOnly = False,
+    weights_key: WeightsKey = None,
+    optimizer_key: OptimizerKey = None,
+    param_names: ParamNames = None,
+    as_json: Json = False,
+) -> None:
+    """Check every byte against its checksum. Exits with status 1 on damage."""
+    problems = find_damage(path, _hints(weights_key, optimizer_key, param_names), weights_only)
+    has_checksums = own_folder(path) is not None
+    if as_json:
+        print_json({"problems": problems, "checksums": has_checksums})
+    else:
+        verdict = (
+            "all checksums match" if has_checksums else "everything reads, but only FlexCheckpoints have checksums"
+        )
+        print("\n".join(map(printable, problems or [f"{path}: {verdict}"])))
+    raise typer.Exit(1 if problems else 0)
+
+
+@app.command()
+def diff(
+    first: Source,
+    second: Source,
+    weights_only: WeightsOnly = False,
+    weights_key: WeightsKey = None,
+    optimizer_key: OptimizerKey = None,
+    param_names: ParamNames = None,
+    as_json: Json = False,
+) -> None:
+    """Compare two checkpoints, of any formats, bit by bit. Exits with status 1 if they differ."""
+    hints = _hints(weights_key, optimizer_key, param_names)
+    both = [entries(contents, weights_only) for contents in _open_pair(first, second, hints)]
+    found = list(differences(*both))
+    if as_json:
+        print_json({"differences": [each.place._asdict() | {"difference": each.what} for each in found]})
+    elif found:
+        print_table(["section", "key", "name", "difference"], [(*each.place, each.what) for each in found])
+    else:
+        print(f"all {len(both[0]):,} entries are the same")
+    raise typer.Exit(1 if found else 0)
+
+
+@app.command()
+def convert(
+    source: Source,
+    target: Annotated[Path, typer.Argument(help="A FlexCheckpoint folder, or a .safetensors file for the weights.")],
+    rules: Annotated[Path | None, typer.Option(metavar="FILE", help="Rules, one a line.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, and write nothing.")] = False,
+    reset_state: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="New keys that get no optimizer state. Repeatable.")
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a target that Tilewright wrote.")] = False,
+    weights_only: WeightsOnly = False,
+    weights_key: WeightsKey = None,
+    optimizer_key: OptimizerKey = None,
+    param_names: ParamNames = None,
+) -> None:
+    """Write a checkpoint in another layout, one tensor at a time. Optimizer state follows its weights."""
+    contents = open_contents(source, _hints(weights_key, optimizer_key, param_names))
+    reset = PatternSet(reset_state, "--reset-state") if reset_state else None
+    conversion = Conversion(contents, target, parse_rules(rules), reset, weights_only)
+    if dry_run:
+        print(conversion.plan)
+        raise typer.Exit(1 if conversion.plan.problems else 0)
+    if holds_checkpoint(target) and not overwrite:
+        raise CheckpointError(f"{target} exists. Choose a new path, or pass --overwrite")
+    conversion.write()
+    print(printable(f"wrote {'only the weights to ' if conversion.weights_only else ''}{target}"))
+
+
+def _hints(weights_key: str | None, optimizer_key: str | None, param_names: Path | None) -> Hints:
+    names = (
+        None
+        if param_names is None
+        else [*filter(None, map(str.strip, read_text(param_names, "list of names").splitlines()))]
+    )
+    return Hints(weights_key, optimizer_key, names)
+
+
+def _open_pair(first: Path, second: Path, hints: Hints) -> list[Contents]:
+    """Hints may be meant for one of the two, and the other may refuse them."""
+    opened, refusals = [], []
+    for path in (first, second):
+        try:
+            opened.append(open_contents(path, hints))
+        except CheckpointError as error:
+            refusals.append(error)
+            try:
+                opened.append(open_contents(path, Hints()))
+            except CheckpointError:
+                raise error from None
+    if len(refusals) == 2:
+        raise refusals[0]
+    return opened
+
+
+def _listing(contents: Contents, weights_only: bool) -> list[dict[str, Any]]:
+    rows = []
+    first_keys: dict[Entry, str] = {}
+    for place, entry in entries(contents, weights_only).items():
+        row: dict[str, Any] = place._asdict() | dict.fromkeys(("dtype", "shape", "bytes", "tied_to"))
+        if isinstance(entry, Values):
+            row |= {"dtype": dtype_name(entry.dtype), "shape": list(entry.shape), "bytes": entry.nbytes}
+        if place.section == WEIGHTS and first_keys.setdefault(entry, place.key) != place.key:
+            row["tied_to"] = first_keys[entry]
+        rows.append(row)
+    return rows
+
+
+def _cells(row: dict[str, Any]) -> list[object]:
+    cells = ["" if row[name] is None else row[name] for name in ("section", "key", "name", "dtype", "shape")]
+    return [*cells, f"tied to {row['tied_to']}" if row["tied_to"] else ""]
