@@ -1,12 +1,15 @@
-"""Writes tensors a slab at a time, while a second thread takes the checksums."""
+"""Writes tensors a slab at a time, while other threads take the checksums and keep the disk busy."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import operator
 import os
+import queue
 import threading
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from tilewright.checkpoint.boxes import Box
 from tilewright.checkpoint.storage.disk import start_write_back, write_all
@@ -15,6 +18,8 @@ from tilewright.checkpoint.values import Values, as_bytes
 CHUNK_BYTES = 1 << 20
 _SLAB_BYTES = 8 << 20
 _SMALL_BYTES = 1 << 18
+_BLOCKS_AHEAD = 2
+_WRITE_BACK_BYTES = 8 << 20
 
 
 class ChunkSums:
@@ -37,33 +42,45 @@ class ChunkSums:
 def stream(descriptor: int, tensors: Iterable[Values], sums: ChunkSums | None) -> None:
     """Appends the bytes of `tensors` to a file, and adds them to `sums`."""
     sent = position = os.lseek(descriptor, 0, os.SEEK_CUR)
-    for block in _blocks(tensors):
-        with _meanwhile(sums, block):
+    with _helper(_BLOCKS_AHEAD) as summing, _helper(0) as flushing:
+        for block in _blocks(tensors):
+            if sums is not None:
+                summing(functools.partial(sums.add, block))
             write_all(descriptor, block)
             position += len(block)
-            if position - sent >= _SLAB_BYTES:
+            if position - sent >= _WRITE_BACK_BYTES:
                 # A page that is only partly filled would have to be written twice.
                 stop = position - position % CHUNK_BYTES
-                start_write_back(descriptor, sent, stop - sent)
+                flushing(functools.partial(start_write_back, descriptor, sent, stop - sent))
                 sent = stop
 
 
 @contextlib.contextmanager
-def _meanwhile(sums: ChunkSums | None, block: memoryview) -> Iterator[None]:
-    """A plain thread, since an executor refuses work once the main thread has ended, as it may in a background save."""
-    thread = None
-    if sums is not None:
-        try:
-            thread = threading.Thread(target=sums.add, args=(block,))
-            thread.start()
-        except RuntimeError:
-            thread = None
-            sums.add(block)
+def _helper(most_waiting: int) -> Iterator[Callable[[Callable[[], None]], None]]:
+    """Runs jobs in order on another thread. An executor would refuse them in a save that outlives the main thread."""
+    jobs: queue.Queue[Callable[[], None] | None] = queue.Queue(most_waiting)
+    errors: list[Exception] = []
+
+    def work() -> None:
+        while job := jobs.get():
+            try:
+                job()
+            except Exception as error:
+                errors.append(error)
+
+    thread = threading.Thread(target=work, daemon=True)
+    with contextlib.suppress(RuntimeError):
+        thread.start()
+    if not thread.is_alive():
+        yield operator.call
+        return
     try:
-        yield
+        yield jobs.put
     finally:
-        if thread:
-            thread.join()
+        jobs.put(None)
+        thread.join()
+    if errors:
+        raise errors[0]
 
 
 def _blocks(tensors: Iterable[Values]) -> Iterator[memoryview]:
