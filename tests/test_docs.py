@@ -20,3 +20,9 @@ def test_links_lead_somewhere(page):
     prose = re.sub(r"`[^`]*`", "", PAGES[page].read_text())
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
     assert [target for target in targets if not (PAGES[page].parent / target).exists()] == []
+
+
+def test_the_checkpoint_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec("".join(re.findall(r"```python\n(.*?)```", PAGES["docs/checkpoints.md"].read_text(), re.DOTALL)), {})
+    assert (tmp_path / "exported" / "model.safetensors").exists()

@@ -16,7 +16,8 @@ def original(tmp_path, stored):
 def test_what_the_model_lacks_comes_from_the_original(tmp_path):
     stored = tensors(qk=(4, 3), mask=2, shrunk=(4, 2), grown=(2, 2)) | {"narrow": torch.randn(2).half()}
     model = tensors(q=(3, 1), shrunk=(3, 2), grown=(5, 2), narrow=2, new=1)
-    rules = "qk^T -> q, k, axis=1, sizes=[1,3]\nk, mask -> _\nshrunk -> shrunk, resize=0\ngrown -> grown, resize=0\n_ -> new"
+    rules = ["qk^T -> q, k, axis=1, sizes=[1,3]", "k, mask -> _", "_ -> new"]
+    rules += [f"{key} -> {key}, resize=0" for key in ("shrunk", "grown")]
     file = FlexCheckpoint(tmp_path / "out").export(model, rules=rules, like=original(tmp_path, stored))
     expected = {
         "qk": torch.cat([model["q"].T, stored["qk"][1:]]),
