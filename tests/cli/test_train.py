@@ -8,8 +8,9 @@ import sys
 import pytest
 
 from tests.recipes.idx_files import NAMES, first_digits, write_folder
-from tilewright.recipes.mnist import train_mnist
-from tilewright.recipes.settings import Engine, Settings
+from tilewright.recipes.launch import train
+from tilewright.recipes.mnist.settings import MnistSettings
+from tilewright.recipes.settings import Engine
 
 
 @pytest.fixture
@@ -21,10 +22,11 @@ def folder(tmp_path):
 def test_json_is_one_object_that_reflects_every_option(tilewright, folder, engine):
     options = "--epochs 2 --batch-size 16 --lr 0.02 --momentum 0.5 --seed 7 --device cpu --memory-format contiguous"
     status, out, err = tilewright("train", "mnist", "--data", folder, "--engine", engine, "--json", *options.split())
-    expected = train_mnist(Settings(folder, 2, 16, 0.02, 0.5, 7, "cpu", engine, "contiguous"))
+    chosen = {"epochs": 2, "batch_size": 16, "lr": 0.02, "momentum": 0.5, "seed": 7, "device": "cpu"}
+    expected = train(MnistSettings(data=folder, engine=engine, memory_format="contiguous", **chosen))
     document = json.loads(out)
     assert (status, err) == (0, "")
-    assert (document["losses"], document["accuracy"]) == (expected.losses, expected.accuracy)
+    assert (document["losses"], document["accuracy"]) == (expected.losses, expected.metrics["accuracy"])
     assert document["samples_per_second"] == pytest.approx(80 / document["seconds"])
     assert (document["settings"]["engine"], document["settings"]["memory_format"]) == (engine, "contiguous")
 
@@ -92,3 +94,52 @@ def test_ctrl_c_ends_every_process_without_a_traceback(folder, nproc):
         # Every rank holds this pipe, so it closes only when all have ended.
         rest = [line for line in process.stderr if not line.startswith("epoch")]
     assert (training, process.returncode, rest) == (True, 130, ["tilewright: interrupted\n"])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--resume", "--resume needs --checkpoint DIR"),
+        ("--eval-only", "--eval-only needs --checkpoint DIR"),
+        ("--checkpoint-every 5", "--checkpoint-every needs --checkpoint DIR"),
+        ("--checkpoint run --checkpoint-every 0", "checkpoint every must be at least 1, not 0"),
+        ("--checkpoint run --eval-only --resume", "leave out --resume"),
+    ],
+)
+def test_checkpoint_options_that_do_not_go_together_are_a_usage_error(tilewright, options, message):
+    status, out, err = tilewright("train", "mnist", *options.split())
+    assert (status, out) == (2, "")
+    assert message in err
+
+
+def test_a_run_says_what_it_does_with_its_checkpoint(tilewright, folder):
+    run = folder / "[red]run"
+    command = ("train", "mnist", "--data", folder, "--engine", "torch", "--checkpoint", run)
+    first = tilewright(*command, "--resume")
+    assert first.err.startswith(f"no checkpoint in {run} yet; starting afresh\nepoch 1/4")
+    assert f"Checkpoint     {run} (" in first.out
+    refused = tilewright(*command)
+    assert (refused.status, refused.out) == (1, "")
+    assert refused.err.startswith(f"tilewright: {run} already holds a checkpoint")
+    assert tilewright(*command, "--resume").err == f"the run in {run} has finished; testing its weights\n"
+    heading, accuracy = tilewright(*command, "--eval-only").out.splitlines()
+    assert heading.startswith("Tested the weights of step 4 with torch") and accuracy in first.out
+    assert json.loads(tilewright(*command, "--eval-only", "--json").out)["samples_per_second"] is None
+
+
+@pytest.mark.parametrize("nproc", [1, 2])
+def test_a_run_that_is_killed_and_resumed_ends_bit_identical(tilewright, folder, tmp_path, nproc):
+    options = f"train mnist --device cpu --epochs 30 --batch-size 16 --lr 0.002 --nproc {nproc} --data".split()
+    resuming = [*options, folder, "--checkpoint", tmp_path / "run", "--resume"]
+    # With a save at every step, the kill is likely to fall inside one.
+    command = [sys.executable, "-m", "tilewright", *resuming, "--checkpoint-every", "1"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        assert any(line.startswith("epoch 2/") for line in process.stderr)
+        process.kill()
+        # Every rank holds this pipe, so it closes only when all have ended.
+        process.stderr.read()
+    status, out, err = tilewright(*resuming, "--json")
+    resumed, unbroken = json.loads(out), json.loads(tilewright(*options, folder, "--json").out)
+    assert status == 0 and 6 <= resumed["loaded_steps"] < 90
+    assert err.endswith(f"after step {resumed['loaded_steps']} of 90\n")
+    assert (resumed["weight_digests"], resumed["losses"]) == (unbroken["weight_digests"], unbroken["losses"])

@@ -4,7 +4,7 @@ import struct
 
 import numpy as np
 
-from tilewright.recipes.data import load_dataset
+from tilewright.recipes.mnist.data import load_dataset
 
 NAMES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
 TYPE_CODES = {"uint8": 0x08, "int8": 0x09, "int16": 0x0B, "int32": 0x0C, "float32": 0x0D, "float64": 0x0E}

@@ -11,22 +11,23 @@ import torch
 
 from tests.recipes.idx_files import first_digits, write_folder
 from tilewright.recipes.errors import DataError, DeviceError, TrainingError
-from tilewright.recipes.mnist import train_mnist
+from tilewright.recipes.launch import train
+from tilewright.recipes.mnist.settings import MnistSettings
 from tilewright.recipes.ranks import Rank
-from tilewright.recipes.settings import Engine, Settings
+from tilewright.recipes.settings import Engine
 
 
 @pytest.fixture
 def uneven(tmp_path):
     """Batches of 15 split as 8 and 7, and each epoch's last has one image, so rank 1 gets none."""
     folder = write_folder(tmp_path, first_digits(train=46, test=25))
-    return Settings(data=folder, epochs=2, batch_size=15, lr=0.01, device="cpu")
+    return MnistSettings(data=folder, epochs=2, batch_size=15, lr=0.01, device="cpu")
 
 
 def assert_matches_one_rank(result, settings):
-    alone = train_mnist(settings)
+    alone = train(settings)
     assert result["losses"] == pytest.approx(alone.losses, abs=1e-4)
-    assert result["accuracy"] == alone.accuracy
+    assert result.get("metrics", result)["accuracy"] == alone.metrics["accuracy"]
     first, second = result["weight_digests"]
     assert first == second
 
@@ -34,11 +35,11 @@ def assert_matches_one_rank(result, settings):
 @pytest.mark.parametrize("engine", Engine)
 def test_two_ranks_match_one_and_end_identical(uneven, engine):
     settings = dataclasses.replace(uneven, engine=engine)
-    assert_matches_one_rank(dataclasses.asdict(train_mnist(dataclasses.replace(settings, nproc=2))), settings)
+    assert_matches_one_rank(dataclasses.asdict(train(dataclasses.replace(settings, nproc=2))), settings)
 
 
 def test_two_compiled_ranks_of_tilewright_match_one(uneven):
-    result = train_mnist(dataclasses.replace(uneven, nproc=2, compile=True))
+    result = train(dataclasses.replace(uneven, nproc=2, compile=True))
     assert_matches_one_rank(dataclasses.asdict(result), uneven)
 
 
@@ -46,7 +47,7 @@ def test_two_compiled_ranks_of_tilewright_match_one(uneven):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_two_gpus_match_one(uneven):
     settings = dataclasses.replace(uneven, device="cuda")
-    assert_matches_one_rank(dataclasses.asdict(train_mnist(dataclasses.replace(settings, nproc=2))), settings)
+    assert_matches_one_rank(dataclasses.asdict(train(dataclasses.replace(settings, nproc=2))), settings)
 
 
 def test_under_torchrun_one_rank_prints_the_result(uneven):
@@ -64,12 +65,12 @@ def test_under_torchrun_one_rank_prints_the_result(uneven):
 def test_different_weights_have_different_digests(uneven):
     settings = dataclasses.replace(uneven, engine=Engine.TORCH)
     slower = dataclasses.replace(settings, lr=0.00999)
-    assert train_mnist(settings).weight_digests != train_mnist(slower).weight_digests
+    assert train(settings).weight_digests != train(slower).weight_digests
 
 
 def test_an_error_in_the_ranks_reaches_the_caller(tmp_path):
     with pytest.raises(DataError, match="lacks train-images"):
-        train_mnist(Settings(data=tmp_path, nproc=2, device="cpu"))
+        train(MnistSettings(data=tmp_path, nproc=2, device="cpu"))
     assert multiprocessing.active_children() == []
 
 
@@ -81,7 +82,7 @@ def test_the_death_of_a_rank_ends_the_run(uneven):
                 child.join()
 
     with pytest.raises(TrainingError, match="rank 1 was ended by signal 9"):
-        train_mnist(dataclasses.replace(uneven, engine=Engine.TORCH, nproc=2, epochs=1000), kill_rank_1)
+        train(dataclasses.replace(uneven, engine=Engine.TORCH, nproc=2, epochs=1000), kill_rank_1)
     assert multiprocessing.active_children() == []
 
 

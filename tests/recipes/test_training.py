@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 
 from tests.recipes.idx_files import first_digits, write_folder
-from tilewright.recipes.data import load_dataset
 from tilewright.recipes.errors import DeviceError, TrainingError
-from tilewright.recipes.mnist import train_mnist
-from tilewright.recipes.model import TORCH_MEMORY_FORMATS, MnistCnn
-from tilewright.recipes.settings import Engine, MemoryFormat, Settings
+from tilewright.recipes.launch import train
+from tilewright.recipes.mnist.data import load_dataset
+from tilewright.recipes.mnist.model import TORCH_MEMORY_FORMATS, MnistCnn
+from tilewright.recipes.mnist.settings import MemoryFormat, MnistSettings
+from tilewright.recipes.settings import Engine
 from tilewright.recipes.trainer import Trainer
 
 # Matched against the names of ATen operators.
@@ -28,20 +29,20 @@ def no_tf32():
 
 @pytest.fixture
 def small(tmp_path):
-    return Settings(data=write_folder(tmp_path, first_digits(train=40, test=10)), epochs=2, batch_size=16, lr=0.01)
+    return MnistSettings(data=write_folder(tmp_path, first_digits(train=40, test=10)), epochs=2, batch_size=16, lr=0.01)
 
 
 def test_the_default_run_passes_92_percent_and_starts_like_torch():
-    ours, theirs = train_mnist(Settings()), train_mnist(Settings(engine=Engine.TORCH))
+    ours, theirs = train(MnistSettings()), train(MnistSettings(engine=Engine.TORCH))
     assert ours.losses[:20] == pytest.approx(theirs.losses[:20], abs=1e-3)
-    assert ours.accuracy > 0.92
-    assert theirs.accuracy > 0.93
+    assert ours.metrics["accuracy"] > 0.92
+    assert theirs.metrics["accuracy"] > 0.93
 
 
 @pytest.mark.parametrize("memory_format", MemoryFormat)
 @pytest.mark.parametrize("engine", Engine)
 def test_a_run_equals_a_plain_pytorch_loop(small, engine, memory_format):
-    result = train_mnist(dataclasses.replace(small, engine=engine, memory_format=memory_format, seed=3))
+    result = train(dataclasses.replace(small, engine=engine, memory_format=memory_format, seed=3))
 
     dataset = load_dataset(small.data)
     torch.manual_seed(3)
@@ -63,7 +64,7 @@ def test_a_run_equals_a_plain_pytorch_loop(small, engine, memory_format):
     correct = model(dataset.test.images / 255).argmax(1) == dataset.test.labels
 
     assert result.losses == pytest.approx(losses, abs=1e-4)
-    assert result.accuracy == correct.sum().item() / 10
+    assert result.metrics["accuracy"] == correct.sum().item() / 10
     assert result.samples_per_second == pytest.approx(80 / result.seconds)
 
 
@@ -77,11 +78,12 @@ def test_feature_maps_have_the_memory_format_asked_for(device, engine, memory_fo
 
 
 def operators_in_a_step(engine, device, **options):
-    trainer = Trainer(MnistCnn(engine).to(device), Settings(engine=engine, **options))
-    batch = load_dataset().train.to(device).batch(torch.arange(64))
+    recipe = MnistSettings(engine=engine).load_recipe(device)
+    trainer = Trainer(recipe, recipe.model(), **options)
+    batch = recipe.train.batch(torch.arange(64))
     trainer.warm_up([batch])
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        trainer.step(*batch, batch_size=64, lr=0.05)
+        trainer.step(batch, batch_size=64)
     return {event.name for event in profile.events()}
 
 
@@ -91,7 +93,7 @@ def aten_arithmetic(operators):
 
 @pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
 def test_a_step_of_tilewright_does_no_arithmetic_in_aten(device, compile):
-    operators = operators_in_a_step(Engine.TILEWRIGHT, device, compile=compile)
+    operators = operators_in_a_step(Engine.TILEWRIGHT, device, compiled=compile)
     assert aten_arithmetic(operators) == set()
     assert any(name.startswith("tilewright::") for name in operators)
 
@@ -104,9 +106,9 @@ def test_the_profile_would_show_aten_arithmetic(device):
 def test_a_compiled_run_of_tilewright_equals_an_eager_one(small):
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
-    compiled = train_mnist(dataclasses.replace(small, compile=True))
+    compiled = train(dataclasses.replace(small, compile=True))
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2, "one for each batch size"
-    assert compiled.losses == pytest.approx(train_mnist(small).losses, abs=1e-4)
+    assert compiled.losses == pytest.approx(train(small).losses, abs=1e-4)
 
 
 @pytest.mark.parametrize("engine", Engine)
@@ -115,12 +117,12 @@ def test_the_model_fits_other_image_sizes_and_more_classes(tmp_path, engine):
     images = np.zeros((3, 5, 9), np.uint8)
     images[[0, 1, 2], 2, [1, 4, 7]] = 255
     folder = write_folder(tmp_path, [images, labels] * 2)
-    assert train_mnist(Settings(data=folder, engine=engine, epochs=100, batch_size=10**30)).accuracy == 1
+    assert train(MnistSettings(data=folder, engine=engine, epochs=100, batch_size=10**30)).metrics["accuracy"] == 1
 
 
 def test_progress_is_reported_up_to_the_last_step(small):
     reports = []
-    result = train_mnist(dataclasses.replace(small, engine=Engine.TORCH, epochs=4), reports.append)
+    result = train(dataclasses.replace(small, engine=Engine.TORCH, epochs=4), reports.append)
     assert [(each.step, each.steps, each.epoch) for each in reports] == [(10, 12, 4), (12, 12, 4)]
     assert reports[-1].loss == pytest.approx(sum(result.losses[10:]) / 2)
 
@@ -128,10 +130,10 @@ def test_progress_is_reported_up_to_the_last_step(small):
 @pytest.mark.parametrize("engine", Engine)
 def test_a_run_that_diverges_says_so(small, engine):
     with pytest.raises(TrainingError, match=r"the loss became (nan|inf) at step 2; try an --lr below 1e\+30"):
-        train_mnist(dataclasses.replace(small, engine=engine, lr=1e30))
+        train(dataclasses.replace(small, engine=engine, lr=1e30))
 
 
 @pytest.mark.parametrize("name", ["tpu", "meta", "cuda:x", "cuda:999", ""])
 def test_an_unknown_or_absent_device_is_named(name):
     with pytest.raises(DeviceError, match=repr(name)):
-        train_mnist(Settings(device=name))
+        train(MnistSettings(device=name))

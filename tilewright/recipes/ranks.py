@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from tilewright.recipes.devices import choose_device
 from tilewright.recipes.errors import DeviceError, TrainingError
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -63,13 +67,15 @@ class Rank:
         return indices.tensor_split(self.count)[self.index]
 
     def sum(self, values: torch.Tensor) -> torch.Tensor:
-        """Adds `values` over the ranks, in place."""
-        if self.count > 1:
-            dist.all_reduce(values)
-        return values
+        """Adds `values` in the order of the ranks. An all-reduce may round an element by where it stands."""
+        if self.count == 1:
+            return values
+        parts = [torch.empty_like(values) for _ in range(self.count)]
+        dist.all_gather(parts, values)
+        return functools.reduce(torch.add, parts)
 
-    def gather(self, text: str) -> list[str]:
-        texts = [text] * self.count
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.count
         if self.count > 1:
-            dist.all_gather_object(texts, text)
-        return texts
+            dist.all_gather_object(values, value)
+        return values

@@ -1,58 +1,53 @@
-"""One replica of the model, and the step that trains it."""
+"""One replica of a recipe's model, and the step that trains it."""
 
 from __future__ import annotations
 
-import hashlib
+import copy
 from collections.abc import Callable, Iterable
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
-from tilewright.recipes.model import MnistCnn, sgd, summed_loss
-from tilewright.recipes.settings import Settings
+from tilewright.recipes.recipe import Batch, Recipe
 
 
 class Trainer:
     """With more than one rank, the process group must be open."""
 
-    def __init__(self, model: MnistCnn, settings: Settings, ranks: int = 1) -> None:
+    def __init__(self, recipe: Recipe, model: torch.nn.Module, *, compiled: bool = False, ranks: int = 1) -> None:
         self.model = model
-        self._settings = settings
+        self.optimizers = recipe.optimizers(model)
+        self._full_rates = [[group["lr"] for group in each.param_groups] for each in self.optimizers]
+        self._recipe = recipe
         self._ranks = ranks
-        self._optimizer = self._new_optimizer()
-        replica = DistributedDataParallel(model) if ranks > 1 else model
-        criterion = summed_loss(settings.engine)
+        replica = recipe.replicate(model) if ranks > 1 else model
 
-        def loss_of(images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-            return criterion(replica(images), labels)
+        def loss_of(batch: Batch) -> torch.Tensor:
+            return recipe.loss(replica, batch)
 
-        self._loss_of: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = loss_of
-        if settings.compile:
+        self._loss_of: Callable[[Batch], torch.Tensor] = loss_of
+        if compiled:
             # DistributedDataParallel breaks the graph by design. A run has few batch sizes, so each gets its own code.
             self._loss_of = torch.compile(loss_of, fullgraph=ranks == 1, dynamic=False)
 
-    def step(self, images: torch.Tensor, labels: torch.Tensor, batch_size: int, lr: float) -> torch.Tensor:
+    def step(self, share: Batch, batch_size: int, lr_factor: float = 1.0) -> torch.Tensor:
         """Trains on this rank's share of a batch of `batch_size`, and returns that share's summed loss."""
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr
-        self._optimizer.zero_grad()
-        loss = self._loss_of(images, labels)
+        for optimizer, rates in zip(self.optimizers, self._full_rates, strict=True):
+            for group, rate in zip(optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate * lr_factor
+            optimizer.zero_grad()
+        loss = self._loss_of(share)
         # Gradients are averaged over the ranks, so this weight makes them those of the whole batch's mean.
         loss.backward(torch.full_like(loss, self._ranks / batch_size))
-        self._optimizer.step()
+        for optimizer in self.optimizers:
+            optimizer.step()
         return loss.detach()
 
-    def warm_up(self, batches: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
-        """Compiles whatever steps on such batches need, and leaves no trace in the weights or the momentum."""
-        for images, labels in batches:
-            self.step(images, labels, batch_size=1, lr=0.0)
-        self._optimizer = self._new_optimizer()
-
-    def weights_digest(self) -> str:
-        digest = hashlib.sha256()
-        for parameter in self.model.parameters():
-            digest.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy().tobytes())
-        return digest.hexdigest()
-
-    def _new_optimizer(self) -> torch.optim.Optimizer:
-        return sgd(self._settings.engine, self.model.parameters(), self._settings.lr, self._settings.momentum)
+    def warm_up(self, batches: Iterable[Batch]) -> None:
+        """Compiles whatever steps on such batches need, and leaves no trace in the model or the optimizers."""
+        # A learning rate of zero protects the parameters, but not running statistics and the like.
+        entries = self.model.state_dict(keep_vars=True)
+        others = copy.deepcopy({key: each for key, each in entries.items() if not isinstance(each, torch.nn.Parameter)})
+        for batch in batches:
+            self.step(batch, batch_size=1, lr_factor=0.0)
+        self.model.load_state_dict(others, strict=False)
+        self.optimizers = self._recipe.optimizers(self.model)

@@ -1,137 +1,138 @@
-"""A whole run as one rank sees it: the epochs, the learning rate, the test."""
+"""A whole run of any recipe, as one rank sees it: the steps, the checkpoints, the test."""
 
 from __future__ import annotations
 
-import itertools
 import math
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 import torch
 
-from tilewright.recipes.data import Split, load_dataset
+from tilewright.recipes.checkpoints import RunCheckpoint
 from tilewright.recipes.devices import describe_hardware, make_current, synchronize
+from tilewright.recipes.digest import digest_of
 from tilewright.recipes.errors import TrainingError
-from tilewright.recipes.model import MnistCnn
+from tilewright.recipes.events import Listener, Progress, Result, Resumed
 from tilewright.recipes.ranks import Rank
+from tilewright.recipes.recipe import Recipe
+from tilewright.recipes.schedule import Schedule
 from tilewright.recipes.settings import Settings
 from tilewright.recipes.trainer import Trainer
 
 # Reading a loss stalls a GPU and makes the ranks meet, so losses are read this many at a time.
 STEPS_PER_REPORT = 10
-TEST_BATCH_SIZE = 128
 
 
-@dataclass(frozen=True)
-class Progress:
-    """`loss` is the mean over the steps since the last report."""
-
-    step: int
-    steps: int
-    epoch: int
-    loss: float
-
-
-@dataclass(frozen=True)
-class Result:
-    """`losses` has each step's mean over its whole batch. `weight_digests` has a hash of each rank's final weights."""
-
-    accuracy: float
-    losses: list[float]
-    samples_per_second: float
-    seconds: float
-    warm_up_seconds: float
-    train_samples: int
-    test_samples: int
-    device: str
-    hardware: str
-    ranks: int
-    weight_digests: list[str]
-
-
-ProgressListener = Callable[[Progress], None]
-
-
-def train_rank(settings: Settings, rank: Rank, on_progress: ProgressListener) -> Result:
+def train_rank(settings: Settings, rank: Rank, listener: Listener) -> Result:
     device = rank.choose_device(settings.device)
     make_current(device)
-    dataset = load_dataset(settings.data)
-    train, test = dataset.train.to(device), dataset.test.to(device)
-    torch.manual_seed(settings.seed)
-    model = MnistCnn(settings.engine, settings.memory_format, dataset.image_size, dataset.classes).to(device)
+    recipe = settings.load_recipe(device)
     with rank.joined(device):
-        trainer = Trainer(model, settings, rank.count)
-        started = time.perf_counter()
-        _warm_up(trainer, train, settings, rank)
-        synchronize(device)
-        warmed = time.perf_counter()
-        losses = _fit(trainer, train, settings, rank, on_progress)
-        seconds = time.perf_counter() - warmed
+        return _Run(settings, recipe, rank, device, listener).complete()
+
+
+class _Run:
+    def __init__(
+        self, settings: Settings, recipe: Recipe, rank: Rank, device: torch.device, listener: Listener
+    ) -> None:
+        self._settings = settings
+        self._recipe = recipe
+        self._rank = rank
+        self._device = device
+        self._listener = listener
+        self._schedule = Schedule(settings, len(recipe.train), device)
+        self._checkpoint = RunCheckpoint(settings.checkpoint, settings, recipe.train) if settings.checkpoint else None
+        torch.manual_seed(settings.seed)
+        self._model = recipe.model()
+        self._losses: list[float] = []
+        self._samples_trained = 0
+        self._seconds = self._warm_up_seconds = self._checkpoint_seconds = 0.0
+
+    def complete(self) -> Result:
+        checkpoint, steps = self._checkpoint, self._schedule.steps
+        saved_steps = checkpoint.saved_steps if checkpoint else 0
+        trains = saved_steps < steps and not self._settings.eval_only
+        if checkpoint and trains:
+            checkpoint.check_writable()
+        if self._settings.resume:
+            self._listener(Resumed(saved_steps, steps))
+        trainer = self._warm_trainer() if trains else None
+        if checkpoint and saved_steps:
+            self._losses = checkpoint.load(self._model, trainer.optimizers if trainer else None)
+        loaded_steps = len(self._losses)
+        if trainer:
+            self._fit(trainer)
         return Result(
-            accuracy=_accuracy(model, test, rank),
-            losses=losses,
-            samples_per_second=settings.epochs * len(train) / seconds,
-            seconds=seconds,
-            warm_up_seconds=warmed - started,
-            train_samples=len(train),
-            test_samples=len(test),
-            device=str(device),
-            hardware=describe_hardware(device),
-            ranks=rank.count,
-            weight_digests=rank.gather(trainer.weights_digest()),
+            metrics=self._test(),
+            losses=self._losses,
+            samples_per_second=self._samples_trained / self._seconds if self._samples_trained else None,
+            seconds=self._seconds,
+            warm_up_seconds=self._warm_up_seconds,
+            train_samples=len(self._recipe.train),
+            test_samples=len(self._recipe.test),
+            device=str(self._device),
+            hardware=describe_hardware(self._device),
+            ranks=self._rank.count,
+            weight_digests=self._rank.gather(digest_of(self._model.parameters())),
+            loaded_steps=loaded_steps,
+            checkpoint_seconds=self._checkpoint_seconds,
         )
 
+    def _warm_trainer(self) -> Trainer:
+        """Keeps compilation out of the reported speed."""
+        trainer = Trainer(self._recipe, self._model, compiled=self._settings.compile, ranks=self._rank.count)
+        started = time.perf_counter()
+        try:
+            shares = map(self._rank.share, self._schedule.batch_of_each_size())
+            trainer.warm_up(map(self._recipe.train.batch, shares))
+        except RuntimeError as error:
+            # torch.compile wraps this error in another, and both classes are private.
+            if "InvalidCxxCompiler" not in str(error):
+                raise
+            raise TrainingError("--compile needs a C++ compiler on a CPU; install g++, or name one in CXX") from None
+        synchronize(self._device)
+        self._warm_up_seconds = time.perf_counter() - started
+        return trainer
 
-def _batches(order: torch.Tensor, batch_size: int) -> tuple[torch.Tensor, ...]:
-    return order.split(min(batch_size, len(order)))
+    def _fit(self, trainer: Trainer) -> None:
+        recipe, schedule, rank = self._recipe, self._schedule, self._rank
+        started = time.perf_counter()
+        unread: list[tuple[torch.Tensor, int]] = []
+        for step, batch in schedule.batches(first_step=len(self._losses)):
+            schedule.seed_step(step, rank.index)
+            share = recipe.train.batch(rank.share(batch))
+            unread.append((trainer.step(share, len(batch), recipe.lr_factor(step, schedule.steps)), len(batch)))
+            self._samples_trained += len(batch)
+            done = step + 1
+            if done % STEPS_PER_REPORT == 0 or done == schedule.steps or schedule.saves_after(done):
+                # In this order, a run whose loss has diverged is never saved, and a step that is reported is safe.
+                mean_loss = self._read_losses(unread)
+                unread.clear()
+                if schedule.saves_after(done):
+                    self._save(trainer)
+                self._listener(Progress(done, schedule.steps, step // schedule.steps_per_epoch + 1, mean_loss))
+        self._seconds = time.perf_counter() - started - self._checkpoint_seconds
 
-
-def _shuffled_batches(split: Split, settings: Settings) -> Iterator[torch.Tensor]:
-    """The same batches on every rank, engine and device."""
-    generator = torch.Generator().manual_seed(settings.seed)
-    for _ in range(settings.epochs):
-        order = torch.randperm(len(split), generator=generator).to(split.labels.device)
-        yield from _batches(order, settings.batch_size)
-
-
-def _warm_up(trainer: Trainer, split: Split, settings: Settings, rank: Rank) -> None:
-    """Keeps compilation out of the reported speed. An epoch has two batch sizes: its first and its last."""
-    batches = _batches(torch.arange(len(split), device=split.labels.device), settings.batch_size)
-    try:
-        trainer.warm_up(split.batch(rank.share(batch)) for batch in (batches[0], batches[-1]))
-    except RuntimeError as error:
-        # torch.compile wraps this error in another, and both classes are private.
-        if "InvalidCxxCompiler" not in str(error):
-            raise
-        raise TrainingError("--compile needs a C++ compiler on a CPU; install g++, or name one in CXX") from None
-
-
-def _fit(trainer: Trainer, split: Split, settings: Settings, rank: Rank, on_progress: ProgressListener) -> list[float]:
-    steps_per_epoch = math.ceil(len(split) / settings.batch_size)
-    steps = settings.epochs * steps_per_epoch
-    numbered_batches = enumerate(_shuffled_batches(split, settings))
-    losses: list[float] = []
-    while stretch := list(itertools.islice(numbered_batches, STEPS_PER_REPORT)):
-        shares = [
-            trainer.step(*split.batch(rank.share(batch)), len(batch), lr=settings.lr * (1 - step / steps))
-            for step, batch in stretch
-        ]
-        totals = rank.sum(torch.stack(shares)).tolist()
-        for total, (step, batch) in zip(totals, stretch, strict=True):
+    def _read_losses(self, unread: list[tuple[torch.Tensor, int]]) -> float:
+        """Takes each step's summed loss on this rank and the size of its batch. Returns the mean over the steps."""
+        shares, sizes = zip(*unread, strict=True)
+        for total, size in zip(self._rank.sum(torch.stack(shares)).tolist(), sizes, strict=True):
             if not math.isfinite(total):
-                raise TrainingError(f"the loss became {total} at step {step + 1}; try an --lr below {settings.lr:g}")
-            losses.append(total / len(batch))
-        epoch = math.ceil(len(losses) / steps_per_epoch)
-        on_progress(Progress(len(losses), steps, epoch, sum(losses[-len(stretch) :]) / len(stretch)))
-    return losses
+                step, lr = len(self._losses) + 1, self._settings.lr
+                raise TrainingError(f"the loss became {total} at step {step}; try an --lr below {lr:g}")
+            self._losses.append(total / size)
+        return sum(self._losses[-len(unread) :]) / len(unread)
 
+    def _save(self, trainer: Trainer) -> None:
+        assert self._checkpoint is not None
+        started = time.perf_counter()
+        self._checkpoint.save(self._model, trainer.optimizers, self._losses)
+        self._checkpoint_seconds += time.perf_counter() - started
 
-@torch.no_grad()
-def _accuracy(model: MnistCnn, split: Split, rank: Rank) -> float:
-    device = split.labels.device
-    correct = torch.zeros(1, dtype=torch.int64, device=device)
-    for batch in rank.share(torch.arange(len(split), device=device)).split(TEST_BATCH_SIZE):
-        images, labels = split.batch(batch)
-        correct += (model(images).argmax(1) == labels).sum()
-    return int(rank.sum(correct)) / len(split)
+    @torch.no_grad()
+    def _test(self) -> dict[str, float]:
+        recipe, rank = self._recipe, self._rank
+        self._model.eval()
+        # Every rank makes as many calls as the others, in case the model's forward is collective.
+        batches = torch.arange(len(recipe.test), device=self._device).split(recipe.test_batch_size * rank.count)
+        observed = [recipe.observe(self._model, recipe.test.batch(rank.share(batch))) for batch in batches]
+        return recipe.metrics(torch.cat(rank.gather(torch.cat(observed).cpu())))

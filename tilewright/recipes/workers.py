@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import signal
 import tempfile
+import threading
 import traceback
 from collections.abc import Iterator
 from multiprocessing import resource_tracker
@@ -17,13 +18,14 @@ from typing import cast
 import torch
 
 from tilewright.recipes.errors import TrainingError
+from tilewright.recipes.events import Event, Listener, Result
 from tilewright.recipes.ranks import Rank
 from tilewright.recipes.settings import Settings
-from tilewright.recipes.training import Progress, ProgressListener, Result, train_rank
+from tilewright.recipes.training import train_rank
 from tilewright.runtime.errors import TilewrightError
 
 
-def train_in_workers(settings: Settings, on_progress: ProgressListener) -> Result:
+def train_in_workers(settings: Settings, listener: Listener) -> Result:
     """Rank 0's result. The first error of any rank ends them all and is raised here."""
     count = settings.nproc
     threads = max(1, torch.get_num_threads() // count)
@@ -40,7 +42,7 @@ def train_in_workers(settings: Settings, on_progress: ProgressListener) -> Resul
                     worker.start()
                     workers[receiver] = worker
                     sender.close()
-            return _supervise(workers, on_progress)
+            return _supervise(workers, listener)
         finally:
             # All are stopped before any is awaited, so that none lives to complain of another's end.
             for each in workers.values():
@@ -62,14 +64,14 @@ def _interrupts_held() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
-def _supervise(workers: dict[Connection, BaseProcess], on_progress: ProgressListener) -> Result:
+def _supervise(workers: dict[Connection, BaseProcess], listener: Listener) -> Result:
     results: dict[Connection, Result] = {}
     while running := [connection for connection in workers if connection not in results]:
         # Everything is received before anything is raised: a rank's death explains its peers' errors.
         ready = cast(list[Connection], wait(running))
         for connection, message in [(each, _receive(each, workers[each])) for each in ready]:
-            if isinstance(message, Progress):
-                on_progress(message)
+            if isinstance(message, Event):
+                listener(message)
             elif isinstance(message, Result):
                 results[connection] = message
             else:
@@ -77,7 +79,7 @@ def _supervise(workers: dict[Connection, BaseProcess], on_progress: ProgressList
     return results[next(iter(workers))]
 
 
-def _receive(connection: Connection, worker: BaseProcess) -> Progress | Result | Exception:
+def _receive(connection: Connection, worker: BaseProcess) -> Event | Result | Exception:
     try:
         return connection.recv()
     except EOFError:
@@ -87,7 +89,14 @@ def _receive(connection: Connection, worker: BaseProcess) -> Progress | Result |
         raise TrainingError(f"{worker.name} {ending} before it had finished") from None
 
 
+def _end_with_parent() -> None:
+    """A rank that outlived `kill -9` of the command could save over the checkpoint of the run that resumes it."""
+    cast(BaseProcess, multiprocessing.parent_process()).join()
+    os._exit(1)
+
+
 def _work(settings: Settings, rank: Rank, threads: int, parent: Connection) -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     # The ranks share this machine, so they need not listen on a network or resolve its name.
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(threads)

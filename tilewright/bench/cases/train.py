@@ -7,9 +7,9 @@ from functools import partial
 import torch
 
 from tilewright.bench.case import COMPILE, EAGER, OURS, Call, Case, Contender, Setup, Workload
-from tilewright.recipes.data import load_dataset
-from tilewright.recipes.model import MnistCnn
-from tilewright.recipes.settings import Engine, MemoryFormat, Settings
+from tilewright.recipes.mnist.data import load_dataset
+from tilewright.recipes.mnist.settings import MemoryFormat, MnistSettings
+from tilewright.recipes.settings import Engine
 from tilewright.recipes.trainer import Trainer
 
 BATCH_SIZE = 64
@@ -27,11 +27,12 @@ def mnist_step(setup: Setup) -> Workload:
 
     def prepare(name: str, memory_format: MemoryFormat) -> Call:
         engine = Engine.TILEWRIGHT if name == OURS else Engine.TORCH
+        recipe = MnistSettings(engine=engine, memory_format=memory_format, lr=LEARNING_RATE).load_recipe(setup.device)
         torch.manual_seed(0)
-        model = MnistCnn(engine, memory_format).to(setup.device, setup.dtype)
-        trainer = Trainer(model, Settings(engine=engine, compile=name == COMPILE))
+        model = recipe.model().to(setup.dtype)
+        trainer = Trainer(recipe, model, compiled=name == COMPILE)
         parameters = list(model.parameters())
-        return lambda: (trainer.step(images, labels, BATCH_SIZE, LEARNING_RATE), *parameters)
+        return lambda: (trainer.step((images, labels), BATCH_SIZE), *parameters)
 
     contenders = [
         Contender(name, partial(prepare, name, memory_format), variant)

@@ -1,21 +1,22 @@
-"""The way in to `tilewright train mnist`: alone, in workers of our own, or under `torchrun`."""
+"""The way in to `tilewright train`: alone, in workers of our own, or under `torchrun`."""
 
 from __future__ import annotations
 
 from tilewright.recipes.errors import TrainingError
+from tilewright.recipes.events import Listener, Result
 from tilewright.recipes.ranks import Rank
 from tilewright.recipes.settings import Settings
-from tilewright.recipes.training import ProgressListener, Result, train_rank
+from tilewright.recipes.training import train_rank
 from tilewright.recipes.workers import train_in_workers
 
 
-def train_mnist(settings: Settings, on_progress: ProgressListener = lambda _: None) -> Result:
+def train(settings: Settings, listener: Listener = lambda _: None) -> Result:
     rank = Rank.from_environment()
     if rank is None and settings.nproc > 1:
-        return train_in_workers(settings, on_progress)
+        return train_in_workers(settings, listener)
     if rank is not None and settings.nproc not in (1, rank.local_count):
         raise TrainingError(f"torchrun has started the ranks already; leave out --nproc {settings.nproc}")
-    return train_rank(settings, rank or Rank(), on_progress)
+    return train_rank(settings, rank or Rank(), listener)
 
 
 def speaks_for_the_run() -> bool:

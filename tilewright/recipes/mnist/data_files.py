@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tilewright.recipes.errors import DataError
 
-SHIPPED_DIGITS = Path(__file__).parent / "digits"
+SHIPPED_DIGITS = Path(__file__).parents[1] / "digits"
 # Kaggle's copy puts each file in a folder of its own, and torchvision uses MNIST/raw.
 MAX_DEPTH = 2
 FILE_NAME = re.compile(

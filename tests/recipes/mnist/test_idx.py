@@ -5,7 +5,7 @@ import pytest
 
 from tests.recipes.idx_files import TYPE_CODES, idx_bytes
 from tilewright.recipes.errors import DataError
-from tilewright.recipes.idx import read_idx
+from tilewright.recipes.mnist.idx import read_idx
 
 GOOD = bytes([0, 0, 8, 2, 0, 0, 0, 2, 0, 0, 0, 3, 1, 2, 3, 253, 254, 255])
 ZIPPED = gzip.compress(GOOD)

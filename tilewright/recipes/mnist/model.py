@@ -7,7 +7,8 @@ from collections.abc import Iterable
 import torch
 
 import tilewright as tw
-from tilewright.recipes.settings import Engine, MemoryFormat
+from tilewright.recipes.mnist.settings import MemoryFormat
+from tilewright.recipes.settings import Engine
 
 TORCH_MEMORY_FORMATS = {
     MemoryFormat.CHANNELS_LAST: torch.channels_last,
@@ -48,7 +49,6 @@ def _conv_relu(engine: Engine, in_channels: int, out_channels: int) -> torch.nn.
 
 
 def summed_loss(engine: Engine) -> torch.nn.Module:
-    """A sum, unlike a mean, adds up over ranks whose shares of a batch differ or are empty."""
     loss = torch.nn.CrossEntropyLoss if engine == Engine.TORCH else tw.nn.CrossEntropyLoss
     return loss(reduction="sum")
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from tests.recipes.idx_files import NAMES, first_digits, write_folder
-from tilewright.recipes.data import load_dataset
 from tilewright.recipes.errors import DataError
+from tilewright.recipes.mnist.data import load_dataset
 
 
 @pytest.fixture(scope="module")

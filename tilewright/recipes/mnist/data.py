@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tilewright.recipes.data_files import SHIPPED_DIGITS, find_data_files
 from tilewright.recipes.errors import DataError
-from tilewright.recipes.idx import read_idx
+from tilewright.recipes.mnist.data_files import SHIPPED_DIGITS, find_data_files
+from tilewright.recipes.mnist.idx import read_idx
 
 # Two unpadded 3x3 convolutions leave one pixel of this.
 MIN_IMAGE_SIDE = 5
@@ -35,6 +35,9 @@ class Split:
     def batch(self, indices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Pixels scaled to [0, 1], and their labels."""
         return self.images[indices] / 255, self.labels[indices]
+
+    def contents(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.images, self.labels
 
 
 @dataclass(frozen=True)

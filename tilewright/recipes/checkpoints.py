@@ -1,0 +1,101 @@
+"""A run's checkpoint: whether it may be written or continued, and what it holds."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tilewright.checkpoint import FlexCheckpoint
+from tilewright.checkpoint.storage.manifest import MANIFEST
+from tilewright.recipes.digest import digest_of
+from tilewright.recipes.errors import TrainingError
+from tilewright.recipes.recipe import Samples
+from tilewright.recipes.settings import Settings, flag
+
+
+@dataclass
+class _History:
+    """Kept as a tensor, so that the manifest does not grow with the run."""
+
+    losses: list[float] = field(default_factory=list)
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        return {"losses": torch.tensor(self.losses, dtype=torch.float64)}
+
+    def load_state_dict(self, state: Mapping[str, torch.Tensor]) -> None:
+        self.losses = state["losses"].tolist()
+
+
+class RunCheckpoint:
+    """Every rank makes every call. Making one refuses a folder that does not suit `settings`, and writes nothing."""
+
+    def __init__(self, folder: Path, settings: Settings, train: Samples) -> None:
+        self._folder = Path(os.path.expanduser(folder))
+        self._store = FlexCheckpoint(self._folder)
+        contents = list(train.contents())
+        self._run = {
+            "recipe": settings.recipe_name,
+            "settings": settings.defining(),
+            "data": {"shapes": [list(each.shape) for each in contents], "sha256": digest_of(contents)},
+        }
+        self.saved_steps = self._check_saved_run(settings) if self._store.exists() else 0
+        if settings.eval_only and not self.saved_steps:
+            raise TrainingError(f"there is no checkpoint in {self._folder} to evaluate")
+
+    def check_writable(self) -> None:
+        if not self.saved_steps and os.path.lexists(self._folder / MANIFEST):
+            raise TrainingError(f"cannot write a checkpoint in {self._folder}: it holds another program's {MANIFEST}")
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=self._folder, buffering=0) as probe:
+                probe.write(b"\0")
+        except OSError as error:
+            cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+            raise TrainingError(f"cannot write a checkpoint in {self._folder}: {cause}") from None
+
+    def save(self, model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer], losses: list[float]) -> None:
+        extra = self._run | {"step": len(losses)}
+        self._store.save(model, optimizers, state={"history": _History(losses)}, extra=extra)
+
+    def load(self, model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer] | None = None) -> list[float]:
+        """Returns the loss of each step so far."""
+        history = _History()
+        self._store.load(model, optimizers, state={"history": history})
+        return history.losses
+
+    def _check_saved_run(self, settings: Settings) -> int:
+        """Returns the number of steps that it has done."""
+        saved = self._store.extra()
+        if not _describes_a_run(saved):
+            raise TrainingError(f"{self._folder} holds a checkpoint that `tilewright train` did not write")
+        if saved["recipe"] != settings.recipe_name:
+            raise TrainingError(f"{self._folder} holds a run of {saved['recipe']}, not of {settings.recipe_name}")
+        if not (settings.resume or settings.eval_only):
+            raise TrainingError(
+                f"{self._folder} already holds a checkpoint, at step {saved['step']}; "
+                "add --resume to continue it or --eval-only to test it, or name another folder"
+            )
+        if settings.resume and (changes := self._changes(saved, settings)):
+            raise TrainingError(f"cannot resume the run in {self._folder}: {'; '.join(changes)}")
+        return saved["step"]
+
+    def _changes(self, saved: Mapping[str, Any], settings: Settings) -> list[str]:
+        changes = [
+            f"{flag(name)} was {before} and is now {value}"
+            for name, value in settings.defining().items()
+            if (before := saved["settings"].get(name, "not set")) != value
+        ]
+        if saved["data"] != self._run["data"]:
+            changes.append("--data gives other training samples than it did")
+        return changes
+
+
+def _describes_a_run(extra: object) -> bool:
+    kinds = {"recipe": str, "settings": dict, "data": dict, "step": int}
+    return isinstance(extra, dict) and all(isinstance(extra.get(name), kind) for name, kind in kinds.items())

@@ -1,0 +1,1 @@
+"""`tilewright train mnist`: a small CNN on grey images in MNIST's format."""

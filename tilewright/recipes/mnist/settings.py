@@ -1,0 +1,38 @@
+"""The options of `tilewright train mnist`. Free of torch, like those that all recipes share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import TYPE_CHECKING
+
+from tilewright.recipes.settings import Requirement, Settings
+
+if TYPE_CHECKING:
+    import torch
+
+    from tilewright.recipes.recipe import Recipe
+
+
+class MemoryFormat(StrEnum):
+    CHANNELS_LAST = "channels-last"
+    CONTIGUOUS = "contiguous"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MnistSettings(Settings):
+    recipe_name = "mnist"
+    incidental = Settings.incidental | {"memory_format"}
+
+    momentum: float = 0.9
+    memory_format: MemoryFormat = MemoryFormat.CHANNELS_LAST
+
+    def requirements(self) -> Iterator[Requirement]:
+        yield from super().requirements()
+        yield "momentum", 0 <= self.momentum < 1, "at least 0 and below 1"
+
+    def load_recipe(self, device: torch.device) -> Recipe:
+        from tilewright.recipes.mnist.recipe import MnistRecipe
+
+        return MnistRecipe(self, device)

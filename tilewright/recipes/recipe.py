@@ -1,0 +1,61 @@
+"""What a recipe supplies: data, model, optimizers, loss and metrics. The rest of a run is the same for all."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+Batch = Sequence[Any]
+Forward = Callable[..., Any]
+
+
+class Samples(Protocol):
+    """The training or the test data, on the run's device."""
+
+    def __len__(self) -> int: ...
+
+    def batch(self, indices: torch.Tensor) -> Batch:
+        """There may be no indices, when a batch has fewer samples than there are ranks."""
+
+    def contents(self) -> Iterable[torch.Tensor]:
+        """Tensors that determine every batch. A resumed run must have the same."""
+
+
+class Recipe(ABC):
+    """Randomness in a step, such as dropout, must come from torch's default generators, which the loop seeds."""
+
+    train: Samples
+    test: Samples
+    test_batch_size = 128
+
+    @abstractmethod
+    def model(self) -> torch.nn.Module:
+        """A new model on the run's device. Both engines must give it the same keys."""
+
+    @abstractmethod
+    def optimizers(self, model: torch.nn.Module) -> list[torch.optim.Optimizer]:
+        """New optimizers, with each group at its full learning rate."""
+
+    @abstractmethod
+    def loss(self, forward: Forward, batch: Batch) -> torch.Tensor:
+        """The sum over the samples. Unlike a mean, it adds up over ranks whose shares differ or are empty."""
+
+    @abstractmethod
+    def observe(self, forward: Forward, batch: Batch) -> torch.Tensor:
+        """What `metrics` needs to know of a test batch, one row a sample."""
+
+    @abstractmethod
+    def metrics(self, observations: torch.Tensor) -> dict[str, float]:
+        """From the rows of the whole test set, on the CPU and in no particular order."""
+
+    def replicate(self, model: torch.nn.Module) -> Forward:
+        """The model in a wrapper that averages its gradients over the ranks."""
+        return DistributedDataParallel(model)
+
+    def lr_factor(self, step: int, steps: int) -> float:
+        """The share of the full learning rate at `step`, counted from 0."""
+        return 1 - step / steps
