@@ -7,6 +7,7 @@ import torch
 
 from tests.bench.made_up import made_up_case
 from tilewright.bench import registry
+from tilewright.bench.case import Case, Contender, Workload
 
 QUICK = ("--peers", "eager", "--seconds", "0")
 
@@ -73,3 +74,23 @@ def test_plot_says_what_to_install(tilewright, monkeypatch):
     status, out, err = tilewright("bench", "--plot", "chart.png")
     assert (status, out) == (1, "")
     assert "pip install matplotlib" in err
+
+
+def test_a_case_that_asks_for_it_shows_extra_memory(tilewright, monkeypatch):
+    def build(setup):
+        def contender(name, megabytes):
+            return Contender(
+                name, lambda: lambda: [torch.zeros(megabytes * 10**6, dtype=torch.uint8, device=setup.device)[:1]]
+            )
+
+        contenders = [contender("tilewright", 10), contender("eager", 40)]
+        return Workload(contenders, counted=(5, "keys/s"), measures_memory=True, memory_landmarks={"input": 2_500_000})
+
+    monkeypatch.setattr(registry, "CASES", [Case("hungry", "", build), made_up_case()])
+    out = tilewright("bench", *QUICK).out
+    assert len(re.findall(r"[\d.]+ keys/s\n", out)) == 2
+    assert re.search(r"  extra memory: tilewright [\d.]+ MB; eager [\d.]+ MB, [\d.]+x ours; input 2.5 MB\n", out)
+    assert out.count("extra memory") == 1
+    hungry, plain = json.loads(tilewright("bench", "--json", *QUICK).out)["cases"]
+    assert [each["memory_ratio"] for each in hungry["measurements"]] == [1, pytest.approx(4, rel=0.2)]
+    assert {each["extra_memory_bytes"] for each in plain["measurements"]} == {None}

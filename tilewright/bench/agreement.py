@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
 from tilewright.bench.case import Call
@@ -30,7 +32,9 @@ def _allows_tf32() -> bool:
     return "tf32" in (torch.backends.cuda.matmul.fp32_precision, convolution.fp32_precision)
 
 
-def find_disagreement(results: list[torch.Tensor], reference: list[torch.Tensor], tolerance: float) -> str | None:
+def find_disagreement(
+    results: Sequence[torch.Tensor], reference: Sequence[torch.Tensor], tolerance: float
+) -> str | None:
     """How `results` differ from `reference`, if the norm of a difference is above `tolerance` times the reference's."""
     if len(results) != len(reference):
         return f"it gives {len(results)} results, not {len(reference)}"

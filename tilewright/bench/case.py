@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
@@ -12,9 +16,11 @@ from tilewright.runtime.errors import TilewrightError
 OURS = "tilewright"
 EAGER = "eager"
 COMPILE = "compile"
+DCP = "dcp"
 
-# Does the work once, and returns the tensors on which all contenders must agree.
-Call = Callable[[], Sequence[torch.Tensor]]
+# Does the work once, and returns the tensors on which all contenders must agree. Only the check iterates over them,
+# so a generator can fetch them at a cost that is not timed.
+Call = Callable[[], Iterable[torch.Tensor]]
 
 
 class BenchError(TilewrightError):
@@ -28,6 +34,7 @@ class Setup:
     device: torch.device
     dtype: torch.dtype
     generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
+    _removals: list[Callable[[], object]] = field(default_factory=list, init=False, repr=False, compare=False)
 
     def randn(self, *shape: int, scale: float = 1.0, grad: bool = False) -> torch.Tensor:
         values = torch.randn(shape, generator=self.generator).mul_(scale)
@@ -35,6 +42,19 @@ class Setup:
 
     def randint(self, high: int, *shape: int) -> torch.Tensor:
         return torch.randint(high, shape, generator=self.generator).to(self.device)
+
+    def temporary_folder(self) -> Path:
+        """It lasts until `close`, or at the longest as long as this object."""
+        try:
+            folder = Path(tempfile.mkdtemp(prefix="tilewright-bench-"))
+        except OSError as error:
+            raise BenchError(f"cannot make a temporary folder: {error}") from None
+        self._removals.append(weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True))
+        return folder
+
+    def close(self) -> None:
+        while self._removals:
+            self._removals.pop()()
 
 
 @dataclass(frozen=True)
@@ -57,14 +77,21 @@ class Contender:
 class Workload:
     """The contenders, and what one call costs: its `flops`, or else the least `bytes_moved` that it can do with.
 
-    The first eager contender is the reference for results. `host_bound` work is timed by the host's clock even on a
-    GPU, because its cost is the call and not the kernel.
+    Work that has no ceiling is `counted` instead: an amount, and the unit of that amount a second.
+
+    Results must equal `expected` exactly. Without it, the first eager contender is the reference. `host_bound` work
+    is timed by the host's clock even on a GPU, because its cost is the call and not the kernel. With
+    `measures_memory`, each contender's extra peak memory is reported, beside the named sizes in `memory_landmarks`.
     """
 
     contenders: Sequence[Contender]
     flops: int = 0
     bytes_moved: int = 0
+    counted: tuple[float, str] | None = None
     host_bound: bool = False
+    expected: Sequence[torch.Tensor] | None = None
+    measures_memory: bool = False
+    memory_landmarks: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

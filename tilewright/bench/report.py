@@ -10,12 +10,16 @@ from typing import Any
 from tilewright.bench.case import OURS, Case
 from tilewright.bench.timing import Timing
 
+# Less than this is lost among the interpreter's own allocations, so ratios of memory count it as this much.
+LEAST_MEMORY_BYTES = 10**6
+
 
 @dataclass(frozen=True)
 class Measurement:
     contender: str
     variant: str
     timing: Timing
+    extra_bytes: int | None = None
 
     @property
     def label(self) -> str:
@@ -24,17 +28,17 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Cost:
-    """The FLOPs or bytes of one call, and the most of them a second that the machine has shown, both in billions."""
+    """The work of one call, and the most of it a second that the machine has shown, if such work has a ceiling."""
 
     amount: float
-    ceiling: float
+    ceiling: float | None
     rate_unit: str
 
     def rate(self, timing: Timing) -> float:
         return self.amount / timing.median
 
-    def share_of_ceiling(self, timing: Timing) -> float:
-        return self.rate(timing) / self.ceiling
+    def share_of_ceiling(self, timing: Timing) -> float | None:
+        return self.rate(timing) / self.ceiling if self.ceiling else None
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class CaseReport:
     cost: Cost | None = None
     skipped: Mapping[str, str] = field(default_factory=dict)
     failure: str | None = None
+    memory_landmarks: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def fastest_variants(self) -> dict[str, Measurement]:
@@ -55,6 +60,13 @@ class CaseReport:
     def ratio_to(self, measurement: Measurement) -> float:
         """Our speed over that of `measurement`: above 1, we are faster."""
         return measurement.timing.median / self.fastest_variants[OURS].timing.median
+
+    def memory_ratio_to(self, measurement: Measurement) -> float | None:
+        """The extra memory of `measurement` over that of our fastest variant: above 1, we need less."""
+        theirs, ours = measurement.extra_bytes, self.fastest_variants[OURS].extra_bytes
+        if theirs is None or ours is None:
+            return None
+        return max(theirs, LEAST_MEMORY_BYTES) / max(ours, LEAST_MEMORY_BYTES)
 
     @property
     def fastest_peer(self) -> Measurement | None:
@@ -75,6 +87,7 @@ class CaseReport:
             "rate_unit": self.cost and self.cost.rate_unit,
             "ceiling": self.cost and self.cost.ceiling,
             "measurements": [self._measurement_as_json(each) for each in self.measurements],
+            "memory_landmarks": dict(self.memory_landmarks),
             "skipped": dict(self.skipped),
             "failure": self.failure,
         }
@@ -90,6 +103,8 @@ class CaseReport:
             "ratio": self.ratio_to(measurement),
             "rate": self.cost and self.cost.rate(timing),
             "share_of_ceiling": self.cost and self.cost.share_of_ceiling(timing),
+            "extra_memory_bytes": measurement.extra_bytes,
+            "memory_ratio": self.memory_ratio_to(measurement),
         }
 
 

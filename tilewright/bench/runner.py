@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 
 import torch
@@ -10,9 +11,11 @@ import torch
 from tilewright.bench.agreement import find_disagreement, settled_results, tolerance_for
 from tilewright.bench.case import EAGER, OURS, BenchError, Call, Case, Contender, Setup, Workload
 from tilewright.bench.ceilings import Ceilings
+from tilewright.bench.memory import extra_peak_bytes
 from tilewright.bench.report import CaseReport, Cost, Measurement
 from tilewright.bench.timing import stopwatch_for, time_in_turn
 from tilewright.recipes.devices import describe_hardware, make_current, versions
+from tilewright.runtime.dtypes import dtype_name
 
 
 @dataclass(frozen=True)
@@ -38,8 +41,7 @@ class Runner:
 
     @property
     def environment(self) -> Environment:
-        dtype = str(self._dtype).removeprefix("torch.")
-        return Environment(str(self._device), describe_hardware(self._device), dtype, versions())
+        return Environment(str(self._device), describe_hardware(self._device), dtype_name(self._dtype), versions())
 
     def run(self, case: Case) -> CaseReport:
         # Otherwise earlier cases use up the limit on recompiling, and later ones would run eagerly.
@@ -47,25 +49,37 @@ class Runner:
         # A user who wants speed lets cuDNN search for its best algorithm, so the peers get that too.
         was_searching, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
         try:
-            return self._measure(case)
+            with closing(Setup(self._device, self._dtype)) as setup:
+                return self._measure(case, case.build(setup))
         except RuntimeError as error:
             return CaseReport(case, failure=_first_line(error))
         finally:
             torch.backends.cudnn.benchmark = was_searching
 
-    def _measure(self, case: Case) -> CaseReport:
-        workload = case.build(Setup(self._device, self._dtype))
+    def _measure(self, case: Case, workload: Workload) -> CaseReport:
         calls, skipped = self._checked_calls(workload)
         stopwatch = stopwatch_for(self._device, host_bound=workload.host_bound)
         timings = time_in_turn(list(calls.values()), stopwatch, self._seconds)
-        measurements = [Measurement(each.name, each.variant, time) for each, time in zip(calls, timings, strict=True)]
-        return CaseReport(case, measurements, self._cost_of(workload), skipped)
+        measurements = [
+            Measurement(contender.name, contender.variant, timing, self._memory_of(call, workload))
+            for (contender, call), timing in zip(calls.items(), timings, strict=True)
+        ]
+        cost = self._cost_of(workload)
+        return CaseReport(case, measurements, cost, skipped, memory_landmarks=workload.memory_landmarks)
+
+    def _memory_of(self, call: Call, workload: Workload) -> int | None:
+        return extra_peak_bytes(call, self._device) if workload.measures_memory else None
+
+    def _reference(self, workload: Workload) -> tuple[str, Sequence[torch.Tensor], float]:
+        """Its name, its results, and how far a contender's may be from them."""
+        if workload.expected is not None:
+            return "what is expected", workload.expected, 0.0
+        referee = next(each for each in workload.contenders if each.name == EAGER)
+        return referee.label, settled_results(referee.prepare()), tolerance_for(self._device, self._dtype)
 
     def _checked_calls(self, workload: Workload) -> tuple[dict[Contender, Call], dict[str, str]]:
         """The calls that agree with the reference, and the reasons why any peers could not run."""
-        referee = next(each for each in workload.contenders if each.name == EAGER)
-        reference = settled_results(referee.prepare())
-        tolerance = tolerance_for(self._device, self._dtype)
+        referee, reference, tolerance = self._reference(workload)
         calls, skipped = {}, {}
         for contender in workload.contenders:
             if contender.name != OURS and contender.name not in self._peers:
@@ -79,7 +93,7 @@ class Runner:
                 skipped[contender.label] = _first_line(error)
                 continue
             if disagreement := find_disagreement(results, reference, tolerance):
-                raise BenchError(f"{contender.label} disagrees with {referee.label}: {disagreement}")
+                raise BenchError(f"{contender.label} disagrees with {referee}: {disagreement}")
             calls[contender] = call
         return calls, skipped
 
@@ -88,6 +102,9 @@ class Runner:
             return Cost(workload.flops / 1e9, self._ceilings.flops_per_second / 1e9, "GFLOP/s")
         if workload.bytes_moved:
             return Cost(workload.bytes_moved / 1e9, self._ceilings.bytes_per_second(workload.bytes_moved) / 1e9, "GB/s")
+        if workload.counted:
+            amount, unit = workload.counted
+            return Cost(amount, None, unit)
         return None
 
 

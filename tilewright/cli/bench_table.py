@@ -23,6 +23,8 @@ def print_case(screen: Console, report: CaseReport) -> None:
     screen.print(Text.assemble((report.case.name, "bold"), "  ", (report.case.summary, "dim")))
     for measurement in report.fastest_variants.values():
         screen.print(_measurement_row(report, measurement))
+    if memory := _memory_figures(report):
+        screen.print(Text.assemble("  extra memory: ", Text("; ").join(memory)))
     for label, reason in report.skipped.items():
         screen.print(f"  {label} could not run: {reason}", style="yellow")
     if report.failure:
@@ -42,8 +44,21 @@ def _measurement_row(report: CaseReport, measurement: Measurement) -> Text:
     timing, cost = measurement.timing, report.cost
     ratio = Text() if measurement.contender == OURS else _ratio(report.ratio_to(measurement))
     rate = f"{cost.rate(timing):,.1f} {cost.rate_unit}" if cost else ""
-    share = f"{cost.share_of_ceiling(timing):.0%}" if cost else ""
+    share = f"{cost.share_of_ceiling(timing):.0%}" if cost and cost.ceiling else ""
     return _row(measurement.label, _duration(timing.median), f"{timing.spread:.1%}", ratio, rate, share)
+
+
+def _memory_figures(report: CaseReport) -> list[Text]:
+    figures = []
+    for each in report.fastest_variants.values():
+        if each.extra_bytes is not None and (ratio := report.memory_ratio_to(each)):
+            comparison = () if each.contender == OURS else (", ", _ratio(ratio), " ours")
+            figures.append(Text.assemble(f"{each.label} {_megabytes(each.extra_bytes)}", *comparison))
+    return figures + [Text(f"{name} {_megabytes(size)}") for name, size in report.memory_landmarks.items()]
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB"
 
 
 def _row(label: str, median: str, spread: str, ratio: Text, rate: str, share: str) -> Text:

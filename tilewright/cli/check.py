@@ -71,8 +71,10 @@ def _describe_setting(device: torch.device) -> dict[str, str]:
 
 
 def _as_json(outcome: Outcome) -> dict[str, object]:
+    from tilewright.runtime.dtypes import dtype_name
+
     ours, theirs = (outcome.accuracy.ours, outcome.accuracy.theirs) if outcome.accuracy else (None, None)
-    names = {"case": outcome.case, "dtype": str(outcome.dtype).removeprefix("torch."), "aspect": outcome.aspect}
+    names = {"case": outcome.case, "dtype": dtype_name(outcome.dtype), "aspect": outcome.aspect}
     return names | {"our_error": ours, "torch_error": theirs, "failure": outcome.failure}
 
 

@@ -15,10 +15,11 @@ from tilewright.kernels import winners_file
 from tilewright.kernels.sizes import power_of_two
 from tilewright.kernels.space import Fields, Space
 from tilewright.kernels.winners_file import WinnersError
+from tilewright.runtime.dtypes import dtype_name
 from tilewright.runtime.targets import Target
 
 _ENTRY_TYPES = {"hardware": str, "choice": str, "problem": dict, "tile": dict}
-_DTYPES = {str(each).removeprefix("torch."): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
+_DTYPES = {dtype_name(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
 
 
 class Key(NamedTuple):
@@ -28,10 +29,7 @@ class Key(NamedTuple):
     problem: tuple[tuple[str, Any], ...]
 
     def problem_as_json(self) -> dict[str, Any]:
-        return {
-            name: str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value
-            for name, value in self.problem
-        }
+        return {name: dtype_name(value) if isinstance(value, torch.dtype) else value for name, value in self.problem}
 
 
 class _Declaration(NamedTuple):

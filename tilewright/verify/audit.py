@@ -16,6 +16,7 @@ from tilewright.runtime.audit.compile import compile_records
 from tilewright.runtime.audit.coverage import modules_in, unreached
 from tilewright.runtime.audit.machine_code import MachineCode
 from tilewright.runtime.audit.records import Record
+from tilewright.runtime.dtypes import dtype_name
 from tilewright.runtime.errors import TilewrightError
 from tilewright.runtime.launch import observing
 from tilewright.runtime.targets import GPU_TARGETS, Target, tiles_for
@@ -54,10 +55,6 @@ class Plan:
     def all_faults(self) -> list[str]:
         found = (f"{each.case}: {each.record.name}: {fault}" for each in self.launches for fault in each.faults)
         return [*self.faults, *found]
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def record_case(case: Case, dtype: torch.dtype, target: Target) -> list[Record]:

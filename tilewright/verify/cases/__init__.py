@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import fnmatch
 import importlib
 import pkgutil
 from collections.abc import Sequence
 
-from tilewright.runtime.errors import TilewrightError
+from tilewright.runtime.selection import select_by_name
 from tilewright.verify.case import Case
 
 
@@ -17,14 +16,4 @@ def all_cases() -> list[Case]:
 
 
 def select_cases(patterns: Sequence[str]) -> list[Case]:
-    """By name, first words or glob. No pattern selects all."""
-    cases = all_cases()
-
-    def matches(case: Case, pattern: str) -> bool:
-        return case.name.startswith(pattern + "-") or fnmatch.fnmatchcase(case.name, pattern)
-
-    for pattern in patterns:
-        if not any(matches(case, pattern) for case in cases):
-            families = ", ".join(dict.fromkeys(case.name.partition("-")[0] for case in cases))
-            raise TilewrightError(f"no case matches {pattern!r}; their names start with {families}")
-    return [case for case in cases if not patterns or any(matches(case, pattern) for pattern in patterns)]
+    return select_by_name(all_cases(), patterns)
