@@ -24,6 +24,8 @@ def test_the_ratio_is_against_the_fastest_variant_of_the_fastest_peer():
         "ratio": 2,
         "rate": 2,
         "share_of_ceiling": 0.125,
+        "extra_memory_bytes": None,
+        "memory_ratio": None,
     }
 
 
