@@ -23,7 +23,7 @@ def open_contents(path: Path, hints: Hints, verify: bool = True) -> Contents:
     if (folder := own_folder(path)) is None:
         return read_foreign(path, hints)
     hints.refuse(path, "its manifest names everything", "weights_key", "optimizer_key", "param_names")
-    return read_checkpoint(folder)
+    return read_checkpoint(folder, verify)
 
 
 def holds_checkpoint(path: Path) -> bool:

@@ -22,11 +22,11 @@ _CHUNKS_A_CHECK = 4
 class SummedFile(MappedFile):
     """`sums` has a big-endian CRC-32 for each chunk of the data."""
 
-    def __init__(self, path: Path, size: int, data_start: int, header_sum: int, sums: bytes) -> None:
+    def __init__(self, path: Path, size: int, data_start: int, header_sum: int, sums: bytes, verify: bool) -> None:
         super().__init__(path, size, data_start)
         if not 8 <= data_start <= size or len(sums) != 4 * -(-(size - data_start) // CHUNK_BYTES):
             raise ValueError(f"the sizes and checksums of {path.name} disagree")
-        self._header_sum, self._sums = header_sum, sums
+        self._header_sum, self._sums, self._verify = header_sum, sums, verify
         self._verified: set[int] = set()
         self._locks: dict[int, threading.Lock] = {}
 
@@ -41,7 +41,7 @@ class SummedFile(MappedFile):
         self._check_chunks((-1,))
 
     def checks(self, tensor: Stored, box: Box) -> Sequence[Callable[[], None]]:
-        chunks = touched_chunks(tensor, box)
+        chunks = touched_chunks(tensor, box) if self._verify else ()
         batches = (chunks[start : start + _CHUNKS_A_CHECK] for start in range(0, len(chunks), _CHUNKS_A_CHECK))
         return [self.check_header, *(functools.partial(self._check_chunks, batch) for batch in batches)]
 

@@ -22,8 +22,9 @@ __all__ = ["is_ours", "read_checkpoint", "verify_files"]
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in (*DTYPES.values(), *PAIRED_DTYPES)}
 
 
-def read_checkpoint(path: Path) -> Contents:
-    return _Reader(path).contents()
+def read_checkpoint(path: Path, verify: bool = True) -> Contents:
+    """Without `verify`, the checks of a piece stop at its file's size and header."""
+    return _Reader(path, verify).contents()
 
 
 def verify_files(path: Path) -> list[str]:
@@ -41,11 +42,12 @@ def verify_files(path: Path) -> list[str]:
 
 
 class _Reader:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, verify: bool = True) -> None:
         self._path = folder / MANIFEST
         self._manifest = read_manifest(folder)
         with self._parsing():
-            self.files = {file_id: _file(folder, record) for file_id, record in self._manifest["files"].items()}
+            records = self._manifest["files"]
+            self.files = {file_id: _file(folder, record, verify) for file_id, record in records.items()}
 
     def contents(self) -> Contents:
         with self._parsing():
@@ -144,10 +146,10 @@ class _Reader:
         return stored
 
 
-def _file(folder: Path, record: dict[str, Any]) -> SummedFile:
+def _file(folder: Path, record: dict[str, Any], verify: bool) -> SummedFile:
     match record:
         case {"size": int(size), "header_size": int(start), "header_crc32": int(header), "chunk_crc32": str(sums)}:
-            return SummedFile(folder / record["name"], size, start, header, bytes.fromhex(sums))
+            return SummedFile(folder / record["name"], size, start, header, bytes.fromhex(sums), verify)
     raise ValueError(f"{record['name']} lacks its sizes or checksums")
 
 
