@@ -1,0 +1,80 @@
+"""Embeddings of raw 64-bit keys."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright import ops
+from tilewright.tables.directory import PADDING_ROW
+from tilewright.tables.gradients import RowsWithoutGradient
+from tilewright.tables.table import KeyedTable
+
+
+class HashLookup(KeyedTable):
+    """A table whose `_read` turns rows into a result."""
+
+    def _read(self, rows: Tensor, weight: Tensor, sparse: bool, *arguments: Any) -> Tensor:
+        raise NotImplementedError
+
+    def _look_up(self, keys: Tensor, *arguments: Any) -> Tensor:
+        if not torch.compiler.is_compiling():
+            return self._look_up_eagerly(keys, *arguments)
+        if self.training:
+            return self._look_up_outside_graph(keys, *arguments)
+        rows = self.directory.find(self.checked_keys(keys), self.padding_key)
+        return self._read(rows, RowsWithoutGradient.apply(self.weight), False, *arguments)
+
+    def _look_up_eagerly(self, keys: Tensor, *arguments: Any) -> Tensor:
+        return self._read(*self.locate(self.checked_keys(keys)), True, *arguments)
+
+    _look_up_outside_graph = torch._disable_dynamo(_look_up_eagerly)
+
+    def _padding_row(self) -> int | None:
+        return None if self.padding_key is None else PADDING_ROW
+
+
+class HashEmbedding(HashLookup):
+    """An embedding in which any int64 is a key with a row of its own. It grows as training meets new keys.
+
+    A new row is drawn from `seed` and its key alone, with deviation `init_std`. A key reads zeros until it has been
+    seen `min_count` times in training, as counted exactly or with `admission="bloom"`. `steps_to_live`, `min_norm` and
+    `max_keys` are the limits of `evict()`. The gradient is sparse.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._look_up(input)
+
+    def _read(self, rows: Tensor, weight: Tensor, sparse: bool, *arguments: Any) -> Tensor:
+        return ops.embedding(rows, weight, self._padding_row(), sparse=sparse)
+
+
+class HashEmbeddingBag(HashLookup):
+    """`EmbeddingBag` over the rows of a `HashEmbedding`. Padding is left out of a bag; a key with no row is zeros."""
+
+    def __init__(self, dim: int, *, mode: str = "mean", include_last_offset: bool = False, **options: Any) -> None:
+        if mode not in ("sum", "mean", "max"):
+            raise ValueError(f"mode has to be one of sum, mean or max, not {mode!r}")
+        super().__init__(dim, **options)
+        self.mode, self.include_last_offset = mode, include_last_offset
+
+    def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
+        return self._look_up(input, offsets, per_sample_weights)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, mode={self.mode!r}"
+
+    def _read(self, rows: Tensor, weight: Tensor, sparse: bool, *arguments: Any) -> Tensor:
+        offsets, per_sample_weights = arguments
+        return ops.embedding_bag(
+            rows,
+            weight,
+            offsets,
+            mode=self.mode,
+            sparse=sparse,
+            per_sample_weights=per_sample_weights,
+            include_last_offset=self.include_last_offset,
+            padding_idx=self._padding_row(),
+        )

@@ -1,0 +1,107 @@
+"""Counts keys that have no row yet."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from tilewright.ops.hashing import bloom_add_
+from tilewright.tables.directory import COUNT, LAST_USED, UNKNOWN_ROW, Directory
+
+_FIRST_CAPACITY = 256
+
+
+class Admission:
+    """Admits every key at once."""
+
+    def __init__(self, min_count: int) -> None:
+        self.min_count = min_count
+
+    def count(self, keys: Tensor, occurrences: Tensor, step: int) -> Tensor:
+        """How often each of these distinct keys has now been seen. Those that reach `min_count` get rows."""
+        return occurrences
+
+    def forget(self, last_used: int) -> None:
+        """Drop what is known of keys that were not seen after this step."""
+
+    def move(self, device: torch.device) -> None:
+        pass
+
+    def state(self) -> dict[str, Tensor]:
+        return {}
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        """Into a new object. `state` may come from another kind of admission."""
+
+
+class ExactCounts(Admission):
+    def __init__(self, min_count: int, device: torch.device) -> None:
+        super().__init__(min_count)
+        self._directory = Directory(_FIRST_CAPACITY, device)
+
+    def count(self, keys: Tensor, occurrences: Tensor, step: int) -> Tensor:
+        directory = self._directory
+        rows = directory.touch(keys, occurrences, step)
+        is_new = rows == UNKNOWN_ROW
+        totals = torch.where(is_new, occurrences, directory.usage[rows, COUNT])
+        is_admitted = totals >= self.min_count
+        # Removing rows costs a pass over all of them, so it waits until they are needed.
+        directory.usage[rows[is_admitted & ~is_new], COUNT] = 0
+        waiting = is_new & ~is_admitted
+        self._add(keys[waiting], totals[waiting], step)
+        return totals
+
+    def forget(self, last_used: int) -> None:
+        rows = self._directory.rows_in_use()
+        self._directory.remove(rows[self._directory.usage[rows, LAST_USED] <= last_used])
+
+    def move(self, device: torch.device) -> None:
+        self._directory.move(device)
+
+    def state(self) -> dict[str, Tensor]:
+        rows = self._directory.rows_by_key()
+        rows = rows[self._directory.usage[rows, COUNT] > 0]
+        counts, last_used = self._directory.usage[rows].t().contiguous()
+        keys = self._directory.keys[rows]
+        return {"waiting_keys": keys, "waiting_counts": counts.clone(), "waiting_last_used": last_used.clone()}
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        if "waiting_keys" in state:
+            self._add(state["waiting_keys"], state["waiting_counts"], state["waiting_last_used"])
+
+    def _add(self, keys: Tensor, counts: Tensor, last_used: Tensor | int) -> None:
+        directory = self._directory
+        if directory.capacity_for(len(keys)) > directory.capacity:
+            directory.remove((directory.usage[:, COUNT] == 0).nonzero().view(-1))
+            # Half stays free, so that the next such pass is far off.
+            directory.grow(2 * (len(directory) + len(keys)))
+        directory.add(keys, counts, last_used)
+
+
+class BloomCounts(Admission):
+    """Takes fixed memory. It may admit a key early, and never late. It forgets nothing."""
+
+    def __init__(self, min_count: int, size: int, hashes: int, device: torch.device) -> None:
+        super().__init__(min_count)
+        self._counters = torch.zeros(size, dtype=torch.int32, device=device)
+        self._hashes = hashes
+
+    def count(self, keys: Tensor, occurrences: Tensor, step: int) -> Tensor:
+        # More than `min_count` tells nothing, and could in time overflow a counter.
+        estimates = bloom_add_(self._counters, keys, occurrences.clamp(max=self.min_count), self._hashes)
+        return torch.maximum(estimates.clamp(max=self.min_count), occurrences)
+
+    def move(self, device: torch.device) -> None:
+        self._counters = self._counters.to(device)
+
+    def state(self) -> dict[str, Tensor]:
+        return {"bloom_counters": self._counters.clone(), "bloom_hashes": torch.tensor(self._hashes)}
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        """A saved filter keeps its size and number of hashes, without which its counters mean nothing."""
+        if "bloom_counters" in state:
+            self._counters, self._hashes = state["bloom_counters"].clone(), int(state["bloom_hashes"])
+        elif "waiting_keys" in state:
+            self.count(state["waiting_keys"], state["waiting_counts"], 0)
