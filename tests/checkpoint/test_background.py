@@ -50,3 +50,15 @@ def test_python_finishes_a_save_before_it_exits(tmp_path):
     )
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True, timeout=120)
     assert FlexCheckpoint(tmp_path).extra() == 7
+
+
+def test_a_load_waits_for_a_save_that_a_callback_starts(tmp_path, monkeypatch):
+    gates, write = [threading.Event(), threading.Event()], flex.write_checkpoint
+    waiting = iter(gates)
+    monkeypatch.setattr(flex, "write_checkpoint", lambda *arguments: next(waiting).wait(60) and write(*arguments))
+    checkpoint, model = FlexCheckpoint(tmp_path), tensors(a=3)
+    first = checkpoint.save(model, extra=1, blocking=False)
+    first.add_done_callback(lambda _: checkpoint.save(model, extra=2, blocking=False))
+    for gate, delay in zip(gates, (0.05, 0.4), strict=True):
+        threading.Timer(delay, gate.set).start()
+    assert checkpoint.load(model).extra == 2

@@ -64,3 +64,18 @@ def test_other_peoples_files_are_never_written_to(tmp_path):
 def test_rules_that_do_not_load_do_not_export(tmp_path):
     with pytest.raises(CheckpointError, match=r"missing.*'b'"):
         FlexCheckpoint(tmp_path / "out").export(tensors(b=2), like=original(tmp_path, tensors(a=2)))
+
+
+def test_what_the_model_lacks_is_not_rounded_by_a_cast(tmp_path):
+    stored = tensors(qk=(4, 3), wte=(4, 2), wide=2) | {"narrow": torch.randn(2).half()}
+    model = {key: each.bfloat16() for key, each in tensors(q=(1, 3), wte=(3, 2), both=3).items()}
+    rules = ["qk -> q, k, axis=0, sizes=[1,3], dtype=bfloat16", "k -> _", "wte -> wte, resize=0, dtype=bfloat16"]
+    rules += ["narrow, wide -> both, axis=0, dtype=bfloat16", "both -> both, resize=0"]
+    file = FlexCheckpoint(tmp_path / "out").export(model, rules=rules, like=original(tmp_path, stored))
+    expected = {
+        "qk": torch.cat([model["q"], stored["qk"][1:]]),
+        "wte": torch.cat([model["wte"], stored["wte"][3:]]),
+        "narrow": model["both"][:2].half(),
+        "wide": torch.cat([model["both"][2:], stored["wide"][1:]]),
+    }
+    assert_identical(load_file(file), expected)

@@ -232,3 +232,17 @@ def test_an_object_that_refuses_its_state_undoes_the_others(tmp_path):
     checkpoint = saved(tmp_path, tensors(a=2), state={"x": torch.nn.Linear(2, 2), "y": torch.nn.Linear(2, 2)}, rng=True)
     state = {"x": torch.nn.Linear(2, 2), "y": torch.nn.Linear(3, 2)}
     assert "state['y'] refused" in refused(checkpoint, tensors(a=2), state=state)
+
+
+def test_adamax_does_not_take_the_state_of_adam(tmp_path):
+    model = module_of(tensors(a=2))
+    checkpoint = saved(tmp_path, model, take_steps(torch.optim.Adam(model.parameters())))
+    assert "the Adamax cannot use the state" in refused(checkpoint, model, torch.optim.Adamax(model.parameters()))
+
+
+def test_a_master_copy_without_moments_leaves_torchs_adam_fresh(tmp_path):
+    torch.save({"a": torch.ones(2).bfloat16(), "a.w_0": torch.ones(2)}, tmp_path / "flat.pt")
+    model = module_of({"a": torch.zeros(2).bfloat16()})
+    optimizer = torch.optim.AdamW(model.parameters())
+    assert FlexCheckpoint(tmp_path / "flat.pt").load(model, optimizer).fresh == ["a"]
+    assert take_steps(optimizer).state[model.a].keys() == {"step", "exp_avg", "exp_avg_sq"}

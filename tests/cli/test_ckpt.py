@@ -95,3 +95,13 @@ def test_convert_refuses_bad_rules_and_damage(tilewright, run, rules, tmp_path):
     assert tilewright(*command, "--dry-run").status == 1
     assert "only a model has values" in tilewright(*command).err
     assert not FlexCheckpoint(tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("fresh", ["q", "twin"])
+def test_convert_resets_one_of_two_copies(tilewright, run, tmp_path, fresh):
+    (rules := tmp_path / "copy.rules").write_text("q -> q, twin, copy")
+    outcome = tilewright("ckpt", "convert", run[2].path, tmp_path / "out", "--rules", rules, "--reset-state", fresh)
+    assert outcome.status == 0
+    model = module_of(tensors(q=(2, 3), k=(2, 3), twin=(2, 3)))
+    assert FlexCheckpoint(tmp_path / "out").load(model, torch.optim.AdamW(model.parameters())).fresh == [fresh]
+    assert_identical([model.q, model.twin], [run[0].q, run[0].q])

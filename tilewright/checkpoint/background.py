@@ -41,11 +41,12 @@ def start(path: Path, save: Callable[[], None]) -> Future[None]:
 
 def wait(path: Path | None = None) -> None:
     """For the save to `path`, or to any path."""
-    for target, thread in list(_running.items()):
-        # A future's callback runs in the saving thread itself.
-        if (path is None or target == os.path.realpath(path)) and thread is not threading.current_thread():
+    for target in list(_running) if path is None else [os.path.realpath(path)]:
+        # A future's callback runs in the saving thread itself, and may start the next save.
+        while (thread := _running.get(target)) and thread is not threading.current_thread():
             thread.join()
-            _running.pop(target, None)
+            if _running.get(target) is thread:
+                _running.pop(target, None)
 
 
 def side_ranks(ranks: Ranks) -> Ranks:

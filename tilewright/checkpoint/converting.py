@@ -10,13 +10,14 @@ from tilewright.checkpoint.contents import Contents, Entry, Group, OptimizerCont
 from tilewright.checkpoint.errors import refusal
 from tilewright.checkpoint.exporting import SUFFIX, write_weights
 from tilewright.checkpoint.planning.following import SavedOptimizer, differing_options
-from tilewright.checkpoint.planning.transforms import Step
+from tilewright.checkpoint.planning.transforms import Source, Step
 from tilewright.checkpoint.planning.weights import plan_conversion, unwrapped
 from tilewright.checkpoint.ranks import Ranks
 from tilewright.checkpoint.rules.patterns import PatternSet
 from tilewright.checkpoint.rules.rule import Rule
 from tilewright.checkpoint.selection import idle_patterns
 from tilewright.checkpoint.storage.writing import write_checkpoint
+from tilewright.checkpoint.values import Values
 
 
 class Conversion:
@@ -31,6 +32,8 @@ class Conversion:
         self.plan = self._weights.plan
         self.plan.problems += idle_patterns(reset, "--reset-state", self._weights.values)
         self._entries = {key: unwrapped(value) for key, value in self._weights.values.items()}
+        if reset is not None:
+            self._part_from_twins([key for key in self._entries if reset.matches(key)])
         saved = [] if self.weights_only else source.optimizers()
         self._optimizers = [self._followed(SavedOptimizer(each, source.weights)) for each in saved]
 
@@ -43,6 +46,14 @@ class Conversion:
         base = Contents("", {}) if self.weights_only else self._source
         contents = dataclasses.replace(base, weights=self._entries, optimizers=lambda: self._optimizers)
         write_checkpoint(self._target, contents, Ranks())
+
+    def _part_from_twins(self, fresh: Sequence[str]) -> None:
+        """Keys that are stored as one share their state, so one that starts afresh needs a tensor of its own."""
+        kept = {self._entries[key] for key in self._entries.keys() - set(fresh)}
+        own: dict[Entry, Entry] = {}
+        for key in fresh:
+            if (entry := self._entries[key]) in kept and isinstance(entry, Values):
+                self._entries[key] = own.setdefault(entry, Source(key, entry))
 
     def _followed(self, saved: SavedOptimizer) -> OptimizerContents:
         state: dict[str, dict[str, Entry]] = {}

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from tilewright.checkpoint.boxes import Box
 from tilewright.checkpoint.errors import CheckpointError
+from tilewright.checkpoint.meta import derived_names
 
 Model = Module | Mapping[str, Any]
 Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -58,6 +59,27 @@ class LiveModel:
         named = itertools.chain(self.module.named_parameters(), self.module.named_buffers())
         return {self._clean(name): tensor for name, tensor in named}
 
+    def attributes(self) -> dict[str, Tensor]:
+        """Tensors that modules keep without registering them, and do not compute anew."""
+        return {
+            self._clean(prefix + name): value
+            for prefix, module in self._modules()
+            for name, value in vars(module).items()
+            if isinstance(value, Tensor) and name not in derived_names(module)
+        }
+
+    def extra_state_owners(self) -> dict[str, Module]:
+        return {
+            self._clean(f"{prefix}_extra_state"): module
+            for prefix, module in self._modules()
+            if type(module).set_extra_state is not Module.set_extra_state
+        }
+
+    def _modules(self) -> list[tuple[str, Module]]:
+        """Each with the prefix of its keys."""
+        named = () if self.module is None else self.module.named_modules()
+        return [(name and f"{name}.", module) for name, module in named]
+
     @functools.cached_property
     def ties(self) -> dict[str, list[str]]:
         """For each key, all the keys of its tensor, in the model's order. Tied keys share one list."""
@@ -68,12 +90,17 @@ class LiveModel:
             ties[key].append(key)
         return ties
 
-    def parameter_keys(self, optimizer: Optimizer) -> list[list[list[str]]]:
-        """The keys of each parameter of each group. A tied parameter has several."""
+    @functools.cached_property
+    def _keys_by_identity(self) -> dict[object, list[str]]:
         keys: dict[object, list[str]] = {}
         for key, value in self.entries.items():
             if isinstance(value, Tensor):
                 keys.setdefault(identity(value), []).append(key)
+        return keys
+
+    def parameter_keys(self, optimizer: Optimizer) -> list[list[list[str]]]:
+        """The keys of each parameter of each group. A tied parameter has several."""
+        keys = self._keys_by_identity
         for number, group in enumerate(optimizer.param_groups):
             for position, param in enumerate(group["params"]):
                 if identity(param) not in keys:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.nn import Module
 from torch.nn.modules.module import _IncompatibleKeys
 
+from tilewright.checkpoint import meta
 from tilewright.checkpoint.contents import Contents
 from tilewright.checkpoint.errors import CheckpointError, refusal
 from tilewright.checkpoint.filling import Fill, verify_all
@@ -20,6 +22,7 @@ from tilewright.checkpoint.planning.plan import Report
 from tilewright.checkpoint.planning.transforms import Step
 from tilewright.checkpoint.planning.weights import unwrapped
 from tilewright.checkpoint.ranks import Ranks
+from tilewright.checkpoint.schedules import regrouped
 
 
 class Load:
@@ -37,7 +40,16 @@ class Load:
         self._prepare_weights(planned.weights.values)
         self._updates = [OptimizerUpdate(each, lambda key: self._homes.get(key, key)) for each in planned.optimizers]
         self._fills += [fill for update in self._updates for fill in update.fills]
-        self._objects = [(what, target, saved.read(True)) for what, target, saved in planned.objects]
+        self._objects = [
+            (what, target, regrouped(target, saved.read(True), planned.optimizers))
+            for what, target, saved in planned.objects
+        ]
+        # Modules get their extra state again after their weights. This first time lets them refuse it.
+        self._objects += [
+            (f"the module of {key!r}", _ExtraState(module), copy.deepcopy(self._handed_over[key]))
+            for key, module in (request.model.extra_state_owners() if self._handed_over else {}).items()
+            if key in self._handed_over
+        ]
         extra = {} if contents.extra is None else contents.extra.read(True)
         self._report = Report(extra, plan.missing, plan.unexpected, plan.fresh, plan.on_meta)
         verify_all(self._fills)
@@ -51,6 +63,8 @@ class Load:
         model = self._request.model
         own_memory = {identity(tensor) for tensor in model.tensors().values()}
         done = set()
+        loaded = {key: model.entries[key] for key in values if is_plain_entry(key, model.entries[key])}
+        meta.check_swappable(model.module, {key: tensor for key, tensor in loaded.items() if tensor.is_meta})
         for key, value in values.items():
             target = model.entries[key]
             if not (is_plain_entry(key, target) and isinstance(value, Step)):
@@ -61,7 +75,7 @@ class Load:
                     # A hook of the module made this tensor, so only the module knows where its values go.
                     self._handed_over[key] = target
                 if target.is_meta:
-                    self._homes[target] = _with_memory(target, self._request.device)
+                    self._homes[target] = meta.with_memory(target, self._request.device)
                 self._fills.append(Fill(key, self._homes.get(target, target), value))
 
     def _load_objects(self) -> None:
@@ -80,7 +94,9 @@ class Load:
             self._ranks.agree(load_each)
         except CheckpointError:
             for target, state in reversed(undo):
-                target.load_state_dict(state)
+                # One that refuses its own state must not keep the others from theirs, nor hide the cause.
+                with contextlib.suppress(Exception):
+                    target.load_state_dict(state)
             raise
 
     def _write(self) -> None:
@@ -90,11 +106,16 @@ class Load:
         self._fills.clear()
         for update in self._updates:
             update.fills.clear()
-        for empty, filled in self._homes.items():
-            torch.utils.swap_tensors(empty, filled)
-        self._tell_module()
-        for update in self._updates:
-            update.install()
+        meta.swap_in(self._request.model.module, self._homes)
+        try:
+            self._tell_module()
+        except Exception as error:
+            raise CheckpointError(
+                f"The checkpoint was loaded, but a load hook of the model failed: {type(error).__name__}: {error}"
+            ) from error
+        finally:
+            for update in self._updates:
+                update.install()
 
     def _tell_module(self) -> None:
         """Lets modules bring what they derive from their weights up to date, as after `load_state_dict`."""
@@ -112,11 +133,6 @@ class Load:
                 hook(module, _IncompatibleKeys([], []))
 
 
-def _with_memory(empty: Tensor, device: torch.device | None) -> Tensor:
-    """A tensor to swap into `empty`, which keeps ties and the references of optimizers."""
-    filled = torch.empty_like(empty, device=device, requires_grad=False)
-    if isinstance(empty, torch.nn.Parameter):
-        filled = torch.nn.Parameter(filled, empty.requires_grad)
-    filled.__class__ = type(empty)
-    vars(filled).update(vars(empty))
-    return filled
+class _ExtraState:
+    def __init__(self, module: Module) -> None:
+        self.state_dict, self.load_state_dict = module.get_extra_state, module.set_extra_state

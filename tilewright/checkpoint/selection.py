@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 
 from tilewright.checkpoint.rules.patterns import PatternSet
+from tilewright.checkpoint.rules.pool import MOST_HINTS
 from tilewright.checkpoint.rules.suggestions import hint
 
 Patterns = Iterable[str] | str | None
@@ -28,4 +29,7 @@ class Selection:
 def idle_patterns(patterns: PatternSet | None, what: str, keys: Collection[str]) -> list[str]:
     """A problem for each pattern that matches nothing, which is most likely a slip."""
     unmatched = [] if patterns is None else patterns.unmatched(keys)
-    return [f"{text!r} in `{what}` matches no key{hint(text, keys)}" for text in unmatched]
+    return [
+        f"{text!r} in `{what}` matches no key{hint(text, keys) if number < MOST_HINTS else ''}"
+        for number, text in enumerate(unmatched)
+    ]

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
+import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -10,6 +13,8 @@ import torch
 from torch import Tensor
 
 from tilewright.checkpoint.boxes import Box, Shape
+
+_MOST_SCANNED = 8
 
 
 class Piece(NamedTuple):
@@ -91,10 +96,29 @@ class Patchwork(Values):
         return cls(shape, dtype, [Patch(values, Box.whole(values.shape), at) for at, values in shards])
 
     def pieces(self, box: Box) -> Iterator[Piece]:
-        for patch in self.patches:
-            if wanted := box.overlap(patch.placed):
-                for piece in patch.source.pieces(wanted.moved(patch.at, patch.taken.start)):
-                    yield Piece(piece.box.moved(patch.taken.start, patch.at), piece.read, piece.checks)
+        for patch, wanted in self.touching(box):
+            for piece in patch.source.pieces(wanted.moved(patch.at, patch.taken.start)):
+                yield Piece(piece.box.moved(patch.taken.start, patch.at), piece.read, piece.checks)
+
+    def touching(self, box: Box) -> Iterator[tuple[Patch, Box]]:
+        """The patches that overlap `box`, in their order, each with the overlap."""
+        patches = self.patches
+        if len(patches) > _MOST_SCANNED and self.shape:
+            axis, order, starts, reaches = self._index
+            near = order[bisect.bisect_right(reaches, box.start[axis]) : bisect.bisect_left(starts, box.stop[axis])]
+            patches = [patches[number] for number in sorted(near)]
+        for patch in patches:
+            if shared := box.overlap(patch.placed):
+                yield patch, shared
+
+    @functools.cached_property
+    def _index(self) -> tuple[int, list[int], list[int], list[int]]:
+        """The axis that is cut most often, and along it: the patches' order, starts and farthest ends so far."""
+        boxes = [patch.placed for patch in self.patches]
+        axis = max(range(len(self.shape)), key=lambda axis: len({box.start[axis] for box in boxes}))
+        order = sorted(range(len(boxes)), key=lambda number: boxes[number].start[axis])
+        reaches = itertools.accumulate((boxes[number].stop[axis] for number in order), max)
+        return axis, order, [boxes[number].start[axis] for number in order], list(reaches)
 
 
 def same_bits(first: Tensor, second: Tensor) -> bool:

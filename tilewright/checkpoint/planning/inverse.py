@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+import torch
+
 from tilewright.checkpoint.boxes import Box
 from tilewright.checkpoint.planning.plan import Deferred
-from tilewright.checkpoint.planning.transforms import Source, Step, sources_of, steps_of, whole_patch
+from tilewright.checkpoint.planning.transforms import Assembled, Cast, Source, Step, sources_of, steps_of, whole_patch
 from tilewright.checkpoint.values import Patch, Patchwork, Values, same_bits
 
 
@@ -20,8 +21,9 @@ def invert(loaded: Mapping[str, Step], live: Mapping[str, Values]) -> tuple[dict
     """
     patches: defaultdict[Values, list[Patch]] = defaultdict(list)
     deferred: list[Deferred] = []
+    loaded = _without_rounding(loaded)
     for key, step in loaded.items():
-        patches[step].append(whole_patch(live[key]))
+        patches[step].append(whole_patch(_as_dtype(Source(key, live[key]), step.dtype)))
     names: dict[Values, Step] = {}
     # Every use of a step comes after it, so going backwards finds all its patches before it is undone.
     for step in reversed(steps_of(loaded.values())):
@@ -34,16 +36,44 @@ def invert(loaded: Mapping[str, Step], live: Mapping[str, Values]) -> tuple[dict
     return {stored: _overlaid(step, patches[stored], deferred) for stored, step in names.items()}, deferred
 
 
-def _overlaid(base: Step, patches: Sequence[Patch], deferred: list[Deferred]) -> Values:
+def _without_rounding(loaded: Mapping[str, Step]) -> dict[str, Step]:
+    """The same steps with no cast that loses bits, since parts that the model lacks pass through them and back."""
+    new: dict[Step, Step] = {}
+    for step in steps_of(loaded.values()):
+        inputs = [new[each] for each in step.inputs]
+        if isinstance(step, Assembled) and len({each.dtype for each in inputs}) > 1:
+            wide = torch.complex128 if any(each.dtype.is_complex for each in inputs) else torch.float64
+            inputs = [_as_dtype(each, wide) for each in inputs]
+        new[step] = step.replayed(inputs) if inputs else step
+    return {key: new[step] for key, step in loaded.items()}
+
+
+def _as_dtype(step: Step, dtype: torch.dtype) -> Step:
+    return step if step.dtype == dtype else Cast(step, dtype)
+
+
+def _clashes(base: Step, patches: Sequence[Patch]) -> list[tuple[Patch, Patch, Box]]:
+    """Enough overlapping pairs to show that all agree."""
+    distinct: dict[Box, Patch] = {}
     clashes = [
-        (first, second, shared)
-        for first, second in itertools.combinations(patches, 2)
-        if (shared := first.placed.overlap(second.placed))
+        (first, patch, patch.placed)
+        for patch in patches
+        if patch.taken.volume and (first := distinct.setdefault(patch.placed, patch)) is not patch
     ]
+    together = Patchwork(base.shape, base.dtype, list(distinct.values()))
+    for box, patch in distinct.items():
+        clashes += [(other, patch, shared) for other, shared in together.touching(box) if other.placed < box]
+    return clashes
+
+
+def _overlaid(base: Step, patches: Sequence[Patch], deferred: list[Deferred]) -> Values:
+    clashes = _clashes(base, patches)
     if clashes:
         deferred.append(lambda: _diverged(base, clashes))
-    is_covered = not clashes and sum(patch.taken.volume for patch in patches) == math.prod(base.shape)
-    return Patchwork(base.shape, base.dtype, patches if is_covered else [whole_patch(base), *patches])
+    distinct = list({patch.placed: patch for patch in patches}.values())
+    is_apart = all(first.placed == second.placed for first, second, _ in clashes)
+    is_covered = is_apart and sum(patch.taken.volume for patch in distinct) == math.prod(base.shape)
+    return Patchwork(base.shape, base.dtype, distinct if is_covered else [whole_patch(base), *distinct])
 
 
 def _diverged(base: Step, clashes: Sequence[tuple[Patch, Patch, Box]]) -> str | None:

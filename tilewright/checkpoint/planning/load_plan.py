@@ -67,7 +67,8 @@ def _check_meta(request: Request, weights: WeightsPlan) -> None:
         if isinstance(value, Step) and value.has_gaps:
             plan.problems.append(f"{key!r} has new rows, and on the meta device the model has no values for them")
     filled = {identity(model.entries[key]) for key in empty}
-    plan.on_meta = [key for key, each in model.tensors().items() if each.is_meta and identity(each) not in filled]
+    held = model.tensors() | model.attributes() if model.module is not None else model.entries
+    plan.on_meta = [key for key, each in held.items() if each.is_meta and identity(each) not in filled]
     if request.strict:
         plan.problems += [f"{key!r} is not loaded, and would stay on the meta device" for key in plan.on_meta]
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from tilewright.checkpoint.boxes import Box, Shape
-from tilewright.checkpoint.planning.transforms import Assembled, Cast, Part, Permuted, Reshaped, Step
+from tilewright.checkpoint.planning.transforms import Assembled, Cast, Part, Permuted, Reshaped, Step, can_cast
 from tilewright.checkpoint.rules.rule import Kind, Match, Options, Rule
 from tilewright.runtime.dtypes import dtype_name
 
@@ -54,6 +54,8 @@ def prepared(key: str, step: Step, transposed: bool, options: Options) -> Step:
     if options.reshape is not None:
         step = _reshaped(key, step, options.reshape)
     if options.dtype is not None and (dtype := getattr(torch, options.dtype)) != step.dtype:
+        if not can_cast(step.dtype, dtype):
+            raise Misfit(f"{key!r} is {dtype_name(step.dtype)}, which torch cannot convert to {options.dtype}")
         step = Cast(step, dtype)
     return step
 
@@ -96,6 +98,7 @@ def _split(match: Match, step: Step, wanted: Sequence[Shape | None], options: Op
         raise Misfit(
             f"{match.sources[0]!r} is {list(step.shape)}, and on axis {axis} its parts have the sizes {lengths}, "
             f"which add up to {sum(lengths)}"
+            + ("" if options.sizes else "; if later rules change their shapes, give sizes=[...]")
         )
     whole = Box.whole(step.shape)
     parts: list[list[Part]] = [[] for _ in lengths]
@@ -155,7 +158,12 @@ def _stacked(keys: Sequence[str], steps: Sequence[Step], axis: int) -> Step:
 def _unstacked(step: Step, axis: int) -> list[Step]:
     whole, shape = Box.whole(step.shape), (*step.shape[:axis], *step.shape[axis + 1 :])
     layers = [whole.along(axis, at, 1) for at in range(step.shape[axis])]
-    return [Reshaped(Assembled(layer.size, step.dtype, [(step, layer, whole.start)]), shape) for layer in layers]
+
+    def parts(layer: Box) -> list[Part]:
+        # Going past a stack keeps each layer from depending on all of its members.
+        return (step.parts_in(layer) if isinstance(step, Assembled) else []) or [(step, layer, whole.start)]
+
+    return [Reshaped(Assembled(layer.size, step.dtype, parts(layer)), shape) for layer in layers]
 
 
 def _resized(match: Match, step: Step, wanted: Shape | None, axis: int, sizes: Shape | None) -> Step:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from tilewright.checkpoint.contents import Contents, Group
@@ -19,6 +19,10 @@ from tilewright.checkpoint.selection import Selection, idle_patterns
 
 # Older releases of torch lack these, so their absence does not mean another kind of optimizer.
 _LATER_OPTIONS = frozenset({"foreach", "fused", "capturable", "differentiable", "maximize", "decoupled_weight_decay"})
+# The options of these do not tell them apart.
+_SECOND_MOMENTS = {optim.Adamax: "exp_inf"} | dict.fromkeys(
+    (optim.Adam, optim.AdamW, optim.NAdam, optim.RAdam), "exp_avg_sq"
+)
 
 
 @dataclass(frozen=True)
@@ -33,11 +37,12 @@ class ParameterPlan:
 
 @dataclass
 class OptimizerPlan:
-    """`options` has the saved options for each live group that gets any."""
+    """For each live group that gets saved `options`, `origins` has the numbers of their optimizer and group."""
 
     optimizer: Optimizer
     parameters: list[ParameterPlan] = field(default_factory=list)
     options: dict[int, dict[str, Any]] = field(default_factory=dict)
+    origins: dict[int, tuple[int, int]] = field(default_factory=dict)
 
 
 @dataclass
@@ -50,6 +55,7 @@ class OptimizerPlanner:
     selection: Selection
     reset: PatternSet | None
     strict: bool
+    _positions: dict[int, tuple[int, int]] = field(default_factory=dict)
 
     def plan(self, optimizers: Sequence[Optimizer]) -> list[OptimizerPlan]:
         if not optimizers:
@@ -58,6 +64,8 @@ class OptimizerPlanner:
         keys = [self.model.parameter_keys(optimizer) for optimizer in optimizers]
         carries = any(self._carried(tied) for groups in keys for group in groups for tied in group)
         saved = [SavedOptimizer(each, self.contents.weights) for each in self.contents.optimizers()] if carries else []
+        for index, each in enumerate(saved):
+            self._positions |= {id(group): (index, number) for number, group in enumerate(each.contents.groups)}
         if self.strict:
             plan.problems += idle_patterns(self.reset, "reset_state", self.model.entries)
         return [self._plan_one(index, *pair, saved) for index, pair in enumerate(zip(optimizers, keys, strict=True))]
@@ -85,6 +93,8 @@ class OptimizerPlanner:
                 if known := next(((each, step) for each in candidates for step in steps if each.knows(step)), None):
                     found, (origin, step) = True, known
                     state = origin.follow(tied[0], step, plan.problems, self.weights.deferred)
+                    if state.keys() == {MASTER} and _takes_any_state_as_whole(optimizer):
+                        state = {}
                     for saved_group in origin.groups_of(step):
                         origins.setdefault(id(saved_group), (origin, saved_group, tied[0]))
                     self._check_state(optimizer, tied[0], param, state, bool(origin.contents.groups))
@@ -98,6 +108,7 @@ class OptimizerPlanner:
                 origins = {id(twin): (candidates[0], twin, "") for twin in twins if not twin.keys}
             if origins:
                 result.options[number] = self._options(optimizer, number, list(origins.values()))
+                result.origins[number] = self._positions[next(iter(origins))]
         if wanted and not found:
             plan.missing.append(f"optimizer {index}")
             if self.strict:
@@ -130,7 +141,9 @@ class OptimizerPlanner:
     ) -> None:
         live = optimizer.state.get(param, {})
         # A flat file has no options by which to tell its optimizer.
-        if not has_options and state.keys() - {MASTER} and ("exp_avg" in state) != ("betas" in optimizer.defaults):
+        is_alien = not has_options and ("exp_avg" in state) != ("betas" in optimizer.defaults)
+        needed = _SECOND_MOMENTS.get(type(optimizer))
+        if state.keys() - {MASTER} and (is_alien or (needed and needed not in state and "exp_avg" in state)):
             name = type(optimizer).__name__
             self.weights.plan.problems.append(f"the {name} cannot use the state {sorted(state)} of {key!r}{REMEDY}")
         for name, (form, _) in state.items():
@@ -139,3 +152,8 @@ class OptimizerPlanner:
                     f"the optimizer state {name!r} of the sharded {key!r} is not shaped like its weight, so its "
                     "sharding is unknown; take one step before loading"
                 )
+
+
+def _takes_any_state_as_whole(optimizer: Optimizer) -> bool:
+    """Torch's own, SGD aside, make their moments only for a parameter that has no state at all."""
+    return type(optimizer).__module__.startswith("torch.optim.") and not isinstance(optimizer, optim.SGD)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -131,6 +134,13 @@ class Assembled(Step):
     def pieces(self, box: Box) -> Iterator[Piece]:
         return self._patchwork.pieces(box)
 
+    def parts_in(self, box: Box) -> list[Part]:
+        """The parts of which `box` alone is assembled."""
+        return [
+            (cast(Step, patch.source), shared.moved(patch.at, patch.taken.start), shared.within(box).start)
+            for patch, shared in self._patchwork.touching(box)
+        ]
+
     def replayed(self, inputs: Sequence[Step]) -> Step:
         parts = [(new, old.taken, old.at) for new, old in zip(inputs, self._patchwork.patches, strict=True)]
         return Assembled(self.shape, inputs[0].dtype, parts)
@@ -138,6 +148,17 @@ class Assembled(Step):
     def undone(self, result: Step) -> Iterator[tuple[Step, Patch]]:
         for source, patch in zip(self.inputs, self._patchwork.patches, strict=True):
             yield source, Patch(result, patch.placed, patch.taken.start)
+
+
+@functools.cache
+def can_cast(source: torch.dtype, target: torch.dtype) -> bool:
+    """Packed dtypes have no conversion, which torch tells only when one is tried."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            torch.empty(1, dtype=source, device="cpu").to(target)
+    except RuntimeError:
+        return False
+    return True
 
 
 def steps_of(results: Iterable[Step]) -> list[Step]:

@@ -13,7 +13,7 @@ from tilewright.checkpoint.contents import Entry
 from tilewright.checkpoint.live import LiveModel, is_plain_entry, local_box
 from tilewright.checkpoint.planning.plan import Deferred, Plan, Row
 from tilewright.checkpoint.planning.rewriting import Rewriting, Supply, Whole
-from tilewright.checkpoint.planning.transforms import Cast, Source, Step
+from tilewright.checkpoint.planning.transforms import Cast, Source, Step, can_cast
 from tilewright.checkpoint.rules.rule import Rule
 from tilewright.checkpoint.rules.suggestions import hint
 from tilewright.checkpoint.selection import Selection
@@ -44,6 +44,9 @@ def plan_weights(
     rewriting = Rewriting(weights, rules, shapes)
     result = WeightsPlan(Plan(problems=rewriting.problems))
     plan = result.plan
+    # By the first key of a tie: the key that loads it, and the rule that keeps it.
+    twins = {model.ties[key][0]: key for key in reversed(shapes) if key in rewriting.supplies and key in selection}
+    keepers = {model.ties[key][0]: rule for key, rule in rewriting.left_alone.items()}
     for key, tied in model.ties.items():
         supply = rewriting.supplies.get(key)
         layout = describe(model.entries[key]) if shapes[key] is not None else ""
@@ -55,9 +58,9 @@ def plan_weights(
             elif supply.value is not None:
                 _accept(result, key, supply, model.entries[key], cast)
             plan.rows.append(supplied_row(key, "load" if key in result.values else "refused", layout, supply))
-        elif twin := next((each for each in tied if each in rewriting.supplies and each in selection), None):
+        elif twin := twins.get(tied[0]):
             plan.rows.append(Row(key, "tied", layout, (twin,)))
-        elif rule := next((rewriting.left_alone[each] for each in tied if each in rewriting.left_alone), None):
+        elif rule := keepers.get(tied[0]):
             plan.rows.append(Row(key, "keep", layout, lines=(rule.line,)))
         else:
             plan.rows.append(Row(key, "missing", layout))
@@ -116,9 +119,10 @@ def _accept(result: WeightsPlan, key: str, supply: Supply, target: Any, cast: bo
         problems.append(f"{key!r} is a tensor in the model, and {supply} is none")
     elif value.shape != target.shape:
         problems.append(f"wrong shape: {key!r} is {list(target.shape)}, and {supply} is {list(value.shape)}")
-    elif value.dtype != target.dtype and not cast:
+    elif value.dtype != target.dtype and not (cast and can_cast(value.dtype, target.dtype)):
         dtypes = f"{key!r} is {dtype_name(target.dtype)}, and {supply} is {dtype_name(value.dtype)}"
-        problems.append(f"wrong dtype: {dtypes}; cast=True allows that")
+        remedy = "cast=True allows that" if can_cast(value.dtype, target.dtype) else "torch cannot convert it"
+        problems.append(f"wrong dtype: {dtypes}; {remedy}")
     else:
         result.values[key] = value if value.dtype == target.dtype else Cast(value, target.dtype)
 
