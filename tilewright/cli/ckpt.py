@@ -4,23 +4,16 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tilewright.checkpoint.contents import Contents, Entry
-from tilewright.checkpoint.converting import Conversion
-from tilewright.checkpoint.errors import CheckpointError
-from tilewright.checkpoint.foreign import Hints
-from tilewright.checkpoint.inspection import WEIGHTS, differences, entries, find_damage
-from tilewright.checkpoint.opening import holds_checkpoint, open_contents, own_folder
-from tilewright.checkpoint.rules.lines import read_text
-from tilewright.checkpoint.rules.parsing import parse_rules
-from tilewright.checkpoint.rules.patterns import PatternSet
-from tilewright.checkpoint.values import Values
 from tilewright.cli.output import print_error, print_json, print_table
-from tilewright.runtime.dtypes import dtype_name
 from tilewright.runtime.text import printable
+
+if TYPE_CHECKING:
+    from tilewright.checkpoint.contents import Contents, Entry
+    from tilewright.checkpoint.foreign import Hints
 
 app = typer.Typer(no_args_is_help=True, help="Look into checkpoints, and rewrite them by rules.")
 
@@ -46,6 +39,10 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """List what a checkpoint holds."""
+    from tilewright.checkpoint.errors import CheckpointError
+    from tilewright.checkpoint.inspection import WEIGHTS
+    from tilewright.checkpoint.opening import open_contents
+
     contents = open_contents(path, _hints(weights_key, optimizer_key, param_names))
     try:
         listing, note = _listing(contents, weights_only), None
@@ -72,6 +69,9 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Check every byte against its checksum. Exits with status 1 on damage."""
+    from tilewright.checkpoint.inspection import find_damage
+    from tilewright.checkpoint.opening import own_folder
+
     problems = find_damage(path, _hints(weights_key, optimizer_key, param_names), weights_only)
     has_checksums = own_folder(path) is not None
     if as_json:
@@ -95,6 +95,8 @@ def diff(
     as_json: Json = False,
 ) -> None:
     """Compare two checkpoints, of any formats, bit by bit. Exits with status 1 if they differ."""
+    from tilewright.checkpoint.inspection import differences, entries
+
     hints = _hints(weights_key, optimizer_key, param_names)
     both = [entries(contents, weights_only) for contents in _open_pair(first, second, hints)]
     found = list(differences(*both))
@@ -123,6 +125,12 @@ def convert(
     param_names: ParamNames = None,
 ) -> None:
     """Write a checkpoint in another layout, one tensor at a time. Optimizer state follows its weights."""
+    from tilewright.checkpoint.converting import Conversion
+    from tilewright.checkpoint.errors import CheckpointError
+    from tilewright.checkpoint.opening import holds_checkpoint, open_contents
+    from tilewright.checkpoint.rules.parsing import parse_rules
+    from tilewright.checkpoint.rules.patterns import PatternSet
+
     contents = open_contents(source, _hints(weights_key, optimizer_key, param_names))
     reset = PatternSet(reset_state, "--reset-state") if reset_state else None
     conversion = Conversion(contents, target, parse_rules(rules), reset, weights_only)
@@ -136,6 +144,9 @@ def convert(
 
 
 def _hints(weights_key: str | None, optimizer_key: str | None, param_names: Path | None) -> Hints:
+    from tilewright.checkpoint.foreign import Hints
+    from tilewright.checkpoint.rules.lines import read_text
+
     names = (
         None
         if param_names is None
@@ -146,6 +157,10 @@ def _hints(weights_key: str | None, optimizer_key: str | None, param_names: Path
 
 def _open_pair(first: Path, second: Path, hints: Hints) -> list[Contents]:
     """Hints may be meant for one of the two, and the other may refuse them."""
+    from tilewright.checkpoint.errors import CheckpointError
+    from tilewright.checkpoint.foreign import Hints
+    from tilewright.checkpoint.opening import open_contents
+
     opened, refusals = [], []
     for path in (first, second):
         try:
@@ -162,6 +177,10 @@ def _open_pair(first: Path, second: Path, hints: Hints) -> list[Contents]:
 
 
 def _listing(contents: Contents, weights_only: bool) -> list[dict[str, Any]]:
+    from tilewright.checkpoint.inspection import WEIGHTS, entries
+    from tilewright.checkpoint.values import Values
+    from tilewright.runtime.dtypes import dtype_name
+
     rows = []
     first_keys: dict[Entry, str] = {}
     for place, entry in entries(contents, weights_only).items():
