@@ -3,6 +3,7 @@
 from tilewright.nn.activation import GELU, BiasAct, GeGLU, LeakyReLU, ReLU, ReLU6, Sigmoid, SiLU, SwiGLU, Tanh
 from tilewright.nn.conv import Conv2d
 from tilewright.nn.hash_embedding import HashEmbedding, HashEmbeddingBag
+from tilewright.nn.embedding import Embedding, EmbeddingBag
 from tilewright.nn.linear import Linear
 from tilewright.nn.loss import CrossEntropyLoss
 from tilewright.nn.pooling import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
@@ -15,6 +16,8 @@ __all__ = [
     "BiasAct",
     "Conv2d",
     "CrossEntropyLoss",
+    "Embedding",
+    "EmbeddingBag",
     "GeGLU",
     "HashEmbedding",
     "HashEmbeddingBag",

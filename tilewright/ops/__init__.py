@@ -3,6 +3,8 @@
 from tilewright.ops.activations import bias_act, geglu, gelu, leaky_relu, relu, relu6, sigmoid, silu, swiglu, tanh
 from tilewright.ops.conv import conv2d
 from tilewright.ops.cross_entropy import cross_entropy
+from tilewright.ops.embedding import embedding
+from tilewright.ops.embedding_bag import embedding_bag
 from tilewright.ops.gemm import addmm, bmm, linear, matmul
 from tilewright.ops.pooling import adaptive_avg_pool2d, avg_pool2d, max_pool2d
 from tilewright.ops.softmax import log_softmax, softmax
@@ -15,6 +17,8 @@ __all__ = [
     "bmm",
     "conv2d",
     "cross_entropy",
+    "embedding",
+    "embedding_bag",
     "geglu",
     "gelu",
     "leaky_relu",

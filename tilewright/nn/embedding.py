@@ -1,0 +1,38 @@
+"""Tables of embeddings."""
+
+from __future__ import annotations
+
+import torch
+
+from tilewright.ops.embedding import embedding
+from tilewright.ops.embedding_bag import embedding_bag
+
+
+class Embedding(torch.nn.Embedding):
+    """Like `torch.nn.Embedding`."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return embedding(
+            input, self.weight, self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
+        )
+
+
+class EmbeddingBag(torch.nn.EmbeddingBag):
+    """Like `torch.nn.EmbeddingBag`. `mode="max"` works with `sparse=True` too."""
+
+    def forward(
+        self, input: torch.Tensor, offsets: torch.Tensor | None = None, per_sample_weights: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        return embedding_bag(
+            input,
+            self.weight,
+            offsets,
+            self.max_norm,
+            self.norm_type,
+            self.scale_grad_by_freq,
+            self.mode,
+            self.sparse,
+            per_sample_weights,
+            self.include_last_offset,
+            self.padding_idx,
+        )

@@ -1,0 +1,184 @@
+"""Sums, means and maxima of bags of a table's rows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from tilewright.kernels.embedding import gradients, launcher
+from tilewright.kernels.embedding.launcher import Bags
+from tilewright.ops.checks import check_floats
+from tilewright.ops.embedding import empty_table_gradient, renormalize
+from tilewright.ops.embedding_checks import ID_DTYPES, check_companion, check_gradient_options, id_error, padding_row
+from tilewright.ops.library import define
+from tilewright.runtime.errors import KernelAssertionError
+
+_MODES = ("sum", "mean", "max")
+# The position of each maximum is kept in 32 bits.
+_MOST_IDS_FOR_MAX = 2**31
+
+
+def embedding_bag(
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    offsets: torch.Tensor | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2,
+    scale_grad_by_freq: bool = False,
+    mode: str = "mean",
+    sparse: bool = False,
+    per_sample_weights: torch.Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> torch.Tensor:
+    """Like `torch.nn.functional.embedding_bag`. A maximum can have a sparse gradient too."""
+    check_companion("embedding_bag", "input", input, weight)
+    check_floats("embedding_bag", weight=weight)
+    if weight.dim() != 2:
+        raise ValueError(f"embedding_bag: weight must be 2-D, but has shape {list(weight.shape)}")
+    if mode not in _MODES:
+        raise ValueError(f"embedding_bag: mode must be one of {', '.join(_MODES)}, not {mode!r}")
+    if mode == "max" and scale_grad_by_freq:
+        raise ValueError("embedding_bag: mode 'max' does not support scale_grad_by_freq")
+    if per_sample_weights is not None:
+        _check_sample_weights(per_sample_weights, input, weight, mode)
+    if input.is_nested and input.dim() == 2:
+        jagged: Any = input
+        if jagged.lengths() is not None:
+            raise NotImplementedError("embedding_bag: a jagged input must have no gaps. Call contiguous() on it")
+        input, offsets, include_last_offset = jagged.values(), jagged.offsets(), True
+        per_sample_weights = None if per_sample_weights is None else per_sample_weights.values()
+    input = _checked_ids(input, offsets, weight, include_last_offset)
+    padding = padding_row("embedding_bag", padding_idx, weight.shape[0], RuntimeError)
+    if max_norm is not None:
+        renormalize(weight, input, max_norm, norm_type)
+    closed = include_last_offset and offsets is not None
+    return _embedding_bag(
+        weight, per_sample_weights, input, offsets, closed, mode, padding, scale_grad_by_freq, sparse
+    )[0]
+
+
+def _check_sample_weights(sample_weights: torch.Tensor, input: torch.Tensor, weight: torch.Tensor, mode: str) -> None:
+    check_companion("embedding_bag", "per_sample_weights", sample_weights, weight)
+    if sample_weights.shape != input.shape:
+        raise ValueError(
+            f"embedding_bag: per_sample_weights must have the input's shape {list(input.shape)}, "
+            f"but has {list(sample_weights.shape)}"
+        )
+    if mode != "sum":
+        raise NotImplementedError(f"embedding_bag: per_sample_weights is only supported for mode 'sum', not {mode!r}")
+    if sample_weights.dtype != weight.dtype:
+        raise RuntimeError(
+            "embedding_bag: weight and per_sample_weights must have the same dtype, "
+            f"not {weight.dtype} and {sample_weights.dtype}"
+        )
+
+
+def _checked_ids(input: torch.Tensor, offsets: torch.Tensor | None, weight: torch.Tensor, closed: bool) -> torch.Tensor:
+    """As in torch, one of ids and offsets may be a narrower integer if the other is int32 or int64."""
+    if input.dim() not in (1, 2):
+        raise ValueError(f"embedding_bag: input must be 1-D or 2-D, but has shape {list(input.shape)}")
+    if input.dim() == 2 and offsets is not None:
+        raise ValueError("embedding_bag: each row of a 2-D input is a bag, so offsets must be None")
+    dtype = input.dtype
+    if input.dim() == 1:
+        if not isinstance(offsets, torch.Tensor) or offsets.dim() != 1:
+            raise ValueError("embedding_bag: a 1-D input needs offsets, as a 1-D tensor")
+        check_companion("embedding_bag", "offsets", offsets, weight)
+        if closed and offsets.shape[0] == 0:
+            raise RuntimeError("embedding_bag: include_last_offset needs at least one offset")
+        dtype = torch.promote_types(dtype, offsets.dtype)
+    if dtype not in ID_DTYPES:
+        raise RuntimeError(f"embedding_bag: input and offsets must be int64 or int32, not {dtype}")
+    return input if input.dtype in ID_DTYPES else input.to(dtype)
+
+
+def _offsets_error(offsets: torch.Tensor, count: int) -> RuntimeError | None:
+    previous = 0
+    for place, offset in enumerate(offsets.tolist()):
+        if not previous <= offset <= (count if place else 0):
+            return RuntimeError(
+                f"embedding_bag: offsets must rise from 0 to at most the input's length {count}, "
+                f"but offsets[{place}] is {offset}"
+            )
+        previous = offset
+    return None
+
+
+def _run(
+    weight: torch.Tensor,
+    sample_weights: torch.Tensor | None,
+    ids: torch.Tensor,
+    offsets: torch.Tensor | None,
+    closed: bool,
+    mode: str,
+    padding: int,
+    by_frequency: bool,
+    sparse: bool,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    if mode == "max" and ids.numel() > _MOST_IDS_FOR_MAX:
+        raise NotImplementedError(f"embedding_bag: mode 'max' takes at most 2^31 ids a call, but got {ids.numel()}")
+    try:
+        return launcher.reduce_bags(weight, Bags(ids, offsets, closed), sample_weights, mode, padding)
+    except KernelAssertionError:
+        error = None if offsets is None else _offsets_error(offsets, ids.numel())
+        raise error or id_error("embedding_bag", ids, weight.shape[0]) from None
+
+
+def _fake(weight: torch.Tensor, _: Any, ids: torch.Tensor, offsets: Any, closed: bool, mode: str, *rest: Any) -> Any:
+    return launcher.empty_bag_outputs(weight, Bags(ids, offsets, closed), mode)
+
+
+def _save(
+    ctx: Any,
+    output: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
+    weight: torch.Tensor,
+    sample_weights: torch.Tensor | None,
+    ids: torch.Tensor,
+    offsets: torch.Tensor | None,
+    *options: Any,
+) -> None:
+    # Only the gradient of the sample weights needs the table, which is otherwise free to change.
+    ctx.save_for_backward(weight if ctx.needs_input_grad[1] else None, sample_weights, ids, offsets, *output[1:])
+    ctx.rows, ctx.options = weight.shape[0], options
+
+
+def _backward(ctx: Any, grad: torch.Tensor, *_: None) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    weight, sample_weights, ids, offsets, winners, sizes = ctx.saved_tensors
+    closed, mode, padding, by_frequency, sparse = ctx.options
+    dweight = dsample_weights = None
+    if ctx.needs_input_grad[0]:
+        check_gradient_options("embedding_bag", by_frequency, sparse)
+        dweight = _table_backward(
+            grad, ids, offsets, closed, sample_weights, winners, sizes, ctx.rows, mode, padding, by_frequency, sparse
+        )
+    if ctx.needs_input_grad[1]:
+        dsample_weights = _sample_weights_backward(grad, weight, ids, offsets, closed, padding)
+    return dweight, dsample_weights
+
+
+_embedding_bag = define(
+    "embedding_bag(Tensor weight, Tensor? sample_weights, Tensor ids, Tensor? offsets, bool closed, str mode, "
+    "SymInt padding, bool by_frequency, bool sparse) -> (Tensor, Tensor, Tensor)",
+    run=_run,
+    fake=_fake,
+    save=_save,
+    backward=_backward,
+)
+_table_backward = define(
+    "embedding_bag_backward(Tensor grad, Tensor ids, Tensor? offsets, bool closed, Tensor? sample_weights, "
+    "Tensor winners, Tensor sizes, SymInt rows, str mode, SymInt padding, bool by_frequency, bool sparse) -> Tensor",
+    run=lambda grad, ids, offsets, closed, *rest: gradients.bag_gradient(grad, Bags(ids, offsets, closed), *rest),
+    fake=lambda grad, ids, offsets, closed, weights, winners, sizes, rows, *rest: empty_table_gradient(
+        grad, rows, sparse=rest[-1]
+    ),
+)
+_sample_weights_backward = define(
+    "embedding_bag_sample_weights_backward(Tensor grad, Tensor weight, Tensor ids, Tensor? offsets, bool closed, "
+    "SymInt padding) -> Tensor",
+    run=lambda grad, weight, ids, offsets, closed, padding: launcher.sample_weight_gradient(
+        grad, weight, Bags(ids, offsets, closed), padding
+    ),
+    fake=lambda grad, weight, ids, *rest: weight.new_empty(ids.shape),
+)
