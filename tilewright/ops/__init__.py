@@ -8,6 +8,7 @@ from tilewright.ops.embedding_bag import embedding_bag
 from tilewright.ops.gemm import addmm, bmm, linear, matmul
 from tilewright.ops.pooling import adaptive_avg_pool2d, avg_pool2d, max_pool2d
 from tilewright.ops.softmax import log_softmax, softmax
+from tilewright.ops.sparse_adam import sparse_adam_
 
 __all__ = [
     "adaptive_avg_pool2d",
@@ -31,6 +32,7 @@ __all__ = [
     "sigmoid",
     "silu",
     "softmax",
+    "sparse_adam_",
     "swiglu",
     "tanh",
 ]

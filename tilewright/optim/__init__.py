@@ -1,6 +1,8 @@
 """Fused optimizers, with the arguments, results and state dicts of their twins in `torch.optim`."""
 
 from tilewright.optim.adam import Adam, AdamW
+from tilewright.optim.clipping import clip_grad_norm_
 from tilewright.optim.sgd import SGD
+from tilewright.optim.sparse_adam import SparseAdam, SparseAdamAsync
 
-__all__ = ["SGD", "Adam", "AdamW"]
+__all__ = ["SGD", "Adam", "AdamW", "SparseAdam", "SparseAdamAsync", "clip_grad_norm_"]

@@ -13,8 +13,8 @@ from tilewright.optim.fused import FusedOptimizer, local_tensors, tensor_and_num
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
-class Adam(FusedOptimizer, torch.optim.Adam):
-    """`torch.optim.Adam`, in one pass over many parameters a launch."""
+class AdamUpdate(FusedOptimizer):
+    """Adam's update of dense parameters, which the sparse optimizers use too."""
 
     def _update(
         self, group: dict[str, Any], params: list[Tensor], grad_scale: Tensor | None, found_inf: Tensor | None
@@ -49,6 +49,10 @@ class Adam(FusedOptimizer, torch.optim.Adam):
         elif state["step"].device != param.device:
             state["step"] = state["step"].to(param.device)
         return state
+
+
+class Adam(AdamUpdate, torch.optim.Adam):
+    """`torch.optim.Adam`, in one pass over many parameters a launch."""
 
 
 class AdamW(Adam, torch.optim.AdamW):

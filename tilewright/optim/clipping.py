@@ -1,0 +1,121 @@
+"""Clip sparse and dense gradients by their joint norm."""
+
+from __future__ import annotations
+
+import math
+import types
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tilewright.kernels.clipping.launcher import dense_norm_parts, finish_norm, scale_tensors, sparse_norm_parts
+from tilewright.ops.checks import FLOAT_DTYPES
+from tilewright.optim.fused import _is_distributed, local_tensors
+from tilewright.optim.sparse_gradients import check_layout, ids_and_rows, shard_group_of
+from tilewright.tables.registry import tables_by_weight
+
+_NAME = "clip_grad_norm_"
+# The process groups over which a gradient is divided. There are none if this rank has all of it.
+Groups = tuple[Any, ...]
+
+
+@torch._disable_dynamo
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """`torch.nn.utils.clip_grad_norm_`, for sparse and dense gradients together. Returns the norm before clipping.
+
+    The rows of a repeated id are summed before the norm is taken. With a sharded table or a DTensor among the
+    parameters, the norm covers all ranks, and each must make this call. `foreach` changes nothing.
+    """
+    params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    if not params and isinstance(parameters, types.GeneratorType):
+        warnings.warn("`parameters` is an empty generator, so no gradient is clipped", stacklevel=4)
+    order, max_norm = float(norm_type), float(max_norm)
+    if not order > 0:
+        raise ValueError(f"{_NAME}: norm_type must be above 0, but got {norm_type}")
+    tables = tables_by_weight()
+    params = [param for param in params if param.grad is not None or shard_group_of(param, tables) is not None]
+    if not params:
+        return torch.tensor(0.0)
+
+    with torch.no_grad():
+        shares: dict[Groups, list[Tensor]] = {}
+        for param in params:
+            group = shard_group_of(param, tables)
+            groups: Groups = () if group is None else (group,)
+            if (grad := param.grad) is None:
+                shares.setdefault(groups, [])
+                continue
+            _make_scalable(grad, order)
+            if _is_distributed(grad):
+                grad, groups = _share_of(grad)
+            shares.setdefault(groups, []).append(grad)
+        device = params[0].device
+        is_wide = any(param.dtype in (torch.float64, torch.complex128) for param in params)
+        parts = [part for groups, grads in shares.items() for part in _norm_parts(grads, groups, order, device)]
+        _, norm, factor = finish_norm(parts, order, max_norm, torch.float64 if is_wide else torch.float32, device)
+        if error_if_nonfinite and not norm.isfinite():
+            raise RuntimeError(
+                f"The total norm of order {order} for gradients from `parameters` is non-finite, so it cannot be "
+                "clipped. Pass `error_if_nonfinite=False` to scale the gradients by it anyway"
+            )
+        _scale([param.grad for param in params if param.grad is not None], factor)
+    return norm
+
+
+def _make_scalable(grad: Tensor, order: float) -> None:
+    """Refuse what no kernel takes, and give an expanded or lazily conjugated gradient memory of its own."""
+    check_layout(_NAME, grad)
+    if grad.dtype not in FLOAT_DTYPES and not (grad.is_complex() and order == 2 and not grad.is_sparse):
+        raise NotImplementedError(
+            f"{_NAME} takes real gradients, and with norm_type=2 dense complex ones, but got {grad.dtype}"
+        )
+    if not grad.is_sparse and not _is_distributed(grad) and (grad.is_conj() or 0 in grad.stride()):
+        grad.data = grad.clone(memory_format=torch.contiguous_format)
+
+
+def _share_of(grad: Any) -> tuple[Tensor, Groups]:
+    """This rank's shard of a DTensor. A partial sum has no norm until it is completed."""
+    from torch.distributed.tensor import Replicate
+
+    placements = [Replicate() if each.is_partial() else each for each in grad.placements]
+    groups = tuple(grad.device_mesh.get_group(dim) for dim, each in enumerate(placements) if not each.is_replicate())
+    return grad.redistribute(placements=placements).to_local(), groups
+
+
+def _norm_parts(grads: Sequence[Tensor], groups: Groups, order: float, device: torch.device) -> list[Tensor]:
+    parts = dense_norm_parts(local_tensors([grad for grad in grads if not grad.is_sparse and grad.numel()]), order)
+    for grad in grads:
+        if grad.is_sparse and grad._values().numel():
+            ids, rows = ids_and_rows(grad)
+            table_rows = math.prod(grad.shape[: grad.sparse_dim()])
+            parts.append(sparse_norm_parts(ids, rows.reshape(len(ids), -1), table_rows, order))
+    for group in groups:
+        # Gathered and not reduced, since a reduction may drop NaN and need not give each rank the same bits.
+        own = finish_norm(parts, order, math.inf, torch.float32, device).joined
+        parts = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
+        dist.all_gather(parts, own, group)
+    return parts
+
+
+def _scale(grads: Sequence[Tensor], factor: Tensor) -> None:
+    dense = [grad for grad in local_tensors([grad for grad in grads if not grad.is_sparse]) if grad.numel()]
+    torch.autograd.graph.increment_version(dense)
+    scale_tensors([(grad,) for grad in dense], factor)
+    for grad in grads:
+        if grad.is_sparse and (rows := grad._values()).numel():
+            # Not in place: these rows may be the incoming gradient itself, and those of another table too.
+            scaled = rows.new_empty(rows.shape)
+            scale_tensors([(scaled, rows)], factor)
+            grad.data = torch.sparse_coo_tensor(
+                grad._indices(), scaled, grad.shape, check_invariants=False, is_coalesced=grad.is_coalesced()
+            )

@@ -1,0 +1,156 @@
+"""What the sparse optimizers share: the frame of a step, and the state of a table."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.kernels.sizes import accumulator_dtype
+from tilewright.ops.sparse_adam import reshaped_for_writing
+from tilewright.optim.adam import AdamUpdate
+from tilewright.optim.fused import tensor_and_number
+from tilewright.optim.sparse_gradients import Gradient, agree_across_shards, check_layout, ids_and_rows, shard_group_of
+from tilewright.tables.registry import tables_by_weight
+from tilewright.tables.table import KeyedTable
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+_AS_ADAMW = {"amsgrad": False, "decoupled_weight_decay": True, "fused": None}
+
+
+class SparseOptimizer(AdamUpdate):
+    """Comes before `torch.optim.SparseAdam` among a class's bases. As there, a table's step count is an int."""
+
+    follows_tables = True
+    _counts_empty_gradients: bool
+
+    def _row_operator(self, group: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def _add_defaults(self, **defaults: Any) -> None:
+        self._check_group(defaults)
+        self.defaults.update(defaults)
+        for group in self.param_groups:
+            group.update(defaults | group)
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        if not group.get("weight_decay", 0.0) >= 0:
+            raise ValueError(f"Invalid weight_decay value: {group['weight_decay']}")
+
+    def _params(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """GradScaler itself would refuse float16 gradients, and could skip a collective step on only some ranks."""
+        tables = tables_by_weight()
+        return any(each.dtype == torch.float16 or shard_group_of(each, tables) is not None for each in self._params())
+
+    @torch._disable_dynamo
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient. `closure` is called first, and its result returned."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        tables, params = tables_by_weight(), self._params()
+        agreed, overflowed = agree_across_shards(params, tables, bool(getattr(self, "found_inf", False)))
+        self._check_gradients(params, tables)
+        if overflowed:
+            return loss
+        grad_scale = getattr(self, "grad_scale", None)
+        unscale = 1.0 if grad_scale is None else 1 / float(grad_scale)
+        with torch.no_grad():
+            for group in self.param_groups:
+                dense = []
+                for param in group["params"]:
+                    if param.grad is not None and not param.grad.is_sparse:
+                        dense.append(param)
+                    elif (gradient := agreed.get(id(param), Gradient.of(param))) != Gradient.MISSING:
+                        self._update_table(group, param, tables.get(id(param)), gradient, unscale)
+                if dense:
+                    self._update(group | _AS_ADAMW, dense, grad_scale, None)
+        return loss
+
+    def _check_gradients(self, params: list[Tensor], tables: Mapping[int, KeyedTable]) -> None:
+        for param in params:
+            if param.grad is not None:
+                check_layout(type(self).__name__, param.grad)
+                if id(param) in tables and not param.grad.is_sparse:
+                    raise RuntimeError(
+                        f"{type(self).__name__} got a dense gradient for a hash table. Read the table only by lookups; "
+                        "`weight_decay` can replace a penalty on its whole weight"
+                    )
+
+    def _update_table(
+        self, group: dict[str, Any], param: Tensor, table: KeyedTable | None, gradient: Gradient, unscale: float
+    ) -> None:
+        """`gradient` speaks for all ranks, so this one may have none."""
+        state = self.state[param]
+        moments = self._moments_of(param, state, table)
+        if gradient == Gradient.EMPTY and not self._counts_empty_gradients:
+            return
+        step = int(state["step"]) + 1
+        if (grad := param.grad) is not None and grad._nnz():
+            shape = (math.prod(param.shape[: grad.sparse_dim()]), *param.shape[grad.sparse_dim() :])
+            with reshaped_for_writing([param, *moments], shape) as written:
+                self._row_operator(group)(
+                    *written,
+                    *ids_and_rows(grad),
+                    None if table is None else table.row_keys,
+                    None,
+                    step,
+                    *tensor_and_number(group["lr"]),
+                    *map(float, group["betas"]),
+                    float(group["eps"]),
+                    float(group["weight_decay"]),
+                    -unscale if group["maximize"] else unscale,
+                )
+        state["step"] = step
+
+    def _moments_of(self, param: Tensor, state: dict[str, Any], table: KeyedTable | None) -> list[Tensor]:
+        """Those of a hash table belong to it, because they grow with it."""
+        if table is not None:
+            if not state:
+                table.clear_moments()
+                state["step"] = 0
+            return [table.moment(name) for name in _MOMENTS]
+        dtype = accumulator_dtype(param.dtype)
+        if not state:
+            state.update(step=0, **{name: torch.zeros_like(param, dtype=dtype) for name in _MOMENTS})
+        for name in _MOMENTS:
+            # Torch's optimizer, and a step on a dense gradient, keep the moments of a 16-bit table in 16 bits.
+            state[name] = state[name].to(dtype)
+        return [state[name] for name in _MOMENTS]
+
+    def _state_of(self, param: Tensor, moments: tuple[str, ...], group: dict[str, Any]) -> dict[str, Tensor]:
+        """A table's gradient turns dense when a tied layer uses it too."""
+        state = self.state[param]
+        if state and not isinstance(state["step"], Tensor):
+            state["step"] = torch.tensor(float(state["step"]), dtype=torch.float32)
+        return super()._state_of(param, moments, group)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As torch's, but float32 moments of a 16-bit table are not rounded, and options that torch's lacks stay."""
+        loaded: dict[str, Any] = {}
+        options = [dict(group) for group in self.param_groups]
+
+        def restore(_: torch.optim.Optimizer) -> None:
+            for group, before in zip(self.param_groups, options, strict=True):
+                group.update({name: before[name] for name in self.defaults if name in before and name not in group})
+            numbers = [number for group in loaded["param_groups"] for number in group["params"]]
+            for number, param in zip(numbers, self._params(), strict=True):
+                saved = loaded["state"].get(number, {})
+                for name in _MOMENTS:
+                    if param.itemsize == 2 and name in saved and saved[name].itemsize > 2:
+                        self.state[param][name] = saved[name].to(param.device, torch.float32)
+
+        # As hooks, these see what the user's pre-hooks made of the dict, and finish before the user's post-hooks.
+        with (
+            self.register_load_state_dict_pre_hook(lambda _, final: loaded.update(final)),
+            self.register_load_state_dict_post_hook(restore, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
