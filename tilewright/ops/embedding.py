@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tilewright.kernels.embedding import gradients, launcher
+from tilewright.kernels.embedding import launcher
 from tilewright.ops.checks import check_floats
 from tilewright.ops.embedding_checks import ID_DTYPES, check_companion, check_gradient_options, id_error, padding_row
 from tilewright.ops.library import define
@@ -47,7 +47,7 @@ def renormalize(weight: torch.Tensor, ids: torch.Tensor, max_norm: float, norm_t
 def empty_table_gradient(grad: torch.Tensor, rows: int, sparse: bool) -> torch.Tensor:
     if not sparse:
         return grad.new_empty((rows, grad.shape[-1]))
-    return gradients.sparse_table(grad.new_empty(0, dtype=torch.int64), grad.new_empty((0, grad.shape[-1])), rows)
+    return launcher.sparse_table(grad.new_empty(0, dtype=torch.int64), grad.new_empty((0, grad.shape[-1])), rows)
 
 
 def _run(weight: torch.Tensor, ids: torch.Tensor, padding: int, by_frequency: bool, sparse: bool) -> torch.Tensor:
@@ -99,8 +99,9 @@ _embedding = define(
     backward=_backward,
 )
 _embedding_backward = define(
-    "embedding_backward(Tensor grad, Tensor ids, SymInt rows, SymInt padding, bool by_frequency, bool sparse) -> Tensor",
-    run=gradients.lookup_gradient,
+    "embedding_backward(Tensor grad, Tensor ids, SymInt rows, SymInt padding, bool by_frequency, "
+    "bool sparse) -> Tensor",
+    run=launcher.lookup_gradient,
     fake=lambda grad, ids, rows, padding, by_frequency, sparse: empty_table_gradient(grad, rows, sparse),
     save=_save_second,
     backward=_second_backward,

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from tilewright.kernels.embedding import gradients, launcher
-from tilewright.kernels.embedding.launcher import Bags
+from tilewright.kernels.embedding_bag import launcher
+from tilewright.kernels.embedding_bag.launcher import Bags
 from tilewright.ops.checks import check_floats
 from tilewright.ops.embedding import empty_table_gradient, renormalize
 from tilewright.ops.embedding_checks import ID_DTYPES, check_companion, check_gradient_options, id_error, padding_row
@@ -117,8 +117,8 @@ def _run(
     by_frequency: bool,
     sparse: bool,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    if mode == "max" and ids.numel() > _MOST_IDS_FOR_MAX:
-        raise NotImplementedError(f"embedding_bag: mode 'max' takes at most 2^31 ids a call, but got {ids.numel()}")
+    if mode == "max" and ids.numel() >= _MOST_IDS_FOR_MAX:
+        raise NotImplementedError(f"embedding_bag: mode 'max' takes fewer than 2^31 ids a call, but got {ids.numel()}")
     try:
         return launcher.reduce_bags(weight, Bags(ids, offsets, closed), sample_weights, mode, padding)
     except KernelAssertionError:
@@ -127,7 +127,7 @@ def _run(
 
 
 def _fake(weight: torch.Tensor, _: Any, ids: torch.Tensor, offsets: Any, closed: bool, mode: str, *rest: Any) -> Any:
-    return launcher.empty_bag_outputs(weight, Bags(ids, offsets, closed), mode)
+    return launcher.empty_outputs(weight, Bags(ids, offsets, closed), mode)
 
 
 def _save(
@@ -169,7 +169,7 @@ _embedding_bag = define(
 _table_backward = define(
     "embedding_bag_backward(Tensor grad, Tensor ids, Tensor? offsets, bool closed, Tensor? sample_weights, "
     "Tensor winners, Tensor sizes, SymInt rows, str mode, SymInt padding, bool by_frequency, bool sparse) -> Tensor",
-    run=lambda grad, ids, offsets, closed, *rest: gradients.bag_gradient(grad, Bags(ids, offsets, closed), *rest),
+    run=lambda grad, ids, offsets, closed, *rest: launcher.table_gradient(grad, Bags(ids, offsets, closed), *rest),
     fake=lambda grad, ids, offsets, closed, weights, winners, sizes, rows, *rest: empty_table_gradient(
         grad, rows, sparse=rest[-1]
     ),

@@ -1,47 +1,10 @@
-"""Kernels that take one row of a table for each id. Offsets are always 64-bit, which costs one product a row."""
+"""Kernels that take one row of a table for each id."""
 
 import triton
 import triton.language as tl
 
-from tilewright.kernels.math import cdiv, divide, maximum, sqrt, widen, with_eights
-
-
-@triton.jit
-def program_tile(width, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr):
-    """Rows of no columns still get a program, which checks their ids."""
-    across = tl.maximum(cdiv(width, BLOCK_COLUMNS), 1)
-    program = tl.program_id(0)
-    rows = (program // across).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    return rows, (program % across).to(tl.int64) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
-
-
-@triton.jit
-def row_layout(layout, EIGHTS: tl.constexpr):
-    """A table's width, and the strides of its rows and of its columns."""
-    if EIGHTS is not None:
-        layout = with_eights(layout, EIGHTS, 0)
-    return layout
-
-
-@triton.jit
-def load_rows(table_ptr, layout, rows, wanted, columns):
-    pointers = table_ptr + rows[:, None] * layout[1] + columns[None, :] * layout[2]
-    return tl.load(pointers, wanted[:, None] & (columns < layout[0])[None, :], 0)
-
-
-@triton.jit
-def store_rows(table_ptr, layout, rows, wanted, columns, values):
-    pointers = table_ptr + rows[:, None] * layout[1] + columns[None, :] * layout[2]
-    tl.store(pointers, values, wanted[:, None] & (columns < layout[0])[None, :])
-
-
-@triton.jit
-def load_ids(ids_ptr, positions, present, table_rows):
-    """The ids, and which of them name a row. The others become 0."""
-    ids = tl.load(ids_ptr + positions, present, 0).to(tl.int64)
-    found = present & (ids >= 0) & (ids < table_rows)
-    tl.device_assert(found == present, "an id is outside the embedding table")
-    return tl.where(found, ids, 0), found
+from tilewright.kernels.embedding.formulas import load_ids, load_rows, program_share, row_layout, store_rows
+from tilewright.kernels.math import divide, maximum, sqrt, widen
 
 
 @triton.jit(do_not_specialize=["count", "table_rows"])
@@ -62,7 +25,8 @@ def gather_rows(
     """out[i] = scales[i] * table[ids[i]], and zero in the columns where winners[ids[i]] is not positions[i]."""
     layout = row_layout(layout, EIGHTS)
     packed = layout[0], layout[0], 1
-    rows, columns = program_tile(layout[0], BLOCK_ROWS, BLOCK_COLUMNS)
+    row, column = program_share(layout[0], BLOCK_ROWS, BLOCK_COLUMNS)
+    rows, columns = row + tl.arange(0, BLOCK_ROWS), column + tl.arange(0, BLOCK_COLUMNS)
     present = rows < count
     ids, found = load_ids(ids_ptr, rows, present, table_rows)
     values = load_rows(table_ptr, layout, ids, found, columns)
@@ -75,33 +39,33 @@ def gather_rows(
 
 
 @triton.jit(do_not_specialize=["count", "table_rows", "padding"])
-def sample_weight_gradient(
+def row_dots(
     table_ptr,
     ids_ptr,
-    grad_ptr,
-    bags_ptr,
+    other_ptr,
+    partners_ptr,
     out_ptr,
     count,
     table_rows,
     padding,
     layout,
-    grad_layout,
+    other_layout,
+    OTHER_EIGHTS: tl.constexpr,
     EIGHTS: tl.constexpr,
-    GRAD_EIGHTS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ):
-    """The dot product of each id's row and its bag's gradient."""
-    layout, grad_layout = row_layout(layout, EIGHTS), row_layout(grad_layout, GRAD_EIGHTS)
+    """The dot product of each id's row and its partner's in another table."""
+    layout, other_layout = row_layout(layout, EIGHTS), row_layout(other_layout, OTHER_EIGHTS)
     positions = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    bags = tl.load(bags_ptr + positions, positions < count, -1)
-    ids, found = load_ids(ids_ptr, positions, bags >= 0, table_rows)
+    partners = tl.load(partners_ptr + positions, positions < count, -1)
+    ids, found = load_ids(ids_ptr, positions, partners >= 0, table_rows)
     found &= ids != padding
     total = widen(tl.zeros([BLOCK_ROWS], table_ptr.dtype.element_ty))
     for start in range(0, layout[0], BLOCK_COLUMNS):
         columns = start + tl.arange(0, BLOCK_COLUMNS).to(tl.int64)
-        grad = widen(load_rows(grad_ptr, grad_layout, bags, found, columns))
-        total += tl.sum(widen(load_rows(table_ptr, layout, ids, found, columns)) * grad, 1)
+        other = widen(load_rows(other_ptr, other_layout, partners, found, columns))
+        total += tl.sum(widen(load_rows(table_ptr, layout, ids, found, columns)) * other, 1)
     tl.store(out_ptr + positions, total, positions < count)
 
 
