@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tilewright.kernels.hashing import launcher
 from tilewright.ops.library import define
+from tilewright.runtime.pages import in_huge_pages
 
 
 def _check_pairs(name: str, pairs: Tensor) -> None:
@@ -44,6 +45,8 @@ def _touch(
 ) -> Tensor:
     _check_slots(slots)
     _check_pairs("usage", usage)
+    if not len(usage):
+        raise RuntimeError("usage needs at least the row 0, which no key has")
     occurrences = None if occurrences is None else _flat("occurrences", occurrences, keys)
     torch.autograd.graph.increment_version(usage)
     return launcher.find(slots, _flat("keys", keys), absent, padding_key, usage, occurrences, step).view(keys.shape)
@@ -56,7 +59,7 @@ def _insert(slots: Tensor, keys: Tensor, values: Tensor) -> None:
 
 
 def _rehash(slots: Tensor, slot_count: int) -> Tensor:
-    larger = slots.new_zeros(slot_count, 2)
+    larger = in_huge_pages(slots.new_empty(slot_count, 2)).zero_()
     _check_slots(slots)
     _check_slots(larger)
     launcher.insert(larger, *slots.unbind(1))

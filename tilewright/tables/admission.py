@@ -26,6 +26,9 @@ class Admission:
     def forget(self, last_used: int) -> None:
         """Drop what is known of keys that were not seen after this step."""
 
+    def discard(self, keys: Tensor) -> None:
+        """These keys got rows some other way."""
+
     def move(self, device: torch.device) -> None:
         pass
 
@@ -56,6 +59,10 @@ class ExactCounts(Admission):
     def forget(self, last_used: int) -> None:
         rows = self._directory.rows_in_use()
         self._directory.remove(rows[self._directory.usage[rows, LAST_USED] <= last_used])
+
+    def discard(self, keys: Tensor) -> None:
+        rows = self._directory.find(keys)
+        self._directory.usage[rows[rows != UNKNOWN_ROW], COUNT] = 0
 
     def move(self, device: torch.device) -> None:
         self._directory.move(device)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from tilewright.kernels.sizes import power_of_two
 from tilewright.ops.hashing import hash_find, hash_insert_, hash_rehash, hash_touch_
+from tilewright.runtime.pages import in_huge_pages
 
 # No key has either of these rows, and they stay zero.
 PADDING_ROW = 0
@@ -24,8 +27,8 @@ class Directory:
 
     def __init__(self, capacity: int, device: torch.device) -> None:
         self.keys = torch.zeros(RESERVED_ROWS + capacity, dtype=torch.int64, device=device)
-        self.usage = torch.full((RESERVED_ROWS + capacity, 2), _FREE, device=device)
-        self.slots = torch.zeros(power_of_two(_SLOTS_A_KEY * capacity), 2, dtype=torch.int64, device=device)
+        self.usage = filled((RESERVED_ROWS + capacity, 2), _FREE, torch.int64, device)
+        self.slots = filled((power_of_two(_SLOTS_A_KEY * capacity), 2), 0, torch.int64, device)
         self._free = torch.arange(RESERVED_ROWS, RESERVED_ROWS + capacity, device=device)
 
     def __len__(self) -> int:
@@ -86,8 +89,12 @@ class Directory:
         self.keys, self.usage, self.slots, self._free = (each.to(device) for each in tensors)
 
 
+def filled(shape: tuple[int, ...], value: int, dtype: torch.dtype | None, device: Any) -> Tensor:
+    return in_huge_pages(torch.empty(shape, dtype=dtype, device=device)).fill_(value)
+
+
 def lengthened(tensor: Tensor, rows: int, fill: int = 0) -> Tensor:
-    result = tensor.new_empty((rows, *tensor.shape[1:]))
+    result = in_huge_pages(tensor.new_empty((rows, *tensor.shape[1:])))
     result[: len(tensor)] = tensor
     result[len(tensor) :] = fill
     return result

@@ -12,10 +12,9 @@ _MOST_REMEMBERED = 256
 
 
 class Found(NamedTuple):
-    """The row of each key, the rows that the weight had then, and whether any key had no row."""
+    """The row of each key, and whether any key may have had none."""
 
     rows: Tensor
-    weight_rows: int
     has_unknown: bool
 
 
@@ -39,7 +38,9 @@ class RecentLookups:
         return RecentLookups, ()
 
     def remember(self, keys: Tensor, found: Found) -> None:
-        self._entries.append(_Entry(torch.autograd._get_sequence_nr(), keys, found))
+        """Until some key goes without a row, searching again gives the same answer."""
+        if found.has_unknown or self._entries:
+            self._entries.append(_Entry(torch.autograd._get_sequence_nr(), keys, found))
 
     def clear(self) -> None:
         self._entries.clear()

@@ -13,12 +13,17 @@ from tilewright.ops.checks import FLOAT_DTYPES
 from tilewright.ops.hashing import initial_rows
 from tilewright.tables import registry
 from tilewright.tables.admission import Admission, BloomCounts, ExactCounts
-from tilewright.tables.directory import COUNT, LAST_USED, RESERVED_ROWS, UNKNOWN_ROW, Directory, lengthened
+from tilewright.tables.directory import COUNT, LAST_USED, RESERVED_ROWS, UNKNOWN_ROW, Directory, filled, lengthened
 from tilewright.tables.eviction import Limits, idle_or_small, least_used
+from tilewright.tables.exchange import Purpose
 from tilewright.tables.gradients import RowsOf, watch_weight
+from tilewright.tables.ownership import owner_of
 from tilewright.tables.replay import Found, RecentLookups, is_recomputing
 from tilewright.tables.settings import INT64_MIN, checked_integer, checked_size
+from tilewright.tables.shard import Shard
+from tilewright.tables.sharding import owned_part, placement, problem_with_placement
 from tilewright.tables.state import MOMENTS, NAMES, REQUIRED, problem_with, problem_with_keys
+from tilewright.tables.watchers import watch_ranks
 
 
 class Exported(NamedTuple):
@@ -30,6 +35,7 @@ class KeyedTable(torch.nn.Module):
     """`weight` is storage: which row a key has is of no meaning, and the number of rows grows.
 
     `steps` counts the optimizer's steps. `shard_group` is the process group among which the keys are divided, if any.
+    Then `insert` and `evict` are collective, and the other methods cover this rank's keys.
     """
 
     def __init__(
@@ -66,7 +72,8 @@ class KeyedTable(torch.nn.Module):
         # An unsigned seed, as torch gives, is kept as the int64 with its bits.
         self.seed = (checked_integer("seed", seed, INT64_MIN, 2**64 - 1) - INT64_MIN) % 2**64 + INT64_MIN
         rows = RESERVED_ROWS + checked_integer("capacity", capacity, 0)
-        self.weight = torch.nn.Parameter(torch.zeros(rows, dim, device=device, dtype=dtype))
+        self.weight = torch.nn.Parameter(filled((rows, self.embedding_dim), 0, dtype, device))
+        self.shard: Shard | None = None
         self.shard_group: Any = None
         self.removals = 0
         self._start_empty()
@@ -97,6 +104,11 @@ class KeyedTable(torch.nn.Module):
         """The keys that have a row, ascending."""
         return self.row_keys[self.directory.rows_in_use()].sort().values
 
+    def owns(self, keys: Tensor) -> Tensor:
+        """For each int64 key, whether this rank is the one to hold it."""
+        rank, ranks = placement(self)
+        return torch.ones_like(keys, dtype=torch.bool) if ranks == 1 else owner_of(keys, ranks) == rank
+
     def export(self) -> Exported:
         """The keys, ascending, and a copy of their rows."""
         rows = self.directory.rows_by_key()
@@ -113,11 +125,14 @@ class KeyedTable(torch.nn.Module):
         if problem := problem_with_keys(keys, self.padding_key):
             raise ValueError(f"Cannot insert: {problem}")
         values = rows.detach().reshape(-1, self.embedding_dim).to(self.weight.device, self.weight.dtype)
+        if self.shard is not None:
+            keys, values = self.shard.route(keys, values)
         with torch.inference_mode(False):
             places = self.directory.find(keys)
             is_new = places == UNKNOWN_ROW
             places[is_new] = self._add(keys[is_new], 0, self.steps)
             self.weight.data[places] = values
+            self._admission.discard(keys)
 
     def evict(
         self, *, steps_to_live: int | None = None, min_norm: float | None = None, max_keys: int | None = None
@@ -134,7 +149,8 @@ class KeyedTable(torch.nn.Module):
                 leaves[~leaves] = self._beyond_size(rows[~leaves], limits.max_keys)
             if limits.steps_to_live is not None:
                 self._admission.forget(self.steps - limits.steps_to_live)
-            return self._remove(rows[leaves])
+            keys = self._remove(rows[leaves])
+            return keys if self.shard is None else self.shard.all_evicted(keys)
 
     def checked_keys(self, keys: Tensor, any_device: bool = False) -> Tensor:
         if not isinstance(keys, Tensor) or keys.dtype not in (torch.int64, torch.int32, torch.uint64):
@@ -150,21 +166,24 @@ class KeyedTable(torch.nn.Module):
         """
         found = self._recent.recall(keys) if self.training and is_recomputing() else None
         if found is None and (not self.training or is_recomputing()):
-            found = Found(self.directory.find(keys, self.padding_key), len(self.weight), True)
+            found = Found(self.directory.find(keys, self.padding_key), True)
         elif found is None:
             with torch.inference_mode(False):
                 found = self._count_and_admit(keys, occurrences)
             self._recent.remember(keys, found)
         if not (torch.is_grad_enabled() and self.weight.requires_grad):
-            return found.rows, self.weight.data[: found.weight_rows]
+            return found.rows, self.weight.data
         watch_weight(self)
-        return found.rows, RowsOf.apply(self.weight, self, found.weight_rows, found.has_unknown)
+        # A recomputation must save tensors of the same shapes, even if the table has grown since.
+        last_row = (int(found.rows.max()) if keys.numel() else 0) if self.training else len(self.weight)
+        count = max(last_row + 1, RESERVED_ROWS)
+        return found.rows, RowsOf.apply(self.weight, self, count, found.has_unknown)
 
     def moment(self, name: str) -> Tensor:
         """An optimizer's state for each row. It is zero for a new key."""
         dtype = accumulator_dtype(self.weight.dtype)
         if name not in self.moments:
-            self.moments[name] = torch.zeros_like(self.weight.data, dtype=dtype)
+            self.moments[name] = filled(self.weight.shape, 0, dtype, self.weight.device)
         self.moments[name] = self.moments[name].to(dtype)
         return self.moments[name]
 
@@ -206,6 +225,7 @@ class KeyedTable(torch.nn.Module):
 
     def _enrol(self) -> None:
         registry.register(self)
+        watch_ranks()
         watch_weight(self)
 
     def _start_empty(self) -> None:
@@ -227,7 +247,7 @@ class KeyedTable(torch.nn.Module):
         rows = self.directory.touch(keys, occurrences, step, self.padding_key)
         positions = (rows.view(-1) == UNKNOWN_ROW).nonzero().view(-1)
         if not len(positions):
-            return Found(rows, len(self.weight), False)
+            return Found(rows, False)
         absent, which, seen = keys.reshape(-1)[positions].unique(return_inverse=True, return_counts=True)
         if occurrences is not None:
             seen = torch.zeros_like(seen).index_add_(0, which, occurrences.reshape(-1)[positions])
@@ -238,7 +258,7 @@ class KeyedTable(torch.nn.Module):
         places[is_admitted] = new_rows = self._add(admitted, totals[is_admitted], step)
         self.weight.data.index_copy_(0, new_rows, values)
         rows.view(-1)[positions] = places[which]
-        return Found(rows, len(self.weight), len(admitted) < len(absent))
+        return Found(rows, len(admitted) < len(absent))
 
     def _add(self, keys: Tensor, counts: Tensor | int, last_used: Tensor | int) -> Tensor:
         self._grow(self.directory.capacity_for(len(keys)))
@@ -261,11 +281,13 @@ class KeyedTable(torch.nn.Module):
             self.weight.grad = lengthened(grad, rows)
 
     def _beyond_size(self, rows: Tensor, max_keys: int) -> Tensor:
-        return least_used(self.row_keys[rows], self.directory.usage[rows], max_keys)
+        choose = least_used if self.shard is None else self.shard.least_used
+        return choose(self.row_keys[rows], self.directory.usage[rows], max_keys)
 
     def _refuse_pending_gradient(self) -> None:
         grad = self.weight.grad
-        if self.has_new_gradient and grad is not None and (not grad.is_sparse or grad._nnz()):
+        is_pending = self.has_new_gradient and grad is not None and (not grad.is_sparse or grad._nnz() > 0)
+        if is_pending if self.shard is None else self.shard.on_any_rank(Purpose.EVICT, is_pending):
             raise RuntimeError("Cannot evict while gradients are pending. Call the optimizer's step() or zero_grad()")
 
     def _remove(self, rows: Tensor) -> Tensor:
@@ -295,6 +317,8 @@ class KeyedTable(torch.nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + name: tensor for name, tensor in self.state().items()})
+        if self.shard_group is not None and prefix[:-1] in (metadata := getattr(destination, "_metadata", {})):
+            metadata[prefix[:-1]]["shard"] = placement(self)
 
     def _load_from_state_dict(
         self,
@@ -310,14 +334,15 @@ class KeyedTable(torch.nn.Module):
             hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
         state = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
         unexpected_keys += [prefix + name for name in state if name not in NAMES]
+        misplaced = problem_with_placement(self, local_metadata.get("shard"))
         if state.keys().isdisjoint(NAMES):
             missing_keys += [prefix + name for name in REQUIRED]
-        elif problem := problem_with(state, self.embedding_dim, self.padding_key):
+        elif problem := misplaced or problem_with(state, self.embedding_dim, self.padding_key):
             error_msgs.append(f"Cannot load the {type(self).__name__} {prefix[:-1]!r}: {problem}")
         else:
             if self.weight.is_meta and local_metadata.get("assign_to_params_buffers"):
                 self.to_empty(device=state["weight"].device)
-            self.restore(state)
+            self.restore(owned_part(self, state))
 
 
 _ADMISSION = ("waiting_", "bloom_")

@@ -18,21 +18,27 @@ def _positions(count, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _load_pairs(pairs_ptr, rows, mask):
-    return tl.split(tl.load(pairs_ptr + 2 * rows[:, None] + tl.arange(0, 2)[None, :], mask[:, None], other=0))
+def _load_pairs(pairs_ptr, rows, WIDE: tl.constexpr):
+    """With no mask to branch on, a CPU has many of these cache misses in flight at once."""
+    if WIDE:
+        first, second = tl.split(tl.load(pairs_ptr + 2 * rows[:, None] + tl.arange(0, 2)[None, :]))
+    else:
+        first, second = tl.load(pairs_ptr + 2 * rows), tl.load(pairs_ptr + 2 * rows + 1)
+    return first, second
 
 
 @triton.jit
-def probe(slots_ptr, slot_count, keys, wanted):
+def probe(slots_ptr, slot_count, keys, wanted, WIDE: tl.constexpr):
     """The value of each wanted key, or 0."""
     slots = formulas.home_slot(keys, slot_count)
     values = tl.zeros(keys.shape, tl.int64)
     searching = wanted
     probes = tl.full((), 0, tl.int64)
     while (tl.max(searching.to(tl.int32)) != 0) & (probes < slot_count):
-        found_keys, found_values = _load_pairs(slots_ptr, (slots + probes) & (slot_count - 1), searching)
+        found_keys, found_values = _load_pairs(slots_ptr, slots, WIDE)
         values = tl.where(searching & (found_keys == keys), found_values, values)
         searching = searching & (found_keys != keys) & (found_values != 0)
+        slots = (slots + searching.to(tl.int64)) & (slot_count - 1)
         probes += 1
     return values
 
@@ -51,6 +57,7 @@ def find_kernel(
     occurrences_ptr,
     step: tl.int64,
     HAS_PADDING: tl.constexpr,
+    WIDE: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     """The padding key gives 0. With `usage_ptr`, a value is a row of two numbers: a count, and the latest step."""
@@ -59,7 +66,7 @@ def find_kernel(
     wanted = inside
     if HAS_PADDING:
         wanted = inside & (keys != padding_key)
-    values = probe(slots_ptr, slot_count, keys, wanted)
+    values = probe(slots_ptr, slot_count, keys, wanted, WIDE)
     tl.store(values_ptr + positions, tl.where(wanted & (values == 0), absent, values), inside)
     if usage_ptr is not None:
         is_used = (values > 0) & (values < rows)
@@ -67,7 +74,7 @@ def find_kernel(
         if occurrences_ptr is not None:
             occurrences = tl.load(occurrences_ptr + positions, inside, other=0)
         # On a CPU, an atomic waits out its cache miss alone. These loads take all the misses side by side.
-        _, latest = _load_pairs(usage_ptr, values, is_used)
+        latest = tl.load(usage_ptr + 2 * tl.where(is_used, values, 0) + 1)
         tl.atomic_max(usage_ptr + 2 * values + 1, step, is_used & (latest < step), sem="relaxed")
         tl.atomic_add(usage_ptr + 2 * values, occurrences, is_used, sem="relaxed")
 

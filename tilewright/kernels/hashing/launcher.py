@@ -26,7 +26,8 @@ def find(
         find_kernel,
         (cdiv(count, tile.keys),),
         *(slots, slots.shape[0], keys, values, count, absent, padding_key or 0),
-        *(usage, 0 if usage is None else usage.shape[0], occurrences, step, padding_key is not None, tile.keys),
+        *(usage, 0 if usage is None else usage.shape[0], occurrences, step, padding_key is not None),
+        *(tile.wide_loads, tile.keys),
         num_warps=tile.num_warps,
     )
     return values

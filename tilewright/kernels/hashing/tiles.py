@@ -13,6 +13,7 @@ class KeyTile(NamedTuple):
 
     keys: int
     num_warps: int
+    wide_loads: bool
 
 
 class RowTile(NamedTuple):
@@ -23,7 +24,7 @@ class RowTile(NamedTuple):
 
 @TileChoice
 def key_tile(target: Target) -> KeyTile:
-    return KeyTile(32, 1) if target.is_cpu else KeyTile(2 * target.warp_size, 2)
+    return KeyTile(32, 1, False) if target.is_cpu else KeyTile(2 * target.warp_size, 2, True)
 
 
 @TileChoice

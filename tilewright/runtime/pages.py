@@ -1,0 +1,21 @@
+"""Memory for large tensors that are read in random order."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+
+from torch import Tensor
+
+_HUGE_PAGE = 2 << 20
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def in_huge_pages(unwritten: Tensor) -> Tensor:
+    """Asks Linux for huge pages, where a random access would otherwise also miss the TLB. It is free to decline."""
+    if type(unwritten) is Tensor and unwritten.is_cpu:
+        start = -(-unwritten.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
+        if (length := (unwritten.data_ptr() + unwritten.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE) > 0:
+            _madvise(start, length, mmap.MADV_HUGEPAGE)
+    return unwritten
