@@ -7,11 +7,11 @@ ROOT = Path(__file__).parents[1]
 PAGES = {str(page.relative_to(ROOT)): page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/operators.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/operators.md", "docs/embeddings.md"])
 def test_the_example_computes_gradients(page):
     names = {}
     exec(re.search(r"```python\n(.*?)```", PAGES[page].read_text(), re.DOTALL)[1], names)
-    trained = names["model"][0].weight if "model" in names else names["x"]
+    trained = names["model"][-1].weight if "model" in names else names["x"]
     assert trained.grad.abs().sum() > 0
 
 
