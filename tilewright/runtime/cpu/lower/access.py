@@ -54,9 +54,12 @@ def _load(context: Context, op: Operation) -> None:
     register = elements.register(element)
     given = [context.exprs[operand] for operand in op.operands]
     pointer, mask, other = given + [TRUE, const(0, register)][len(given) - 1 :]
-    if op.attributes.get("isVolatile") == "true":
-        context.writer.line('__asm__ volatile("" ::: "memory");')
     rows = contiguous_rows(pointer, mask, shape, element)
+    if op.attributes.get("isVolatile") == "true":
+        if not op.result.users:
+            _prefetch(context, shape, rows, element)
+            return
+        context.writer.line('__asm__ volatile("" ::: "memory");')
     fills_with_zero = other.op == "const" and other.data == 0
     if rows and rows.axis >= len(shape) - 2 and fills_with_zero and element in DOT_READS_IN_PLACE:
         if _only_dots_read(op.result, op):
@@ -72,6 +75,18 @@ def _load(context: Context, op: Operation) -> None:
         place = context.buffers.allocate(register, shape, axes)
         _load_elements(context, Tile(place, shape), pointer, mask, other, element)
     context.define(op.result, place)
+
+
+def _prefetch(context: Context, shape: tuple[int, ...], rows: Rows | None, element: str) -> None:
+    """A volatile load that nothing reads asks for its rows, and does not wait for them."""
+    if rows is None:
+        return
+    writer, size = context.writer, elements.size(element)
+    with writer.nest(shape, [axis for axis in long_axes(shape) if axis != rows.axis]):
+        address, start, stop = map(writer.scalar, (rows.address, rows.span.start, rows.span.stop))
+        for offset in range(0, shape[rows.axis] * size, CACHE_LINE):
+            wanted = f"{start} * {size} < {offset + CACHE_LINE} && {stop} * {size} > {offset}"
+            writer.line(f"if ({wanted}) __builtin_prefetch((char *){address} + {offset});")
 
 
 def _only_dots_read(value: Value, load: Operation) -> bool:
