@@ -14,6 +14,7 @@ from tilewright.ops.sparse_adam import reshaped_for_writing
 from tilewright.optim.adam import AdamUpdate
 from tilewright.optim.fused import tensor_and_number
 from tilewright.optim.sparse_gradients import Gradient, agree_across_shards, check_layout, ids_and_rows, shard_group_of
+from tilewright.runtime.pages import in_huge_pages
 from tilewright.tables.registry import tables_by_weight
 from tilewright.tables.table import KeyedTable
 
@@ -120,7 +121,8 @@ class SparseOptimizer(AdamUpdate):
             return [table.moment(name) for name in _MOMENTS]
         dtype = accumulator_dtype(param.dtype)
         if not state:
-            state.update(step=0, **{name: torch.zeros_like(param, dtype=dtype) for name in _MOMENTS})
+            moments = {name: in_huge_pages(torch.empty_like(param, dtype=dtype)).zero_() for name in _MOMENTS}
+            state.update(step=0, **moments)
         for name in _MOMENTS:
             # Torch's optimizer, and a step on a dense gradient, keep the moments of a 16-bit table in 16 bits.
             state[name] = state[name].to(dtype)

@@ -10,7 +10,7 @@ import triton.language as tl
 from tilewright.kernels import math
 from tilewright.kernels.elementwise.kernels import count_tiles, load_tile, locate
 from tilewright.kernels.optim.kernels import _find_slot
-from tilewright.kernels.segments.kernels import segment_range, split_program, sum_segments
+from tilewright.kernels.segments.kernels import prefetch_segment, segment_range, split_program, sum_segments
 
 
 @triton.jit
@@ -76,6 +76,7 @@ def sparse_norm_parts_kernel(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     STEPS: tl.constexpr,
+    AHEAD: tl.constexpr,
     parts_ptr,
     order: tl.float64,
     ORDER: tl.constexpr,
@@ -84,6 +85,9 @@ def sparse_norm_parts_kernel(
     start, stop = segment_range(segments, share, STEPS * BLOCK_ROWS)
     parts = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float64)
     for first in range(start, stop, BLOCK_ROWS):
+        if AHEAD > 0:
+            if first + AHEAD < stop:
+                prefetch_segment(segments, addends, width, first + AHEAD, columns)
         _, _, total = sum_segments(segments, addends, width, first, stop, columns, BLOCK_ROWS)
         parts = _join(parts, _as_parts(total, order, ORDER), ORDER)
     tl.store(parts_ptr + tl.program_id(0), _join_tile(parts, ORDER))

@@ -24,7 +24,7 @@ def sort_keys_kernel(
     unused = offs >= count
     if SKIPS:
         unused |= ids == skipped
-    tl.device_assert(inside | unused, "an id is out of range for its table")
+    tl.device_assert(tl.min((inside | unused).to(tl.int32)) == 1, "an id is out of range for its table")
     tl.store(keys_ptr + offs, tl.where(inside & ~unused, ids, limit), offs < padded)
 
 
@@ -85,6 +85,27 @@ def segment_range(segments, share, SHARE: tl.constexpr):
 
 
 @triton.jit
+def prefetch_row(row_ptr, columns, stride, width):
+    """On a CPU, a volatile load that nothing reads is a prefetch."""
+    tl.load(row_ptr + columns * stride, columns < width, volatile=True)
+
+
+@triton.jit
+def prefetch_segment(segments, addends, width, number, columns):
+    """Ask for the rows that `sum_segments` will add, and return the segment's id."""
+    start, stop = tl.load(segments[1] + number), tl.load(segments[1] + number + 1)
+    if stop - start >= WINDOW:
+        prefetch_row(segments[3] + start // WINDOW * width, columns, 1, width)
+    else:
+        for place in range(start, stop):
+            source = tl.load(addends[0] + place)
+            if addends[4] is not None:
+                source = tl.load(addends[4] + source).to(tl.int64)
+            prefetch_row(addends[1] + source * addends[2], columns, addends[3], width)
+    return tl.load(segments[0] + start).to(tl.int64)
+
+
+@triton.jit
 def sum_segments(segments, addends, width, first, stop, columns, BLOCK_ROWS: tl.constexpr):
     """For a tile of segments: their ids, their lengths, which are zero from `stop` on, and their sums."""
     keys_ptr, starts_ptr, _, pieces_ptr, piece_bits = segments
@@ -113,12 +134,17 @@ def sum_by_id_kernel(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     STEPS: tl.constexpr,
+    AHEAD: tl.constexpr,
     table_ptr,
     AVERAGE: tl.constexpr,
 ):
     share, columns = split_program(width, BLOCK_COLUMNS)
     start, stop = segment_range(segments, share, STEPS * BLOCK_ROWS)
     for first in range(start, stop, BLOCK_ROWS):
+        if AHEAD > 0:
+            if first + AHEAD < stop:
+                later = prefetch_segment(segments, addends, width, first + AHEAD, columns)
+                prefetch_row(table_ptr + later * width, columns, 1, width)
         ids, lengths, total = sum_segments(segments, addends, width, first, stop, columns, BLOCK_ROWS)
         if AVERAGE:
             total = math.divide(total, tl.maximum(lengths, 1).to(total.dtype)[:, None])

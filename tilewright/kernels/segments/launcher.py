@@ -23,7 +23,7 @@ _RADIX_SORT_SIZE = 32768
 class Segments(NamedTuple):
     """How to launch a kernel that calls `sum_segments`.
 
-    `arguments` are its leading ones: `segments`, `addends`, `width`, `BLOCK_ROWS`, `BLOCK_COLUMNS` and `STEPS`.
+    `arguments` are its leading ones: `segments`, `addends`, `width`, `BLOCK_ROWS`, `BLOCK_COLUMNS`, `STEPS`, `AHEAD`.
     `segments` holds the sorted ids, where each segment starts, their number, the sums of pieces, and the base-2
     logarithm of a piece's length. `addends` holds each sorted id's position, the values and their two strides, and the
     optional source row and scale of each position.
@@ -69,12 +69,13 @@ def sort_into_segments(
         addends,
         width,
         numbers,
-        tile.rows,
+        tile.piece_rows,
         tile.columns,
         num_warps=tile.num_warps,
     )
     shares = cdiv(min(count, table_rows), tile.rows * tile.steps)
-    return Segments(shares * blocks, (segments, addends, width, tile.rows, tile.columns, tile.steps), tile.num_warps)
+    arguments = (segments, addends, width, tile.rows, tile.columns, tile.steps, tile.ahead)
+    return Segments(shares * blocks, arguments, tile.num_warps)
 
 
 def _sort_keys(ids: Tensor, table_rows: int, skipped_id: int | None) -> Tensor:

@@ -3,7 +3,13 @@
 import triton
 import triton.language as tl
 
-from tilewright.kernels.segments.kernels import segment_range, split_program, sum_segments
+from tilewright.kernels.segments.kernels import (
+    prefetch_row,
+    prefetch_segment,
+    segment_range,
+    split_program,
+    sum_segments,
+)
 
 
 @triton.jit
@@ -47,6 +53,7 @@ def update_rows_kernel(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     STEPS: tl.constexpr,
+    AHEAD: tl.constexpr,
     weights,
     means,
     squares,
@@ -68,6 +75,12 @@ def update_rows_kernel(
     share, columns = split_program(width, BLOCK_COLUMNS)
     start, stop = segment_range(segments, share, STEPS * BLOCK_ROWS)
     for first in range(start, stop, BLOCK_ROWS):
+        if AHEAD > 0:
+            if first + AHEAD < stop:
+                later = prefetch_segment(segments, addends, width, first + AHEAD, columns)
+                prefetch_row(weights[0] + later * weights[1], columns, weights[2], width)
+                prefetch_row(means[0] + later * means[1], columns, means[2], width)
+                prefetch_row(squares[0] + later * squares[1], columns, squares[2], width)
         ids, lengths, total = sum_segments(segments, addends, width, first, stop, columns, BLOCK_ROWS)
         mask = (lengths > 0)[:, None] & (columns < width)[None, :]
         weight_ptrs = _row_pointers(weights, ids, columns)
