@@ -6,10 +6,15 @@ import torch
 
 from tilewright.ops.embedding import embedding
 from tilewright.ops.embedding_bag import embedding_bag
+from tilewright.runtime.pages import in_huge_pages
 
 
 class Embedding(torch.nn.Embedding):
     """Like `torch.nn.Embedding`."""
+
+    def reset_parameters(self) -> None:
+        in_huge_pages(self.weight.detach())
+        super().reset_parameters()
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return embedding(
@@ -19,6 +24,10 @@ class Embedding(torch.nn.Embedding):
 
 class EmbeddingBag(torch.nn.EmbeddingBag):
     """Like `torch.nn.EmbeddingBag`. `mode="max"` works with `sparse=True` too."""
+
+    def reset_parameters(self) -> None:
+        in_huge_pages(self.weight.detach())
+        super().reset_parameters()
 
     def forward(
         self, input: torch.Tensor, offsets: torch.Tensor | None = None, per_sample_weights: torch.Tensor | None = None

@@ -8,7 +8,7 @@ from tilewright.kernels.math import cdiv, with_eights
 
 @triton.jit
 def program_share(width, SHARE: tl.constexpr, BLOCK_COLUMNS: tl.constexpr):
-    """The first of this program's SHARE items, and its first column. Rows of no columns still have their ids checked."""
+    """The first of this program's SHARE items, and its first column. Ids are checked even if there is no column."""
     across = tl.maximum(cdiv(width, BLOCK_COLUMNS), 1)
     program = tl.program_id(0)
     return (program // across).to(tl.int64) * SHARE, (program % across).to(tl.int64) * BLOCK_COLUMNS

@@ -80,7 +80,7 @@ def renormalize(table: torch.Tensor, ids: torch.Tensor, max_norm: float, power: 
 
 
 def sparse_table(ids: torch.Tensor, values: torch.Tensor, rows: int) -> torch.Tensor:
-    """Neither tensor is a view, so that autograd keeps them as `.grad` and does not copy them again."""
+    """It copies `ids` and keeps `values`. So will `.grad`, which optimizers change in place."""
     indices = ids.unsqueeze(0).to(torch.int64, memory_format=torch.contiguous_format, copy=True)
     return torch.sparse_coo_tensor(indices, values, (rows, values.shape[1]), check_invariants=False)
 

@@ -93,6 +93,9 @@ def _locate(
     bags: Bags, sizes: torch.Tensor | None = None, dtype: torch.dtype | None = None
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The bag of each id, or -1 if it is in none. With the bags' `sizes`, also its share of the mean, in `dtype`."""
+    if bags.offsets is None and sizes is None:
+        numbers = torch.arange(bags.number, device=bags.ids.device)
+        return numbers.unsqueeze(1).expand(bags.ids.shape).contiguous().view(-1), None
     count, starts = bags.ids.numel(), bags.starts()
     owners = starts.new_empty(count)
     shares = None if sizes is None else starts.new_empty(count, dtype=dtype)
@@ -134,6 +137,6 @@ def table_gradient(
         scales = None if scales is None else scales.index_select(0, positions)
     elif mode == "max":
         positions = torch.arange(len(ids), device=ids.device)
-        owners.clamp_(min=0)
+        owners = owners.clamp(min=0)
     values = gather(grad, owners, None, winners, positions) if mode == "max" else gather(grad, owners, scales)
     return sparse_table(ids, values, rows) if sparse else sum_rows_by_id(ids, values, rows, skipped_id=padding)
