@@ -2,11 +2,13 @@
 
 from tilewright.nn.activation import GELU, BiasAct, GeGLU, LeakyReLU, ReLU, ReLU6, Sigmoid, SiLU, SwiGLU, Tanh
 from tilewright.nn.conv import Conv2d
-from tilewright.nn.hash_embedding import HashEmbedding, HashEmbeddingBag
 from tilewright.nn.embedding import Embedding, EmbeddingBag
+from tilewright.nn.hash_embedding import HashEmbedding, HashEmbeddingBag
 from tilewright.nn.linear import Linear
 from tilewright.nn.loss import CrossEntropyLoss
+from tilewright.nn.parallel import data_parallel
 from tilewright.nn.pooling import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
+from tilewright.nn.sharded_embedding import ShardedHashEmbedding, ShardedHashEmbeddingBag
 from tilewright.nn.softmax import LogSoftmax, Softmax
 
 __all__ = [
@@ -27,9 +29,12 @@ __all__ = [
     "MaxPool2d",
     "ReLU",
     "ReLU6",
+    "ShardedHashEmbedding",
+    "ShardedHashEmbeddingBag",
     "SiLU",
     "Sigmoid",
     "Softmax",
     "SwiGLU",
     "Tanh",
+    "data_parallel",
 ]

@@ -22,13 +22,14 @@ class HashLookup(KeyedTable):
     def _look_up(self, keys: Tensor, *arguments: Any) -> Tensor:
         if not torch.compiler.is_compiling():
             return self._look_up_eagerly(keys, *arguments)
-        if self.training:
+        if self.training or self.shard is not None:
             return self._look_up_outside_graph(keys, *arguments)
         rows = self.directory.find(self.checked_keys(keys), self.padding_key)
         return self._read(rows, RowsWithoutGradient.apply(self.weight), False, *arguments)
 
     def _look_up_eagerly(self, keys: Tensor, *arguments: Any) -> Tensor:
-        return self._read(*self.locate(self.checked_keys(keys)), True, *arguments)
+        locate = self.locate if self.shard is None else self.shard.locate
+        return self._read(*locate(self.checked_keys(keys)), True, *arguments)
 
     _look_up_outside_graph = torch._disable_dynamo(_look_up_eagerly)
 
