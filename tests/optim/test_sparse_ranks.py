@@ -1,0 +1,86 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.testing import assert_close
+
+import tilewright as tw
+from tests.optim.sparse_support import WIDTH
+
+RANKS = 2
+ROOT = str(Path(tw.__file__).parents[1])
+# The keys of each rank in each step. None leaves it without a gradient.
+BATCHES = [([0, 2, 2], [1]), ([2], None), (None, None), ([], None), (None, [1, 3]), ([0], [1])]
+
+
+def tables_match_one_rank(rank, optimizer_class):
+    shard, whole = (tw.nn.HashEmbedding(WIDTH, seed=0) for _ in range(2))
+    shard.shard_group = dist.group.WORLD
+    dense = [torch.nn.Parameter(torch.ones(3)) for _ in range(2)]
+    optimizers = [optimizer_class([each.weight, other], 0.1) for each, other in zip((shard, whole), dense, strict=True)]
+    for batch in BATCHES:
+        norms = []
+        for table, other, optimizer, parts in zip(
+            (shard, whole), dense, optimizers, ([batch[rank]], batch), strict=True
+        ):
+            optimizer.zero_grad()
+            for keys in parts:
+                if keys is not None:
+                    table(torch.tensor(keys, dtype=torch.int64)).square().sum().backward()
+            other.grad = torch.ones(3)
+            norms.append(tw.optim.clip_grad_norm_([table.weight, other], 1.0))
+            optimizer.step()
+        assert_close(*norms)
+        assert optimizers[0].state[shard.weight] == optimizers[1].state[whole.weight]
+    assert_close(shard.export().rows, whole.export().rows[rank::RANKS])
+    assert_close(*dense)
+
+
+def one_ranks_overflow_skips_the_step_on_all(rank):
+    shard = tw.nn.HashEmbedding(WIDTH, seed=0)
+    shard.shard_group = dist.group.WORLD
+    optimizer, scaler = tw.optim.SparseAdam(shard.parameters()), torch.amp.GradScaler("cpu")
+    scaler.scale(shard(torch.tensor([rank])).sum() * (torch.inf if rank else 1)).backward()
+    before = shard.export()
+    scaler.step(optimizer)
+    assert_close(shard.export(), before, rtol=0, atol=0)
+
+
+def dtensors_are_clipped_as_a_whole():
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+
+    mesh = init_device_mesh("cpu", (RANKS,))
+    whole = [torch.zeros(shape) for shape in ((5, 3), (1, 4), (6,), (6,))]
+    params = []
+    for each, placement in zip(whole, (Shard(0), Shard(0), Replicate(), Replicate()), strict=True):
+        params.append(distribute_tensor(each.clone(), mesh, [placement]))
+        each.grad = torch.randn_like(each)
+        params[-1].grad = distribute_tensor(each.grad.clone(), mesh, [placement])
+    params[-1].grad = DTensor.from_local(whole[-1].grad / RANKS, mesh, [Partial()])
+    assert_close(tw.optim.clip_grad_norm_(params, 1.0), torch.nn.utils.clip_grad_norm_(whole, 1.0))
+    assert_close([each.grad.full_tensor() for each in params], [each.grad for each in whole])
+
+
+def run_rank(rank, store):
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=RANKS)
+    torch.manual_seed(0)
+    tables_match_one_rank(rank, tw.optim.SparseAdam)
+    tables_match_one_rank(rank, tw.optim.SparseAdamAsync)
+    one_ranks_overflow_skips_the_step_on_all(rank)
+    dtensors_are_clipped_as_a_whole()
+    dist.destroy_process_group()
+
+
+@pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
+def test_two_ranks_match_one(tmp_path):
+    subprocess.run(
+        [sys.executable, __file__, tmp_path / "store"], check=True, timeout=300, env=os.environ | {"PYTHONPATH": ROOT}
+    )
+
+
+if __name__ == "__main__":
+    torch.multiprocessing.start_processes(run_rank, (sys.argv[1],), RANKS, start_method="fork")
