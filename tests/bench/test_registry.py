@@ -23,6 +23,7 @@ SAMPLE = [
     "loss-cross-entropy-mnist-fwdbwd",
     "pool-global-fwdbwd",
     "optim-adamw-many",
+    "sparse_adam-step-small",
 ]
 
 

@@ -88,3 +88,15 @@ def test_ceilings_count_the_work_of_their_probes(monkeypatch):
     measured = ceilings.Ceilings(torch.device("cpu"), torch.float32)
     assert measured.flops_per_second == 2 * 512**3 / 0.002
     assert measured.bytes_per_second(8000) == 8000 / 0.5
+
+
+@pytest.mark.parametrize(("reference", "fails"), [(2.0, False), (1.0, True)])
+def test_a_peer_with_another_formula_answers_to_its_own_reference(device, reference, fails):
+    def giving(value):
+        return lambda: lambda: [torch.tensor(value)]
+
+    contenders = [Contender(name, giving(1.0)) for name in ("tilewright", "eager")]
+    contenders.append(Contender("other", giving(2.0), reference=giving(reference)))
+    report = run(Case("formulas", "", lambda _: Workload(contenders)), device, ["other"])
+    assert (report.failure or "").startswith("other disagrees with its reference") == fails
+    assert labels(report) == ([] if fails else ["tilewright", "other"])

@@ -17,6 +17,7 @@ OURS = "tilewright"
 EAGER = "eager"
 COMPILE = "compile"
 DCP = "dcp"
+FBGEMM = "fbgemm"
 
 # Does the work once, and returns the tensors on which all contenders must agree. Only the check iterates over them,
 # so a generator can fetch them at a cost that is not timed.
@@ -61,12 +62,14 @@ class Setup:
 class Contender:
     """One way to do a case's work. Of the variants that share a name, the fastest stands for it.
 
-    `prepare` is not timed. It must give each contender state of its own, if a call changes any.
+    `prepare` is not timed. It must give each contender state of its own, if a call changes any. A contender that
+    cannot be compared with the others names the `reference` that it must agree with, which is prepared likewise.
     """
 
     name: str
     prepare: Callable[[], Call]
     variant: str = ""
+    reference: Callable[[], Call] | None = None
 
     @property
     def label(self) -> str:

@@ -5,14 +5,27 @@ from __future__ import annotations
 import importlib.util
 from collections.abc import Sequence
 
-from tilewright.bench.case import COMPILE, DCP, EAGER, BenchError, Case
-from tilewright.bench.cases import checkpoint, conv, elementwise, gemm, linear, loss, optim, pool, softmax, train
+from tilewright.bench.case import COMPILE, DCP, EAGER, FBGEMM, BenchError, Case
+from tilewright.bench.cases import (
+    checkpoint,
+    conv,
+    elementwise,
+    embedding,
+    gemm,
+    linear,
+    loss,
+    optim,
+    pool,
+    softmax,
+    sparse_optim,
+    train,
+)
 from tilewright.runtime.selection import select_by_name
 
-FAMILIES = (train, gemm, linear, conv, elementwise, softmax, loss, pool, optim, checkpoint)
+FAMILIES = (train, gemm, linear, conv, elementwise, softmax, loss, pool, embedding, optim, sparse_optim, checkpoint)
 CASES: list[Case] = [case for family in FAMILIES for case in family.CASES]
 # Each peer, and the module that must be installed for it to run.
-PEERS = {EAGER: "torch", COMPILE: "torch", DCP: "torch"}
+PEERS = {EAGER: "torch", COMPILE: "torch", DCP: "torch", FBGEMM: "fbgemm_gpu"}
 
 
 def select_cases(patterns: Sequence[str]) -> list[Case]:

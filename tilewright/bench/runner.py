@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -79,7 +80,7 @@ class Runner:
 
     def _checked_calls(self, workload: Workload) -> tuple[dict[Contender, Call], dict[str, str]]:
         """The calls that agree with the reference, and the reasons why any peers could not run."""
-        referee, reference, tolerance = self._reference(workload)
+        shared = functools.cache(lambda: self._reference(workload))
         calls, skipped = {}, {}
         for contender in workload.contenders:
             if contender.name != OURS and contender.name not in self._peers:
@@ -92,6 +93,11 @@ class Runner:
                     raise
                 skipped[contender.label] = _first_line(error)
                 continue
+            if contender.reference is None:
+                referee, reference, tolerance = shared()
+            else:
+                referee, reference = "its reference", settled_results(contender.reference())
+                tolerance = tolerance_for(self._device, self._dtype)
             if disagreement := find_disagreement(results, reference, tolerance):
                 raise BenchError(f"{contender.label} disagrees with {referee}: {disagreement}")
             calls[contender] = call
