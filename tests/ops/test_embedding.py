@@ -32,9 +32,18 @@ def assert_same_entries(found, expected):
     assert torch.equal(found._values(), expected._values())
 
 
+def assert_same_when_sparse(weight):
+    ids = torch.randint(ROWS, (70,), device=weight.device)
+    assert torch.equal(embedding(ids, weight), weight[ids])
+    grad = torch.randn_like(weight[ids])
+    found = sparse_gradient(embedding, ids, weight, grad, padding_idx=3)
+    assert torch.equal(found._indices()[0], ids[ids != 3])
+    assert torch.equal(found._values(), grad[ids != 3])
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_dtypes(dtype, device):
-    assert_same(torch.randint(ROWS, (7, 30), device=device), torch.randn(ROWS, WIDTH, dtype=dtype, device=device))
+    assert_same_when_sparse(torch.randn(ROWS, WIDTH, dtype=dtype, device=device))
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (3, 0), (131,), (2, 3, 4)])
@@ -50,8 +59,7 @@ def test_shapes_and_padding(shape, padding_idx, device):
 
 @pytest.mark.parametrize("width", [0, 1, 300])
 def test_widths(width, device):
-    ids, weight = torch.randint(ROWS, (70,), device=device), torch.randn(ROWS, width, device=device)
-    assert_matches_torch(partial(embedding, ids), lambda weight: weight[ids], weight)
+    assert_same_when_sparse(torch.randn(ROWS, width, device=device))
 
 
 def test_any_strides_and_int32(device):

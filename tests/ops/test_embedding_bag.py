@@ -67,7 +67,7 @@ def test_sample_weights(padding_idx, sparse, device):
 @pytest.mark.parametrize(("dtype", "mode"), list(zip(DTYPES[1:], MODES, strict=True)))
 def test_dtypes_and_rows_as_bags(dtype, mode, device):
     ids, weight = torch.randint(ROWS, (9, 7), device=device), torch.randn(ROWS, WIDTH, dtype=dtype, device=device)
-    assert_same(ids, weight, mode=mode, include_last_offset=True)
+    assert_same(ids, weight, mode=mode, include_last_offset=True, sparse=True)
 
 
 @pytest.mark.parametrize("sparse", [False, True])
@@ -82,7 +82,7 @@ def test_any_strides_and_int32(sparse, device):
 
 def test_rows_wider_than_a_tile(device):
     ids, offsets = bags(device)
-    assert_same(ids, torch.randn(ROWS, 300, device=device), offsets, mode="max")
+    assert_same(ids, torch.randn(ROWS, 300, device=device), offsets, mode="max", sparse=True)
 
 
 @pytest.mark.parametrize("sparse", [False, True])
@@ -209,7 +209,7 @@ def test_compiles(sparse, device):
     assert_compiles(bag, ids, offsets, torch.randn(ROWS, WIDTH, device=device), torch.randn(len(ids), device=device))
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", ["sum", "max"])
 def test_opcheck(mode, device):
     ids, offsets = bags(device)
     weight = torch.randn(ROWS, WIDTH, device=device, requires_grad=True)

@@ -19,6 +19,7 @@ Holders = tuple[int, ...]
 
 # Copying less takes no longer than asking.
 _SMALLEST_BYTES = 2**16
+_use_count = torch.Tensor._use_count  # type: ignore[attr-defined]
 
 
 def count_holders(grad: torch.Tensor) -> Holders | None:
@@ -33,9 +34,9 @@ def count_holders(grad: torch.Tensor) -> Holders | None:
         return None
     if grad.is_cpu and storage.is_shared():
         return None
-    counts = [sys.getrefcount(grad), grad._use_count(), sys.getrefcount(storage)]
+    counts = [sys.getrefcount(grad), _use_count(grad), sys.getrefcount(storage)]
     counts.append(torch._C._storage_Use_Count(storage._cdata))
-    return tuple(counts) if base is None else (*counts, sys.getrefcount(base), base._use_count())
+    return tuple(counts) if base is None else (*counts, sys.getrefcount(base), _use_count(base))
 
 
 def is_last_holder(holders: Holders | None) -> bool:

@@ -65,12 +65,22 @@ def _prefetch(table: torch.Tensor, tile: BagTile) -> tuple[int, int, int] | None
     return (tile.ahead, lines, line) if tile.ahead and has_room else None
 
 
+def _may_fill_a_chunk(bags: Bags, starts: torch.Tensor) -> bool:
+    """A CPU can read the offsets for less than a launch costs. A GPU would have to wait for them."""
+    if bags.number == 0 or bags.ids.shape[-1] < CHUNK:
+        return False
+    if not target_of(starts).is_cpu:
+        return True
+    last_length = bags.ids.numel() - int(starts[-1])
+    return last_length >= CHUNK or (len(starts) > 1 and int(starts.diff().max()) >= CHUNK)
+
+
 def reduce_bags(
     table: torch.Tensor, bags: Bags, sample_weights: torch.Tensor | None, mode: str, padding: int
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     outputs = empty_outputs(table, bags, mode)
     (rows, width), count, number, starts = table.shape, bags.ids.numel(), bags.number, bags.starts()
-    chunks = count // CHUNK if number and bags.ids.shape[-1] >= CHUNK else 0
+    chunks = count // CHUNK if _may_fill_a_chunk(bags, starts) else 0
     chunk_results = (
         table.new_empty((chunks, width), dtype=accumulator_dtype(table.dtype)),
         table.new_empty((chunks, width), dtype=torch.int32) if mode == "max" else None,
