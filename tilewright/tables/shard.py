@@ -41,7 +41,6 @@ class Shard:
         self._table = weakref.ref(table)
         self.exchange, self.number = exchange, number
         self._recent: Any = RecentLookups()
-        self._has_marked_overflow = False
         exchange.enrol(self, number)
 
     def __reduce__(self) -> NoReturn:
@@ -103,7 +102,6 @@ class Shard:
         """Local. An overflow anywhere shows on every rank, so that a loss scaler skips the step on all or none."""
         table = self.table
         if overflowed:
-            self._has_marked_overflow = True
             rows = torch.cat([rows, rows.new_full((1,), UNKNOWN_ROW)])
             values = torch.cat([values, values.new_full((1, table.embedding_dim), torch.nan)])
         with torch.inference_mode(False), torch.enable_grad():
@@ -113,11 +111,8 @@ class Shard:
     def end_step(self) -> None:
         """Local."""
         self._recent.clear()
-        if self._has_marked_overflow:
-            # Without a loss scaler, the mark has been applied like any gradient.
-            self._has_marked_overflow = False
-            for tensor in (self.table.weight.data, *self.table.moments.values()):
-                tensor[UNKNOWN_ROW] = 0
+        # Without a loss scaler, the mark of an overflow is applied like any gradient.
+        self.table.weight.data[UNKNOWN_ROW] = 0
 
     @torch.no_grad()
     def _fetch(self, keys: Tensor) -> _Fetched:
@@ -172,6 +167,6 @@ def _check_backward(ctx: Any) -> None:
         )
     try:
         # Torch refuses this question about a leaf whose gradient `torch.autograd.grad` is to return.
-        torch._C._will_engine_execute_node(ctx.next_functions[0][0])  # type: ignore[attr-defined]
+        torch._C._will_engine_execute_node(ctx.next_functions[0][0])
     except RuntimeError:
         raise RuntimeError("torch.autograd.grad cannot give a sharded table's gradient. Use backward()") from None
