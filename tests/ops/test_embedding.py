@@ -192,3 +192,13 @@ def test_opcheck(device):
     ids, weight = torch.randint(ROWS, (7, 9), device=device), torch.randn(ROWS, WIDTH, device=device)
     torch.library.opcheck(torch.ops.tilewright.embedding_renorm_, (weight, ids, 4.0, 2.0))
     torch.library.opcheck(torch.ops.tilewright.embedding, (weight.requires_grad_(), ids, 3, False, False))
+
+
+def test_a_sparse_gradient_shares_no_memory(device):
+    first, second = (torch.randn(9, 4, device=device, requires_grad=True) for _ in range(2))
+    ids, grad = torch.tensor([3, 5], device=device), torch.ones(2, 4, device=device)
+    (embedding(ids, first, sparse=True) + embedding(ids, second, sparse=True)).backward(grad)
+    for tensor in (ids, grad, first.grad._values()):
+        tensor.zero_()
+    assert second.grad._indices().tolist() == [[3, 5]]
+    assert second.grad._values().eq(1).all()

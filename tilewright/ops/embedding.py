@@ -9,7 +9,6 @@ import torch
 from tilewright.kernels.embedding import launcher
 from tilewright.ops.checks import check_floats
 from tilewright.ops.embedding_checks import ID_DTYPES, check_companion, check_gradient_options, id_error, padding_row
-from tilewright.ops.embedding_ownership import count_holders, is_last_holder
 from tilewright.ops.library import define
 from tilewright.runtime.errors import KernelAssertionError
 
@@ -74,12 +73,9 @@ def _save(ctx: Any, output: torch.Tensor, weight: torch.Tensor, ids: torch.Tenso
 
 
 def _backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
-    padding, by_frequency, sparse = ctx.options
-    holders = count_holders(grad) if sparse and padding < 0 else None
+    _, by_frequency, sparse = ctx.options
     check_gradient_options("embedding", by_frequency, sparse)
     (ids,) = ctx.saved_tensors
-    if is_last_holder(holders):
-        return launcher.sparse_table(ids.reshape(-1), grad.view(-1, grad.shape[-1]), ctx.rows)
     return _embedding_backward(grad, ids, ctx.rows, *ctx.options)
 
 

@@ -47,8 +47,7 @@ def load_ids(ids_ptr, positions, present, table_rows):
 def prefetch_row(table, ids_ptr, position, count, column, PREFETCH: tl.constexpr):
     """Have a CPU start to fetch the row of a later id. PREFETCH is the distance, and the shape of what to fetch.
 
-    Triton has no prefetch. The CPU compiler emits one for each row of a loaded tile, and reads the tile only where it
-    is used. This one is used in a branch that never runs. Its address is clamped to the table.
+    A volatile load that nothing reads is a prefetch there. Its address is clamped to the table.
     """
     if PREFETCH is not None:
         table_ptr, layout, table_rows = table
@@ -57,6 +56,4 @@ def prefetch_row(table, ids_ptr, position, count, column, PREFETCH: tl.constexpr
         row = tl.load(ids_ptr + tl.minimum(position + PREFETCH[0], count - 1)).to(tl.int64)
         last = (tl.cast(table_rows, tl.int64) - 1) * layout[1] + layout[0] - LINES * LINE
         start = tl.maximum(tl.minimum(row * layout[1] + column, last), 0)
-        x = tl.load(table_ptr + start + tl.arange(0, LINES)[:, None] * LINE + tl.arange(0, LINE)[None, :])
-        if count < 0:
-            tl.device_assert(x == x)
+        tl.load(table_ptr + start + tl.arange(0, LINES * LINE), volatile=True)
