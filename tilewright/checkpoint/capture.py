@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from tilewright.checkpoint.rng import Generators
 from tilewright.checkpoint.selection import Selection
 from tilewright.checkpoint.storage.codec import freeze
 from tilewright.checkpoint.storage.shares import Shard
+from tilewright.checkpoint.tables.capturing import TableCapture
 from tilewright.checkpoint.values import Held, Values
 
 
@@ -27,6 +28,7 @@ class Capture:
     model: LiveModel
     selection: Selection
     snapshot: bool
+    _tables: dict[int, TableCapture] = field(default_factory=dict)
 
     def contents(self, optimizers: Sequence[Optimizer], state: Mapping[str, Any], rng: bool, extra: Any) -> Contents:
         if problems := self.selection.idle_only(self.model.entries):
@@ -47,10 +49,19 @@ class Capture:
         for key, value in self.model.entries.items():
             if key in self.selection:
                 if (first := self.model.ties[key][0]) not in by_tie:
-                    is_plain = is_plain_entry(key, value)
-                    by_tie[first] = self._tensor(value, key) if is_plain else self._frozen(value, repr(key))
+                    by_tie[first] = self._weight(key, value)
                 weights[key] = by_tie[first]
         return weights
+
+    def _weight(self, key: str, value: Any) -> Entry:
+        if key in self.model.tables:
+            return self._table(key).table()
+        return self._tensor(value, key) if is_plain_entry(key, value) else self._frozen(value, repr(key))
+
+    def _table(self, key: str) -> TableCapture:
+        if id(table := self.model.tables[key]) not in self._tables:
+            self._tables[id(table)] = TableCapture(key, table, self.snapshot)
+        return self._tables[id(table)]
 
     def _optimizer(self, optimizer: Optimizer) -> OptimizerContents:
         kind = type(optimizer).__name__
@@ -65,6 +76,8 @@ class Capture:
                     keys.append(key)
                     if own := optimizer.state.get(param):
                         state[key] = {name: self._state(value, key, name) for name, value in own.items()}
+                    if key in self.model.tables and (moments := self._table(key).moments()):
+                        state.setdefault(key, {}).update(moments)
             options = {name: value for name, value in group.items() if name not in ("params", "param_names")}
             groups.append(Group(keys, self._frozen(options, f"group {len(groups)} of the {kind}")))
         return OptimizerContents(state, groups, kind)

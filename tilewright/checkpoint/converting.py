@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,13 +11,14 @@ from tilewright.checkpoint.contents import Contents, Entry, Group, OptimizerCont
 from tilewright.checkpoint.errors import refusal
 from tilewright.checkpoint.exporting import SUFFIX, write_weights
 from tilewright.checkpoint.planning.following import SavedOptimizer, differing_options
-from tilewright.checkpoint.planning.transforms import Source, Step
+from tilewright.checkpoint.planning.transforms import Source
 from tilewright.checkpoint.planning.weights import plan_conversion, unwrapped
 from tilewright.checkpoint.ranks import Ranks
 from tilewright.checkpoint.rules.patterns import PatternSet
 from tilewright.checkpoint.rules.rule import Rule
 from tilewright.checkpoint.selection import idle_patterns
 from tilewright.checkpoint.storage.writing import write_checkpoint
+from tilewright.checkpoint.tables.entries import Table
 from tilewright.checkpoint.values import Values
 
 
@@ -54,13 +56,15 @@ class Conversion:
         for key in fresh:
             if (entry := self._entries[key]) in kept and isinstance(entry, Values):
                 self._entries[key] = own.setdefault(entry, Source(key, entry))
+            elif entry in kept and isinstance(entry, Table):
+                self._entries[key] = own.setdefault(entry, copy.copy(entry))
 
     def _followed(self, saved: SavedOptimizer) -> OptimizerContents:
         state: dict[str, dict[str, Entry]] = {}
         groups = {id(group): Group([], group.options) for group in saved.contents.groups}
         seen: set[Entry] = set()
         for key, step in self._weights.values.items():
-            if not isinstance(step, Step) or self._entries[key] in seen or not saved.knows(step):
+            if self._entries[key] in seen or not saved.knows(step):
                 continue
             seen.add(self._entries[key])
             origins = saved.groups_of(step)

@@ -15,6 +15,7 @@ from tilewright.checkpoint.planning.weights import WeightsPlan
 from tilewright.checkpoint.ranks import Ranks
 from tilewright.checkpoint.storage.reading import is_ours
 from tilewright.checkpoint.storage.safetensors_file import read_safetensors, write_safetensors
+from tilewright.checkpoint.tables.exporting import as_tensors, exported_tables
 from tilewright.checkpoint.values import Held, Values
 
 SUFFIX = ".safetensors"
@@ -42,6 +43,7 @@ class Export:
             if model.entries[key].is_meta:
                 raise CheckpointError(f"{key!r} is on the meta device, and has no values to export")
         self._live: dict[str, Values] = {}
+        self._tables = exported_tables(model, weights)
 
     def gather(self, ranks: Ranks) -> None:
         for key in self._loaded:
@@ -55,7 +57,8 @@ class Export:
         restored, tests = invert(self._loaded, self._live)
         if problems := [problem for test in tests if (problem := test())]:
             raise refusal("Nothing was exported", problems)
-        weights = {key: restored.get(entry, entry) for key, entry in self._original.weights.items()}  # type: ignore[arg-type]
+        weights: dict[str, Entry] = {key: restored.get(entry, entry) for key, entry in self._original.weights.items()}  # type: ignore[arg-type]
+        weights |= {key: self._tables[e] for key, e in self._original.weights.items() if e in self._tables}
         if self._is_folder:
             _check_folder(self._file.parent)
         write_weights(self._file, weights, self._original.files)
@@ -66,6 +69,7 @@ class Export:
 
 def write_weights(file: Path, weights: Mapping[str, Entry], protected: Sequence[Path]) -> None:
     """Replaces only a file that this function wrote, and none of the `protected` ones."""
+    weights = as_tensors(weights)
     tensors = {key: entry for key, entry in weights.items() if isinstance(entry, Values)}
     if others := [key for key in weights if key not in tensors]:
         raise CheckpointError(f"{others[0]!r} is not a tensor, so a safetensors file cannot hold it")

@@ -79,8 +79,12 @@ class FlexCheckpoint:
         only: Patterns = None,
         skip: Patterns = None,
         blocking: bool = True,
+        incremental: bool = False,
     ) -> Future[None] | None:
-        """Replace the checkpoint, atomically. With `blocking=False`, copy everything first and return a future."""
+        """Replace the checkpoint, atomically. With `blocking=False`, copy everything first and return a future.
+
+        With `incremental`, hash tables add only what differs from the checkpoint that is there.
+        """
         background.wait()
         ranks = self._ranks()
 
@@ -90,10 +94,10 @@ class FlexCheckpoint:
 
         contents = ranks.agree(capture)
         if blocking:
-            write_checkpoint(self.path, contents, ranks)
+            write_checkpoint(self.path, contents, ranks, incremental)
             return None
         side_ranks = background.side_ranks(ranks)
-        return background.start(self.path, lambda: write_checkpoint(self.path, contents, side_ranks))
+        return background.start(self.path, lambda: write_checkpoint(self.path, contents, side_ranks, incremental))
 
     def load(
         self,
@@ -123,7 +127,7 @@ class FlexCheckpoint:
 
         def prepare() -> Load:
             request = _request(model, optimizer, state, rules, only, skip, reset_state, strict, cast, device, rng)
-            contents = self._open(Hints(weights_key, optimizer_key, param_names), verify)
+            contents = self._open(Hints(weights_key, optimizer_key, param_names), verify, model)
             return Load(str(self.path), contents, request, ranks)
 
         return ranks.agree(prepare).run()
@@ -151,7 +155,7 @@ class FlexCheckpoint:
         One rank may call this alone.
         """
         request = _request(model, optimizer, state, rules, only, skip, reset_state, strict, cast, device, rng)
-        contents = self._open(Hints(weights_key, optimizer_key, param_names))
+        contents = self._open(Hints(weights_key, optimizer_key, param_names), model=model)
         return plan_load(contents, request, self._ranks()).weights.plan
 
     def extra(self) -> Any:
@@ -178,7 +182,7 @@ class FlexCheckpoint:
 
         def prepare() -> Export:
             source = like if isinstance(like, FlexCheckpoint) else FlexCheckpoint(like)
-            original, live = source._open(Hints()), LiveModel(model)
+            original, live = source._open(Hints(), model=model), LiveModel(model)
             weights = plan_weights(original.weights, live, parse_rules(rules), Selection(only, skip), strict, cast=True)
             return Export(self.path, source.path, live, original, weights)
 
@@ -189,9 +193,11 @@ class FlexCheckpoint:
     def _ranks(self) -> Ranks:
         return Ranks.of(self._group) if self._collective else Ranks()
 
-    def _open(self, hints: Hints, verify: bool = True) -> Contents:
+    def _open(self, hints: Hints, verify: bool = True, model: Model | None = None) -> Contents:
         given = {name: value for name, value in vars(hints).items() if value is not None}
-        return open_contents(self.path, Hints(**vars(self._hints) | given), verify)
+        # A dict of tensors can take a table's state dict only as the tensors that it is.
+        find_tables = not isinstance(model, Mapping)
+        return open_contents(self.path, Hints(**vars(self._hints) | given), verify, find_tables)
 
 
 def _request(

@@ -18,6 +18,9 @@ from tilewright.checkpoint.opening import open_contents, own_folder
 from tilewright.checkpoint.planning.weights import describe
 from tilewright.checkpoint.storage.codec import same_value
 from tilewright.checkpoint.storage.reading import verify_files
+from tilewright.checkpoint.tables.comparing import table_difference
+from tilewright.checkpoint.tables.entries import ROWS, Keyed, Table
+from tilewright.checkpoint.tables.restoring import problem_in
 from tilewright.checkpoint.values import Values, same_bits
 
 WEIGHTS = "weights"
@@ -60,9 +63,11 @@ def find_damage(path: Path, hints: Hints, weights_only: bool) -> list[str]:
     if (folder := own_folder(path)) is not None and (problems := verify_files(folder)):
         return problems
     problems = []
-    for entry in entries(open_contents(path, hints), weights_only).values():
+    for place, entry in entries(open_contents(path, hints), weights_only).items():
         try:
-            if isinstance(entry, Opaque):
+            if isinstance(entry, Keyed):
+                problems += _table_problems(place, entry)
+            elif isinstance(entry, Opaque):
                 entry.read(True)
             elif folder is None:
                 for box in _slabs(entry):
@@ -80,11 +85,24 @@ def differences(first: dict[Place, Entry], second: dict[Place, Entry]) -> Iterat
             yield Difference(place, what)
 
 
+def _table_problems(place: Place, entry: Keyed) -> list[str]:
+    try:
+        entry.sheet(ROWS)
+        problem = problem_in(*entry.state()) if isinstance(entry, Table) else None
+    except CheckpointError as error:
+        problem = str(error)
+    return [f"{place}: {problem}"] if problem else []
+
+
 def _group(group: Group, verify: bool) -> dict[str, Any]:
     return group.options.read(verify) | {"params": group.keys}
 
 
 def _difference(first: Entry, second: Entry) -> str:
+    if isinstance(first, Keyed) and isinstance(second, Keyed):
+        return table_difference(first, second)
+    if isinstance(first, Keyed) or isinstance(second, Keyed):
+        return f"a hash table only in the {'first' if isinstance(first, Keyed) else 'second'}"
     if isinstance(first, Opaque) and isinstance(second, Opaque):
         return _value_difference(first.read(True), second.read(True))
     if isinstance(first, Opaque) or isinstance(second, Opaque) or first.shape != second.shape:

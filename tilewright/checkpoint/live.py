@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 import sys
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -16,6 +16,10 @@ from torch.optim import Optimizer
 from tilewright.checkpoint.boxes import Box
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.meta import derived_names
+from tilewright.tables.streaming import tables_left_out
+
+if TYPE_CHECKING:
+    from tilewright.tables.table import KeyedTable
 
 Model = Module | Mapping[str, Any]
 Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -31,7 +35,10 @@ _WRAPPERS = (
 
 
 class LiveModel:
-    """`entries` is the state dict, without wrappers in its keys. `raw_keys` leads back to the model's own spelling."""
+    """`entries` is the state dict, without wrappers in its keys. `raw_keys` leads back to the model's own spelling.
+
+    A hash table is one entry, which is the module itself, under its path. Those entries are also in `tables`.
+    """
 
     def __init__(self, model: Model) -> None:
         self.module = model if isinstance(model, Module) else None
@@ -39,7 +46,8 @@ class LiveModel:
         self.raw_keys: dict[str, str] = {}
         if isinstance(model, Module):
             _refuse_fsdp1(model)
-            raw: Mapping[str, Any] = model.state_dict(keep_vars=True)
+            with tables_left_out():
+                raw: Mapping[str, Any] = model.state_dict(keep_vars=True)
             self._clean = _KeyCleaner(model).clean
         elif isinstance(model, Mapping):
             raw, self._clean = model, lambda key: key
@@ -51,6 +59,11 @@ class LiveModel:
             if key in self.entries:
                 raise CheckpointError(f"{self.raw_keys[key]!r} and {raw_key!r} are one key without their wrappers")
             self.entries[key], self.raw_keys[key] = value, raw_key
+        named = () if self.module is None else self.module.named_modules(remove_duplicate=False)
+        self.tables: dict[str, KeyedTable] = {
+            self._clean(name and f"{name}.")[:-1]: module for name, module in named if is_table(module)
+        }
+        self.entries |= self.tables
 
     def tensors(self) -> dict[str, Tensor]:
         """The model's own memory, with the buffers that a state dict leaves out."""
@@ -58,6 +71,11 @@ class LiveModel:
             return self.entries
         named = itertools.chain(self.module.named_parameters(), self.module.named_buffers())
         return {self._clean(name): tensor for name, tensor in named}
+
+    def memory_of(self, keys: Iterable[str]) -> dict[str, Tensor]:
+        """The tensors that loading these keys fills. That of a table is its weight."""
+        held = {key: self.tables[key].weight if key in self.tables else self.entries[key] for key in keys}
+        return {key: value for key, value in held.items() if is_plain_entry(key, value)}
 
     def attributes(self) -> dict[str, Tensor]:
         """Tensors that modules keep without registering them, and do not compute anew."""
@@ -86,14 +104,15 @@ class LiveModel:
         by_identity: dict[object, list[str]] = {}
         ties = {}
         for key, value in self.entries.items():
-            ties[key] = by_identity.setdefault(identity(value) if is_plain_entry(key, value) else key, [])
+            tie = identity(value) if is_plain_entry(key, value) else id(value) if key in self.tables else key
+            ties[key] = by_identity.setdefault(tie, [])
             ties[key].append(key)
         return ties
 
     @functools.cached_property
     def _keys_by_identity(self) -> dict[object, list[str]]:
         keys: dict[object, list[str]] = {}
-        for key, value in self.entries.items():
+        for key, value in (self.entries | {key: table.weight for key, table in self.tables.items()}).items():
             if isinstance(value, Tensor):
                 keys.setdefault(identity(value), []).append(key)
         return keys
@@ -141,6 +160,10 @@ def stateful_objects(state: Mapping[str, Any] | None) -> Mapping[str, Any]:
 def is_plain_entry(key: str, value: object) -> bool:
     """A tensor of a fixed shape. A module's extra state may be anything, and change its shape."""
     return isinstance(value, Tensor) and key.rpartition(".")[2] != "_extra_state"
+
+
+def is_table(value: object) -> TypeGuard[KeyedTable]:
+    return _is_instance(value, "tilewright.tables.table", "KeyedTable")
 
 
 def check_dense(tensor: Tensor, name: str) -> None:

@@ -23,6 +23,8 @@ from tilewright.checkpoint.planning.transforms import Step
 from tilewright.checkpoint.planning.weights import unwrapped
 from tilewright.checkpoint.ranks import Ranks
 from tilewright.checkpoint.schedules import regrouped
+from tilewright.checkpoint.tables.restoring import table_writes
+from tilewright.tables.streaming import tables_left_out
 
 
 class Load:
@@ -38,6 +40,7 @@ class Load:
         self._homes: dict[Tensor, Tensor] = {}
         self._handed_over: dict[str, Any] = {}
         self._prepare_weights(planned.weights.values)
+        self._table_writes = table_writes(request.model, planned)
         self._updates = [OptimizerUpdate(each, lambda key: self._homes.get(key, key)) for each in planned.optimizers]
         self._fills += [fill for update in self._updates for fill in update.fills]
         self._objects = [
@@ -63,11 +66,14 @@ class Load:
         model = self._request.model
         own_memory = {identity(tensor) for tensor in model.tensors().values()}
         done = set()
-        loaded = {key: model.entries[key] for key in values if is_plain_entry(key, model.entries[key])}
+        loaded = model.memory_of(values)
         meta.check_swappable(model.module, {key: tensor for key, tensor in loaded.items() if tensor.is_meta})
         for key, value in values.items():
             target = model.entries[key]
-            if not (is_plain_entry(key, target) and isinstance(value, Step)):
+            if key in model.tables:
+                if target.weight.is_meta and target.weight not in self._homes:
+                    self._homes[target.weight] = meta.with_memory(target.weight, self._request.device)
+            elif not (is_plain_entry(key, target) and isinstance(value, Step)):
                 self._handed_over[key] = read_entry(unwrapped(value))
             elif (first := model.ties[key][0]) not in done:
                 done.add(first)
@@ -107,6 +113,8 @@ class Load:
         for update in self._updates:
             update.fills.clear()
         meta.swap_in(self._request.model.module, self._homes)
+        for write in self._table_writes:
+            write()
         try:
             self._tell_module()
         except Exception as error:
@@ -123,9 +131,10 @@ class Load:
         if model.module is None:
             return
         if self._handed_over:
-            state = model.module.state_dict()
-            state.update({model.raw_keys[key]: value for key, value in self._handed_over.items()})
-            model.module.load_state_dict(state)
+            with tables_left_out():
+                state = model.module.state_dict()
+                state.update({model.raw_keys[key]: value for key, value in self._handed_over.items()})
+                model.module.load_state_dict(state)
             return
         # Torch's own way there takes time quadratic in the children of a module.
         for module in reversed(list(model.module.modules())):

@@ -10,6 +10,7 @@ from tilewright.checkpoint.contents import Contents
 from tilewright.checkpoint.foreign import Hints, read_foreign
 from tilewright.checkpoint.storage.manifest import MANIFEST, foreign_files, is_ours
 from tilewright.checkpoint.storage.reading import read_checkpoint
+from tilewright.checkpoint.tables.state_dicts import with_tables
 
 
 def own_folder(path: Path) -> Path | None:
@@ -18,12 +19,14 @@ def own_folder(path: Path) -> Path | None:
     return folder if is_ours(folder) else None
 
 
-def open_contents(path: Path, hints: Hints, verify: bool = True) -> Contents:
+def open_contents(path: Path, hints: Hints, verify: bool = True, find_tables: bool = True) -> Contents:
     background.wait(path)
     if (folder := own_folder(path)) is None:
-        return read_foreign(path, hints)
-    hints.refuse(path, "its manifest names everything", "weights_key", "optimizer_key", "param_names")
-    return read_checkpoint(folder, verify)
+        contents = read_foreign(path, hints)
+    else:
+        hints.refuse(path, "its manifest names everything", "weights_key", "optimizer_key", "param_names")
+        contents = read_checkpoint(folder, verify)
+    return with_tables(contents) if find_tables else contents
 
 
 def holds_checkpoint(path: Path) -> bool:

@@ -60,6 +60,8 @@ class OptimizerUpdate:
         weight, live = self._homes(plan.param), optimizer.state.get(plan.param, {})
         state: dict[str, Any] = {}
         for name, (form, entry) in plan.state.items():
+            if form is Form.BY_KEY:
+                continue
             if form is Form.SCALAR or not isinstance(entry, Values):
                 state[name] = _moved(read_entry(entry), weight.device if _on_device(name, group) else None)
                 continue

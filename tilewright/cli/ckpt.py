@@ -178,6 +178,7 @@ def _open_pair(first: Path, second: Path, hints: Hints) -> list[Contents]:
 
 def _listing(contents: Contents, weights_only: bool) -> list[dict[str, Any]]:
     from tilewright.checkpoint.inspection import WEIGHTS, entries
+    from tilewright.checkpoint.tables.entries import Keyed
     from tilewright.checkpoint.values import Values
     from tilewright.runtime.dtypes import dtype_name
 
@@ -185,7 +186,9 @@ def _listing(contents: Contents, weights_only: bool) -> list[dict[str, Any]]:
     first_keys: dict[Entry, str] = {}
     for place, entry in entries(contents, weights_only).items():
         row: dict[str, Any] = place._asdict() | dict.fromkeys(("dtype", "shape", "bytes", "tied_to"))
-        if isinstance(entry, Values):
+        if isinstance(entry, Keyed):
+            row["table"] = entry.layout
+        if isinstance(entry, Values | Keyed):
             row |= {"dtype": dtype_name(entry.dtype), "shape": list(entry.shape), "bytes": entry.nbytes}
         if place.section == WEIGHTS and first_keys.setdefault(entry, place.key) != place.key:
             row["tied_to"] = first_keys[entry]
@@ -195,4 +198,5 @@ def _listing(contents: Contents, weights_only: bool) -> list[dict[str, Any]]:
 
 def _cells(row: dict[str, Any]) -> list[object]:
     cells = ["" if row[name] is None else row[name] for name in ("section", "key", "name", "dtype", "shape")]
-    return [*cells, f"tied to {row['tied_to']}" if row["tied_to"] else ""]
+    note = "hash table; parts: {parts}, layers: {layers}".format(**row["table"]) if "table" in row else ""
+    return [*cells, note if row["tied_to"] is None else f"tied to {row['tied_to']}"]

@@ -19,6 +19,12 @@ NAMES = (*REQUIRED, *MOMENTS, *WAITING, *BLOOM)
 
 def problem_with(state: Mapping[str, object], width: int, padding_key: int | None) -> str | None:
     """Why this state cannot load into a table, if it cannot."""
+    tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
+    return problem_with_layout(state, width) or _problem_with_values(tensors, padding_key)
+
+
+def problem_with_layout(state: Mapping[str, object], width: int) -> str | None:
+    """Looks at names, shapes and dtypes only."""
     for group in (REQUIRED, MOMENTS, WAITING, BLOOM):
         if (lacking := [name for name in group if name not in state]) and (group is REQUIRED or lacking != list(group)):
             return f"it lacks {lacking[0]!r}"
@@ -34,6 +40,10 @@ def problem_with(state: Mapping[str, object], width: int, padding_key: int | Non
         dtype = torch.int32 if name == "bloom_counters" else torch.int64
         if not (tensor.is_floating_point() if is_rows else tensor.dtype == dtype):
             return f"{name!r} cannot be {tensor.dtype}"
+    return None
+
+
+def _problem_with_values(tensors: Mapping[str, Tensor], padding_key: int | None) -> str | None:
     if any((tensors[name] < 0).any() for name in ("counts", "waiting_counts") if name in tensors):
         return "it has a negative count"
     if "bloom_hashes" in tensors and not (tensors["bloom_counters"].numel() and tensors["bloom_hashes"] > 0):

@@ -23,6 +23,7 @@ from tilewright.tables.settings import INT64_MIN, checked_integer, checked_size
 from tilewright.tables.shard import Shard
 from tilewright.tables.sharding import owned_part, placement, problem_with_placement
 from tilewright.tables.state import MOMENTS, NAMES, REQUIRED, problem_with, problem_with_keys
+from tilewright.tables.streaming import are_tables_left_out
 from tilewright.tables.watchers import watch_ranks
 
 
@@ -316,7 +317,8 @@ class KeyedTable(torch.nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + name: tensor for name, tensor in self.state().items()})
+        if not are_tables_left_out():
+            destination.update({prefix + name: tensor for name, tensor in self.state().items()})
         if self.shard_group is not None and prefix[:-1] in (metadata := getattr(destination, "_metadata", {})):
             metadata[prefix[:-1]]["shard"] = placement(self)
 
@@ -330,6 +332,8 @@ class KeyedTable(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        if are_tables_left_out():
+            return
         for hook in self._load_state_dict_pre_hooks.values():
             hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
         state = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}

@@ -36,7 +36,9 @@ def _is_flattened(node: Mapping[Any, Any]) -> bool:
 def _is_state_table(node: Any) -> bool:
     if not isinstance(node, Mapping) or not all(isinstance(state, Mapping) for state in node.values()):
         return False
-    return any(is_tensor(state.get(name)) for state in node.values() for name in MOMENTS)
+    # The state dict of a hash table has moments too.
+    states = (state for state in node.values() if "last_used" not in state)
+    return any(is_tensor(state.get(name)) for state in states for name in MOMENTS)
 
 
 def read_optimizers(

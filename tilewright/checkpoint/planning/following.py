@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 from tilewright.checkpoint.contents import Entry, Group, Opaque, OptimizerContents
 from tilewright.checkpoint.planning.plan import Deferred
+from tilewright.checkpoint.planning.rewriting import Whole
 from tilewright.checkpoint.planning.transforms import Source, Step, is_renamed_only, replay, sources_of
 from tilewright.checkpoint.storage.codec import same_value
+from tilewright.checkpoint.tables.entries import Keyed
 from tilewright.checkpoint.values import Values
 
 # These are counters even beside a weight that has no axes.
@@ -24,6 +26,7 @@ class Form(Enum):
     LIKE_WEIGHT = auto()
     SCALAR = auto()
     OTHER = auto()
+    BY_KEY = auto()
 
 
 class State(NamedTuple):
@@ -40,19 +43,22 @@ class SavedOptimizer:
         self._groups = {weights[key]: group for group in contents.groups for key in group.keys if key in weights}
         self._options: dict[int, dict[str, Any]] = {}
 
-    def knows(self, step: Step) -> bool:
-        return any(source.stored in self._states or source.stored in self._groups for source in sources_of(step))
+    def knows(self, step: Step | Whole) -> bool:
+        return any(stored in self._states or stored in self._groups for stored in _stored_in(step))
 
-    def groups_of(self, step: Step) -> list[Group]:
-        return [self._groups[source.stored] for source in sources_of(step) if source.stored in self._groups]
+    def groups_of(self, step: Step | Whole) -> list[Group]:
+        return [self._groups[stored] for stored in _stored_in(step) if stored in self._groups]
 
     def options(self, group: Group) -> dict[str, Any]:
         if id(group) not in self._options:
             self._options[id(group)] = group.options.read(True)
         return self._options[id(group)]
 
-    def follow(self, key: str, step: Step, problems: list[str], deferred: list[Deferred]) -> dict[str, State]:
+    def follow(self, key: str, step: Step | Whole, problems: list[str], deferred: list[Deferred]) -> dict[str, State]:
         """The state of the weight `key` that `step` makes. It is empty if none was saved, or after a problem."""
+        if isinstance(step, Whole):
+            named = self._states.get(step.stored, {}).items()
+            return {name: State(Form.BY_KEY if isinstance(e, Keyed) else Form.SCALAR, e) for name, e in named}
         states = {source: self._states.get(source.stored, {}) for source in sources_of(step)}
         first, *others = states
         for other in others:
@@ -98,6 +104,10 @@ def differing_options(options: Sequence[dict[str, Any]]) -> str:
 def read_entry(entry: Entry) -> Any:
     """A value that the caller may keep and change."""
     return entry.read(True) if isinstance(entry, Opaque) else entry.read().clone()
+
+
+def _stored_in(step: Step | Whole) -> list[Entry]:
+    return [step.stored] if isinstance(step, Whole) else [source.stored for source in sources_of(step)]
 
 
 def _form(name: str, entry: Entry, weight: Source) -> Form:

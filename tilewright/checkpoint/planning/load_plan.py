@@ -10,7 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from tilewright.checkpoint.contents import Contents, Opaque
-from tilewright.checkpoint.live import LiveModel, identity, is_plain_entry, local_tensor
+from tilewright.checkpoint.live import LiveModel, identity, local_tensor
 from tilewright.checkpoint.planning.optimizers import OptimizerPlan, OptimizerPlanner
 from tilewright.checkpoint.planning.transforms import Step
 from tilewright.checkpoint.planning.weights import WeightsPlan, plan_weights
@@ -57,8 +57,8 @@ def plan_load(contents: Contents, request: Request, ranks: Ranks) -> LoadPlan:
 
 def _check_meta(request: Request, weights: WeightsPlan) -> None:
     model, plan = request.model, weights.plan
-    loaded = {key: value for key, value in weights.values.items() if is_plain_entry(key, model.entries[key])}
-    empty = {key: value for key, value in loaded.items() if local_tensor(model.entries[key]).is_meta}
+    loaded = model.memory_of(weights.values)
+    empty = {key: weights.values[key] for key, tensor in loaded.items() if local_tensor(tensor).is_meta}
     if request.device is None:
         if empty:
             plan.problems.append(f"{next(iter(empty))!r} is on the meta device; device=... gives the model memory")
@@ -66,7 +66,7 @@ def _check_meta(request: Request, weights: WeightsPlan) -> None:
     for key, value in empty.items():
         if isinstance(value, Step) and value.has_gaps:
             plan.problems.append(f"{key!r} has new rows, and on the meta device the model has no values for them")
-    filled = {identity(model.entries[key]) for key in empty}
+    filled = {identity(loaded[key]) for key in empty}
     held = model.tensors() | model.attributes() if model.module is not None else model.entries
     plan.on_meta = [key for key, each in held.items() if each.is_meta and identity(each) not in filled]
     if request.strict:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from tilewright.checkpoint.contents import Contents, Group
 from tilewright.checkpoint.live import LiveModel, is_distributed
 from tilewright.checkpoint.planning.following import MASTER, REMEDY, Form, SavedOptimizer, State, differing_options
+from tilewright.checkpoint.planning.rewriting import Whole
 from tilewright.checkpoint.planning.transforms import Step
 from tilewright.checkpoint.planning.weights import WeightsPlan
 from tilewright.checkpoint.rules.patterns import PatternSet
@@ -70,11 +71,11 @@ class OptimizerPlanner:
             plan.problems += idle_patterns(self.reset, "reset_state", self.model.entries)
         return [self._plan_one(index, *pair, saved) for index, pair in enumerate(zip(optimizers, keys, strict=True))]
 
-    def _carried(self, tied: list[str]) -> list[Step]:
+    def _carried(self, tied: list[str]) -> list[Step | Whole]:
         """What a parameter is loaded from, unless its state is to be reset."""
         if self.reset is not None and any(map(self.reset.matches, tied)):
             return []
-        return [value for key in tied if isinstance(value := self.weights.values.get(key), Step)]
+        return [value for key in tied if (value := self.weights.values.get(key)) is not None]
 
     def _plan_one(
         self, index: int, optimizer: Optimizer, keys: list[list[list[str]]], saved: list[SavedOptimizer]

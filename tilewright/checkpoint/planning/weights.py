@@ -10,14 +10,16 @@ from typing import Any
 from torch import Tensor
 
 from tilewright.checkpoint.contents import Entry
-from tilewright.checkpoint.live import LiveModel, is_plain_entry, local_box
+from tilewright.checkpoint.live import LiveModel, is_plain_entry, is_table, local_box
 from tilewright.checkpoint.planning.plan import Deferred, Plan, Row
 from tilewright.checkpoint.planning.rewriting import Rewriting, Supply, Whole
 from tilewright.checkpoint.planning.transforms import Cast, Source, Step, can_cast
 from tilewright.checkpoint.rules.rule import Rule
 from tilewright.checkpoint.rules.suggestions import hint
 from tilewright.checkpoint.selection import Selection
-from tilewright.checkpoint.values import same_bits
+from tilewright.checkpoint.tables.comparing import table_difference
+from tilewright.checkpoint.tables.entries import Table
+from tilewright.checkpoint.values import Values, same_bits
 from tilewright.runtime.dtypes import dtype_name
 
 _MOST_HINTS = 50
@@ -49,7 +51,7 @@ def plan_weights(
     keepers = {model.ties[key][0]: rule for key, rule in rewriting.left_alone.items()}
     for key, tied in model.ties.items():
         supply = rewriting.supplies.get(key)
-        layout = describe(model.entries[key]) if shapes[key] is not None else ""
+        layout = describe(model.entries[key]) if shapes[key] is not None or key in model.tables else ""
         if key not in selection:
             plan.rows.append(Row(key, "skip", layout))
         elif supply is not None:
@@ -99,6 +101,11 @@ def plan_conversion(weights: Mapping[str, Entry], rules: Sequence[Rule]) -> Weig
 
 def describe(value: Any) -> str:
     """The dtype and shape of a tensor, whether in memory or stored."""
+    value = value.stored if isinstance(value, Whole) else value
+    if is_table(value):
+        return f"table of {dtype_name(value.weight.dtype)} [*, {value.embedding_dim}]"
+    if isinstance(value, Table):
+        return f"table of {dtype_name(value.dtype)} {list(value.shape)}"
     return f"{dtype_name(value.dtype)} {list(value.shape)}" if hasattr(value, "dtype") else ""
 
 
@@ -113,7 +120,12 @@ def dropped_rows(rewriting: Rewriting) -> list[Row]:
 def _accept(result: WeightsPlan, key: str, supply: Supply, target: Any, cast: bool) -> None:
     value, problems = supply.value, result.plan.problems
     assert value is not None
-    if not is_plain_entry(key, target):
+    if is_table(target) or isinstance(unwrapped(value), Table):
+        if problem := _table_misfit(key, supply, unwrapped(value), target, cast):
+            problems.append(problem)
+        else:
+            result.values[key] = value
+    elif not is_plain_entry(key, target):
         result.values[key] = value
     elif isinstance(value, Whole):
         problems.append(f"{key!r} is a tensor in the model, and {supply} is none")
@@ -127,11 +139,24 @@ def _accept(result: WeightsPlan, key: str, supply: Supply, target: Any, cast: bo
         result.values[key] = value if value.dtype == target.dtype else Cast(value, target.dtype)
 
 
+def _table_misfit(key: str, supply: Supply, saved: Entry, target: Any, cast: bool) -> str | None:
+    if not is_table(target):
+        return f"{supply} is a hash table, and {key!r} in the model is none"
+    if not isinstance(saved, Table):
+        return f"{key!r} is a hash table in the model, and {supply} is none"
+    if saved.shape[1] != target.embedding_dim:
+        return f"wrong width: the table {key!r} has rows of {target.embedding_dim}, and {supply} of {saved.shape[1]}"
+    if saved.dtype != target.weight.dtype and not cast:
+        dtypes = f"{key!r} is {dtype_name(target.weight.dtype)}, and {supply} is {dtype_name(saved.dtype)}"
+        return f"wrong dtype: {dtypes}; cast=True allows that"
+    return None
+
+
 def _check_tie(
     result: WeightsPlan, tied: list[str], tensor: Tensor, rewriting: Rewriting, selection: Selection
 ) -> None:
     """One tensor of the model may have several sources only if they are equal."""
-    steps = {key: value for key in tied if isinstance(value := result.values.get(key), Step)}
+    steps = {key: value for key in tied if (value := result.values.get(key)) is not None}
     if not steps:
         return
     first, *others = steps
@@ -140,10 +165,13 @@ def _check_tie(
         return f"two sources for the tied {first!r} and {other!r}: {rewriting.supplies[first]}, and {source}"
 
     def compare(other: str) -> str | None:
-        box = local_box(tensor, first)
-        if same_bits(steps[first].read(box), steps[other].read(box)):
-            return None
-        return f"{conflict(other, rewriting.supplies[other])}, which differ"
+        one, another = unwrapped(steps[first]), unwrapped(steps[other])
+        if isinstance(one, Table) and isinstance(another, Table):
+            differ = bool(table_difference(one, another))
+        else:
+            assert isinstance(one, Values) and isinstance(another, Values)
+            differ = not same_bits(*(each.read(local_box(tensor, first)) for each in (one, another)))
+        return f"{conflict(other, rewriting.supplies[other])}, which differ" if differ else None
 
     for other in tied:
         if other in rewriting.left_alone and other not in rewriting.supplies and other in selection:

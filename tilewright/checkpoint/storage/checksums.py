@@ -30,6 +30,11 @@ class SummedFile(MappedFile):
         self._verified: set[int] = set()
         self._locks: dict[int, threading.Lock] = {}
 
+    def record(self) -> dict[str, object]:
+        """As a manifest lists this file."""
+        sizes = {"name": self.path.name, "size": self.size, "header_size": self.data_start}
+        return sizes | {"header_crc32": self._header_sum, "chunk_crc32": self._sums.hex()}
+
     def check_status(self, status: os.stat_result) -> None:
         # A cache such as Hugging Face's makes every file, the manifest too, a link into one folder of blobs.
         homes = (self.path.parent.resolve(), self.path.with_name(MANIFEST).resolve().parent)

@@ -17,7 +17,7 @@ FORMAT = "tilewright-checkpoint"
 VERSION = 1
 MAX_MANIFEST_BYTES = 256 << 20
 
-FILE_KINDS = ("weights", "shards", "optimizer", "state")
+FILE_KINDS = ("weights", "shards", "optimizer", "state", "tables", "optimizer-tables")
 DATA_FILE = re.compile(rf"(?:{'|'.join(FILE_KINDS)})-[0-9]+-[0-9a-f]{{16}}\.safetensors")
 JOURNAL = re.compile(r"\.tilewright-([0-9a-f]{16})\.journal")
 

@@ -15,6 +15,7 @@ from tilewright.checkpoint.storage.codec import Frozen
 from tilewright.checkpoint.storage.manifest import MANIFEST, is_ours, read_manifest
 from tilewright.checkpoint.storage.mapped import Stored
 from tilewright.checkpoint.storage.safetensors_file import DTYPES, PAIRED_DTYPES, are_sizes
+from tilewright.checkpoint.tables.reading import read_keyed
 from tilewright.checkpoint.values import Patchwork, Values
 
 __all__ = ["is_ours", "read_checkpoint", "verify_files"]
@@ -102,6 +103,9 @@ class _Reader:
         raise ValueError("a parameter group lacks its keys or options")
 
     def _entry(self, name: str, record: Any) -> Entry:
+        match record:
+            case {"parts": _, "dtype": str(code)} if code in _DTYPES:
+                return read_keyed(name, record, _DTYPES[code], lambda each: self._tensor(name, each))
         return self._opaque(name, record) if type(record) is dict and "value" in record else self._tensor(name, record)
 
     def _opaques(self, name: str, records: Any) -> list[Opaque]:

@@ -15,6 +15,8 @@ from tilewright.checkpoint.contents import Contents, Entry, Opaque
 from tilewright.checkpoint.errors import CheckpointError, refusal
 from tilewright.checkpoint.storage.codec import Frozen, freeze, is_unicode
 from tilewright.checkpoint.storage.safetensors_file import header_type
+from tilewright.checkpoint.tables.entries import Keyed
+from tilewright.checkpoint.tables.writing import Outline, writers_of
 from tilewright.checkpoint.values import Patch, Patchwork, Values, as_bytes
 
 # One of ("weights", key), ("optimizer", number, key, name), ("group", number, position), ("state", name, position),
@@ -50,6 +52,7 @@ class Offer:
     optimizers: list[tuple[str, list[list[str]]]]
     state_digests: dict[str, str]
     has_rng: bool
+    tables: dict[Address, Outline]
 
 
 class Holdings:
@@ -80,6 +83,7 @@ class Holdings:
             [(optimizer.kind, [list(group.keys) for group in optimizer.groups]) for optimizer in optimizers],
             {name: _digest(self.entries["state", name, 0]) if among_many else "" for name in contents.state},
             bool(contents.rng),
+            {address: Outline.of(entry) for address, entry in entries.items() if isinstance(entry, Keyed)},
         )
 
 
@@ -130,6 +134,9 @@ class Division:
             if all(offers[rank].ties.get(address[1]) == target for rank in ranks):
                 self.ties[address[1]], self.writers[address] = target, []
                 return
+        if any(address in offers[rank].tables for rank in ranks):
+            outlines = {rank: offers[rank].tables.get(address) for rank in ranks}
+            self.writers[address] = writers_of(describe(address), outlines, self._problems)
         if first and any(form and form.box for form in forms):
             boxes: dict[Box, int] = {}
             for rank, form in zip(ranks, forms, strict=True):
@@ -186,11 +193,13 @@ def _form(address: Address, entry: Entry) -> Form | None:
     return Form(entry.shape, entry.dtype, entry.box if isinstance(entry, Shard) and entry.is_partial else None)
 
 
-def _checked(address: Address, entry: Entry) -> Values | Frozen:
+def _checked(address: Address, entry: Entry) -> Values | Frozen | Keyed:
     names = {"weights": address[1:], "optimizer": address[2:], "state": address[1:2]}.get(address[0], ())
     if not all(isinstance(name, str) and is_unicode(name) for name in names):
         raise CheckpointError(f"Cannot save {describe(address)}: a name must be a string of valid Unicode")
-    return entry if isinstance(entry, Values | Frozen) else freeze(entry.read(True), describe(address), snapshot=False)
+    if isinstance(entry, Values | Frozen | Keyed):
+        return entry
+    return freeze(entry.read(True), describe(address), snapshot=False)
 
 
 def _digest(state: Any) -> str:

@@ -19,6 +19,9 @@ from tilewright.checkpoint.storage.safetensors_file import METADATA_KEY, lay_out
 from tilewright.checkpoint.storage.shares import Address, Division, Holdings, Shard
 from tilewright.checkpoint.storage.streaming import ChunkSums, stream
 from tilewright.checkpoint.storage.transaction import Transaction
+from tilewright.checkpoint.tables.entries import Keyed
+from tilewright.checkpoint.tables.increments import stored_tables
+from tilewright.checkpoint.tables.writing import TableRecords, joined
 from tilewright.checkpoint.values import Values
 
 __all__ = ["Shard", "write_checkpoint"]
@@ -27,7 +30,7 @@ T = TypeVar("T")
 Record = dict[str, Any]
 
 
-def write_checkpoint(path: Path, contents: Contents, ranks: Ranks) -> None:
+def write_checkpoint(path: Path, contents: Contents, ranks: Ranks, incremental: bool = False) -> None:
     """Every rank calls this. If it fails on one, all raise, and `path` keeps the checkpoint that it had."""
     path = path.absolute()
     transaction = Transaction(path)
@@ -48,7 +51,7 @@ def write_checkpoint(path: Path, contents: Contents, ranks: Ranks) -> None:
         transaction.close()
 
     division = Division(on_all(offer))
-    share = _Share(path, ranks.index)
+    share = _Share(path, ranks.index, incremental)
     try:
         try:
             generation = on_first(lambda: transaction.begin(ranks.count))
@@ -76,20 +79,22 @@ def _reported(step: Callable[[], T], path: Path) -> T:
 class _Share:
     """The files of one rank."""
 
-    def __init__(self, folder: Path, rank: int) -> None:
-        self._folder, self._rank = folder, rank
+    def __init__(self, folder: Path, rank: int, incremental: bool) -> None:
+        self._folder, self._rank, self._incremental = folder, rank, incremental
         self._files: dict[str, dict[str, tuple[Values, Record]]] = {}
         self._created: list[Path] = []
 
     def write(self, holdings: Holdings, division: Division, generation: str) -> tuple[Record, dict[Address, Record]]:
         """Returns the manifest's records of the files, and of what is in them."""
+        # Only now is the folder locked, so that what an increment builds on cannot be replaced before the commit.
+        tables = TableRecords(stored_tables(self._folder) if self._incremental and holdings.offer.tables else {})
         records = {
-            address: self._add(address, entry)
+            address: self._add(address, entry, tables)
             for address, entry in holdings.entries.items()
             if division.writes(self._rank, address)
         }
         files = {file_id: self._write_file(file_id, data_file_name(file_id, generation)) for file_id in self._files}
-        return files, records
+        return files | tables.kept_files, records
 
     def remove(self) -> None:
         """Rank 0 does so too, but it cannot see a folder that is not shared."""
@@ -97,9 +102,12 @@ class _Share:
             with contextlib.suppress(OSError):
                 os.unlink(path)
 
-    def _add(self, address: Address, entry: Values | Frozen) -> Record:
+    def _add(self, address: Address, entry: Values | Frozen | Keyed, tables: TableRecords) -> Record:
         name = "/".join([str(part).replace("%", "%25").replace("/", "%2F") for part in address])
         kind = "optimizer" if address[0] == "optimizer" else "state"
+        if isinstance(entry, Keyed):
+            kind = "optimizer-tables" if address[0] == "optimizer" else "tables"
+            return tables.record(address, entry, lambda own, v: self._place(kind, f"{name}/{own}", v, _typed(v)))
         if isinstance(entry, Frozen):
             tensors = [self._place(kind, f"{name}/{n}", each, _typed(each)) for n, each in enumerate(entry.tensors)]
             return {"value": entry.tree, "tensors": tensors} if tensors else {"value": entry.tree}
@@ -155,7 +163,9 @@ def _sections(division: Division, written: list[tuple[Record, dict[Address, Reco
     ]
     for address, writers in division.writers.items():
         record = records[writers[0]][address] if writers else {"tied": division.ties[address[1]]}
-        if len(writers) > 1:
+        if "parts" in record:
+            record = joined([records[rank][address] for rank in writers])
+        elif len(writers) > 1:
             record = record | {"shards": [records[rank][address]["shards"][0] for rank in writers]}
         if address[0] == "weights":
             weights[address[1]] = record

@@ -1,0 +1,1 @@
+"""Hash tables in checkpoints: stored by key, in parts by rank and in layers by save."""

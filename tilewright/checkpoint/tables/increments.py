@@ -1,0 +1,62 @@
+"""Finds what a save must add to the layers that are on the disk.
+
+Rows are compared with the stored ones, bit by bit. So nothing has to be remembered between saves, and a save never
+builds on a file that is damaged.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tilewright.checkpoint.errors import CheckpointError
+from tilewright.checkpoint.storage.mapped import Stored
+from tilewright.checkpoint.storage.reading import read_checkpoint
+from tilewright.checkpoint.tables.entries import Keyed
+from tilewright.checkpoint.tables.rows import Layer, Rows, equal_rows, resolve
+
+
+def stored_tables(folder: Path) -> dict[tuple[Any, ...], Keyed]:
+    """The tables and moments in `folder`, by address. There are none if it has no checkpoint that can be read."""
+    entries: dict[tuple[Any, ...], object] = {}
+    with contextlib.suppress(CheckpointError):
+        contents = read_checkpoint(folder)
+        entries |= {("weights", key): entry for key, entry in contents.weights.items()}
+        for number, optimizer in enumerate(contents.optimizers()):
+            for key, state in optimizer.state.items():
+                entries |= {("optimizer", number, key, name): entry for name, entry in state.items()}
+    return {address: entry for address, entry in entries.items() if isinstance(entry, Keyed)}
+
+
+def layers_for(rows: Rows, earlier: Sequence[Layer]) -> list[Layer]:
+    """Layers that come to `rows`: those of `earlier` that are still of use, and a new one if anything differs."""
+    if earlier:
+        with contextlib.suppress(CheckpointError):
+            return _extended(rows, earlier)
+    return [rows.layer()] if len(rows.keys) else []
+
+
+def _extended(rows: Rows, earlier: Sequence[Layer]) -> list[Layer]:
+    stored = resolve(rows.row, [earlier])
+    is_stored, places = stored.find(rows.keys)
+    is_equal = equal_rows(rows.where(is_stored), stored.where(places))
+    in_use = set(stored.origins[places[is_equal]].unique().tolist())
+    if not in_use:
+        return layers_for(rows, ())
+    first = min(in_use)
+    kept = [layer for n, layer in enumerate(earlier) if n in in_use or (n > first and layer.removed.nbytes)]
+    _verify_files(kept)
+    is_unchanged = torch.zeros_like(is_stored).masked_scatter_(is_stored, is_equal)
+    is_gone = torch.ones_like(stored.keys, dtype=torch.bool).index_fill_(0, places, False)
+    new = rows.where(~is_unchanged).layer(stored.keys[is_gone])
+    return [*kept, new] if new.keys.nbytes or new.removed.nbytes else kept
+
+
+def _verify_files(layers: Sequence[Layer]) -> None:
+    """Whole, since they stay whole."""
+    for file in {values.file for layer in layers for values in layer if isinstance(values, Stored)}:
+        Stored((file.size - file.data_start,), torch.uint8, file, 0).read()

@@ -1,0 +1,79 @@
+"""Gives a live table the keys that it owns of a saved one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from tilewright.checkpoint.errors import CheckpointError
+from tilewright.checkpoint.live import LiveModel
+from tilewright.checkpoint.planning.load_plan import LoadPlan
+from tilewright.checkpoint.planning.weights import unwrapped
+from tilewright.checkpoint.tables.entries import ROWS, Keyed, Table
+from tilewright.checkpoint.tables.rows import Rows
+from tilewright.tables.state import problem_with
+from tilewright.tables.streaming import restore_without_rows, write_rows
+
+if TYPE_CHECKING:
+    from tilewright.tables.table import KeyedTable
+
+
+def table_writes(model: LiveModel, planned: LoadPlan) -> list[Callable[[], None]]:
+    """All that can be refused is refused here. What is returned changes the tables."""
+    moments = {
+        id(each.param): {name: entry for name, (_, entry) in each.state.items() if isinstance(entry, Keyed)}
+        for optimizer in reversed(planned.optimizers)
+        for each in optimizer.parameters
+    }
+    writes: dict[int, Callable[[], None]] = {}
+    for key, table in model.tables.items():
+        value = planned.weights.values.get(key)
+        if value is not None and isinstance(saved := unwrapped(value), Table) and id(table) not in writes:
+            writes[id(table)] = _TableLoad(key, table, saved, moments.get(id(table.weight), {})).run
+    # A table that keeps its rows starts afresh in its optimizer, as any new weight does.
+    kept = (table for table in model.tables.values() if id(table) not in writes and id(table.weight) in moments)
+    return [*writes.values(), *(table.clear_moments for table in kept)]
+
+
+class _TableLoad:
+    """Making one reads the keys and verifies the rows, and changes nothing."""
+
+    def __init__(self, key: str, table: KeyedTable, saved: Table, moments: Mapping[str, Keyed]) -> None:
+        self._table = table
+        owns = None if table.shard_group is None else functools.partial(_owned, table)
+        try:
+            self._weight, self._state = saved.state(owns)
+            self._moments = {name: moment.sheet(ROWS, owns) for name, moment in moments.items()}
+            self._check()
+        except CheckpointError as error:
+            raise CheckpointError(f"The table {key!r} cannot be loaded: {error}") from error
+
+    def run(self) -> None:
+        restore_without_rows(self._table, self._state)
+        self._write(self._weight, None)
+        for name, rows in self._moments.items():
+            self._write(rows, name)
+
+    def _check(self) -> None:
+        if problem := problem_in(self._weight, self._state, self._table.padding_key):
+            raise CheckpointError(problem)
+        for name, rows in self._moments.items():
+            if rows.row.shape != self._weight.row.shape or not self._weight.find(rows.keys)[0].all():
+                raise CheckpointError(f"its {name!r} does not fit its rows")
+
+    def _write(self, rows: Rows, moment: str | None) -> None:
+        write_rows(self._table, moment, ((rows.keys[slab], rows.take(slab)) for slab in rows.slabs()))
+
+
+def problem_in(weight: Rows, state: Mapping[str, Tensor], padding_key: int | None = None) -> str | None:
+    """Why `Table.state()` would not load into a table of its width."""
+    stand_in = torch.empty(weight.shape, dtype=weight.dtype, device="meta")
+    return problem_with({**state, "weight": stand_in}, weight.shape[1], padding_key)
+
+
+def _owned(table: KeyedTable, keys: Tensor) -> Tensor:
+    return table.owns(keys if table.weight.is_meta else keys.to(table.weight.device)).cpu()

@@ -1,0 +1,158 @@
+"""Rows that are found by key, and the layers of which successive saves make them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewright.checkpoint.boxes import Box, Shape
+from tilewright.checkpoint.errors import CheckpointError
+from tilewright.checkpoint.values import Held, Piece, Values
+
+Owns = Callable[[Tensor], Tensor]
+
+_SLAB_BYTES = 4 << 20
+_REMOVED = -1
+
+
+class RowType(NamedTuple):
+    shape: Shape
+    dtype: torch.dtype
+
+
+class Layer(NamedTuple):
+    """`keys` get `rows`, and the keys in `removed` lose those that earlier layers gave them."""
+
+    keys: Values
+    rows: Values
+    removed: Values
+
+
+class Rows(Values):
+    """A row for each of the ascending `keys`. That of key `n` lies in `sources[origins[n]]`, at `positions[n]`."""
+
+    def __init__(
+        self, row: RowType, keys: Tensor, origins: Tensor, positions: Tensor, sources: Mapping[int, Tensor]
+    ) -> None:
+        super().__init__((len(keys), *row.shape), row.dtype)
+        self.row, self.keys, self.origins = row, keys, origins
+        self._positions, self._sources = positions, sources
+
+    @classmethod
+    def of(cls, keys: Tensor, source: Tensor, positions: Tensor | None = None) -> Rows:
+        """`source` may be on any device, and is not copied."""
+        positions = _numbers(len(keys)) if positions is None else positions
+        row = RowType(tuple(source.shape[1:]), source.dtype)
+        return cls(row, keys.cpu(), _repeated(0, len(keys)), positions.cpu(), {0: source})
+
+    def where(self, index: Tensor) -> Rows:
+        return Rows(self.row, self.keys[index], self.origins[index], self._positions[index], self._sources)
+
+    def copied(self) -> Rows:
+        copy = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        for slab in self.slabs():
+            copy[slab] = self.take(slab)
+        return Rows.of(self.keys, copy)
+
+    def layer(self, removed: Tensor | None = None) -> Layer:
+        return Layer(Held(self.keys), self, Held(self.keys[:0] if removed is None else removed))
+
+    def slabs(self) -> Iterator[slice]:
+        step = max(1, _SLAB_BYTES // (math.prod(self.row.shape) * self.dtype.itemsize))
+        return (slice(start, start + step) for start in range(0, len(self.keys), step))
+
+    def take(self, index: slice) -> Tensor:
+        """A copy on the CPU."""
+        origins, positions = self.origins[index], self._positions[index]
+        if len(self._sources) == 1:
+            return _picked(next(iter(self._sources.values())), positions)
+        taken = torch.empty((len(positions), *self.row.shape), dtype=self.dtype, device="cpu")
+        for origin in origins.unique().tolist():
+            places = (origins == origin).nonzero().view(-1)
+            taken.index_copy_(0, places, _picked(self._sources[origin], positions[places]))
+        return taken
+
+    def pieces(self, box: Box) -> Iterator[Piece]:
+        yield Piece(box, lambda: box.along(0, 0, box.size[0]).of(self.take(slice(box.start[0], box.stop[0]))))
+
+    def find(self, keys: Tensor) -> tuple[Tensor, Tensor]:
+        """Whether each of `keys` is here, and the numbers of those that are."""
+        if not len(self.keys):
+            return torch.zeros_like(keys, dtype=torch.bool), keys[:0]
+        places = torch.searchsorted(self.keys, keys).clamp_(max=len(self.keys) - 1)
+        is_here = self.keys[places] == keys
+        return is_here, places[is_here]
+
+
+def resolve(row: RowType, parts: Sequence[Sequence[Layer]], owns: Owns | None = None) -> Rows:
+    """What the layers of all `parts` come to, verified. `origins` counts the layers through all parts.
+
+    Every layer's keys are read. Its rows are mapped, and only if one of them is wanted.
+    """
+    layers = [layer for part in parts for layer in part]
+    if owns is None and len(layers) == 1 and isinstance(layers[0].rows, Rows):
+        return layers[0].rows
+    found, first = [[_numbers(0)] * 3], 0
+    for part in filter(None, parts):
+        latest = _latest(part, first)
+        wanted = slice(None) if owns is None else owns(latest[0])
+        found.append([each[wanted] for each in latest])
+        first += len(part)
+    keys, origins, positions = _by_key(*map(torch.cat, zip(*found, strict=True)))
+    _refuse_repeats(keys, keys[1:] == keys[:-1])
+    sources = {origin: layers[origin].rows.read() for origin in origins.bincount().nonzero().view(-1).tolist()}
+    return Rows(row, keys, origins, positions, sources)
+
+
+def equal_rows(first: Rows, second: Rows) -> Tensor:
+    """For two of one shape and dtype, whether each pair of rows has the same bits."""
+    bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}.get(first.dtype.itemsize, torch.uint8)
+    equal = torch.empty(len(first.keys), dtype=torch.bool, device="cpu")
+    for slab in first.slabs():
+        matches = first.take(slab).view(bits) == second.take(slab).view(bits)
+        equal[slab] = matches.view(len(matches), -1).all(1)
+    return equal
+
+
+def _latest(layers: Sequence[Layer], first: int) -> list[Tensor]:
+    """The keys that are left, each with its last layer and its position there."""
+    events = [
+        (values.read(), _repeated(origin, values.shape[0]), _numbers(values.shape[0]))
+        for number, layer in enumerate(layers, first)
+        for values, origin in ((layer.removed, _REMOVED), (layer.keys, number))
+    ]
+    keys, origins, positions = _by_key(*map(torch.cat, zip(*events, strict=True)))
+    is_followed = keys[1:] == keys[:-1]
+    _refuse_repeats(keys, is_followed & (origins[1:] == origins[:-1]) & (origins[1:] != _REMOVED))
+    is_left = origins != _REMOVED
+    is_left[:-1] &= ~is_followed
+    return [keys, origins, positions] if is_left.all() else [keys[is_left], origins[is_left], positions[is_left]]
+
+
+def _by_key(*columns: Tensor) -> Sequence[Tensor]:
+    """Sorted by the first, with equals left in their order."""
+    if (columns[0][1:] >= columns[0][:-1]).all():
+        return columns
+    order = columns[0].argsort(stable=True)
+    return [column[order] for column in columns]
+
+
+def _refuse_repeats(keys: Tensor, is_repeat: Tensor) -> None:
+    if is_repeat.any():
+        raise CheckpointError(f"the key {int(keys[1:][is_repeat][0])} is there twice")
+
+
+def _picked(source: Tensor, positions: Tensor) -> Tensor:
+    return source.index_select(0, positions.to(source.device)).cpu()
+
+
+def _numbers(count: int) -> Tensor:
+    return torch.arange(count, device="cpu")
+
+
+def _repeated(number: int, count: int) -> Tensor:
+    return torch.tensor(number, device="cpu").expand(count)
