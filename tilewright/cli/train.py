@@ -7,6 +7,7 @@ import typer
 from tilewright.cli.train_command import add_recipe
 from tilewright.cli.train_output import Wording
 from tilewright.recipes.mnist.settings import MnistSettings
+from tilewright.recipes.recsys.settings import RecsysSettings
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Train a model on Tilewright's kernels.")
 
@@ -19,4 +20,17 @@ add_recipe(
     lr="The first learning rate. It falls in a line to zero.",
     momentum="SGD's momentum.",
     memory_format="Layout of the feature maps, on either engine.",
+)
+
+add_recipe(
+    app,
+    RecsysSettings,
+    "Train a click or rating model on hash tables, then report its test AUC and speed.",
+    Wording(samples="interactions", metrics={"auc": ("Test AUC", ".4f")}, data_metavar="FILE"),
+    data="A text file of user, item, and rating or click. Left out: generated clicks.",
+    lr="The first learning rate. It falls in a line to zero.",
+    seed="Fixes the 80/20 split, the first weights and the order of batches.",
+    dim="Factors for each user and item.",
+    threshold="The least rating that counts as positive. Left out: 4, or 1 if all are 0 or 1.",
+    columns="The columns to read, by name or by number from 1. Left out: found by the header, or the first three.",
 )

@@ -26,7 +26,7 @@ SHARED_HELP = {
     "resume": "Continue the run in --checkpoint, or start it if there is none yet.",
     "eval_only": "Test the weights in --checkpoint, and write nothing.",
 }
-METAVARS = {"data": "DIR", "checkpoint": "DIR", "checkpoint_every": "STEPS"}
+METAVARS = {"columns": "USER,ITEM,RATING", "checkpoint": "DIR", "checkpoint_every": "STEPS"}
 
 
 def add_recipe(app: typer.Typer, kind: type[Settings], summary: str, wording: Wording, **own_help: str) -> None:
@@ -40,8 +40,9 @@ def add_recipe(app: typer.Typer, kind: type[Settings], summary: str, wording: Wo
         _run(settings, wording, as_json)
 
     types, helps = get_type_hints(kind), SHARED_HELP | own_help
+    metavars = METAVARS | {"data": wording.data_metavar}
     options = [
-        _option(each.name, flag(each.name), types[each.name], each.default, helps[each.name])
+        _option(each.name, flag(each.name), types[each.name], each.default, helps[each.name], metavars.get(each.name))
         for each in dataclasses.fields(kind)
     ]
     options.append(_option("as_json", "--json", bool, False, "Print the result as one JSON object."))
@@ -51,8 +52,10 @@ def add_recipe(app: typer.Typer, kind: type[Settings], summary: str, wording: Wo
     app.command(kind.recipe_name, help=summary)(command)
 
 
-def _option(name: str, spelling: str, kind: Any, default: object, description: str) -> inspect.Parameter:
-    annotation = Annotated[kind, typer.Option(spelling, metavar=METAVARS.get(name), help=description)]
+def _option(
+    name: str, spelling: str, kind: Any, default: object, description: str, metavar: str | None = None
+) -> inspect.Parameter:
+    annotation = Annotated[kind, typer.Option(spelling, metavar=metavar, help=description)]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 

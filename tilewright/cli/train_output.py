@@ -20,6 +20,7 @@ class Wording:
 
     samples: str
     metrics: Mapping[str, tuple[str, str]]
+    data_metavar: str = "DIR"
 
 
 @contextlib.contextmanager
@@ -74,6 +75,8 @@ def print_result(result: Result, settings: Settings, wording: Wording) -> None:
     if not trained:
         work = f"Tested the weights of step {result.loaded_steps:,}"
     screen.print(f"{work} with {engine} on {result.device} ({result.hardware}{ranks})")
+    if result.data_description:
+        screen.print(Text(f"Data           {result.data_description}"))
     for name, value in result.metrics.items():
         label, spec = wording.metrics[name]
         figure = (format(value, spec), "bold green")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -83,17 +83,27 @@ class RunCheckpoint:
             )
         if settings.resume and (changes := self._changes(saved, settings)):
             raise TrainingError(f"cannot resume the run in {self._folder}: {'; '.join(changes)}")
+        if changes := _changed_options(saved, settings, settings.binding_in_tests):
+            raise TrainingError(f"cannot test the run in {self._folder}: {'; '.join(changes)}")
         return saved["step"]
 
     def _changes(self, saved: Mapping[str, Any], settings: Settings) -> list[str]:
-        changes = [
-            f"{flag(name)} was {before} and is now {value}"
-            for name, value in settings.defining().items()
-            if (before := saved["settings"].get(name, "not set")) != value
-        ]
+        changes = _changed_options(saved, settings, settings.defining())
         if saved["data"] != self._run["data"]:
             changes.append("--data gives other training samples than it did")
         return changes
+
+
+def _changed_options(saved: Mapping[str, Any], settings: Settings, names: Container[str]) -> list[str]:
+    return [
+        f"{flag(name)} was {_shown(before)} and is now {_shown(value)}"
+        for name, value in settings.defining().items()
+        if name in names and (before := saved["settings"].get(name)) != value
+    ]
+
+
+def _shown(value: object) -> object:
+    return "not set" if value is None else value
 
 
 def _describes_a_run(extra: object) -> bool:

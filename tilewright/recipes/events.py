@@ -32,7 +32,8 @@ Listener = Callable[[Event], None]
 class Result:
     """`losses` has each step's mean over its whole batch, and starts with the `loaded_steps` of a checkpoint.
 
-    The speed and the times are those of this call alone. `weight_digests` has a hash of each rank's final weights.
+    The speed and the times are those of this call alone. `weight_digests` has a hash of each rank's final weights,
+    with all shards of its tables.
     """
 
     metrics: dict[str, float]
@@ -48,3 +49,4 @@ class Result:
     weight_digests: list[str]
     loaded_steps: int
     checkpoint_seconds: float
+    data_description: str | None = None

@@ -31,6 +31,10 @@ class Recipe(ABC):
     train: Samples
     test: Samples
     test_batch_size = 128
+    # What the samples are, where the options do not make that plain.
+    data_description: str | None = None
+    # False for a model that breaks the graph by design, as a hash table does.
+    compiles_whole = True
 
     @abstractmethod
     def model(self) -> torch.nn.Module:

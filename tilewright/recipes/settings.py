@@ -39,6 +39,8 @@ class Settings(ABC):
     incidental: ClassVar[frozenset[str]] = frozenset(
         ("data", "device", "engine", "compile", "nproc", "checkpoint", "checkpoint_every", "resume", "eval_only")
     )
+    # These must be those of the saved run even to test its weights.
+    binding_in_tests: ClassVar[frozenset[str]] = frozenset()
 
     data: Path | None = None
     epochs: int = 4

@@ -27,7 +27,7 @@ class Trainer:
         self._loss_of: Callable[[Batch], torch.Tensor] = loss_of
         if compiled:
             # DistributedDataParallel breaks the graph by design. A run has few batch sizes, so each gets its own code.
-            self._loss_of = torch.compile(loss_of, fullgraph=ranks == 1, dynamic=False)
+            self._loss_of = torch.compile(loss_of, fullgraph=ranks == 1 and recipe.compiles_whole, dynamic=False)
 
     def step(self, share: Batch, batch_size: int, lr_factor: float = 1.0) -> torch.Tensor:
         """Trains on this rank's share of a batch of `batch_size`, and returns that share's summed loss."""

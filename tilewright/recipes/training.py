@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Iterator
 
 import torch
 
@@ -17,6 +18,8 @@ from tilewright.recipes.recipe import Recipe
 from tilewright.recipes.schedule import Schedule
 from tilewright.recipes.settings import Settings
 from tilewright.recipes.trainer import Trainer
+from tilewright.tables.collectives import gather_rows
+from tilewright.tables.registry import tables_by_weight
 
 # Reading a loss stalls a GPU and makes the ranks meet, so losses are read this many at a time.
 STEPS_PER_REPORT = 10
@@ -72,10 +75,24 @@ class _Run:
             device=str(self._device),
             hardware=describe_hardware(self._device),
             ranks=self._rank.count,
-            weight_digests=self._rank.gather(digest_of(self._model.parameters())),
+            weight_digests=self._rank.gather(digest_of(self._weights())),
             loaded_steps=loaded_steps,
             checkpoint_seconds=self._checkpoint_seconds,
+            data_description=self._recipe.data_description,
         )
+
+    def _weights(self) -> Iterator[torch.Tensor]:
+        """A table's are its keys and their rows. Its storage depends on the order in which it met them."""
+        tables = tables_by_weight()
+        for parameter in self._model.parameters():
+            if (table := tables.get(id(parameter))) is None:
+                yield parameter
+                continue
+            keys, rows = table.export()
+            if table.shard_group is not None:
+                (keys, rows), _ = gather_rows([keys, rows], table.shard_group)
+            order = keys.argsort()
+            yield from (keys[order], rows[order])
 
     def _warm_trainer(self) -> Trainer:
         """Keeps compilation out of the reported speed."""

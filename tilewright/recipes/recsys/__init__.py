@@ -1,0 +1,1 @@
+"""A click or rating model over raw user and item ids."""

@@ -1,0 +1,52 @@
+"""Matrix factorisation with biases, on either engine."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from tilewright.nn import HashEmbedding
+from tilewright.recipes.settings import Engine
+
+_INIT_STD = 0.01
+
+
+class Factorisation(torch.nn.Module):
+    """A row is a bias and then `dim` factors. Both engines start from the same rows.
+
+    `known` has the users and the items of the training set.
+    """
+
+    def __init__(self, engine: Engine, dim: int, known: tuple[Tensor, Tensor]) -> None:
+        super().__init__()
+        tables = [HashEmbedding(1 + dim, init_std=_INIT_STD, device=keys.device) for keys in known]
+        on_torch = engine == Engine.TORCH
+        self.users = _Vocabulary(tables[0], known[0]) if on_torch else tables[0]
+        self.items = _Vocabulary(tables[1], known[1]) if on_torch else tables[1]
+        self.bias = torch.nn.Parameter(torch.zeros(1, device=known[0].device))
+
+    def forward(self, users: Tensor, items: Tensor) -> tuple[Tensor, Tensor]:
+        """Each sample's logit, and the sum of the squares of its factors."""
+        of_users, of_items = self.users(users), self.items(items)
+        tastes, traits = of_users[:, 1:], of_items[:, 1:]
+        logits = self.bias + of_users[:, 0] + of_items[:, 0] + (tastes * traits).sum(1)
+        return logits, (tastes.square() + traits.square()).sum(1)
+
+
+class _Vocabulary(torch.nn.Module):
+    """Torch's embedding over a fixed set of keys, with the rows that `table` gives them. Other keys read zeros."""
+
+    keys: Tensor
+
+    def __init__(self, table: HashEmbedding, keys: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("keys", keys.unique())
+        with torch.no_grad():
+            rows = torch.nn.functional.pad(table(self.keys), (0, 0, 1, 0))
+        self.embedding = torch.nn.Embedding.from_pretrained(rows, freeze=False, padding_idx=0, sparse=True)
+
+    # A compiled graph cannot give a sparse gradient.
+    @torch._disable_dynamo
+    def forward(self, keys: Tensor) -> Tensor:
+        places = torch.searchsorted(self.keys, keys).clamp(max=len(self.keys) - 1)
+        return self.embedding(torch.where(self.keys[places] == keys, places + 1, 0))
