@@ -12,6 +12,7 @@ from tilewright.bench.cases import (
     elementwise,
     embedding,
     gemm,
+    hashing,
     linear,
     loss,
     optim,
@@ -22,7 +23,21 @@ from tilewright.bench.cases import (
 )
 from tilewright.runtime.selection import select_by_name
 
-FAMILIES = (train, gemm, linear, conv, elementwise, softmax, loss, pool, embedding, optim, sparse_optim, checkpoint)
+FAMILIES = (
+    train,
+    gemm,
+    linear,
+    conv,
+    elementwise,
+    softmax,
+    loss,
+    pool,
+    embedding,
+    hashing,
+    optim,
+    sparse_optim,
+    checkpoint,
+)
 CASES: list[Case] = [case for family in FAMILIES for case in family.CASES]
 # Each peer, and the module that must be installed for it to run.
 PEERS = {EAGER: "torch", COMPILE: "torch", DCP: "torch", FBGEMM: "fbgemm_gpu"}
