@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -50,7 +49,7 @@ class Keyed(Opaque):
     @property
     def nbytes(self) -> int:
         """Of the rows alone, each counted once."""
-        return math.prod(self.shape) * self.dtype.itemsize
+        return self.shape[0] * self.row.nbytes
 
     @property
     def layout(self) -> dict[str, int]:

@@ -17,7 +17,7 @@ from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.storage.mapped import Stored
 from tilewright.checkpoint.storage.reading import read_checkpoint
 from tilewright.checkpoint.tables.entries import Keyed
-from tilewright.checkpoint.tables.rows import Layer, Rows, equal_rows, resolve
+from tilewright.checkpoint.tables.rows import Layer, Rows, distinct, equal_rows, resolve
 
 
 def stored_tables(folder: Path) -> dict[tuple[Any, ...], Keyed]:
@@ -44,7 +44,7 @@ def _extended(rows: Rows, earlier: Sequence[Layer]) -> list[Layer]:
     stored = resolve(rows.row, [earlier])
     is_stored, places = stored.find(rows.keys)
     is_equal = equal_rows(rows.where(is_stored), stored.where(places))
-    in_use = set(stored.origins[places[is_equal]].unique().tolist())
+    in_use = set(distinct(stored.origins[places[is_equal]]))
     if not in_use:
         return layers_for(rows, ())
     first = min(in_use)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tilewright.checkpoint.boxes import Box, Shape
 from tilewright.checkpoint.errors import CheckpointError
-from tilewright.checkpoint.values import Held, Piece, Values
+from tilewright.checkpoint.values import Held, Piece, Values, as_bytes
 
 Owns = Callable[[Tensor], Tensor]
 
@@ -22,6 +22,10 @@ _REMOVED = -1
 class RowType(NamedTuple):
     shape: Shape
     dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class Layer(NamedTuple):
@@ -50,7 +54,12 @@ class Rows(Values):
         return cls(row, keys.cpu(), _repeated(0, len(keys)), positions.cpu(), {0: source})
 
     def where(self, index: Tensor) -> Rows:
-        return Rows(self.row, self.keys[index], self.origins[index], self._positions[index], self._sources)
+        """`index` is a mask, or ascending numbers."""
+        numbers = index.nonzero().view(-1) if index.dtype == torch.bool else index
+        if len(numbers) == len(self.keys):
+            return self
+        keys, origins, positions = (each[numbers] for each in (self.keys, self.origins, self._positions))
+        return Rows(self.row, keys, origins, positions, self._sources)
 
     def copied(self) -> Rows:
         copy = torch.empty(self.shape, dtype=self.dtype, device="cpu")
@@ -62,7 +71,7 @@ class Rows(Values):
         return Layer(Held(self.keys), self, Held(self.keys[:0] if removed is None else removed))
 
     def slabs(self) -> Iterator[slice]:
-        step = max(1, _SLAB_BYTES // (math.prod(self.row.shape) * self.dtype.itemsize))
+        step = max(1, _SLAB_BYTES // self.row.nbytes)
         return (slice(start, start + step) for start in range(0, len(self.keys), step))
 
     def take(self, index: slice) -> Tensor:
@@ -71,7 +80,7 @@ class Rows(Values):
         if len(self._sources) == 1:
             return _picked(next(iter(self._sources.values())), positions)
         taken = torch.empty((len(positions), *self.row.shape), dtype=self.dtype, device="cpu")
-        for origin in origins.unique().tolist():
+        for origin in distinct(origins):
             places = (origins == origin).nonzero().view(-1)
             taken.index_copy_(0, places, _picked(self._sources[origin], positions[places]))
         return taken
@@ -81,6 +90,8 @@ class Rows(Values):
 
     def find(self, keys: Tensor) -> tuple[Tensor, Tensor]:
         """Whether each of `keys` is here, and the numbers of those that are."""
+        if torch.equal(self.keys, keys):
+            return torch.ones_like(keys, dtype=torch.bool), _numbers(len(keys))
         if not len(self.keys):
             return torch.zeros_like(keys, dtype=torch.bool), keys[:0]
         places = torch.searchsorted(self.keys, keys).clamp_(max=len(self.keys) - 1)
@@ -104,18 +115,24 @@ def resolve(row: RowType, parts: Sequence[Sequence[Layer]], owns: Owns | None = 
         first += len(part)
     keys, origins, positions = _by_key(*map(torch.cat, zip(*found, strict=True)))
     _refuse_repeats(keys, keys[1:] == keys[:-1])
-    sources = {origin: layers[origin].rows.read() for origin in origins.bincount().nonzero().view(-1).tolist()}
+    sources = {origin: layers[origin].rows.read() for origin in distinct(origins)}
     return Rows(row, keys, origins, positions, sources)
 
 
 def equal_rows(first: Rows, second: Rows) -> Tensor:
     """For two of one shape and dtype, whether each pair of rows has the same bits."""
-    bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}.get(first.dtype.itemsize, torch.uint8)
+    words = (torch.int64, torch.int32, torch.uint8)
+    word = next(each for each in words if first.row.nbytes % each.itemsize == 0)
     equal = torch.empty(len(first.keys), dtype=torch.bool, device="cpu")
     for slab in first.slabs():
-        matches = first.take(slab).view(bits) == second.take(slab).view(bits)
-        equal[slab] = matches.view(len(matches), -1).all(1)
+        # Numpy compares and reduces these several times faster than torch.
+        one, other = (as_bytes(rows.take(slab)).view(word).numpy() for rows in (first, second))
+        equal.numpy()[slab] = (one == other).reshape(-1, first.row.nbytes // word.itemsize).all(1)
     return equal
+
+
+def distinct(origins: Tensor) -> list[int]:
+    return origins.bincount().nonzero().view(-1).tolist()
 
 
 def _latest(layers: Sequence[Layer], first: int) -> list[Tensor]:
