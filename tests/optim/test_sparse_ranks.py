@@ -40,14 +40,18 @@ def tables_match_one_rank(rank, optimizer_class):
     assert_close(*dense)
 
 
-def one_ranks_overflow_skips_the_step_on_all(rank):
+def one_ranks_overflow_skips_the_step_on_all(rank, scaler, unscales):
     shard = tw.nn.HashEmbedding(WIDTH, seed=0)
     shard.shard_group = dist.group.WORLD
-    optimizer, scaler = tw.optim.SparseAdam(shard.parameters()), torch.amp.GradScaler("cpu")
+    optimizer = tw.optim.SparseAdam(shard.parameters())
     scaler.scale(shard(torch.tensor([rank])).sum() * (torch.inf if rank else 1)).backward()
     before = shard.export()
+    if unscales:
+        scaler.unscale_(optimizer)
     scaler.step(optimizer)
     assert_close(shard.export(), before, rtol=0, atol=0)
+    scaler.update()
+    return scaler.get_scale()
 
 
 def dtensors_are_clipped_as_a_whole():
@@ -66,11 +70,15 @@ def dtensors_are_clipped_as_a_whole():
 
 
 def run_rank(rank, store):
+    from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=RANKS)
     torch.manual_seed(0)
     tables_match_one_rank(rank, tw.optim.SparseAdam)
     tables_match_one_rank(rank, tw.optim.SparseAdamAsync)
-    one_ranks_overflow_skips_the_step_on_all(rank)
+    with pytest.warns(UserWarning, match="loss scales will now differ"):
+        one_ranks_overflow_skips_the_step_on_all(rank, torch.amp.GradScaler("cpu"), False)
+    assert one_ranks_overflow_skips_the_step_on_all(rank, ShardedGradScaler("cpu", init_scale=8), True) == 4
     dtensors_are_clipped_as_a_whole()
     dist.destroy_process_group()
 

@@ -4,6 +4,7 @@ Each returns what to subtract from the weight, and the new moments. A share is o
 """
 
 import triton
+import triton.language as tl  # noqa: F401  Triton's interpreter looks for it beside every jit function.
 
 from tilewright.kernels import math
 
