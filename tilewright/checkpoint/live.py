@@ -27,6 +27,7 @@ Optimizers = Optimizer | Sequence[Optimizer] | None
 # A wrapper's module and class, and the attribute that holds what it wraps. One that was never imported cannot be in
 # use, and some are slow to import.
 _WRAPPERS = (
+    ("tilewright.nn.mixed_precision", "MixedPrecision", "module"),
     ("torch.nn.parallel.distributed", "DistributedDataParallel", "module"),
     ("torch.nn.parallel.data_parallel", "DataParallel", "module"),
     ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),

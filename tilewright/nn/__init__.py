@@ -6,6 +6,7 @@ from tilewright.nn.embedding import Embedding, EmbeddingBag
 from tilewright.nn.hash_embedding import HashEmbedding, HashEmbeddingBag
 from tilewright.nn.linear import Linear
 from tilewright.nn.loss import CrossEntropyLoss
+from tilewright.nn.mixed_precision import MixedPrecision
 from tilewright.nn.parallel import data_parallel
 from tilewright.nn.pooling import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
 from tilewright.nn.sharded_embedding import ShardedHashEmbedding, ShardedHashEmbeddingBag
@@ -27,6 +28,7 @@ __all__ = [
     "Linear",
     "LogSoftmax",
     "MaxPool2d",
+    "MixedPrecision",
     "ReLU",
     "ReLU6",
     "ShardedHashEmbedding",

@@ -9,6 +9,7 @@ import torch
 from tilewright.kernels.elementwise.activations import ACTIVATIONS
 from tilewright.ops.checks import autocast
 from tilewright.ops.elementwise import activation_backward
+from tilewright.ops.masters import lasting_copy
 
 _READ_THEIR_INPUT = tuple(name for name, activation in ACTIVATIONS.items() if not activation.saves_result)
 
@@ -48,5 +49,6 @@ def compute_copy(weight: torch.Tensor, dtype: torch.dtype | None) -> torch.Tenso
     """Under autocast the weight itself receives the gradient, which is then never rounded to 16 bits."""
     if dtype is None or not isinstance(weight, torch.Tensor):
         return None
-    copy = autocast(weight.detach(), dtype)
+    if (copy := lasting_copy(weight, dtype)) is None:
+        copy = autocast(weight.detach(), dtype)
     return None if copy.dtype == weight.dtype else copy

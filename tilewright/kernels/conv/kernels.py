@@ -162,7 +162,7 @@ def _load_pixels_of_line(source, step):
 @triton.jit(do_not_specialize=["pixels"])
 def weight_grad_kernel(
     x_ptr, grad_ptr, out_ptr, window, pixels, groups, depth, width, splits,
-    MERGED: tl.constexpr, EIGHTS: tl.constexpr, PRECISION: tl.constexpr,
+    ADDS: tl.constexpr, MERGED: tl.constexpr, EIGHTS: tl.constexpr, PRECISION: tl.constexpr,
     INDEX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """The output is a contiguous (splits, groups * width, tap rows, tap columns, depth)."""
@@ -192,4 +192,7 @@ def weight_grad_kernel(
     LOAD: tl.constexpr = _load_pixels_of_line if MERGED else _load_pixels_of_tap
     acc = accumulate(zeros_for(x_ptr.dtype.element_ty, BLOCK_M, BLOCK_N), first, stop, LOAD, source, PRECISION)
     rows = ((split * groups * width + channel) * runs + tap) * run
-    tl.store(out_ptr + rows[:, None] + offs_run[None, :], acc, (offs_m < width)[:, None] & (offs_run < run)[None, :])
+    out_ptrs, mask = out_ptr + rows[:, None] + offs_run[None, :], (offs_m < width)[:, None] & (offs_run < run)[None, :]
+    if ADDS:
+        acc += tl.load(out_ptrs, mask, other=0)
+    tl.store(out_ptrs, acc, mask)

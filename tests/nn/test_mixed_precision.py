@@ -1,0 +1,265 @@
+import copy
+import io
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import tilewright as tw
+from tilewright.kernels.conv import tiles as conv_tiles
+from tilewright.kernels.gemm import tiles as gemm_tiles
+from tilewright.nn import MixedPrecision
+from tilewright.runtime.launch import observing
+from tilewright.runtime.targets import GPU_TARGETS, tiles_for
+
+
+@pytest.fixture(autouse=True)
+def on_device(device):
+    with device:
+        yield
+
+
+class Everything(nn.Module):
+    """On an input of ones, every element of every weight but `twice` and `tied` has the gradient 1."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.conv, self.table = nn.Linear(3, 2), nn.Conv2d(3, 2, 1), nn.Embedding(1, 2, sparse=True)
+        self.tied, self.frozen, self.unused = nn.Linear(3, 2, bias=False), nn.Linear(3, 2), nn.Linear(1, 1)
+        self.plain, self.twice = nn.Parameter(torch.ones(3)), nn.Parameter(torch.ones(3, 2))
+        self.frozen.requires_grad_(False)
+
+    def forward(self, x):
+        parts = [self.linear(x), self.conv(x.view(1, 3, 1, 1)), self.table(x[0, :1].long() - 1), self.frozen(x)]
+        parts += [self.plain * x, x @ self.twice, (x / 512) @ self.twice, self.tied(x), F.linear(x, self.tied.weight)]
+        return sum(part.float().sum() for part in parts)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_512_micro_batches_of_gradient_1_give_512(dtype):
+    model = MixedPrecision(Everything().to(dtype), dtype)
+    for _ in range(512):
+        model(torch.ones(1, 3)).backward()
+    found = {
+        key: p.grad if p.grad is None else p.grad.to_dense().unique().tolist()
+        for key, p in model.module.named_parameters()
+    }
+    expected = {key: None if key.startswith(("frozen", "unused")) else [512] for key in found}
+    assert found == expected | {"twice": [513], "tied.weight": [1024]}
+    assert {p.dtype for p in model.parameters()} | {model.linear.weight.grad.dtype} == {torch.float32}
+
+
+def summed_gradient_error(layer, shape, micro_batches, dtype=torch.bfloat16):
+    exact, model = copy.deepcopy(layer).double(), MixedPrecision(layer, dtype)
+    for _ in range(micro_batches):
+        out = model(x := torch.randn(shape))
+        assert out.dtype == dtype
+        out.backward(grad := torch.randn_like(out))
+        exact(x.to(dtype).double()).backward(grad.double())
+    return (layer.weight.grad - exact.weight.grad).abs().max() / exact.weight.grad.abs().max()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_linear_weights_gradient_is_never_rounded(dtype):
+    assert summed_gradient_error(nn.Linear(40, 24), (2, 9, 40), 256, dtype) < 1e-6
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("groups", [1, 2, 6])
+def test_a_conv_weights_gradient_is_never_rounded(groups, memory_format, splits):
+    layer = nn.Conv2d(6, 6, (3, 2), stride=2, groups=groups).to(memory_format=memory_format)
+    with conv_tiles.conv_weight_grad.pinned(splits=splits):
+        assert summed_gradient_error(layer, (2, 6, 9, 8), 4) < 1e-6
+
+
+@pytest.mark.parametrize("pins", [{"splits": 2}, {"persistent": True}])
+def test_split_and_persistent_products_add_too(pins):
+    with torch.device("cpu"), tiles_for(GPU_TARGETS["sm_90"]), gemm_tiles.gemm.pinned(**pins):
+        assert summed_gradient_error(nn.Linear(72, 136), (200, 72), 3) < 1e-6
+
+
+def kernel_writes_gradient(layer, backward):
+    pointers = set()
+    with observing(lambda _, __, args, ___: pointers.update(x.data_ptr() for x in args if torch.is_tensor(x))):
+        result = backward()
+    return layer.weight.grad.data_ptr() in pointers, result
+
+
+@pytest.mark.parametrize("make", [lambda: nn.Linear(3, 3), lambda: nn.Conv2d(3, 3, 2)], ids=["linear", "conv"])
+def test_a_kernel_adds_to_the_gradient_only_where_nobody_could_tell(make):
+    model, x = MixedPrecision(layer := make()), torch.ones(1, 3, 3, 3, requires_grad=True)
+    model(x).sum().backward()
+    once, seen = layer.weight.grad.clone(), []
+
+    def passes(backward):
+        """Whether a kernel had `.grad`, how many passes that holds afterwards, and what the call returned."""
+        is_direct, result = kernel_writes_gradient(layer, lambda: backward(model(x).sum()))
+        return is_direct, (layer.weight.grad / once).unique().item(), result
+
+    assert passes(lambda loss: loss.backward()) == (True, 2, None)
+    assert passes(lambda loss: loss.backward(inputs=[layer.weight])) == (True, 3, None)
+    assert passes(lambda loss: loss.backward(inputs=[x])) == (False, 3, None)
+    assert passes(lambda loss: len(torch.autograd.grad(loss, x))) == (False, 3, 1)
+    assert passes(lambda loss: torch.autograd.grad(loss, layer.weight)[0].equal(once)) == (False, 3, True)
+    with layer.weight.register_hook(lambda grad: 2 * grad):
+        assert passes(lambda loss: loss.backward()) == (False, 5, None)
+    with layer.weight.register_post_accumulate_grad_hook(seen.append):
+        assert passes(lambda loss: loss.backward()) == (False, 6, None)
+    assert len(seen) == 1
+    layer.weight.grad = layer.weight.grad.mT.contiguous().mT
+    assert passes(lambda loss: loss.backward()) == (False, 7, None)
+
+
+def test_a_hook_on_a_view_of_a_weight_sees_its_gradient():
+    class Viewing(nn.Linear):
+        def forward(self, x):
+            (view := self.weight.t()).register_hook(torch.zeros_like)
+            return tw.ops.linear(x, view)
+
+    model = MixedPrecision(Viewing(3, 3))
+    for _ in range(2):
+        model(torch.ones(1, 3)).sum().backward()
+    assert not model.weight.grad.any()
+
+
+def copies_used(model, x):
+    found = []
+    with observing(lambda _, __, args, ___: found.append(args[1])):
+        model(x)
+    return found[0]
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        torch.optim.SGD,
+        lambda params, lr: torch.optim.AdamW(params, lr, fused=True),
+        tw.optim.AdamW,
+        tw.optim.SparseAdam,
+    ],
+)
+def test_copies_are_made_once_a_step(kind):
+    model, x = MixedPrecision(nn.Linear(3, 3)), torch.ones(1, 3)
+    optimizer, first = kind(model.parameters(), lr=0.5), copies_used(model, x)
+    model(x).sum().backward()
+    assert copies_used(model, x).data_ptr() == first.data_ptr()
+    optimizer.step()
+    assert not torch.equal(first.t(), model.weight.bfloat16())
+    assert torch.equal(copies_used(model, x).t(), model.weight.bfloat16())
+
+
+def test_no_change_of_a_weight_leaves_a_stale_copy(tmp_path):
+    model, x = MixedPrecision(layer := nn.Linear(3, 3)), torch.ones(1, 3)
+    (stored := tw.checkpoint.FlexCheckpoint(tmp_path)).save(nn.Linear(3, 3))
+
+    def through_data():
+        layer.weight.data.add_(1)
+        model.refresh()
+
+    for change in [
+        through_data,
+        lambda: nn.init.normal_(layer.weight),
+        lambda: setattr(layer.weight, "data", torch.randn(3, 3)),
+        lambda: setattr(layer, "weight", nn.Parameter(torch.randn(3, 3))),
+        lambda: model.load_state_dict(nn.Linear(3, 3).state_dict()),
+        lambda: stored.load(model),
+    ]:
+        with torch.inference_mode():
+            before = copies_used(model, x)
+        change()
+        assert not torch.equal(before.t(), layer.weight.bfloat16())
+        assert torch.equal(copies_used(model, x).t(), layer.weight.bfloat16())
+
+
+def network():
+    torch.manual_seed(1)
+    return nn.Sequential(nn.Conv2d(3, 4, 2), nn.BatchNorm2d(4), nn.GELU(), nn.Flatten(), nn.Linear(16, 3))
+
+
+def gradients(model, call=lambda model, x: model(x), micro_batches=3):
+    torch.manual_seed(2)
+    for _ in range(micro_batches):
+        call(model, torch.randn(5, 3, 3, 3, requires_grad=True)).float().square().sum().backward()
+    return [param.grad for param in model.parameters()]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("inside", [False, True])
+def test_activation_checkpointing_changes_no_bit(reentrant, inside):
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=reentrant)
+
+    if inside:
+        found = gradients(MixedPrecision(Checkpointed(*network())))
+    else:
+        found = gradients(MixedPrecision(network()), lambda *inputs: checkpoint(*inputs, use_reentrant=reentrant))
+    torch.testing.assert_close(found, gradients(MixedPrecision(network())), rtol=0, atol=0)
+
+
+def test_compiled_it_is_one_graph_that_sees_every_step():
+    def build():
+        torch.manual_seed(1)
+        return MixedPrecision(nn.Sequential(nn.Conv2d(3, 4, 2, bias=False), nn.Flatten(), nn.Linear(16, 3, bias=False)))
+
+    eager, compiled = build(), torch.compile(build(), fullgraph=True)
+    for _ in range(2):
+        torch.testing.assert_close(gradients(compiled), gradients(eager), rtol=1e-6, atol=1e-6)
+        for model in (eager, compiled):
+            model.zero_grad()
+            with torch.no_grad():
+                next(model.parameters()).mul_(2)
+
+
+def test_loss_scaling_and_clipping(device):
+    model = MixedPrecision(nn.Linear(3, 1, bias=False), torch.float16)
+    optimizer, before = tw.optim.SGD(model.parameters(), lr=1), model.weight.detach().clone()
+    scaler = torch.amp.GradScaler(device.type, init_scale=2.0**16)
+    for change in (0, 3**-0.5):
+        optimizer.zero_grad()
+        for _ in range(4):
+            scaler.scale(model(torch.ones(1, 3)).float().sum()).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+        torch.testing.assert_close(model.weight, before - change)
+
+
+def test_keys_are_those_of_the_unwrapped_model(tmp_path):
+    def build(wrap):
+        return nn.ModuleDict({"a": wrap(nn.ModuleDict({"module": nn.BatchNorm1d(2)})), "b": nn.Linear(1, 1)})
+
+    wrapped, plain = build(MixedPrecision), build(lambda module: module)
+    assert list(wrapped.state_dict()) == list(plain.state_dict())
+    nn.init.normal_(plain.a.module.weight)
+    wrapped.load_state_dict(plain.state_dict())
+    torch.testing.assert_close(wrapped.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    state = plain.state_dict()
+    state["a.odd"] = state.pop("a.module.bias")
+    assert tuple(wrapped.load_state_dict(state, strict=False)) == (["a.module.bias"], ["a.odd"])
+    stored = tw.checkpoint.FlexCheckpoint(tmp_path)
+    stored.save(wrapped, torch.optim.Adam(wrapped.parameters()))
+    assert stored.plan({}).unexpected == list(plain.state_dict())
+    assert stored.load(plain, torch.optim.Adam(plain.parameters())).missing == []
+
+
+def test_copies_of_the_wrapper_train_alone():
+    model, file = MixedPrecision(network()), io.BytesIO()
+    expected = [grad.clone() for grad in gradients(model)]
+    model.zero_grad()
+    torch.save(model, file)
+    file.seek(0)
+    for other in (copy.deepcopy(model), torch.load(file, weights_only=False)):
+        torch.testing.assert_close(gradients(other), expected, rtol=0, atol=0)
+    assert all(param.grad is None for param in model.parameters())
+
+
+def test_what_it_cannot_wrap_is_refused():
+    with pytest.raises(ValueError, match="bfloat16 or"):
+        MixedPrecision(nn.Linear(1, 1), torch.float32)
+    with pytest.raises(ValueError, match="'weight' is float64"):
+        MixedPrecision(nn.Linear(1, 1).double())

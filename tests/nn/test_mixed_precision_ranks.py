@@ -1,0 +1,91 @@
+import os
+import subprocess
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import init_device_mesh
+from torch.nn.parallel import DistributedDataParallel
+
+import tilewright as tw
+
+RANKS = 2
+
+
+class Model(nn.Module):
+    def __init__(self, has_unused=False):
+        super().__init__()
+        self.linear, self.conv = nn.Linear(3, 2), nn.Conv2d(3, 2, 1)
+        self.unused = nn.Linear(1, 1) if has_unused else None
+
+    def forward(self, x):
+        return self.linear(x).float().sum() + self.conv(x.view(1, 3, 1, 1)).float().sum()
+
+
+def values(model):
+    grads = [param.grad for param in model.parameters() if param.grad is not None]
+    assert [grad.dtype for grad in grads] == [torch.float32] * 4
+    whole = [grad.full_tensor() if hasattr(grad, "full_tensor") else grad for grad in grads]
+    return torch.cat([grad.flatten() for grad in whole]).unique().tolist()
+
+
+def ddp_accumulates(rank):
+    for options in ({}, {"gradient_as_bucket_view": True}, {"find_unused_parameters": True}):
+        model = DistributedDataParallel(tw.nn.MixedPrecision(Model("find_unused_parameters" in options)), **options)
+        for count in (512, 3):
+            with model.no_sync():
+                for _ in range(count - 1):
+                    model(torch.ones(1, 3)).backward()
+            # The mean over the ranks needs more than the 8 bits of a bfloat16.
+            (model(torch.ones(1, 3)) * (1 if count == 512 else 1 + rank / 128)).backward()
+            assert values(model) == [512 if count == 512 else 3 + 1 / 256]
+            model.zero_grad(set_to_none=False)
+
+
+def an_overflow_on_one_rank_skips_the_step_on_all(rank):
+    model = DistributedDataParallel(tw.nn.MixedPrecision(Model(), torch.float16))
+    optimizer, scaler = tw.optim.AdamW(model.parameters()), torch.amp.GradScaler("cpu", init_scale=1024)
+    before = [param.detach().clone() for param in model.parameters()]
+    with model.no_sync():
+        scaler.scale(model(torch.ones(1, 3)) * (1000 if rank else 1)).backward()
+    scaler.scale(model(torch.ones(1, 3))).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    assert scaler.get_scale() == 512
+    assert all(map(torch.equal, model.parameters(), before))
+
+
+def fsdp_accumulates_and_trains(_):
+    mesh = init_device_mesh("cpu", (RANKS,))
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+    for model in (
+        fully_shard(tw.nn.MixedPrecision(Model()), mesh=mesh),
+        fully_shard(Model(), mesh=mesh, mp_policy=policy),
+    ):
+        for number in range(512):
+            model.set_requires_gradient_sync(number == 511)
+            (loss := model(torch.ones(1, 3))).backward()
+        assert values(model) == [512]
+        tw.optim.SGD(model.parameters(), lr=1 / 512).step()
+        assert abs(model(torch.ones(1, 3)) - (loss - 16)) < 0.2
+
+
+def run_rank(rank, store):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=200), RANKS, rank)
+    for scenario in (ddp_accumulates, an_overflow_on_one_rank_skips_the_step_on_all, fsdp_accumulates_and_trains):
+        scenario(rank)
+    dist.destroy_process_group()
+
+
+def test_two_ranks_accumulate_in_float32(tmp_path):
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    subprocess.run([sys.executable, __file__, tmp_path / "store"], check=True, timeout=600, env=environment)
+
+
+if __name__ == "__main__":
+    torch.multiprocessing.start_processes(run_rank, (sys.argv[1],), RANKS, start_method="fork")
