@@ -24,10 +24,12 @@ if TYPE_CHECKING:
 Model = Module | Mapping[str, Any]
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
+_MIXED_PRECISION = ("tilewright.nn.mixed_precision", "MixedPrecision")
 # A wrapper's module and class, and the attribute that holds what it wraps. One that was never imported cannot be in
 # use, and some are slow to import.
 _WRAPPERS = (
-    ("tilewright.nn.mixed_precision", "MixedPrecision", "module"),
+    (*_MIXED_PRECISION, "module"),
+    ("tilewright.nn.parallel", "BareReplica", "module"),
     ("torch.nn.parallel.distributed", "DistributedDataParallel", "module"),
     ("torch.nn.parallel.data_parallel", "DataParallel", "module"),
     ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
@@ -49,14 +51,14 @@ class LiveModel:
             _refuse_fsdp1(model)
             with tables_left_out():
                 raw: Mapping[str, Any] = model.state_dict(keep_vars=True)
-            self._clean = _KeyCleaner(model).clean
+            self._clean, clean_key = _KeyCleaner(model).clean, _KeyCleaner(model, of_state_dict=True).clean
         elif isinstance(model, Mapping):
-            raw, self._clean = model, lambda key: key
+            raw, self._clean, clean_key = model, _unchanged, _unchanged
         else:
             raise CheckpointError(f"The model must be a module or a dict of tensors, not a {type(model).__name__}")
         for raw_key, value in raw.items():
             _check_entry(raw_key, value, tensors_only=self.module is None)
-            key = self._clean(raw_key)
+            key = clean_key(raw_key)
             if key in self.entries:
                 raise CheckpointError(f"{self.raw_keys[key]!r} and {raw_key!r} are one key without their wrappers")
             self.entries[key], self.raw_keys[key] = value, raw_key
@@ -213,7 +215,8 @@ def local_box(tensor: Any, name: str) -> Box:
 class _KeyCleaner:
     """Follows a key through the modules, so a child that merely has a wrapper's attribute as its name keeps it."""
 
-    def __init__(self, root: Module) -> None:
+    def __init__(self, root: Module, of_state_dict: bool = False) -> None:
+        self._of_state_dict = of_state_dict
         self._reached: dict[str, tuple[Module | None, str]] = {"": (root, "")}
         self._wrappers = [(kind, inner) for module, name, inner in _WRAPPERS if (kind := _class_of(module, name))]
 
@@ -230,11 +233,16 @@ class _KeyCleaner:
 
     def _step(self, module: Module | None, cleaned: str, name: str) -> tuple[Module | None, str]:
         while inner := next((inner for kind, inner in self._wrappers if isinstance(module, kind)), None):
-            module = getattr(module, inner)
             # Some wrappers take their own name out of the state dict.
-            if name == inner:
+            is_hidden = self._of_state_dict and _is_instance(module, *_MIXED_PRECISION)
+            module = getattr(module, inner)
+            if name == inner and not is_hidden:
                 return module, cleaned
         return None if module is None else module._modules.get(name), f"{cleaned}{name}."
+
+
+def _unchanged(key: str) -> str:
+    return key
 
 
 def _check_entry(key: object, value: Any, tensors_only: bool) -> None:
