@@ -11,6 +11,7 @@ import tilewright as tw
 from tilewright.kernels.conv import tiles as conv_tiles
 from tilewright.kernels.gemm import tiles as gemm_tiles
 from tilewright.nn import MixedPrecision
+from tilewright.ops.gemm import linear_transposed
 from tilewright.runtime.launch import observing
 from tilewright.runtime.targets import GPU_TARGETS, tiles_for
 
@@ -75,6 +76,17 @@ def test_a_conv_weights_gradient_is_never_rounded(groups, memory_format, splits)
         assert summed_gradient_error(layer, (2, 6, 9, 8), 4) < 1e-6
 
 
+def test_conv1d_and_transposed_weights_are_masters_too():
+    class Transposed(nn.Linear):
+        def forward(self, x):
+            return x @ self.weight if x.dtype == torch.float64 else linear_transposed(x, self.weight, None)
+
+    for layer, shape in [(nn.Conv1d(6, 6, 3), (2, 6, 9)), (Transposed(24, 40), (18, 40))]:
+        assert summed_gradient_error(layer, shape, 4) < 1e-6
+        model = MixedPrecision(layer)
+        assert kernel_writes_gradient(layer, model(torch.randn(shape)).sum().backward)[0]
+
+
 @pytest.mark.parametrize("pins", [{"splits": 2}, {"persistent": True}])
 def test_split_and_persistent_products_add_too(pins):
     with torch.device("cpu"), tiles_for(GPU_TARGETS["sm_90"]), gemm_tiles.gemm.pinned(**pins):
@@ -88,6 +100,7 @@ def kernel_writes_gradient(layer, backward):
     return layer.weight.grad.data_ptr() in pointers, result
 
 
+@pytest.mark.filterwarnings("ignore:grad and param do not obey")
 @pytest.mark.parametrize("make", [lambda: nn.Linear(3, 3), lambda: nn.Conv2d(3, 3, 2)], ids=["linear", "conv"])
 def test_a_kernel_adds_to_the_gradient_only_where_nobody_could_tell(make):
     model, x = MixedPrecision(layer := make()), torch.ones(1, 3, 3, 3, requires_grad=True)

@@ -1,7 +1,7 @@
 """Layers. One that has a twin in `torch.nn` subclasses it, so constructors and state dicts match."""
 
 from tilewright.nn.activation import GELU, BiasAct, GeGLU, LeakyReLU, ReLU, ReLU6, Sigmoid, SiLU, SwiGLU, Tanh
-from tilewright.nn.conv import Conv2d
+from tilewright.nn.conv import Conv1d, Conv2d
 from tilewright.nn.embedding import Embedding, EmbeddingBag
 from tilewright.nn.hash_embedding import HashEmbedding, HashEmbeddingBag
 from tilewright.nn.linear import Linear
@@ -17,6 +17,7 @@ __all__ = [
     "AdaptiveAvgPool2d",
     "AvgPool2d",
     "BiasAct",
+    "Conv1d",
     "Conv2d",
     "CrossEntropyLoss",
     "Embedding",

@@ -30,7 +30,11 @@ class Linear(torch.nn.Linear):
         self.activation = activation
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return linear(input, self.weight, self.bias, activation=self.activation)
+        return self.activated(input, self.activation)
+
+    def activated(self, input: torch.Tensor, activation: str | None) -> torch.Tensor:
+        """The layer with this activation in place of its own."""
+        return linear(input, self.weight, self.bias, activation=activation)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", activation={self.activation!r}" if self.activation else "")

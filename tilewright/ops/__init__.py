@@ -1,7 +1,7 @@
 """Operators with autograd. One that has a twin in `torch` or `torch.nn.functional` takes the twin's arguments."""
 
 from tilewright.ops.activations import bias_act, geglu, gelu, leaky_relu, relu, relu6, sigmoid, silu, swiglu, tanh
-from tilewright.ops.conv import conv2d
+from tilewright.ops.conv import conv1d, conv2d
 from tilewright.ops.cross_entropy import cross_entropy
 from tilewright.ops.embedding import embedding
 from tilewright.ops.embedding_bag import embedding_bag
@@ -16,6 +16,7 @@ __all__ = [
     "avg_pool2d",
     "bias_act",
     "bmm",
+    "conv1d",
     "conv2d",
     "cross_entropy",
     "embedding",

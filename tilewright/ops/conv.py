@@ -1,4 +1,4 @@
-"""2D convolution. Its three passes are operators whose derivatives are each other."""
+"""Convolution. Its three passes are operators whose derivatives are each other. A 1D image is one row high."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from tilewright.kernels.conv import geometry, launcher
 from tilewright.kernels.gemm.launcher import Epilogue
 from tilewright.kernels.layout import prefers_channels_last
 from tilewright.kernels.repack.launcher import memory_format, repack
-from tilewright.ops.checks import autocast, autocast_dtype, check_activation, check_floats, is_integer, pair
+from tilewright.ops.checks import is_integer, pair
 from tilewright.ops.elementwise import sum_to_shape
-from tilewright.ops.epilogue import compute_copy, keeps_input, saved_for_activation, through_activation
+from tilewright.ops.epilogue import keeps_input, operands, saved_for_activation, through_activation
 from tilewright.ops.library import define
 from tilewright.ops.masters import gradient_to_add_to, note_master
 
@@ -35,25 +35,60 @@ def conv2d(
     activation: str | None = None,
 ) -> Tensor:
     """As `torch.nn.functional.conv2d`, followed by the activation of that name."""
-    dtype = autocast_dtype(input)
-    x, copy, bias = autocast(input, dtype), compute_copy(weight, dtype), autocast(bias, dtype)
-    check_floats("conv2d", input=x, weight=weight if copy is None else copy, bias=bias)
-    check_floats("conv2d", weight=weight)
-    check_activation("conv2d", activation)
+    x, copy, bias = operands("conv2d", input, weight, bias, activation)
     if x.dim() not in (3, 4) or weight.dim() != 4:
         raise RuntimeError(
             "conv2d: expected a 3D (unbatched) or 4D (batched) input and a 4D weight, "
             f"but got sizes {list(x.shape)} and {list(weight.shape)}"
         )
-    if not is_integer(groups):
-        raise TypeError(f"conv2d: groups must be an int, not {type(groups).__name__}")
     images = x if x.dim() == 4 else x.unsqueeze(0)
     stride, dilation = pair("conv2d", "stride", stride), pair("conv2d", "dilation", dilation)
-    settings = (stride, _sides(padding, weight.shape[2:], stride, dilation), dilation, groups)
+    settings = _settings(weight, stride, padding, dilation, groups)
     channels_last = prefers_channels_last(images) or prefers_channels_last(weight)
     keep = keeps_input(activation, x, weight, bias)
     out = _forward(images, weight, bias, copy, *settings, activation, keep, channels_last)[0]
     return out if x.dim() == 4 else out.squeeze(0)
+
+
+def conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] | str = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    *,
+    activation: str | None = None,
+) -> Tensor:
+    """As `torch.nn.functional.conv1d`, followed by the activation of that name."""
+    x, copy, bias = operands("conv1d", input, weight, bias, activation)
+    if x.dim() not in (2, 3) or weight.dim() != 3:
+        raise RuntimeError(
+            "conv1d: expected a 2D (unbatched) or 3D (batched) input and a 3D weight, "
+            f"but got sizes {list(x.shape)} and {list(weight.shape)}"
+        )
+    images = (x if x.dim() == 3 else x.unsqueeze(0)).unsqueeze(2)
+    weight, copy = weight.unsqueeze(2), None if copy is None else copy.unsqueeze(2)
+    padding = padding if isinstance(padding, str) else [0, _single("padding", padding)]
+    settings = _settings(weight, [1, _single("stride", stride)], padding, [1, _single("dilation", dilation)], groups)
+    keep = keeps_input(activation, x, weight, bias)
+    out = _forward(images, weight, bias, copy, *settings, activation, keep, False)[0].squeeze(2)
+    return out if x.dim() == 3 else out.squeeze(0)
+
+
+def _single(name: str, value: int | Sequence[int]) -> int:
+    if isinstance(value, Sequence) and len(value) != 1:
+        raise RuntimeError(f"conv1d: {name} must be one int, but got {value!r}")
+    return pair("conv1d", name, value)[0]
+
+
+def _settings(
+    weight: Tensor, stride: list[int], padding: int | Sequence[int] | str, dilation: list[int], groups: int
+) -> Settings:
+    if not is_integer(groups):
+        raise TypeError(f"convolution: groups must be an int, not {type(groups).__name__}")
+    return stride, _sides(padding, weight.shape[2:], stride, dilation), dilation, groups
 
 
 def _sides(
@@ -65,9 +100,9 @@ def _sides(
     if padding == "valid":
         return [0, 0, 0, 0]
     if padding != "same":
-        raise RuntimeError(f"conv2d: invalid padding string {padding!r}. Use 'same' or 'valid'")
+        raise RuntimeError(f"convolution: invalid padding string {padding!r}. Use 'same' or 'valid'")
     if stride != [1, 1]:
-        raise RuntimeError("conv2d: padding='same' is not supported for strided convolutions")
+        raise RuntimeError("convolution: padding='same' is not supported for strided convolutions")
     down, across = dilation[0] * (kernel[0] - 1), dilation[1] * (kernel[1] - 1)
     return [down // 2, down - down // 2, across // 2, across - across // 2]
 
@@ -77,23 +112,27 @@ def _output_size(image: Sequence[int], kernel: Sequence[int], settings: Settings
     stride, padding, dilation, groups = settings
     if any(value <= 0 for value in (*stride, *dilation, groups)) or any(side < 0 for side in padding):
         raise RuntimeError(
-            "conv2d: stride, dilation and groups must be positive and padding must not be negative, "
+            "convolution: stride, dilation and groups must be positive and padding must not be negative, "
             f"but they are {list(stride)}, {list(dilation)}, {groups} and {list(padding[::2])}"
         )
     if kernel[0] < groups or kernel[0] % groups != 0:
-        raise RuntimeError(f"conv2d: the weight's {kernel[0]} output channels cannot be split into groups={groups}")
+        raise RuntimeError(
+            f"convolution: the weight's {kernel[0]} output channels cannot be split into groups={groups}"
+        )
     if image[1] != kernel[1] * groups:
         raise RuntimeError(
-            f"conv2d: given groups={groups} and a weight of size {list(kernel)}, expected the input {list(image)} "
+            f"convolution: given groups={groups} and a weight of size {list(kernel)}, expected the input {list(image)} "
             f"to have {kernel[1] * groups} channels, but got {image[1]}"
         )
     height = geometry.output_length(image[2] + padding[0] + padding[1], kernel[2], stride[0], dilation[0])
     width = geometry.output_length(image[3] + padding[2] + padding[3], kernel[3], stride[1], dilation[1])
     if kernel[2] == 0 or kernel[3] == 0 or (image[0] != 0 and image[1] != 0 and image[2] * image[3] == 0):
-        raise RuntimeError(f"conv2d: the input {list(image)} and the weight {list(kernel)} need a height and a width")
+        raise RuntimeError(
+            f"convolution: the input {list(image)} and the weight {list(kernel)} need a height and a width"
+        )
     if height <= 0 or width <= 0:
         raise RuntimeError(
-            f"conv2d: the kernel {list(kernel[2:])} with dilation {list(dilation)} is larger than "
+            f"convolution: the kernel {list(kernel[2:])} with dilation {list(dilation)} is larger than "
             f"the input {list(image[2:])} with padding {list(padding[::2])}"
         )
     return image[0], kernel[0], height, width
@@ -107,19 +146,19 @@ def _allocate_outputs(x: Tensor, weight: Tensor, bias: Tensor | None, copy: Tens
     _, keep, channels_last = rest[4:]
     size = _output_size(x.shape, weight.shape, rest[:4])
     if bias is not None and bias.shape != (size[1],):
-        raise RuntimeError(f"conv2d: expected a bias of size [{size[1]}], but got {list(bias.shape)}")
+        raise RuntimeError(f"convolution: expected a bias of size [{size[1]}], but got {list(bias.shape)}")
     _check_copy(weight, copy)
     return _empty(x, size, channels_last), _empty(x, size, channels_last) if keep else x.new_empty(0)
 
 
 def _check_copy(weight: Tensor, copy: Tensor | None) -> None:
     if copy is not None and copy.shape != weight.shape:
-        raise RuntimeError(f"conv2d: the weight has size {list(weight.shape)}, but its copy {list(copy.shape)}")
+        raise RuntimeError(f"convolution: the weight has size {list(weight.shape)}, but its copy {list(copy.shape)}")
 
 
 def _check_grad(grad: Tensor, image: Sequence[int], kernel: Sequence[int], settings: Settings) -> None:
     if grad.shape != (expected := _output_size(image, kernel, settings)):
-        raise RuntimeError(f"conv2d: expected a gradient of size {list(expected)}, but got {list(grad.shape)}")
+        raise RuntimeError(f"convolution: expected a gradient of size {list(expected)}, but got {list(grad.shape)}")
 
 
 def _run_forward(x: Tensor, weight: Tensor, bias: Tensor | None, copy: Tensor | None, *rest: Any) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 from tilewright.kernels.elementwise.activations import ACTIVATIONS
-from tilewright.ops.checks import autocast
+from tilewright.ops.checks import autocast, autocast_dtype, check_activation, check_floats
 from tilewright.ops.elementwise import activation_backward
 from tilewright.ops.masters import lasting_copy
 
@@ -43,6 +43,19 @@ def through_activation(
     if activation is not None:
         grad_out = activation_backward(grad_out, recompute() if saved is None else saved, activation)
     return grad_out if grad_pre is None or grad_pre.shape != grad_out.shape else grad_out + grad_pre
+
+
+def operands(
+    function: str, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, activation: str | None
+) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+    """The input, the weight's copy if it needs one, and the bias, as autocast wants them and checked."""
+    dtype = autocast_dtype(input)
+    x, copy, bias = autocast(input, dtype), compute_copy(weight, dtype), autocast(bias, dtype)
+    check_floats(function, input=x, weight=weight if copy is None else copy, bias=bias)
+    if weight is None or copy is not None:
+        check_floats(function, weight=weight)
+    check_activation(function, activation)
+    return x, copy, bias
 
 
 def compute_copy(weight: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor | None:

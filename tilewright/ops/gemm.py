@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from tilewright.kernels.gemm import launcher
-from tilewright.ops.checks import autocast, autocast_dtype, check_activation, check_floats
+from tilewright.ops.checks import autocast, autocast_dtype, check_floats
 from tilewright.ops.elementwise import sum_to_shape
-from tilewright.ops.epilogue import compute_copy, keeps_input, saved_for_activation, through_activation
+from tilewright.ops.epilogue import keeps_input, operands, saved_for_activation, through_activation
 from tilewright.ops.library import define
 from tilewright.ops.masters import gradient_to_add_to, note_master
 
@@ -64,11 +64,17 @@ def addmm(
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None) -> Tensor:
     """As `torch.nn.functional.linear`, followed by the activation of that name."""
-    dtype = autocast_dtype(input)
-    x, copy, bias = autocast(input, dtype), compute_copy(weight, dtype), autocast(bias, dtype)
-    check_floats("linear", input=x, weight=weight if copy is None else copy, bias=bias)
-    check_floats("linear", weight=weight)
-    check_activation("linear", activation)
+    x, copy, bias = operands("linear", input, weight, bias, activation)
+    return _linear(x, weight, copy, bias, activation)
+
+
+def linear_transposed(input: Tensor, weight: Tensor, bias: Tensor | None, *, activation: str | None = None) -> Tensor:
+    """`linear` for a weight that is stored as (inputs, outputs). Unlike its transpose, that can be a master weight."""
+    x, copy, bias = operands("linear", input, weight, bias, activation)
+    return _linear(x, weight.t(), None if copy is None else copy.t(), bias, activation)
+
+
+def _linear(x: Tensor, weight: Tensor, copy: Tensor | None, bias: Tensor | None, activation: str | None) -> Tensor:
     if x.dim() == 0 or weight.dim() not in (1, 2):
         raise RuntimeError(
             f"linear: input must be at least 1D and weight 1D or 2D, but got {_size(x)} and {_size(weight)}"

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from tilewright.nn.conv import Conv2d
+from tilewright.nn.conv import Conv1d, Conv2d
 from tilewright.nn.linear import Linear
 
-_PRODUCTS: dict[type, type] = {torch.nn.Linear: Linear, torch.nn.Conv2d: Conv2d}
+_PRODUCTS: dict[type, type] = {torch.nn.Linear: Linear, torch.nn.Conv1d: Conv1d, torch.nn.Conv2d: Conv2d}
 
 
 def convert_products(model: torch.nn.Module) -> torch.nn.Module:
