@@ -21,13 +21,13 @@ _LR, _BETAS, _EPS, _DECAY = 0.1, (0.9, 0.99), 0.1, 0.1
 
 
 def _inputs(sizes: tuple[int, int, int], make: Maker) -> list[Tensor]:
-    """Four ids in five are the same, so that their rows are summed in pieces."""
+    """Four ids in five are the same, so that their rows are summed in pieces.
+
+    Gradients are multiples of 2^-10. Their sums are then exact in float32, whatever the order of additions.
+    """
     rows, width, count = sizes
-    return [
-        make.randn(rows, width),
-        make.randint(rows, count) * (make.randint(5, count) == 0),
-        make.randn(count, width),
-    ]
+    ids = make.randint(rows, count) * (make.randint(5, count) == 0)
+    return [make.randn(rows, width), ids, (make.randn(count, width) * 1024).round() / 1024]
 
 
 def _with_gradient(weight: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
