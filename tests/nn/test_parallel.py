@@ -295,6 +295,24 @@ def misuse_raises_on_every_rank(rank):
         torch.autograd.grad(table.train()(torch.arange(3)).sum(), table.weight)
 
 
+@scenario
+def a_failed_backward_pass_leaves_nothing_behind(rank):
+    table = tw.nn.ShardedHashEmbedding(DIM)
+    early = torch.ones((), requires_grad=True) * 2
+    early.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        (table(torch.arange(9)).sum() + early).backward()
+    table.zero_grad()
+    table(torch.arange(9))
+    assert table.weight.grad is None
+
+
+@scenario
+def ddp_options_are_passed_on(rank):
+    for option in ("static_graph", "find_unused_parameters", "gradient_as_bucket_view"):
+        matches_one_rank(Model, wrap=lambda model, option=option: tw.nn.data_parallel(model, **{option: True}))
+
+
 def run_scenarios(rank, folder):
     torch.set_num_threads(1)
     too_early = tw.nn.ShardedHashEmbedding(DIM)

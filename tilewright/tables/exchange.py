@@ -17,6 +17,7 @@ from torch import Tensor
 
 from tilewright.tables.collectives import swap_numbers, swap_rows
 from tilewright.tables.ownership import order_by_owner
+from tilewright.tables.replay import is_recomputing
 
 if TYPE_CHECKING:
     from tilewright.tables.shard import Shard
@@ -82,8 +83,10 @@ class Exchange:
         self, purpose: Purpose, device: torch.device, table: int = 0, amounts: list[int] | None = None
     ) -> list[int]:
         """Returns once all ranks are here for the same thing, with the amount that each has for this one."""
-        # Still set only if a backward pass raised an error.
-        self._delivery_is_queued = False
+        if self._delivery_is_queued and not is_recomputing():
+            # A backward pass raised an error. What it posted must not outlive the `zero_grad` that follows.
+            self._delivery_is_queued = False
+            self._outbox.clear()
         while True:
             if self._outbox:
                 self._send_first_gradient()

@@ -15,7 +15,11 @@ from typing import Any
 from tilewright.recipes.errors import DataError
 
 _SAMPLE_BYTES = 4096
-_COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
+_COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"\xfd7zXZ": lzma.open,
+    **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
+}
 _OTHER_KINDS = {b"PK\x03\x04": "a zip archive or an Excel workbook", b"PAR1": "Parquet", b"\xd0\xcf\x11": "a workbook"}
 # UTF-32's little-endian mark starts with UTF-16's.
 _MARKS = {
