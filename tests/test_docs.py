@@ -22,6 +22,12 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (PAGES[page].parent / target).exists()] == []
 
 
+def test_the_mixed_precision_example_runs():
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", PAGES["docs/mixed-precision.md"].read_text(), re.DOTALL)[1], names)
+    assert names["model"].weight.grad.dtype == names["torch"].float32
+
+
 def test_the_checkpoint_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec("".join(re.findall(r"```python\n(.*?)```", PAGES["docs/checkpoints.md"].read_text(), re.DOTALL)), {})

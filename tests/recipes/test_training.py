@@ -81,9 +81,9 @@ def operators_in_a_step(engine, device, **options):
     recipe = MnistSettings(engine=engine).load_recipe(device)
     trainer = Trainer(recipe, recipe.model(), **options)
     batch = recipe.train.batch(torch.arange(64))
-    trainer.warm_up([batch])
+    trainer.warm_up([[batch]])
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        trainer.step(batch, batch_size=64)
+        trainer.step([batch], batch_size=64)
     return {event.name for event in profile.events()}
 
 

@@ -19,6 +19,8 @@ SHARED_HELP = {
     "seed": "Fixes the first weights and the order of batches.",
     "device": "cpu, cuda, cuda:N, or auto: a GPU if there is one.",
     "engine": "torch makes the same run on stock PyTorch.",
+    "dtype": "What the model computes in. Weights and gradients stay float32.",
+    "accumulate": "Split each batch into this many parts, and add up their gradients.",
     "compile": "Pass the model through torch.compile.",
     "nproc": "Processes that train together on this machine.",
     "checkpoint": "Save the run in this folder, as it goes and at its end.",
@@ -26,7 +28,7 @@ SHARED_HELP = {
     "resume": "Continue the run in --checkpoint, or start it if there is none yet.",
     "eval_only": "Test the weights in --checkpoint, and write nothing.",
 }
-METAVARS = {"columns": "USER,ITEM,RATING", "checkpoint": "DIR", "checkpoint_every": "STEPS"}
+METAVARS = {"accumulate": "N", "columns": "USER,ITEM,RATING", "checkpoint": "DIR", "checkpoint_every": "STEPS"}
 
 
 def add_recipe(app: typer.Typer, kind: type[Settings], summary: str, wording: Wording, **own_help: str) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from tilewright.recipes.digest import digest_of
 from tilewright.recipes.errors import TrainingError
 from tilewright.recipes.recipe import Samples
 from tilewright.recipes.settings import Settings, flag
+from tilewright.recipes.trainer import Trainer
 
 
 @dataclass
@@ -59,14 +60,18 @@ class RunCheckpoint:
             cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
             raise TrainingError(f"cannot write a checkpoint in {self._folder}: {cause}") from None
 
-    def save(self, model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer], losses: list[float]) -> None:
+    def save(self, model: torch.nn.Module, trainer: Trainer, losses: list[float]) -> None:
         extra = self._run | {"step": len(losses)}
-        self._store.save(model, optimizers, state={"history": _History(losses)}, extra=extra)
+        state = {"history": _History(losses), "scaler": trainer.scaler}
+        self._store.save(model, trainer.optimizers, state=state, extra=extra)
 
-    def load(self, model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer] | None = None) -> list[float]:
+    def load(self, model: torch.nn.Module, trainer: Trainer | None = None) -> list[float]:
         """Returns the loss of each step so far."""
         history = _History()
-        self._store.load(model, optimizers, state={"history": history})
+        if trainer is None:
+            self._store.load(model, state={"history": history})
+        else:
+            self._store.load(model, trainer.optimizers, state={"history": history, "scaler": trainer.scaler})
         return history.losses
 
     def _check_saved_run(self, settings: Settings) -> int:

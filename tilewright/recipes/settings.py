@@ -26,6 +26,14 @@ class Engine(StrEnum):
     TORCH = "torch"
 
 
+class Dtype(StrEnum):
+    """What the model computes in. Its weights and gradients are float32 in any case."""
+
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+
+
 def flag(field: str) -> str:
     return "--" + field.replace("_", "-")
 
@@ -49,6 +57,8 @@ class Settings(ABC):
     seed: int = 0
     device: str = "auto"
     engine: Engine = Engine.TILEWRIGHT
+    dtype: Dtype = Dtype.FLOAT32
+    accumulate: int = 1
     compile: bool = False
     nproc: int = 1
     checkpoint: Path | None = None
@@ -76,6 +86,7 @@ class Settings(ABC):
         yield "batch_size", self.batch_size >= 1, "at least 1"
         yield "lr", 0 <= self.lr <= FLOAT32_MAX, "a finite number in float32, 0 or more"
         yield "seed", 0 <= self.seed < 2**64, "from 0 to 2**64 - 1"
+        yield "accumulate", 1 <= self.accumulate <= self.batch_size, "from 1 to the batch size"
         yield "nproc", self.nproc >= 1, "at least 1"
         yield "checkpoint_every", self.checkpoint_every is None or self.checkpoint_every >= 1, "at least 1"
 

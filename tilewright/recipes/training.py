@@ -13,10 +13,11 @@ from tilewright.recipes.devices import describe_hardware, make_current, synchron
 from tilewright.recipes.digest import digest_of
 from tilewright.recipes.errors import TrainingError
 from tilewright.recipes.events import Listener, Progress, Result, Resumed
+from tilewright.recipes.precision import in_dtype
 from tilewright.recipes.ranks import Rank
-from tilewright.recipes.recipe import Recipe
+from tilewright.recipes.recipe import Batch, Recipe
 from tilewright.recipes.schedule import Schedule
-from tilewright.recipes.settings import Settings
+from tilewright.recipes.settings import Dtype, Settings
 from tilewright.recipes.trainer import Trainer
 from tilewright.tables.collectives import gather_rows
 from tilewright.tables.registry import tables_by_weight
@@ -46,6 +47,8 @@ class _Run:
         self._checkpoint = RunCheckpoint(settings.checkpoint, settings, recipe.train) if settings.checkpoint else None
         torch.manual_seed(settings.seed)
         self._model = recipe.model()
+        self._forward = in_dtype(self._model, settings, device)
+        self._scaler = torch.amp.GradScaler(device.type, enabled=settings.dtype == Dtype.FLOAT16)
         self._losses: list[float] = []
         self._samples_trained = 0
         self._seconds = self._warm_up_seconds = self._checkpoint_seconds = 0.0
@@ -60,7 +63,7 @@ class _Run:
             self._listener(Resumed(saved_steps, steps))
         trainer = self._warm_trainer() if trains else None
         if checkpoint and saved_steps:
-            self._losses = checkpoint.load(self._model, trainer.optimizers if trainer else None)
+            self._losses = checkpoint.load(self._model, trainer)
         loaded_steps = len(self._losses)
         if trainer:
             self._fit(trainer)
@@ -96,11 +99,12 @@ class _Run:
 
     def _warm_trainer(self) -> Trainer:
         """Keeps compilation out of the reported speed."""
-        trainer = Trainer(self._recipe, self._model, compiled=self._settings.compile, ranks=self._rank.count)
+        trainer = Trainer(
+            self._recipe, self._forward, compiled=self._settings.compile, ranks=self._rank.count, scaler=self._scaler
+        )
         started = time.perf_counter()
         try:
-            shares = map(self._rank.share, self._schedule.batch_of_each_size())
-            trainer.warm_up(map(self._recipe.train.batch, shares))
+            trainer.warm_up(map(self._parts_of, self._schedule.batch_of_each_size()))
         except RuntimeError as error:
             # torch.compile wraps this error in another, and both classes are private.
             if "InvalidCxxCompiler" not in str(error):
@@ -110,14 +114,19 @@ class _Run:
         self._warm_up_seconds = time.perf_counter() - started
         return trainer
 
+    def _parts_of(self, batch: torch.Tensor) -> list[Batch]:
+        """Every rank gets as many, some of them perhaps empty, in case the model's forward is collective."""
+        parts = batch.tensor_split(min(self._settings.accumulate, len(batch)))
+        return [self._recipe.train.batch(self._rank.share(part)) for part in parts]
+
     def _fit(self, trainer: Trainer) -> None:
         recipe, schedule, rank = self._recipe, self._schedule, self._rank
         started = time.perf_counter()
         unread: list[tuple[torch.Tensor, int]] = []
         for step, batch in schedule.batches(first_step=len(self._losses)):
             schedule.seed_step(step, rank.index)
-            share = recipe.train.batch(rank.share(batch))
-            unread.append((trainer.step(share, len(batch), recipe.lr_factor(step, schedule.steps)), len(batch)))
+            loss = trainer.step(self._parts_of(batch), len(batch), recipe.lr_factor(step, schedule.steps))
+            unread.append((loss, len(batch)))
             self._samples_trained += len(batch)
             done = step + 1
             if done % STEPS_PER_REPORT == 0 or done == schedule.steps or schedule.saves_after(done):
@@ -142,14 +151,14 @@ class _Run:
     def _save(self, trainer: Trainer) -> None:
         assert self._checkpoint is not None
         started = time.perf_counter()
-        self._checkpoint.save(self._model, trainer.optimizers, self._losses)
+        self._checkpoint.save(self._model, trainer, self._losses)
         self._checkpoint_seconds += time.perf_counter() - started
 
     @torch.no_grad()
     def _test(self) -> dict[str, float]:
         recipe, rank = self._recipe, self._rank
-        self._model.eval()
+        self._forward.eval()
         # Every rank makes as many calls as the others, in case the model's forward is collective.
         batches = torch.arange(len(recipe.test), device=self._device).split(recipe.test_batch_size * rank.count)
-        observed = [recipe.observe(self._model, recipe.test.batch(rank.share(batch))) for batch in batches]
+        observed = [recipe.observe(self._forward, recipe.test.batch(rank.share(batch))) for batch in batches]
         return recipe.metrics(torch.cat(rank.gather(torch.cat(observed).cpu())))

@@ -32,7 +32,7 @@ def mnist_step(setup: Setup) -> Workload:
         model = recipe.model().to(setup.dtype)
         trainer = Trainer(recipe, model, compiled=name == COMPILE)
         parameters = list(model.parameters())
-        return lambda: (trainer.step((images, labels), BATCH_SIZE), *parameters)
+        return lambda: (trainer.step([(images, labels)], BATCH_SIZE), *parameters)
 
     contenders = [
         Contender(name, partial(prepare, name, memory_format), variant)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tilewright.nn import HashEmbedding
+from tilewright.ops.checks import autocast, autocast_dtype
 from tilewright.recipes.settings import Engine
 
 _INIT_STD = 0.01
@@ -29,7 +30,9 @@ class Factorisation(torch.nn.Module):
         """Each sample's logit, and the sum of the squares of its factors."""
         of_users, of_items = self.users(users), self.items(items)
         tastes, traits = of_users[:, 1:], of_items[:, 1:]
-        logits = self.bias + of_users[:, 0] + of_items[:, 0] + (tastes * traits).sum(1)
+        dtype = autocast_dtype(tastes)
+        agreement = (autocast(tastes, dtype) * autocast(traits, dtype)).sum(1, dtype=tastes.dtype)
+        logits = self.bias + of_users[:, 0] + of_items[:, 0] + agreement
         return logits, (tastes.square() + traits.square()).sum(1)
 
 
