@@ -1,21 +1,27 @@
 """Layers. One that has a twin in `torch.nn` subclasses it, so constructors and state dicts match."""
 
 from tilewright.nn.activation import GELU, BiasAct, GeGLU, LeakyReLU, ReLU, ReLU6, Sigmoid, SiLU, SwiGLU, Tanh
+from tilewright.nn.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from tilewright.nn.conv import Conv1d, Conv2d
 from tilewright.nn.embedding import Embedding, EmbeddingBag
 from tilewright.nn.hash_embedding import HashEmbedding, HashEmbeddingBag
 from tilewright.nn.linear import Linear
+from tilewright.nn.linear_cross_entropy import LinearCrossEntropyLoss
 from tilewright.nn.loss import CrossEntropyLoss
 from tilewright.nn.mixed_precision import MixedPrecision
 from tilewright.nn.parallel import data_parallel
 from tilewright.nn.pooling import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
 from tilewright.nn.sharded_embedding import ShardedHashEmbedding, ShardedHashEmbeddingBag
 from tilewright.nn.softmax import LogSoftmax, Softmax
+from tilewright.ops.linear_cross_entropy_options import LinearCrossEntropyOptions
 
 __all__ = [
     "GELU",
     "AdaptiveAvgPool2d",
     "AvgPool2d",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
     "BiasAct",
     "Conv1d",
     "Conv2d",
@@ -27,6 +33,8 @@ __all__ = [
     "HashEmbeddingBag",
     "LeakyReLU",
     "Linear",
+    "LinearCrossEntropyLoss",
+    "LinearCrossEntropyOptions",
     "LogSoftmax",
     "MaxPool2d",
     "MixedPrecision",

@@ -1,11 +1,13 @@
 """Operators with autograd. One that has a twin in `torch` or `torch.nn.functional` takes the twin's arguments."""
 
 from tilewright.ops.activations import bias_act, geglu, gelu, leaky_relu, relu, relu6, sigmoid, silu, swiglu, tanh
+from tilewright.ops.batch_norm import batch_norm
 from tilewright.ops.conv import conv1d, conv2d
 from tilewright.ops.cross_entropy import cross_entropy
 from tilewright.ops.embedding import embedding
 from tilewright.ops.embedding_bag import embedding_bag
 from tilewright.ops.gemm import addmm, bmm, linear, matmul
+from tilewright.ops.linear_cross_entropy import linear_cross_entropy
 from tilewright.ops.pooling import adaptive_avg_pool2d, avg_pool2d, max_pool2d
 from tilewright.ops.softmax import log_softmax, softmax
 from tilewright.ops.sparse_adam import sparse_adam_
@@ -14,6 +16,7 @@ __all__ = [
     "adaptive_avg_pool2d",
     "addmm",
     "avg_pool2d",
+    "batch_norm",
     "bias_act",
     "bmm",
     "conv1d",
@@ -25,6 +28,7 @@ __all__ = [
     "gelu",
     "leaky_relu",
     "linear",
+    "linear_cross_entropy",
     "log_softmax",
     "matmul",
     "max_pool2d",

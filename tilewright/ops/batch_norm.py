@@ -1,0 +1,216 @@
+"""Batch normalisation."""
+
+from __future__ import annotations
+
+from numbers import Real
+from typing import Any
+
+import torch
+
+from tilewright.kernels.batch_norm import launcher
+from tilewright.kernels.batch_norm.formats import dense, dense_format
+from tilewright.kernels.batch_norm.launcher import RunningUpdate, Transform
+from tilewright.kernels.sizes import accumulator_dtype
+from tilewright.ops.checks import check_activation, check_floats
+from tilewright.ops.library import define
+
+Tensor = torch.Tensor
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float | Tensor = 0.1,
+    eps: float = 1e-5,
+    *,
+    activation: str | None = None,
+) -> Tensor:
+    """Like `torch.nn.functional.batch_norm`, followed by `activation`."""
+    check_floats("batch_norm", input=input)
+    check_activation("batch_norm", activation)
+    _check_settings(input, training, momentum, eps)
+    weight, bias = _per_channel("weight", weight, input), _per_channel("bias", bias, input)
+    mean, variance = _per_channel("running_mean", running_mean, input), _per_channel("running_var", running_var, input)
+    _check_running(input, mean, variance, training)
+    if not training and mean is not None and variance is not None:
+        return _with_statistics(input, weight, bias, mean, variance, eps, activation)
+
+    rate, rate_tensor = (0.0, momentum.to(input.device)) if isinstance(momentum, Tensor) else (momentum, None)
+    y, _, _, *updated = _of_batch(input, weight, bias, mean, variance, rate_tensor, rate, eps, activation)
+    if running_mean is not None and running_var is not None and input.numel():
+        torch._foreach_copy_([running_mean, running_var], updated)
+    return y
+
+
+def _check_settings(x: Tensor, training: bool, momentum: float | Tensor, eps: float) -> None:
+    for name, value in (("momentum", momentum), ("eps", eps)):
+        if not (value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, (float, int, Real))):
+            raise TypeError(f"batch_norm: {name} must be a float, not {type(value).__name__}")
+    if x.dim() < 2:
+        error = IndexError if training else RuntimeError
+        raise error(f"batch_norm: input must have a batch and a channel dimension, but has shape {list(x.shape)}")
+    if training and x.shape[0] == 1 and x.shape[2:].numel() == 1:
+        raise ValueError(f"Expected more than 1 value per channel when training, got input size {x.shape}")
+    if eps < 0 or (training and eps == 0):
+        least = "positive during training" if training else "non-negative"
+        raise ValueError(f"batch_norm: eps must be {least}, but got {eps}")
+
+
+def _per_channel(name: str, tensor: Tensor | None, x: Tensor) -> Tensor | None:
+    if tensor is None:
+        return None
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"batch_norm: {name} must be a Tensor or None, not {type(tensor).__name__}")
+    if tensor.dtype != x.dtype and tensor.dtype != accumulator_dtype(x.dtype):
+        allowed = f"{x.dtype} or torch.float32" if x.element_size() == 2 else x.dtype
+        raise RuntimeError(f"batch_norm: input is {x.dtype}, so {name} must be {allowed}, not {tensor.dtype}")
+    if tensor.device != x.device:
+        raise RuntimeError(
+            "batch_norm: expected all tensors to be on the same device, "
+            f"but input is on {x.device} and {name} is on {tensor.device}"
+        )
+    if tensor.numel() != x.shape[1]:
+        raise RuntimeError(f"batch_norm: {name} should contain {x.shape[1]} elements, not {tensor.numel()}")
+    if tensor.dim() == 1:
+        return tensor
+    if name.startswith("running"):
+        raise RuntimeError(f"batch_norm: {name} must have one dimension, but has shape {list(tensor.shape)}")
+    return tensor.reshape(-1)
+
+
+def _check_running(x: Tensor, mean: Tensor | None, variance: Tensor | None, training: bool) -> None:
+    if mean is None or variance is None:
+        if not training and x.numel():
+            raise RuntimeError("batch_norm: running_mean and running_var must be defined in evaluation mode")
+        if mean is not None or variance is not None:
+            raise ValueError("batch_norm: running_mean and running_var must either both be None or neither be None")
+    elif (mean.requires_grad or variance.requires_grad) and torch.is_grad_enabled():
+        raise RuntimeError("batch_norm is not differentiable with respect to running_mean and running_var. Detach them")
+
+
+def _contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def _transform(
+    weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, eps: float, activation: str | None
+) -> Transform:
+    return Transform(mean.contiguous(), variance.contiguous(), _contiguous(weight), _contiguous(bias), eps, activation)
+
+
+def _result_like(x: Tensor, *_: Any) -> Tensor:
+    return torch.empty_like(x, memory_format=dense_format(x))
+
+
+def _channel_values(x: Tensor, wanted: bool = True) -> Tensor:
+    return x.new_empty(x.shape[1] if wanted else 0, dtype=accumulator_dtype(x.dtype))
+
+
+def _new_running(x: Tensor, old: Tensor | None) -> Tensor:
+    return x.new_empty(0) if old is None else old.new_empty(old.shape)
+
+
+def _run_with_statistics(x: Tensor, *transform: Any) -> Tensor:
+    y = _result_like(x)
+    launcher.normalize(dense(x, dense_format(x)), _transform(*transform), y)
+    return y
+
+
+def _run_of_batch(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    old_mean: Tensor | None,
+    old_variance: Tensor | None,
+    momentum_tensor: Tensor | None,
+    momentum: float,
+    eps: float,
+    activation: str | None,
+) -> tuple[Tensor, ...]:
+    y, new_mean, new_variance = _result_like(x), _new_running(x, old_mean), _new_running(x, old_variance)
+    x, update = dense(x, dense_format(x)), None
+    if old_mean is not None and old_variance is not None:
+        rate = momentum if momentum_tensor is None else momentum_tensor
+        update = RunningUpdate(old_mean.contiguous(), old_variance.contiguous(), new_mean, new_variance, rate)
+    mean, variance = launcher.merge_moments(launcher.partial_moments(x), x.dtype, update)
+    launcher.normalize(x, _transform(weight, bias, mean, variance, eps, activation), y)
+    return y, mean, variance, new_mean, new_variance
+
+
+def _fake_of_batch(
+    x: Tensor, weight: Any, bias: Any, old_mean: Tensor | None, old_variance: Tensor | None, *_: Any
+) -> tuple[Tensor, ...]:
+    running = _new_running(x, old_mean), _new_running(x, old_variance)
+    return _result_like(x), _channel_values(x), _channel_values(x), *running
+
+
+def _run_backward(
+    grad: Tensor, x: Tensor, of_batch: bool, for_input: bool, for_affine: bool, *terms: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    memory_format, transform = dense_format(x), _transform(*terms)
+    dx = _result_like(x) if for_input else x.new_empty(0)
+    grad, x = dense(grad, memory_format), dense(x, memory_format)
+    if of_batch or for_affine:
+        sums = launcher.merge_gradient_sums(launcher.partial_gradient_sums(grad, x, transform), x.dtype)
+    else:
+        sums = _channel_values(x, False), _channel_values(x, False)
+    if for_input and x.numel():
+        launcher.input_gradient(grad, x, transform, sums if of_batch else None, x.numel() // x.shape[1], dx)
+    return dx, *sums
+
+
+def _fake_backward(
+    grad: Tensor, x: Tensor, of_batch: bool, for_input: bool, for_affine: bool, *_: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    dx, summed = _result_like(x) if for_input else x.new_empty(0), of_batch or for_affine
+    return dx, _channel_values(x, summed), _channel_values(x, summed)
+
+
+def _save_of_batch(ctx: Any, output: tuple[Tensor, ...], x: Tensor, weight: Any, bias: Any, *rest: Any) -> None:
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.save_for_backward(x, weight, bias, *output[1:3])
+    ctx.of_batch, ctx.options = True, rest[-2:]
+
+
+def _save_with_statistics(
+    ctx: Any, y: Tensor, x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, *options: Any
+) -> None:
+    # A training call may move the running statistics before this one's backward pass.
+    ctx.save_for_backward(x, weight, bias, mean.clone(), variance.clone())
+    ctx.of_batch, ctx.options = False, options
+
+
+def _differentiate(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
+    x, *terms = ctx.saved_tensors
+    needed = ctx.needs_input_grad[:3]
+    found = _backward(grad, x, ctx.of_batch, needed[0], needed[1] or needed[2], *terms, *ctx.options)
+    return tuple(gradient if wanted else None for gradient, wanted in zip(found, needed, strict=True))
+
+
+_TRANSFORM = "Tensor? weight, Tensor? bias, Tensor mean, Tensor variance, float eps, str? activation"
+_with_statistics = define(
+    f"batch_norm_eval(Tensor x, {_TRANSFORM}) -> Tensor",
+    run=_run_with_statistics,
+    fake=_result_like,
+    save=_save_with_statistics,
+    backward=_differentiate,
+)
+# The results are y, the batch's mean and variance, and the new running ones.
+_of_batch = define(
+    "batch_norm(Tensor x, Tensor? weight, Tensor? bias, Tensor? running_mean, Tensor? running_var, "
+    "Tensor? momentum_tensor, float momentum, float eps, str? activation) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    run=_run_of_batch,
+    fake=_fake_of_batch,
+    save=_save_of_batch,
+    backward=_differentiate,
+)
+_backward: Any = define(
+    f"batch_norm_backward(Tensor grad, Tensor x, bool of_batch, bool for_input, bool for_affine, {_TRANSFORM}) "
+    "-> (Tensor, Tensor, Tensor)",
+    run=_run_backward,
+    fake=_fake_backward,
+)
