@@ -22,6 +22,8 @@ SAMPLE = [
     "softmax-log-1024-fwd",
     "loss-cross-entropy-mnist-fwdbwd",
     "pool-global-fwdbwd",
+    "embedding-bag-sum-fwd",
+    "hash-train-zipf",
     "optim-adamw-many",
     "sparse_adam-step-small",
 ]

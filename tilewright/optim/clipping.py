@@ -17,6 +17,7 @@ from tilewright.ops.checks import FLOAT_DTYPES
 from tilewright.optim.fused import _is_distributed, local_tensors
 from tilewright.optim.sparse_gradients import check_layout, ids_and_rows, shard_group_of
 from tilewright.tables.registry import tables_by_weight
+from tilewright.tables.watchers import collect_gradients
 
 _NAME = "clip_grad_norm_"
 # The process groups over which a gradient is divided. There are none if this rank has all of it.
@@ -42,6 +43,7 @@ def clip_grad_norm_(
     order, max_norm = float(norm_type), float(max_norm)
     if not order > 0:
         raise ValueError(f"{_NAME}: norm_type must be above 0, but got {norm_type}")
+    collect_gradients(params)
     tables = tables_by_weight()
     params = [param for param in params if param.grad is not None or shard_group_of(param, tables) is not None]
     if not params:
