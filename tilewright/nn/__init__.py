@@ -3,12 +3,14 @@
 from tilewright.nn.activation import GELU, BiasAct, GeGLU, LeakyReLU, ReLU, ReLU6, Sigmoid, SiLU, SwiGLU, Tanh
 from tilewright.nn.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from tilewright.nn.conv import Conv1d, Conv2d
+from tilewright.nn.conversion import Coverage, convert, coverage
 from tilewright.nn.embedding import Embedding, EmbeddingBag
 from tilewright.nn.hash_embedding import HashEmbedding, HashEmbeddingBag
 from tilewright.nn.linear import Linear
 from tilewright.nn.linear_cross_entropy import LinearCrossEntropyLoss
 from tilewright.nn.loss import CrossEntropyLoss
 from tilewright.nn.mixed_precision import MixedPrecision
+from tilewright.nn.norm import LayerNorm, RMSNorm
 from tilewright.nn.parallel import data_parallel
 from tilewright.nn.pooling import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
 from tilewright.nn.sharded_embedding import ShardedHashEmbedding, ShardedHashEmbeddingBag
@@ -25,12 +27,14 @@ __all__ = [
     "BiasAct",
     "Conv1d",
     "Conv2d",
+    "Coverage",
     "CrossEntropyLoss",
     "Embedding",
     "EmbeddingBag",
     "GeGLU",
     "HashEmbedding",
     "HashEmbeddingBag",
+    "LayerNorm",
     "LeakyReLU",
     "Linear",
     "LinearCrossEntropyLoss",
@@ -38,6 +42,7 @@ __all__ = [
     "LogSoftmax",
     "MaxPool2d",
     "MixedPrecision",
+    "RMSNorm",
     "ReLU",
     "ReLU6",
     "ShardedHashEmbedding",
@@ -47,5 +52,7 @@ __all__ = [
     "Softmax",
     "SwiGLU",
     "Tanh",
+    "convert",
+    "coverage",
     "data_parallel",
 ]

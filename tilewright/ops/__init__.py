@@ -8,6 +8,7 @@ from tilewright.ops.embedding import embedding
 from tilewright.ops.embedding_bag import embedding_bag
 from tilewright.ops.gemm import addmm, bmm, linear, matmul
 from tilewright.ops.linear_cross_entropy import linear_cross_entropy
+from tilewright.ops.norm import layer_norm, rms_norm
 from tilewright.ops.pooling import adaptive_avg_pool2d, avg_pool2d, max_pool2d
 from tilewright.ops.softmax import log_softmax, softmax
 from tilewright.ops.sparse_adam import sparse_adam_
@@ -26,6 +27,7 @@ __all__ = [
     "embedding_bag",
     "geglu",
     "gelu",
+    "layer_norm",
     "leaky_relu",
     "linear",
     "linear_cross_entropy",
@@ -34,6 +36,7 @@ __all__ = [
     "max_pool2d",
     "relu",
     "relu6",
+    "rms_norm",
     "sigmoid",
     "silu",
     "softmax",
