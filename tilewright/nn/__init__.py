@@ -10,7 +10,7 @@ from tilewright.nn.linear import Linear
 from tilewright.nn.linear_cross_entropy import LinearCrossEntropyLoss
 from tilewright.nn.loss import CrossEntropyLoss
 from tilewright.nn.mixed_precision import MixedPrecision
-from tilewright.nn.norm import LayerNorm, RMSNorm
+from tilewright.nn.norm import GroupNorm, LayerNorm, RMSNorm
 from tilewright.nn.parallel import data_parallel
 from tilewright.nn.pooling import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
 from tilewright.nn.sharded_embedding import ShardedHashEmbedding, ShardedHashEmbeddingBag
@@ -32,6 +32,7 @@ __all__ = [
     "Embedding",
     "EmbeddingBag",
     "GeGLU",
+    "GroupNorm",
     "HashEmbedding",
     "HashEmbeddingBag",
     "LayerNorm",

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from tilewright.ops.group_norm import group_norm
 from tilewright.ops.norm import layer_norm, rms_norm
 
 
@@ -21,3 +22,10 @@ class RMSNorm(torch.nn.RMSNorm):
 
     def forward(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
         return rms_norm(x, self.normalized_shape, self.weight, self.eps, residual=residual)
+
+
+class GroupNorm(torch.nn.GroupNorm):
+    """Like `torch.nn.GroupNorm`."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return group_norm(input, self.num_groups, self.weight, self.bias, self.eps)

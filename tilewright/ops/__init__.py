@@ -7,6 +7,7 @@ from tilewright.ops.cross_entropy import cross_entropy
 from tilewright.ops.embedding import embedding
 from tilewright.ops.embedding_bag import embedding_bag
 from tilewright.ops.gemm import addmm, bmm, linear, matmul
+from tilewright.ops.group_norm import group_norm
 from tilewright.ops.linear_cross_entropy import linear_cross_entropy
 from tilewright.ops.norm import layer_norm, rms_norm
 from tilewright.ops.pooling import adaptive_avg_pool2d, avg_pool2d, max_pool2d
@@ -27,6 +28,7 @@ __all__ = [
     "embedding_bag",
     "geglu",
     "gelu",
+    "group_norm",
     "layer_norm",
     "leaky_relu",
     "linear",

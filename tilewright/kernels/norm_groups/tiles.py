@@ -1,0 +1,45 @@
+"""Tiles for group norm."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tilewright.kernels.choice import TileChoice
+from tilewright.kernels.sizes import cdiv, power_of_two
+from tilewright.runtime.targets import Target
+
+
+class ImageTile(NamedTuple):
+    channels: int
+    pixels: int
+    warps: int
+
+
+class GroupTile(NamedTuple):
+    splits: int
+    members: int
+
+
+def _snug(size: int, smallest: int, largest: int) -> int:
+    """The longest side, down to `smallest`, with which at most an eighth is masked."""
+    side = power_of_two(size, 2, largest)
+    while side > smallest and 8 * size < 7 * side * cdiv(size, side):
+        side //= 2
+    return side
+
+
+@TileChoice
+def image_tile(target: Target, channels: int, pixels: int, channels_last: bool, is_double: bool) -> ImageTile:
+    """Each tile leaves a few sums for each of its channels, so it should span many pixels."""
+    elements = 2048 if is_double else 4096
+    if channels_last:
+        across = _snug(channels, 32, 64)
+        return ImageTile(across, power_of_two(pixels, 2, elements // across), 8)
+    along = _snug(pixels, 256, 1024)
+    return ImageTile(power_of_two(channels, 1, elements // along), along, 8)
+
+
+@TileChoice
+def group_tile(target: Target, members: int) -> GroupTile:
+    across = power_of_two(members, 4, 32)
+    return GroupTile((32 if target.is_cpu else 512) // across, across)

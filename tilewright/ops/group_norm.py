@@ -1,0 +1,92 @@
+"""Group norm."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.kernels.norm.layout import suggested_format
+from tilewright.kernels.norm_groups import launcher
+from tilewright.ops.checks import check_floats, is_integer
+from tilewright.ops.library import define
+from tilewright.ops.norm_checks import checked_eps, result_dtype
+
+
+def group_norm(
+    input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    """Like `torch.nn.functional.group_norm`."""
+    check_floats("group_norm", input=input)
+    dtype = result_dtype("group_norm", input, input.dtype, weight, bias)
+    if not is_integer(num_groups):
+        raise TypeError(f"group_norm: num_groups must be an int, not {type(num_groups).__name__}")
+    groups = num_groups if isinstance(num_groups, int | torch.SymInt) else operator.index(num_groups)
+    _check_shapes(list(input.shape), groups, weight, bias)
+    # On a GPU, torch's result is always contiguous.
+    channels_last = not input.is_cuda and suggested_format(input) != torch.contiguous_format
+    return _group_norm(input, weight, bias, groups, checked_eps("group_norm", eps), channels_last, dtype)[0]
+
+
+def _check_shapes(shape: list[int], groups: int, weight: Tensor | None, bias: Tensor | None) -> None:
+    if len(shape) < 2:
+        raise RuntimeError(f"group_norm: the input must have a batch and channels, but has shape {shape}")
+    if groups <= 0:
+        error = RuntimeError if groups else ZeroDivisionError
+        raise error(f"group_norm: num_groups must be positive, but got {groups}")
+    channels, pixels = shape[1], math.prod(shape[2:])
+    if shape[0] * channels // groups * pixels == 1:
+        raise ValueError(f"group_norm: expected more than 1 value in a group, but got {groups} groups of shape {shape}")
+    if channels == 0 or pixels == 0:
+        raise RuntimeError(f"group_norm: only the batch may be empty, but the input has shape {shape}")
+    if channels % groups:
+        raise RuntimeError(f"group_norm: the input's {channels} channels must be divisible by num_groups, {groups}")
+    for name, parameter in (("weight", weight), ("bias", bias)):
+        if parameter is not None and parameter.shape != (channels,):
+            raise RuntimeError(
+                f"group_norm: {name} must have a value for each of {channels} channels, "
+                f"but has shape {list(parameter.shape)}"
+            )
+
+
+def _save(
+    ctx: Any,
+    results: tuple[Tensor, Tensor],
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    groups: int,
+    eps: float,
+    channels_last: bool,
+    dtype: torch.dtype,
+) -> None:
+    ctx.mark_non_differentiable(results[1])
+    ctx.save_for_backward(x, weight, results[1])
+    ctx.options, ctx.bias_dtype = (groups, channels_last), None if bias is None else bias.dtype
+
+
+def _backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
+    wanted = ctx.needs_input_grad
+    x, weight, statistics = ctx.saved_tensors
+    dtypes = weight.dtype if wanted[1] else None, ctx.bias_dtype if wanted[2] else None
+    found = _group_norm_backward(grad, x, weight, statistics, *ctx.options, *dtypes)
+    return tuple(each if needed else None for each, needed in zip(found, wanted, strict=False))
+
+
+_group_norm = define(
+    "group_norm(Tensor x, Tensor? weight, Tensor? bias, SymInt groups, float eps, bool channels_last, "
+    "ScalarType dtype) -> (Tensor, Tensor)",
+    run=launcher.group_norm,
+    fake=lambda x, weight, bias, groups, eps, *options: launcher.forward_results(x, *options),
+    save=_save,
+    backward=_backward,
+)
+_group_norm_backward: Any = define(
+    "group_norm_backward(Tensor grad, Tensor x, Tensor? weight, Tensor statistics, SymInt groups, bool channels_last, "
+    "ScalarType? weight_dtype, ScalarType? bias_dtype) -> (Tensor, Tensor, Tensor)",
+    run=launcher.group_norm_backward,
+    fake=lambda grad, x, weight, statistics, groups, *options: launcher.backward_results(x, *options),
+)
