@@ -213,3 +213,9 @@ def cross_entropy_backward(
             tl.store(dtarget_ptr + offs, -grad * keep * weights * log_p, mask)
         if dweight_terms_ptr is not None:
             tl.store(dweight_terms_ptr + offs, -grad * smoothed * log_p, mask)
+
+
+@triton.jit
+def rescaled(inputs, parameter, VALUE: tl.constexpr, BACKWARD: tl.constexpr, CURVATURE: tl.constexpr):
+    """A formula for `map_kernel`. When every row is ignored, the mean's factor is infinite and its gradients zero."""
+    return (tl.where(inputs[0] == 0, 0, inputs[0] * inputs[1]),)

@@ -68,9 +68,14 @@ def cross_entropy(
         sanitize_overflow=False,
     )
     if partials is not None:
-        mean = reduction == "mean"
-        launch(kernels.cross_entropy_total, (1,), partials, loss, stats, programs, row_count, mean, _PARTIALS_BLOCK)
+        total_into(loss, stats, partials, reduction)
     return loss, stats
+
+
+def total_into(loss: torch.Tensor, stats: torch.Tensor, partials: torch.Tensor, reduction: str) -> None:
+    """`partials` is some losses and then as many denominators. The total of those becomes the last of `stats`."""
+    count, row_count, mean = partials.numel() // 2, stats.numel() // _STATS_PER_ROW, reduction == "mean"
+    launch(kernels.cross_entropy_total, (1,), partials, loss, stats, count, row_count, mean, _PARTIALS_BLOCK)
 
 
 def empty_gradients(
@@ -93,6 +98,22 @@ def cross_entropy_backward(
     wanted: Sequence[bool],
 ) -> tuple[torch.Tensor | None, ...]:
     outputs = empty_gradients(x, target, stats, wanted)
+    gradients_into(outputs, grad, x, target, weight, stats, reduction, ignore_index, smoothing)
+    return outputs
+
+
+def gradients_into(
+    outputs: Sequence[torch.Tensor | None],
+    grad: torch.Tensor,
+    x: torch.Tensor,
+    target: torch.Tensor,
+    weight: torch.Tensor | None,
+    stats: torch.Tensor,
+    reduction: str,
+    ignore_index: int,
+    smoothing: float,
+) -> None:
+    """The outputs are those of `empty_gradients`, in any dtype and one layout. The first may be `x` itself."""
     shape = x.shape
     rows = rows_of(
         shape,
@@ -126,7 +147,6 @@ def cross_entropy_backward(
         INDEX=index_type(x, target, weight, grad, stats),
         num_warps=tile.warps,
     )
-    return outputs
 
 
 def _broadcast_strides(tensor: torch.Tensor, shape: torch.Size) -> Strides:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from tilewright.kernels.choice import tunable
 from tilewright.kernels.limits import row_space
-from tilewright.kernels.sizes import power_of_two
+from tilewright.kernels.sizes import cdiv, power_of_two
 from tilewright.kernels.softmax.tiles import RowTile, gpu_row_tile
 from tilewright.runtime.targets import Target
+
+# Fewer logits than this are not worth the launches of another chunk.
+_FEWEST_LOGITS = 2**20
 
 
 @tunable(row_space("classes"))
@@ -19,3 +22,15 @@ def cross_entropy_tile(target: Target, classes: int, count: int, interleaved: bo
     # Short steps along a row let the prefetcher work while the exponentials are computed.
     columns = power_of_two(classes, 8, 256)
     return RowTile(1024 // columns, columns, 1)
+
+
+def chunk_rows(target: Target, rows: int, logits_per_row: int) -> int:
+    """How many rows of a linear layer's logits to hold at once: an eighth of a large batch, and half of a small one.
+
+    Each chunk reads and writes the whole weight gradient, and it takes `enough` rows to hide that behind arithmetic.
+    """
+    enough = 256 if target.is_cpu else 2048
+    share = max(cdiv(rows, 8), min(cdiv(rows, 2), 128))
+    count = max(min(share, enough), _FEWEST_LOGITS // max(logits_per_row, 1), 1)
+    # Every chunk then starts on an address that is as well aligned as the first one's.
+    return count if count < 16 else cdiv(count, 16) * 16
