@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests.compare import DTYPES, assert_as_accurate
+from tests.compare import assert_as_accurate
 from tilewright.kernels.optim import launcher
 from tilewright.recipes.devices import nan_in_empty_tensors
 from tilewright.runtime import launch
@@ -72,12 +72,10 @@ def assert_trains_like_torch(name, values, **settings):
         assert_as_accurate(*(torch.cat([each[key].flatten().cpu() for each in found]) for found in everything), key)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("name", USUAL)
-def test_dtypes(name, dtype, device):
-    # In float16 the second moment of a small gradient underflows, and only a larger eps bounds the step.
-    settings = {"eps": 0.01} if name != "SGD" and dtype == torch.float16 else {}
-    assert_trains_like_torch(name, random_tensors(device, dtype), **settings)
+def test_wide_dtypes(name, dtype, device):
+    assert_trains_like_torch(name, random_tensors(device, dtype))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

@@ -39,6 +39,18 @@ def train_shards(rank, store):
             assert params[0]._version > version
         torch.testing.assert_close([param.full_tensor() for param in params], whole)
         assert all(isinstance(x, DTensor) for key, x in ours.state[params[0]].items() if key != "step")
+
+        whole = torch.randn(5, 3).bfloat16()
+        param = torch.nn.Parameter(distribute_tensor(whole.clone(), mesh, [Shard(0)]))
+        sharded, alone = (getattr(tw.optim, name)([each], **settings) for each in (param, whole))
+        for _ in range(3):
+            whole.grad = torch.randn_like(whole)
+            param.grad = distribute_tensor(whole.grad.clone(), mesh, param.placements)
+            sharded.step()
+            alone.step()
+            sharded.load_state_dict(sharded.state_dict())
+        found = param.full_tensor(), sharded.state[param]["master_weight"].full_tensor()
+        torch.testing.assert_close(found, (whole, alone.state[whole]["master_weight"]))
     dist.destroy_process_group()
 
 

@@ -1,7 +1,7 @@
 """The operators under the dense optimizers. Each updates lists of tensors in place.
 
 A hyperparameter's `_tensor` argument, when given, replaces its number. The step is skipped if `found_inf` is not zero.
-Gradients are written only to divide them by `grad_scale`.
+Gradients are written only to divide them by `grad_scale`. `masters` has a float32 weight for each 16-bit parameter.
 """
 
 from __future__ import annotations
@@ -17,12 +17,21 @@ from tilewright.kernels.optim.launcher import adam_update, sgd_update
 from tilewright.ops.checks import FLOAT_DTYPES
 from tilewright.ops.library import define
 
+_NARROW = (torch.bfloat16, torch.float16)
 
-def _checked_slots(name: str, params: Sequence[Tensor], *others: Sequence[Tensor]) -> list[Slot]:
+
+def _checked_slots(
+    name: str, params: Sequence[Tensor], masters: Sequence[Tensor], *others: Sequence[Tensor]
+) -> list[Slot]:
     """A kernel takes the parameter's size for that of its gradient and state, so a mismatch must stop here."""
     if any(len(tensors) != len(params) for tensors in others):
         raise RuntimeError(f"{name}: expected a gradient and state for each of the {len(params)} parameters")
     slots = list(zip(params, *others, strict=True))
+    narrow = [number for number, param in enumerate(params) if param.dtype in _NARROW]
+    if len(masters) != len(narrow) or any(master.dtype != torch.float32 for master in masters):
+        raise RuntimeError(f"{name}: expected a float32 master weight for each of the {len(narrow)} 16-bit parameters")
+    for number, master in zip(narrow, masters, strict=True):
+        slots[number] += (master,)
     for slot in slots:
         shape = slot[0].shape
         for position, tensor in enumerate(slot):
@@ -61,6 +70,7 @@ def _run_sgd(
     params: list[Tensor],
     grads: list[Tensor],
     momentum_buffers: list[Tensor],
+    masters: list[Tensor],
     lr_tensor: Tensor | None,
     lr: float,
     momentum: float,
@@ -71,9 +81,9 @@ def _run_sgd(
     grad_scale: Tensor | None,
     found_inf: Tensor | None,
 ) -> None:
-    slots = _checked_slots("SGD", params, grads, *([momentum_buffers] if momentum else []))
+    slots = _checked_slots("SGD", params, masters, grads, *([momentum_buffers] if momentum else []))
     _check_scalars("SGD", lr_tensor, grad_scale, found_inf)
-    torch.autograd.graph.increment_version(params + momentum_buffers + _unscaled("SGD", grads, grad_scale))
+    torch.autograd.graph.increment_version(params + momentum_buffers + masters + _unscaled("SGD", grads, grad_scale))
     sgd_update(
         slots,
         lr=lr if lr_tensor is None else lr_tensor,
@@ -94,6 +104,7 @@ def _run_adam(
     exp_avg_sqs: list[Tensor],
     max_exp_avg_sqs: list[Tensor],
     steps: list[Tensor],
+    masters: list[Tensor],
     lr_tensor: Tensor | None,
     beta1_tensor: Tensor | None,
     beta2_tensor: Tensor | None,
@@ -108,12 +119,12 @@ def _run_adam(
     found_inf: Tensor | None,
 ) -> None:
     slots = _checked_slots(
-        "Adam", params, grads, exp_avgs, exp_avg_sqs, *([max_exp_avg_sqs] if max_exp_avg_sqs else [])
+        "Adam", params, masters, grads, exp_avgs, exp_avg_sqs, *([max_exp_avg_sqs] if max_exp_avg_sqs else [])
     )
     if len(steps) != len(params):
         raise RuntimeError(f"Adam: expected a step count for each of the {len(params)} parameters")
     _check_scalars("Adam", *steps, lr_tensor, beta1_tensor, beta2_tensor, grad_scale, found_inf)
-    state = exp_avgs + exp_avg_sqs + max_exp_avg_sqs + steps
+    state = exp_avgs + exp_avg_sqs + max_exp_avg_sqs + steps + masters
     torch.autograd.graph.increment_version(params + state + _unscaled("Adam", grads, grad_scale))
     adam_update(
         slots,
@@ -135,15 +146,16 @@ def _no_result(*_: Any) -> None:
 
 
 sgd_ = define(
-    "sgd_(Tensor(a!)[] params, Tensor(b!)[] grads, Tensor(c!)[] momentum_buffers, Tensor? lr_tensor, float lr, "
-    "float momentum, float dampening, float weight_decay, bool nesterov, bool maximize, "
+    "sgd_(Tensor(a!)[] params, Tensor(b!)[] grads, Tensor(c!)[] momentum_buffers, Tensor(d!)[] masters, "
+    "Tensor? lr_tensor, float lr, float momentum, float dampening, float weight_decay, bool nesterov, bool maximize, "
     "Tensor? grad_scale, Tensor? found_inf) -> ()",
     run=_run_sgd,
     fake=_no_result,
 )
 adam_ = define(
     "adam_(Tensor(a!)[] params, Tensor(b!)[] grads, Tensor(c!)[] exp_avgs, Tensor(d!)[] exp_avg_sqs, "
-    "Tensor(e!)[] max_exp_avg_sqs, Tensor(f!)[] steps, Tensor? lr_tensor, Tensor? beta1_tensor, Tensor? beta2_tensor, "
+    "Tensor(e!)[] max_exp_avg_sqs, Tensor(f!)[] steps, Tensor(g!)[] masters, "
+    "Tensor? lr_tensor, Tensor? beta1_tensor, Tensor? beta2_tensor, "
     "float lr, float beta1, float beta2, float eps, float weight_decay, bool decoupled, bool maximize, "
     "Tensor? grad_scale, Tensor? found_inf) -> ()",
     run=_run_adam,

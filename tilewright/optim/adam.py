@@ -9,8 +9,19 @@ from torch import Tensor
 
 from tilewright.ops.optim import adam_
 from tilewright.optim.fused import FusedOptimizer, local_tensors, tensor_and_number
+from tilewright.optim.wide_state import MASTER, widened, zero_state
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+
+
+def _moments_in(group: dict[str, Any]) -> tuple[str, ...]:
+    return _MOMENTS if group.get("amsgrad") else _MOMENTS[:2]
+
+
+def _first_state(param: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
+    is_wide = torch.get_default_dtype() == torch.float64 and not group.get("fused")
+    step = torch.zeros((), dtype=torch.float64 if is_wide else torch.float32, device=param.device)
+    return {"step": step} | {name: zero_state(param) for name in _moments_in(group)}
 
 
 class AdamUpdate(FusedOptimizer):
@@ -20,7 +31,7 @@ class AdamUpdate(FusedOptimizer):
         self, group: dict[str, Any], params: list[Tensor], grad_scale: Tensor | None, found_inf: Tensor | None
     ) -> None:
         grads = self._gradients(params)
-        names = _MOMENTS if group["amsgrad"] else _MOMENTS[:2]
+        names = _moments_in(group)
         states = [self._state_of(param, names, group) for param in params]
         moments = [local_tensors([state[name] for state in states]) if name in names else [] for name in _MOMENTS]
         tensors, numbers = zip(*map(tensor_and_number, (group["lr"], *group["betas"])), strict=True)
@@ -29,6 +40,7 @@ class AdamUpdate(FusedOptimizer):
             grads,
             *moments,
             [state["step"] for state in states],
+            self._masters(params),
             *tensors,
             *numbers,
             float(group["eps"]),
@@ -43,12 +55,18 @@ class AdamUpdate(FusedOptimizer):
         """The step count lives on the parameter's device, as in torch's fused Adam. A loaded one may not be there."""
         state = self.state[param]
         if not state:
-            is_wide = torch.get_default_dtype() == torch.float64 and not group["fused"]
-            state["step"] = torch.zeros((), dtype=torch.float64 if is_wide else torch.float32, device=param.device)
-            state.update({name: torch.zeros_like(param) for name in moments})
+            state.update(_first_state(param, group))
         elif state["step"].device != param.device:
             state["step"] = state["step"].to(param.device)
+        for name in moments:
+            widened(param, state, name)
         return state
+
+    def _accept_state(self, param: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
+        """A checkpoint may hold a master alone, and torch's Adam takes any state for a whole one."""
+        super()._accept_state(param, state, group)
+        if state.keys() == {MASTER}:
+            state.update(_first_state(param, group))
 
 
 class Adam(AdamUpdate, torch.optim.Adam):

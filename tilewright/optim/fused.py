@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.optim.wide_state import drop_idle_master, masters_of, unrounded
+
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -35,6 +37,37 @@ class FusedOptimizer(torch.optim.Optimizer):
                 if params := [param for param in group["params"] if param.grad is not None]:
                     self._update(group, params, *scaling)
         return loss
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As torch's, but the float32 state of a 16-bit parameter is not rounded."""
+        loaded: dict[str, Any] = {}
+
+        def restore(_: torch.optim.Optimizer) -> None:
+            for saved_group, group in zip(loaded["param_groups"], self.param_groups, strict=True):
+                for number, param in zip(saved_group["params"], group["params"], strict=True):
+                    if entries := unrounded(param, loaded["state"].get(number, {})):
+                        self.state[param].update(entries)
+
+        # As hooks, these see what the user's pre-hooks made of the dict, and finish before the user's post-hooks.
+        with (
+            self.register_load_state_dict_pre_hook(lambda _, final: loaded.update(final)),
+            self.register_load_state_dict_post_hook(restore, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Every way of loading ends here."""
+        for group in state["param_groups"]:
+            for param in group["params"]:
+                if entries := state["state"].get(param):
+                    self._accept_state(param, entries, group)
+        super().__setstate__(state)
+
+    def _accept_state(self, param: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
+        drop_idle_master(param, state)
+
+    def _masters(self, params: Sequence[Tensor]) -> list[Tensor]:
+        return local_tensors(masters_of(params, self.state))
 
     def _update(
         self, group: dict[str, Any], params: list[Tensor], grad_scale: Tensor | None, found_inf: Tensor | None

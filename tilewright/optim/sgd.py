@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tilewright.ops.optim import sgd_
 from tilewright.optim.fused import FusedOptimizer, local_tensors, tensor_and_number
+from tilewright.optim.wide_state import widened, zero_state
 
 
 class SGD(FusedOptimizer, torch.optim.SGD):
@@ -19,11 +20,12 @@ class SGD(FusedOptimizer, torch.optim.SGD):
         self, group: dict[str, Any], params: list[Tensor], grad_scale: Tensor | None, found_inf: Tensor | None
     ) -> None:
         def descend(params: list[Tensor], grads: list[Tensor], dampening: float) -> None:
-            buffers = [self.state[param]["momentum_buffer"] for param in params] if momentum else []
+            buffers = [widened(param, self.state[param], "momentum_buffer") for param in params] if momentum else []
             sgd_(
                 local_tensors(params),
                 grads,
                 local_tensors(buffers),
+                self._masters(params),
                 *tensor_and_number(group["lr"]),
                 momentum,
                 dampening,
@@ -43,7 +45,7 @@ class SGD(FusedOptimizer, torch.optim.SGD):
         if group["dampening"] and found_inf is not None and found_inf.item():
             return
         for param in compress(params, is_new):
-            self.state[param]["momentum_buffer"] = torch.zeros_like(param)
+            self.state[param]["momentum_buffer"] = zero_state(param)
         for chosen, dampening in ((is_new, 0.0), ([not new for new in is_new], float(group["dampening"]))):
             if any(chosen):
                 descend(list(compress(params, chosen)), list(compress(grads, chosen)), dampening)

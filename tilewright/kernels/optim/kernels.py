@@ -1,7 +1,8 @@
 """Optimizer kernels. A launch updates several dense tensors, or one with a `layout`.
 
 `slots` holds a tuple for each parameter: its own pointer, its gradient's, and those of its state. They are arguments,
-and not a table in memory, so a step copies nothing to the device and a CUDA graph can capture it.
+and not a table in memory, so a step copies nothing to the device and a CUDA graph can capture it. A 16-bit
+parameter's tuple ends with its float32 master weight.
 """
 
 # Tuples grow as a kernel is compiled.
@@ -62,6 +63,23 @@ def _load_gradient(ptrs, mask, grad_scale_ptr, DTYPE: tl.constexpr, MAXIMIZE: tl
 
 
 @triton.jit
+def _load_weight(ptrs, masks, DTYPE: tl.constexpr, MASTERED: tl.constexpr):
+    """Where a weight is not the rounding of its master, something else has written it, and the master is stale."""
+    weight = load_tile(ptrs[0], masks[0], DTYPE)
+    if MASTERED:
+        master = load_tile(ptrs[len(ptrs) - 1], masks[len(ptrs) - 1], DTYPE)
+        weight = tl.where(master.to(ptrs[0].dtype.element_ty).to(DTYPE) == weight, master, weight)
+    return weight
+
+
+@triton.jit
+def _store_weight(ptrs, masks, weight, MASTERED: tl.constexpr):
+    tl.store(ptrs[0], weight, masks[0])
+    if MASTERED:
+        tl.store(ptrs[len(ptrs) - 1], weight, masks[len(ptrs) - 1])
+
+
+@triton.jit
 def sgd_kernel(
     slots,
     sizes,
@@ -87,22 +105,23 @@ def sgd_kernel(
             return
     starts, size, _, part = _find_slot(slots, sizes, INDEX, STEPS * BLOCK_ROWS * BLOCK_COLUMNS)
     dtype: tl.constexpr = tl.float64 if starts[0].dtype.element_ty == tl.float64 else tl.float32
+    mastered: tl.constexpr = starts[0].dtype.element_ty.primitive_bitwidth == 16
     rate = _setting(lr_ptr, lr, dtype)
 
     first = part * STEPS
     for step in range(tl.minimum(STEPS, count_tiles(size, layout, INDEX, BLOCK_ROWS, BLOCK_COLUMNS) - first)):
         ptrs, masks = locate(starts, size, layout, first + step, BLOCK_ROWS, BLOCK_COLUMNS)
-        weight = load_tile(ptrs[0], masks[0], dtype)
+        weight = _load_weight(ptrs, masks, dtype, mastered)
         direction = _load_gradient(ptrs[1], masks[1], grad_scale_ptr, dtype, MAXIMIZE)
         if DECAYS:
             direction += weight * tl.full((), weight_decay, dtype)
-        if len(ptrs) > 2:
+        if len(ptrs) > (3 if mastered else 2):
             velocity = load_tile(ptrs[2], masks[2], dtype)
             direction, velocity = formulas.sgd_momentum(
                 direction, velocity, tl.full((), momentum, dtype), tl.full((), grad_share, dtype), NESTEROV
             )
             tl.store(ptrs[2], velocity, masks[2])
-        tl.store(ptrs[0], weight - rate * direction, masks[0])
+        _store_weight(ptrs, masks, weight - rate * direction, mastered)
 
 
 @triton.jit
@@ -163,6 +182,7 @@ def adam_kernel(
             return
     starts, size, slot, part = _find_slot(slots, sizes, INDEX, STEPS * BLOCK_ROWS * BLOCK_COLUMNS)
     dtype: tl.constexpr = table_ptr.dtype.element_ty
+    mastered: tl.constexpr = starts[0].dtype.element_ty.primitive_bitwidth == 16
     row_ptr = table_ptr + slot * COEFFICIENTS
     mean_share, beta2, square_share = tl.load(row_ptr), tl.load(row_ptr + 1), tl.load(row_ptr + 2)
     step_size, root_correction, shrink = tl.load(row_ptr + 3), tl.load(row_ptr + 4), tl.load(row_ptr + 5)
@@ -170,7 +190,7 @@ def adam_kernel(
     first = part * STEPS
     for step in range(tl.minimum(STEPS, count_tiles(size, layout, INDEX, BLOCK_ROWS, BLOCK_COLUMNS) - first)):
         ptrs, masks = locate(starts, size, layout, first + step, BLOCK_ROWS, BLOCK_COLUMNS)
-        weight = load_tile(ptrs[0], masks[0], dtype)
+        weight = _load_weight(ptrs, masks, dtype, mastered)
         mean = load_tile(ptrs[2], masks[2], dtype)
         square = load_tile(ptrs[3], masks[3], dtype)
         grad = _load_gradient(ptrs[1], masks[1], grad_scale_ptr, dtype, MAXIMIZE)
@@ -179,8 +199,8 @@ def adam_kernel(
         mean, square = formulas.adam_moments(grad, mean, square, mean_share, beta2, square_share)
         tl.store(ptrs[2], mean, masks[2])
         tl.store(ptrs[3], square, masks[3])
-        if len(ptrs) > 4:
+        if len(ptrs) > (5 if mastered else 4):
             square = math.maximum(square, load_tile(ptrs[4], masks[4], dtype))
             tl.store(ptrs[4], square, masks[4])
         change = formulas.adam_change(mean, square, step_size, root_correction, tl.full((), eps, dtype))
-        tl.store(ptrs[0], weight * shrink - change, masks[0])
+        _store_weight(ptrs, masks, weight * shrink - change, mastered)

@@ -1,4 +1,4 @@
-"""Launch the optimizer kernels."""
+"""Launch the optimizer kernels. The slot of a 16-bit parameter ends with its master weight."""
 
 from __future__ import annotations
 

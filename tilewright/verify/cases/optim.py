@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tilewright import optim
+from tilewright.kernels.sizes import accumulator_dtype
 from tilewright.verify.case import ALL_DTYPES, Case, Maker, Size
 
 _ALIGNED: dict[str, Any] = {"size": Size.ALIGNED, "dtypes": (torch.float32, torch.bfloat16)}
@@ -25,6 +26,12 @@ def _step_twice(optimizer_class: Any, settings: dict[str, Any], *tensors: torch.
     return torch.cat([param.flatten() for param in params])
 
 
+def _with_masters(optimizer_class: Any, settings: dict[str, Any], *tensors: torch.Tensor) -> torch.Tensor:
+    """Torch's optimizers keep no master weights, so 16-bit ones are compared with a float32 run that is then rounded."""
+    wide = [tensor.to(accumulator_dtype(tensor.dtype)) for tensor in tensors]
+    return _step_twice(optimizer_class, settings, *wide).to(tensors[0].dtype)
+
+
 def _optimizer(
     kind: str, name: str, shapes: list[tuple[int, ...]], settings: dict[str, Any], crossed: bool = False, **options: Any
 ) -> Case:
@@ -34,7 +41,8 @@ def _optimizer(
         )
         return [tensor for pair in pairs for tensor in pair]
 
-    ours, theirs = (partial(_step_twice, getattr(module, kind), settings) for module in (optim, torch.optim))
+    ours = partial(_step_twice, getattr(optim, kind), settings)
+    theirs = partial(_with_masters, getattr(torch.optim, kind), settings)
     return Case(f"{kind.lower()}-{name}", ours, theirs, inputs, derivatives=0, **options)
 
 
