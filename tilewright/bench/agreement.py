@@ -14,8 +14,8 @@ CALLS_BEFORE_CHECK = 3
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 
 
-def settled_results(call: Call) -> list[torch.Tensor]:
-    for _ in range(CALLS_BEFORE_CHECK - 1):
+def settled_results(call: Call, once: bool = False) -> list[torch.Tensor]:
+    for _ in range(0 if once else CALLS_BEFORE_CHECK - 1):
         call()
     return [tensor.detach().clone() for tensor in call()]
 

@@ -16,6 +16,7 @@ from tilewright.runtime.errors import TilewrightError
 OURS = "tilewright"
 EAGER = "eager"
 COMPILE = "compile"
+CHUNKED = "chunked"
 DCP = "dcp"
 FBGEMM = "fbgemm"
 
@@ -85,6 +86,7 @@ class Workload:
     Results must equal `expected` exactly. Without it, the first eager contender is the reference. `host_bound` work
     is timed by the host's clock even on a GPU, because its cost is the call and not the kernel. With
     `measures_memory`, each contender's extra peak memory is reported, beside the named sizes in `memory_landmarks`.
+    Work that `is_slow` takes seconds and changes no state, so it is called as few times as the figures allow.
     """
 
     contenders: Sequence[Contender]
@@ -93,6 +95,7 @@ class Workload:
     counted: tuple[float, str] | None = None
     host_bound: bool = False
     expected: Sequence[torch.Tensor] | None = None
+    is_slow: bool = False
     measures_memory: bool = False
     memory_landmarks: Mapping[str, int] = field(default_factory=dict)
 

@@ -30,11 +30,11 @@ class _MallocInfo(ctypes.Structure):
     ]
 
 
-def extra_peak_bytes(call: Callable[[], object], device: torch.device) -> int:
+def extra_peak_bytes(call: Callable[[], object], device: torch.device, once: bool = False) -> int:
     """What the call returns counts too. It should have run before, so that compiling and caches do not."""
     if device.type == "cuda":
         return _gpu_peak(call, device)
-    return max(_host_peak(call) for _ in range(HOST_CALLS))
+    return max(_host_peak(call) for _ in range(1 if once else HOST_CALLS))
 
 
 def _gpu_peak(call: Callable[[], object], device: torch.device) -> int:

@@ -14,7 +14,7 @@ from tilewright.bench.case import EAGER, OURS, BenchError, Call, Case, Contender
 from tilewright.bench.ceilings import Ceilings
 from tilewright.bench.memory import extra_peak_bytes
 from tilewright.bench.report import CaseReport, Cost, Measurement
-from tilewright.bench.timing import stopwatch_for, time_in_turn
+from tilewright.bench.timing import stopwatch_for, time_in_turn, time_slow_calls
 from tilewright.recipes.devices import describe_hardware, make_current, versions
 from tilewright.runtime.dtypes import dtype_name
 
@@ -59,8 +59,11 @@ class Runner:
 
     def _measure(self, case: Case, workload: Workload) -> CaseReport:
         calls, skipped = self._checked_calls(workload)
-        stopwatch = stopwatch_for(self._device, host_bound=workload.host_bound)
-        timings = time_in_turn(list(calls.values()), stopwatch, self._seconds)
+        if workload.is_slow and self._device.type == "cpu":
+            timings = time_slow_calls(list(calls.values()))
+        else:
+            stopwatch = stopwatch_for(self._device, host_bound=workload.host_bound)
+            timings = time_in_turn(list(calls.values()), stopwatch, self._seconds)
         measurements = [
             Measurement(contender.name, contender.variant, timing, self._memory_of(call, workload))
             for (contender, call), timing in zip(calls.items(), timings, strict=True)
@@ -69,14 +72,15 @@ class Runner:
         return CaseReport(case, measurements, cost, skipped, memory_landmarks=workload.memory_landmarks)
 
     def _memory_of(self, call: Call, workload: Workload) -> int | None:
-        return extra_peak_bytes(call, self._device) if workload.measures_memory else None
+        return extra_peak_bytes(call, self._device, workload.is_slow) if workload.measures_memory else None
 
     def _reference(self, workload: Workload) -> tuple[str, Sequence[torch.Tensor], float]:
         """Its name, its results, and how far a contender's may be from them."""
         if workload.expected is not None:
             return "what is expected", workload.expected, 0.0
         referee = next(each for each in workload.contenders if each.name == EAGER)
-        return referee.label, settled_results(referee.prepare()), tolerance_for(self._device, self._dtype)
+        results = settled_results(referee.prepare(), workload.is_slow)
+        return referee.label, results, tolerance_for(self._device, self._dtype)
 
     def _checked_calls(self, workload: Workload) -> tuple[dict[Contender, Call], dict[str, str]]:
         """The calls that agree with the reference, and the reasons why any peers could not run."""
@@ -87,7 +91,7 @@ class Runner:
                 continue
             try:
                 call = contender.prepare()
-                results = settled_results(call)
+                results = settled_results(call, workload.is_slow)
             except RuntimeError as error:
                 if contender.name == OURS:
                     raise
@@ -96,7 +100,7 @@ class Runner:
             if contender.reference is None:
                 referee, reference, tolerance = shared()
             else:
-                referee, reference = "its reference", settled_results(contender.reference())
+                referee, reference = "its reference", settled_results(contender.reference(), workload.is_slow)
                 tolerance = tolerance_for(self._device, self._dtype)
             if disagreement := find_disagreement(results, reference, tolerance):
                 raise BenchError(f"{contender.label} disagrees with {referee}: {disagreement}")

@@ -102,6 +102,16 @@ def time_in_turn(calls: Sequence[Callable[[], object]], stopwatch: Stopwatch, se
     return [Timing(each) for each in samples]
 
 
+def time_slow_calls(calls: Sequence[Callable[[], object]]) -> list[Timing]:
+    """Two samples of each, there and back. A CPU call of several seconds gains nothing from warm caches."""
+    samples: list[list[float]] = [[] for _ in calls]
+    for index in (*range(len(calls)), *reversed(range(len(calls)))):
+        start = time.perf_counter()
+        calls[index]()
+        samples[index].append(time.perf_counter() - start)
+    return [Timing(each) for each in samples]
+
+
 @contextlib.contextmanager
 def _garbage_collection_paused() -> Iterator[None]:
     was_enabled = gc.isenabled()
