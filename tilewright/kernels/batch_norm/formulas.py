@@ -39,22 +39,45 @@ def tile_at(step, sizes, offs_c, BLOCK: tl.constexpr):
 
 @triton.jit
 def no_sums(dtype: tl.constexpr, BLOCK: tl.constexpr, FOLDS: tl.constexpr):
-    """A CPU folds each tile along its outer axis at once. A GPU's threads would have to meet for that."""
-    return widen(tl.zeros([1 if FOLDS else BLOCK[0], BLOCK[1], BLOCK[2]], dtype))
+    """A CPU folds each tile at once, to one value a channel. A GPU's threads would have to meet for that."""
+    if FOLDS:
+        sums = tl.zeros([BLOCK[1]], tl.float64)
+    else:
+        sums = widen(tl.zeros([BLOCK[0], BLOCK[1], BLOCK[2]], dtype))
+    return sums
 
 
 @triton.jit
-def add_tile(sums, values, FOLDS: tl.constexpr):
+def fold(values):
+    """Sum each channel. A CPU would spend a scalar loop on summing an axis of one element."""
+    if values.shape[0] == 1:
+        totals = tl.reshape(tl.sum(values, 2), [values.shape[1]])
+    elif values.shape[2] == 1:
+        totals = tl.reshape(tl.sum(values, 0), [values.shape[1]])
+    else:
+        totals = tl.sum(tl.sum(values, 0), 1)
+    return totals
+
+
+@triton.jit
+def _add_pairs(a, b, other_a, other_b):
+    return a + other_a, b + other_b
+
+
+@triton.jit
+def add_tiles(sums_a, sums_b, a, b, FOLDS: tl.constexpr):
+    """One reduction serves both sums, so what their terms share is computed once and stays in registers."""
     if FOLDS:
-        values = tl.sum(values, 0)[None, :, :]
-    return sums + values
+        a, b = tl.reduce((a, b), 2 if a.shape[0] == 1 else 0, _add_pairs)
+        a, b = tl.reshape(a, sums_a.shape), tl.reshape(b, sums_b.shape)
+    return sums_a + a, sums_b + b
 
 
 @triton.jit
 def channel_totals(sums, FOLDS: tl.constexpr):
-    if FOLDS:
-        sums = sums.to(tl.float64)
-    return tl.sum(tl.sum(sums, 0), 1).to(tl.float64)
+    if not FOLDS:
+        sums = fold(sums).to(tl.float64)
+    return sums
 
 
 @triton.jit
@@ -91,3 +114,21 @@ def through_activation(grad, centred, scale, shift, VALUE: tl.constexpr, BACKWAR
             saved = VALUE(saved, P)
         grad = BACKWARD(grad, saved, P)
     return grad
+
+
+@triton.jit
+def load_field(
+    partials_ptr, start, parts, channels, offs_c, FIELD: tl.constexpr, FIELDS: tl.constexpr, PARTS: tl.constexpr
+):
+    offs_p = (start + tl.arange(0, PARTS)).to(tl.int64)[:, None]
+    mask = (offs_p < parts) & (offs_c[None, :] < channels)
+    return tl.load(partials_ptr + (offs_p * FIELDS + FIELD) * channels + offs_c[None, :], mask, 0)
+
+
+@triton.jit
+def store_moved(old_ptrs, new_ptrs, value, momentum, moves, wanted):
+    old = tl.load(old_ptrs, wanted, 0).to(tl.float64)
+    new = tl.where(moves, momentum * value + (1 - momentum) * old, old)
+    if new_ptrs.dtype.element_ty != tl.float64:
+        new = new.to(tl.float32)
+    tl.store(new_ptrs, new, wanted)

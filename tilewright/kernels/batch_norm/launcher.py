@@ -1,8 +1,8 @@
 """The steps of batch normalisation, one launch each, so that a collective can go between any two.
 
-Inputs and gradients are (batch, channels, ...), and dense in one format, contiguous or channels-last. Tensors of one value
-a channel are contiguous. Partial results are float64, (parts, fields, channels), and those of several inputs may be
-concatenated before they are merged.
+Inputs and gradients are (batch, channels, ...), and dense in one format, contiguous or channels-last. Tensors of one
+value a channel are contiguous. Partial results are float64, (parts, fields, channels), and those of several inputs may
+be concatenated before they are merged.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilewright.kernels.batch_norm import kernels, merging
+from tilewright.kernels.batch_norm import kernels
 from tilewright.kernels.batch_norm.tiles import batch_norm_tile, merge_tile
 from tilewright.kernels.elementwise.activations import ACTIVATIONS
 from tilewright.kernels.sizes import accumulator_dtype, cdiv, eights, index_type
@@ -77,7 +77,7 @@ def partial_moments(x: torch.Tensor) -> torch.Tensor:
 def combine_moments(partials: torch.Tensor) -> torch.Tensor:
     """The same moments as one part, which has the same shape on every rank."""
     whole = partials.new_empty((1, 3, partials.shape[2]))
-    _merge(merging.batch_norm_merge_moments, partials, *whole[0], *_update_arguments(None))
+    _merge(kernels.batch_norm_merge_moments, partials, *whole[0], *_update_arguments(None))
     return whole
 
 
@@ -86,7 +86,7 @@ def merge_moments(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The mean and biased variance of an input of this dtype."""
     mean, variance = _channel_pair(partials, dtype)
-    _merge(merging.batch_norm_merge_moments, partials, None, mean, variance, *_update_arguments(update))
+    _merge(kernels.batch_norm_merge_moments, partials, None, mean, variance, *_update_arguments(update))
     return mean, variance
 
 
@@ -110,7 +110,7 @@ def partial_gradient_sums(grad: torch.Tensor, x: torch.Tensor, transform: Transf
 def merge_gradient_sums(partials: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
     """The gradients of the weight and the bias, for an input of this dtype. They are never 16-bit."""
     grad_weight, grad_bias = _channel_pair(partials, dtype)
-    _merge(merging.batch_norm_merge_sums, partials, grad_weight, grad_bias)
+    _merge(kernels.batch_norm_merge_sums, partials, grad_weight, grad_bias)
     return grad_weight, grad_bias
 
 

@@ -32,10 +32,13 @@ class MergeTile(NamedTuple):
 
 
 def _cpu_block(channels: int, inner: int, sums: bool) -> tuple[int, int, int]:
+    """One of the outer and inner sides is 1, so that a single reduction folds a tile."""
     if inner == 1:
+        if channels % 256 == 0 and not sums:
+            return 8, 256, 1
         return 32, 16 if channels <= 48 else 64, 1
-    width = 16 if inner <= 32 else 64 if inner <= 128 else 256
-    return (4, 256 // width, width) if sums else (1, 1024 // width if width < 256 else 1, width)
+    width = 16 if inner <= 32 else 64 if inner <= 256 else 256
+    return 1, min(1024 // width, 16), width
 
 
 def _gpu_block(target: Target, channels: int, inner: int, itemsize: int) -> tuple[int, int, int]:
