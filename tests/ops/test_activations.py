@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.compare import DTYPES, assert_as_accurate, assert_compiles, assert_matches_torch
+from tests.operators import operators_of
 from tilewright.kernels.elementwise.activations import ACTIVATIONS
 from tilewright.ops import activations as ops
 from tilewright.ops.elementwise import activation_backward
@@ -114,6 +115,24 @@ def test_inplace(name, device):
 
     ours, theirs = (partial(on_a_view, function) for function in UNARY[name])
     assert_matches_torch(ours, theirs, 3 * torch.randn(5, 8, device=device))
+
+
+@pytest.mark.parametrize("name", ["relu", "relu6", "leaky_relu", "silu"])
+def test_inplace_on_a_whole_tensor_copies_nothing_back(name, device):
+    def overwritten(function, x):
+        whole = x * 2
+        version, alias = whole._version, whole[1:]
+        assert function(whole, inplace=True) is whole
+        assert whole._version > version
+        return whole[1:] + alias
+
+    ours, theirs = (partial(overwritten, function) for function in UNARY[name])
+    x = 3 * torch.randn(5, 8, device=device)
+    assert_matches_torch(ours, theirs, x)
+    assert torch.autograd.gradgradcheck(ours, leaves(device, (7,)))
+    torch.testing.assert_close(ours(x), theirs(x))
+    assert operators_of(ours, x) == ["activation_"]
+    torch.library.opcheck(torch.ops.tilewright.activation_, (x, name, 0.2))
 
 
 @pytest.mark.parametrize("name", UNARY)

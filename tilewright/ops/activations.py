@@ -8,6 +8,7 @@ from torch import Tensor
 from tilewright.kernels.elementwise.activations import ACTIVATIONS
 from tilewright.ops.checks import FLOAT_DTYPES, autocast, autocast_dtype, check_activation, check_floats
 from tilewright.ops.elementwise import activate, gated
+from tilewright.ops.inplace import can_overwrite, overwrite
 
 _DEFAULT_PARAMETERS = {name: activation.parameter for name, activation in ACTIVATIONS.items()}
 _SAVE_INPUT = tuple(name for name, activation in ACTIVATIONS.items() if not activation.saves_result)
@@ -81,6 +82,8 @@ def _unary(function: str, activation: str, x: Tensor, inplace: bool = False, par
         check_floats(function, input=x)
     if not inplace:
         return activate(x, None, None, activation, parameter)
+    if can_overwrite(x):
+        return overwrite(x, activation, parameter)
     is_saved = activation in _SAVE_INPUT and x.requires_grad and torch.is_grad_enabled()
     return x.copy_(activate(x.clone() if is_saved else x, None, None, activation, parameter))
 

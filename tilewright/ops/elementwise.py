@@ -19,9 +19,10 @@ _IDENTITY = Activation(value=None, backward=None)
 Gradients = tuple[Tensor | None, ...]
 
 
-def activation_backward(grad: Tensor, saved: Tensor, activation: str) -> Tensor:
+def activation_backward(grad: Tensor, saved: Tensor, activation: str, parameter: float | None = None) -> Tensor:
     """The gradient of an activation's input, laid out like `saved`: its result or its input, as its table says."""
-    return _activation_backward(grad, saved, None, None, activation, ACTIVATIONS[activation].parameter)
+    parameter = ACTIVATIONS[activation].parameter if parameter is None else parameter
+    return _activation_backward(grad, saved, None, None, activation, parameter)
 
 
 def sum_to_shape(x: Tensor, shape: Sequence[int], *, dtype: torch.dtype | None = None) -> Tensor:

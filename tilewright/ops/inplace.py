@@ -1,0 +1,57 @@
+"""Activations that overwrite their input, for eager calls with `inplace=True`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from tilewright.kernels.elementwise import formulas
+from tilewright.kernels.elementwise.activations import ACTIVATIONS
+from tilewright.kernels.elementwise.launcher import map_into
+from tilewright.ops.elementwise import activation_backward
+from tilewright.ops.library import define
+
+
+def can_overwrite(x: Tensor) -> bool:
+    """Elsewhere a result is computed and copied, which leaves views, transforms and errors to torch."""
+    if torch.compiler.is_compiling() or type(x) is not Tensor or x._is_view() or x.is_neg():
+        return False
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        return False
+    if (x.requires_grad and x.is_leaf) or (x.is_inference() and not torch.is_inference_mode_enabled()):
+        return False
+    return x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)
+
+
+def overwrite(x: Tensor, activation: str, parameter: float) -> Tensor:
+    if x.requires_grad and torch.is_grad_enabled():
+        return _Overwrite.apply(x, None if ACTIVATIONS[activation].saves_result else x.clone(), activation, parameter)
+    _activation_(x, activation, parameter)
+    torch.autograd.graph.increment_version(x)
+    return x
+
+
+class _Overwrite(torch.autograd.Function):
+    """`before` is a copy of the input, if backward reads that. It is made outside, so double backward reaches it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, before: Tensor | None, activation: str, parameter: float) -> Tensor:
+        _activation_(x, activation, parameter)
+        ctx.mark_dirty(x)
+        ctx.save_for_backward(x if before is None else before)
+        ctx.settings = activation, parameter
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return activation_backward(grad, *ctx.saved_tensors, *ctx.settings), None, None, None
+
+
+_activation_ = define(
+    "activation_(Tensor(a!) x, str activation, float parameter) -> ()",
+    run=lambda x, activation, parameter: map_into((x,), formulas.activated, (x,), ACTIVATIONS[activation], parameter),
+    fake=lambda *_: None,
+)
