@@ -1,0 +1,76 @@
+"""Fuses a layer with the activation after it. Only a `Sequential` proves that nothing else reads the layer's result."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.nn.modules.module import _has_any_global_hook
+
+from tilewright.kernels.elementwise.activations import ACTIVATIONS
+from tilewright.nn import activation
+from tilewright.nn.conversion import adapters, twins
+from tilewright.nn.conversion.derived import Derived
+
+_LAYERS = (*twins.FUSING, adapters.TransposedLinear)
+_OUR_CLASSES = (*twins.FUSING, *twins.ACTIVATIONS)
+_FUSED_SLOPE = ACTIVATIONS["leaky_relu"].parameter
+_GELU_FORMS = {"none": "gelu", "tanh": "gelu_tanh"}
+_NAMES = (
+    (activation.ReLU, "relu"),
+    (activation.ReLU6, "relu6"),
+    (activation.LeakyReLU, "leaky_relu"),
+    (activation.SiLU, "silu"),
+    (activation.Sigmoid, "sigmoid"),
+    (activation.Tanh, "tanh"),
+    (adapters.ExactGelu, "gelu"),
+    (adapters.TanhGelu, "gelu_tanh"),
+    (adapters.Silu, "silu"),
+)
+
+
+class Sequential(torch.nn.Sequential):
+    """Decides in each call what to fuse. Its children keep no trace of that, so they can be shared, moved or hooked."""
+
+    def forward(self, input: Any) -> Any:
+        modules, index = list(self), 0
+        while index < len(modules):
+            name = fused_activation(modules[index], modules[index + 1]) if index + 1 < len(modules) else None
+            layer: Any = modules[index]
+            input = layer(input) if name is None else layer.activated(input, name)
+            index += 1 if name is None else 2
+        return input
+
+
+def fused_activation(layer: Module, follower: Module) -> str | None:
+    """The name of the follower's activation, if nobody could tell that the two modules were not called."""
+    if not (is_ours(layer) and is_ours(follower)):
+        return None
+    name = pair_name(layer, type(layer), follower, type(follower))
+    return None if name is None or _is_watched(layer) or _is_watched(follower) or _has_any_global_hook() else name
+
+
+def is_ours(module: Module) -> bool:
+    """Not for a user's subclass of ours, which may have a forward pass of its own."""
+    return type(module) in _OUR_CLASSES or isinstance(module, Derived)
+
+
+def pair_name(layer: Module, layer_class: type, follower: Module, follower_class: type) -> str | None:
+    """What could be fused once the modules have these classes."""
+    if not issubclass(layer_class, _LAYERS) or getattr(layer, "activation", None) is not None:
+        return None
+    if issubclass(follower_class, activation.GELU):
+        return _GELU_FORMS.get(follower.approximate)  # type: ignore[arg-type]
+    if issubclass(follower_class, activation.LeakyReLU) and follower.negative_slope != _FUSED_SLOPE:
+        return None
+    for cls, name in _NAMES:
+        if issubclass(follower_class, cls):
+            return name
+    return None
+
+
+def _is_watched(module: Module) -> bool:
+    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return True
+    return module._compiled_call_impl is not None or "forward" in module.__dict__ or "_conv_forward" in module.__dict__

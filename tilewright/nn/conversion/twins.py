@@ -1,0 +1,66 @@
+"""Which of our classes stands in for which."""
+
+from __future__ import annotations
+
+import torch
+
+from tilewright.nn import (
+    activation,
+    batch_norm,
+    conv,
+    embedding,
+    linear,
+    linear_cross_entropy,
+    loss,
+    norm,
+    pooling,
+    softmax,
+)
+from tilewright.nn.conversion import adapters
+
+PRODUCTS = (linear.Linear, conv.Conv1d, conv.Conv2d)
+ACTIVATIONS = (
+    activation.ReLU,
+    activation.ReLU6,
+    activation.LeakyReLU,
+    activation.GELU,
+    activation.SiLU,
+    activation.Sigmoid,
+    activation.Tanh,
+)
+_OTHERS = (
+    embedding.Embedding,
+    embedding.EmbeddingBag,
+    norm.LayerNorm,
+    norm.RMSNorm,
+    norm.GroupNorm,
+    pooling.MaxPool2d,
+    pooling.AvgPool2d,
+    pooling.AdaptiveAvgPool2d,
+    softmax.Softmax,
+    softmax.LogSoftmax,
+    loss.CrossEntropyLoss,
+    linear_cross_entropy.LinearCrossEntropyLoss,
+)
+# Those with an `activated` method.
+FUSING = (*PRODUCTS, batch_norm.BatchNorm1d, batch_norm.BatchNorm2d, batch_norm.BatchNorm3d)
+ACTIVATION_ADAPTERS = (adapters.ExactGelu, adapters.TanhGelu, adapters.Silu)
+
+# Older releases of torch lack some twins.
+_TWINS = {getattr(torch.nn, ours.__name__, None): ours for ours in (*FUSING, *ACTIVATIONS, *_OTHERS)}
+# By name, so that transformers is never imported.
+_ADAPTERS: dict[str, type] = {
+    "transformers.pytorch_utils.Conv1D": adapters.TransposedLinear,
+    "transformers.activations.GELUActivation": adapters.ExactGelu,
+    "transformers.activations.NewGELUActivation": adapters.TanhGelu,
+    "transformers.activations.FastGELUActivation": adapters.TanhGelu,
+    "transformers.activations.AccurateGELUActivation": adapters.TanhGelu,
+    "transformers.activations.GELUTanh": adapters.TanhGelu,
+    "transformers.activations.PytorchGELUTanh": adapters.TanhGelu,
+    "transformers.activations.SiLUActivation": adapters.Silu,
+}
+
+
+def stand_in_for(cls: type) -> type | None:
+    """A subclass of `cls` if that is torch's, and otherwise an adapter."""
+    return _TWINS.get(cls) or _ADAPTERS.get(f"{cls.__module__}.{cls.__qualname__}")
