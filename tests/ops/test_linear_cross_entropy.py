@@ -159,6 +159,14 @@ def test_opcheck_and_compile(device, reduction):
     assert set(torch.library.opcheck(torch.ops.tilewright.linear_cross_entropy.default, args).values()) == {"SUCCESS"}
 
 
+def test_vmap(device):
+    x, *rest = layer(device)
+    batch = torch.stack([x, -x]).requires_grad_()
+    ours = torch.vmap(lambda each: loss(linear_cross_entropy, each, *rest))(batch)
+    theirs = torch.stack([loss(apart, each, *rest) for each in batch])
+    torch.testing.assert_close(*[(result, torch.autograd.grad(result.sum(), batch)) for result in (ours, theirs)])
+
+
 def test_errors(device):
     x, matrix, bias, labels = layer(device)
     conflict = Options(batch_chunk_size=3, chunking_method="aspect_ratio")

@@ -121,8 +121,8 @@ def _problem(
     x: Tensor, matrix: Tensor, bias: Tensor | None, target: Tensor, weight: Tensor | None, copy: Tensor | None,
     reduction: str, ignore_index: int, smoothing: float, dtype: torch.dtype, chunk_size: int, aspect_divisor: int,
 ) -> linear.Problem:  # fmt: skip
-    width = math.prod(matrix.shape[:-1])
-    rows = requested_rows(chunk_size, aspect_divisor, *x.shape, width) or chunk_rows(target_of(x), len(x), width)
+    (count, features), width = x.shape, math.prod(matrix.shape[:-1])
+    rows = requested_rows(chunk_size, aspect_divisor, count, features, width) or chunk_rows(target_of(x), count, width)
     matrix = matrix if copy is None else copy
     # A copy that flattening needs is made once, and not for each chunk.
     matrix = matrix.flatten(0, -2).view(matrix.shape)
@@ -133,7 +133,7 @@ def _run(*args: Any) -> Gradients:
     problem = _problem(*args[:-1])
     sums = linear.empty_sums(problem.x, problem.matrix, args[-1])
     try:
-        return *linear.sweep(problem, sums), *sums
+        return *linear.sweep(problem, sums), *_without_none(problem.x, sums)
     except KernelAssertionError:
         labels, classes = problem.target.long(), len(problem.matrix)
         wrong = labels[(labels != problem.ignore_index) & ((labels < 0) | (labels >= classes))]
@@ -142,19 +142,24 @@ def _run(*args: Any) -> Gradients:
 
 def _fake(x: Tensor, matrix: Tensor, *rest: Any) -> Gradients:
     reduction, _, _, dtype, _, _, wanted = rest[4:]
-    return *linear.empty_loss(x, matrix, reduction, dtype), *linear.empty_sums(x, matrix, wanted)
+    return *linear.empty_loss(x, matrix, reduction, dtype), *_without_none(x, linear.empty_sums(x, matrix, wanted))
+
+
+def _without_none(x: Tensor, sums: Gradients) -> list[Tensor]:
+    """`torch.vmap` can loop only over an operator whose results are all tensors."""
+    return [x.new_empty(0) if total is None else total for total in sums]
 
 
 def _save(ctx: Any, output: Gradients, *args: Any) -> None:
-    ctx.mark_non_differentiable(*[tensor for tensor in output[1:] if tensor is not None])
+    ctx.mark_non_differentiable(*output[1:])
     needed, ctx.options = ctx.needs_input_grad[:5], args[6:-1]
-    if ctx.options[0] != "none" and list(needed) == [*args[-1], False, False]:
+    ctx.has_sums = ctx.options[0] != "none" and list(needed) == [*args[-1], False, False]
+    if ctx.has_sums:
+        sums = [total if want else None for total, want in zip(output[2:], args[-1], strict=True)]
         # Backward reads no input. It takes the differentiable ones so that a second derivative raises an error.
-        ctx.save_for_backward(*args[:3], *output[1:])
-        ctx.has_sums = True
+        ctx.save_for_backward(*args[:3], output[1], *sums)
     else:
         ctx.save_for_backward(*args[:6])
-        ctx.has_sums = False
 
 
 def _backward(ctx: Any, grad: Tensor, *_: None) -> Gradients:
@@ -201,7 +206,7 @@ _ARGUMENTS = (
 )
 # Gives the loss, and then a divisor and the sums from which the `wanted` gradients follow by scaling.
 _linear_cross_entropy = define(
-    f"linear_cross_entropy({_ARGUMENTS}, bool[3] wanted) -> (Tensor, Tensor, Tensor?, Tensor?, Tensor?)",
+    f"linear_cross_entropy({_ARGUMENTS}, bool[3] wanted) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     run=_run,
     fake=_fake,
     save=_save,

@@ -27,7 +27,7 @@ def _step_twice(optimizer_class: Any, settings: dict[str, Any], *tensors: torch.
 
 
 def _with_masters(optimizer_class: Any, settings: dict[str, Any], *tensors: torch.Tensor) -> torch.Tensor:
-    """Torch's optimizers keep no master weights, so 16-bit ones are compared with a float32 run that is then rounded."""
+    """Torch's optimizers keep no master weights, so a float32 run, rounded at the end, stands for 16 bits."""
     wide = [tensor.to(accumulator_dtype(tensor.dtype)) for tensor in tensors]
     return _step_twice(optimizer_class, settings, *wide).to(tensors[0].dtype)
 
