@@ -116,7 +116,7 @@ def _addends(input: Tensor, residual: Tensor) -> Sequence[Tensor]:
         residual = residual.to(input.dtype)
     elif not input.dim():
         input = input.to(residual.dtype)
-    return torch.broadcast_tensors(input, residual)  # type: ignore[no-any-return, no-untyped-call]
+    return torch.broadcast_tensors(input, residual)
 
 
 def _check_shapes(function: str, input: Tensor, given: Any, weight: Tensor | None, bias: Tensor | None) -> None:

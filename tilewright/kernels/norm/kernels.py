@@ -50,10 +50,12 @@ def _weighted(x, weight_ptr, columns, length):
 
 
 @triton.jit
-def _moments(x, pivot, place, CENTERED: tl.constexpr):
+def _moments(x, pivot, place, CENTERED: tl.constexpr, RAGGED: tl.constexpr):
     total = tl.zeros_like(pivot)
     if CENTERED:
-        x = tl.where(place[2], x - pivot[:, None], 0)
+        x -= pivot[:, None]
+        if RAGGED:
+            x = tl.where(place[2], x, 0)
         total = tl.sum(x, 1)
     return total, tl.sum(x * x, 1)
 
@@ -84,6 +86,7 @@ def row_norm_forward(
     residual_stride,
     eps: tl.float64,
     CENTERED: tl.constexpr,
+    RAGGED: tl.constexpr,
     STREAMED: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
@@ -103,7 +106,7 @@ def row_norm_forward(
         for start in range(0, tl.cast(length, INDEX), BLOCK_COLUMNS):
             place = _place(rows, start + offs, count, length)
             x = _load_input(x_ptr, x_stride, residual_ptr, residual_stride, sum_ptr, place, dtype)
-            more_total, more_squares = _moments(x, pivot, place, CENTERED)
+            more_total, more_squares = _moments(x, pivot, place, CENTERED, RAGGED)
             total, squares = total + more_total, squares + more_squares
         shift, scale = shift_and_scale(total.to(dtype), squares.to(dtype), length, eps)
         for start in range(0, tl.cast(length, INDEX), BLOCK_COLUMNS):
@@ -115,7 +118,7 @@ def row_norm_forward(
         x = _load_input(x_ptr, x_stride, residual_ptr, residual_stride, sum_ptr, place, dtype)
         if CENTERED:
             pivot = average(tl.sum(x, 1), length)
-        total, squares = _moments(x, pivot, place, CENTERED)
+        total, squares = _moments(x, pivot, place, CENTERED, RAGGED)
         shift, scale = shift_and_scale(total, squares, length, eps)
         _store_results(x, (pivot, shift, scale), y_ptr, sum_ptr, weight_ptr, bias_ptr, length, place, CENTERED)
     store_statistics(statistics_ptr, count, rows, rows < count, (pivot, shift, scale), CENTERED)
@@ -151,16 +154,16 @@ def row_norm_backward(
     x_stride,
     steps,
     CENTERED: tl.constexpr,
-    STREAMED: tl.constexpr,
+    PIECES: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     INDEX: tl.constexpr,
 ):
-    """A program takes `steps` tiles of rows, or one if it streams, and writes its own row of `dweight` and `dbias`."""
+    """Each program writes a row of `dweight` and `dbias`. It holds `steps` blocks of rows in turn, or streams one."""
     dtype: tl.constexpr = statistics_ptr.dtype.element_ty
     program = tl.program_id(0).to(INDEX)
     offs = tl.arange(0, BLOCK_COLUMNS).to(INDEX)
-    if STREAMED:
+    if PIECES == 0:
         rows = program * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
         statistics = load_statistics(statistics_ptr, count, rows, rows < count, CENTERED)
         total, products = tl.zeros([BLOCK_ROWS], tl.float64), tl.zeros([BLOCK_ROWS], tl.float64)
@@ -181,24 +184,33 @@ def row_norm_backward(
             _store_column_sums(dweight_ptr, grad * unit, program, start + offs, length)
             _store_column_sums(dbias_ptr, grad, program, start + offs, length)
     else:
-        dweight, dbias = tl.zeros([BLOCK_ROWS, BLOCK_COLUMNS], dtype), tl.zeros([BLOCK_ROWS, BLOCK_COLUMNS], dtype)
+        # For each piece, the weight's and then the bias's.
+        sums = ()
+        for _ in tl.static_range(2 * PIECES):
+            sums += (tl.zeros([BLOCK_ROWS, BLOCK_COLUMNS], dtype),)
         first = program * steps * BLOCK_ROWS
         for start in range(first, tl.minimum(first + steps * BLOCK_ROWS, count), BLOCK_ROWS):
             rows = start + tl.arange(0, BLOCK_ROWS).to(INDEX)
-            place = _place(rows, offs, count, length)
             statistics = load_statistics(statistics_ptr, count, rows, rows < count, CENTERED)
-            grad = _load(grad_ptr, grad_stride, place, dtype)
-            unit = standardized(_load(x_ptr, x_stride, place, dtype), statistics, CENTERED)
-            weighted = _weighted(grad, weight_ptr, offs, length)
-            mean, overlap = average(tl.sum(weighted, 1), length), average(tl.sum(weighted * unit, 1), length)
-            dx = input_gradient(weighted, unit, mean, overlap, statistics[2], CENTERED)
-            _store_input_gradient(dx, dx_ptr, sum_grad_ptr, sum_grad_stride, length, place)
-            if dweight_ptr is not None:
-                dweight += grad * unit
-            if dbias_ptr is not None:
-                dbias += grad
-        _store_column_sums(dweight_ptr, dweight, program, offs, length)
-        _store_column_sums(dbias_ptr, dbias, program, offs, length)
+            total, products = tl.zeros([BLOCK_ROWS], dtype), tl.zeros([BLOCK_ROWS], dtype)
+            held, new_sums = (), ()
+            for piece in tl.static_range(PIECES):
+                place = _place(rows, piece * BLOCK_COLUMNS + offs, count, length)
+                grad = _load(grad_ptr, grad_stride, place, dtype)
+                unit = standardized(_load(x_ptr, x_stride, place, dtype), statistics, CENTERED)
+                weighted = _weighted(grad, weight_ptr, place[1], length)
+                total, products = total + tl.sum(weighted, 1), products + tl.sum(weighted * unit, 1)
+                held += (weighted, unit)
+                new_sums += (sums[2 * piece] + grad * unit, sums[2 * piece + 1] + grad)
+            sums = new_sums
+            mean, overlap = average(total, length), average(products, length)
+            for piece in tl.static_range(PIECES):
+                place = _place(rows, piece * BLOCK_COLUMNS + offs, count, length)
+                dx = input_gradient(held[2 * piece], held[2 * piece + 1], mean, overlap, statistics[2], CENTERED)
+                _store_input_gradient(dx, dx_ptr, sum_grad_ptr, sum_grad_stride, length, place)
+        for piece in tl.static_range(PIECES):
+            _store_column_sums(dweight_ptr, sums[2 * piece], program, piece * BLOCK_COLUMNS + offs, length)
+            _store_column_sums(dbias_ptr, sums[2 * piece + 1], program, piece * BLOCK_COLUMNS + offs, length)
 
 
 @triton.jit

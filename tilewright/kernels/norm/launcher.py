@@ -60,6 +60,7 @@ def row_norm(
         residual_stride,
         eps,
         centered,
+        centered and length % tile.columns != 0,
         length > tile.columns,
         tile.rows,
         tile.columns,
@@ -101,8 +102,7 @@ def row_norm_backward(
     sum_grad, sum_grad_stride = (None, 0) if sum_grad is None else _as_rows(sum_grad, length)
     x, x_stride = _as_rows(x, length)
     tile = tiles.norm_backward_tile(target, length, x.dtype == torch.float64)
-    streamed = length > tile.columns
-    steps = 1 if streamed else tiles.backward_steps(target, cdiv(count, tile.rows))
+    steps = tiles.backward_steps(target, cdiv(count, tile.rows)) if tile.pieces else 1
     programs = cdiv(count, tile.rows * steps)
     weight_parts = None if weight_dtype is None else statistics.new_empty((programs, length))
     bias_parts = None if bias_dtype is None else statistics.new_empty((programs, length))
@@ -124,7 +124,7 @@ def row_norm_backward(
         x_stride,
         steps,
         planes > 1,
-        streamed,
+        tile.pieces,
         tile.rows,
         tile.columns,
         index_type(grad, sum_grad, x),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from tilewright.kernels.choice import TileChoice
 from tilewright.kernels.sizes import cdiv, power_of_two
 from tilewright.kernels.softmax.tiles import RowTile, gpu_row_tile
@@ -9,14 +11,25 @@ from tilewright.runtime.targets import Target
 
 # Each step adds to a running sum in float32, and a long one loses digits.
 _MOST_STEPS = 32
+_CPU_COLUMNS = 256
+_LONGEST_HELD_CPU_ROW = 16384
+# Each piece is compiled apart.
+_MOST_PIECES = 5
+
+
+class BackwardTile(NamedTuple):
+    """A whole row is held as `pieces` tiles side by side. With no pieces it is streamed."""
+
+    rows: int
+    columns: int
+    warps: int
+    pieces: int = 1
 
 
 def _cpu_columns(length: int) -> int:
-    """A partly masked tile is copied and costs as much as a full one, so a long row is cut where little is left."""
-    whole = power_of_two(length, 8)
-    if whole <= 256 or (whole <= 4096 and 8 * length > 7 * whole):
-        return whole
-    return 128 if length < 1024 and 0 < length % 256 <= 128 else 256
+    """A partly masked tile is copied, and costs as much as a full one. Half a tile leaves less to mask."""
+    half = _CPU_COLUMNS // 2
+    return half if length <= _MOST_PIECES * half and cdiv(length, half) % 2 else _CPU_COLUMNS
 
 
 @TileChoice
@@ -24,20 +37,27 @@ def norm_tile(target: Target, length: int, is_double: bool) -> RowTile:
     if not target.is_cpu:
         largest, per_thread = (2048, 4) if is_double else (8192, 16)
         return gpu_row_tile(target, length, 1, False, largest, per_thread)
-    columns = _cpu_columns(length)
-    return RowTile(max(1024 // columns, 1), columns, 1)
+    if length <= _CPU_COLUMNS:
+        columns = power_of_two(length, 8)
+        return RowTile(1024 // columns, columns, 1)
+    return RowTile(1, _cpu_columns(length), 1)
 
 
 @TileChoice
-def norm_backward_tile(target: Target, length: int, is_double: bool) -> RowTile:
+def norm_backward_tile(target: Target, length: int, is_double: bool) -> BackwardTile:
     """A streaming tile leaves a row of partial sums for each parameter, so it must have several rows itself."""
     if not target.is_cpu:
         largest, per_thread = (2048, 4) if is_double else (8192, 8)
         if length > largest:
-            return RowTile(8, 64 * per_thread, 8)
-        return gpu_row_tile(target, length, 1, False, largest, per_thread)
-    columns = _cpu_columns(length)
-    return RowTile(16 if length > columns else max(512 // columns, 1), columns, 1)
+            return BackwardTile(8, 64 * per_thread, 8, pieces=0)
+        return BackwardTile(*gpu_row_tile(target, length, 1, False, largest, per_thread))
+    if length <= _CPU_COLUMNS:
+        columns = power_of_two(length, 8)
+        return BackwardTile(512 // columns, columns, 1)
+    if length > _LONGEST_HELD_CPU_ROW:
+        return BackwardTile(8, 1024, 1, pieces=0)
+    columns = power_of_two(cdiv(length, _MOST_PIECES), _cpu_columns(length))
+    return BackwardTile(1, columns, 1, pieces=cdiv(length, columns))
 
 
 def backward_steps(target: Target, tiles: int) -> int:

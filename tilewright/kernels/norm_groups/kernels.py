@@ -41,11 +41,13 @@ def _locate(channels, pixels, TILE: tl.constexpr, INDEX: tl.constexpr):
 
 @triton.jit(do_not_specialize=["plane"])
 def channel_moments(x_ptr, parts_ptr, channels, pixels, plane, TILE: tl.constexpr, INDEX: tl.constexpr):
-    """`TILE` is its channels, its pixels, and whether the channels are adjacent."""
+    """`TILE` is its channels, its pixels, whether channels are adjacent, and whether any pixels are masked."""
     sample, split, offs_c, offs, mask = _locate(channels, pixels, TILE, INDEX)
     x = widen(tl.load(x_ptr + offs, mask, 0))
     pivot = average(tl.sum(x, 1), tl.minimum(pixels - split * TILE[1], TILE[1]))
-    x = tl.where(mask, x - pivot[:, None], 0)
+    x -= pivot[:, None]
+    if TILE[3]:
+        x = tl.where(mask, x, 0)
     ptrs = parts_ptr + (sample * cdiv(pixels, TILE[1]) + split) * channels + offs_c
     tl.store(ptrs, pivot, offs_c < channels)
     tl.store(ptrs + plane, tl.sum(x, 1), offs_c < channels)
@@ -115,7 +117,7 @@ def group_statistics(
 
 
 @triton.jit
-def _weighted(x, weight_ptr, offs_c, channels):
+def weighted_channels(x, weight_ptr, offs_c, channels):
     if weight_ptr is not None:
         x *= tl.load(weight_ptr + offs_c, offs_c < channels, 0).to(x.dtype)[:, None]
     return x
@@ -127,7 +129,9 @@ def group_norm_forward(
 ):
     sample, _, offs_c, offs, mask = _locate(channels, pixels, TILE, INDEX)
     statistics = load_statistics(statistics_ptr, count, sample * channels + offs_c, offs_c < channels, True)
-    y = _weighted(standardized(widen(tl.load(x_ptr + offs, mask, 0)), statistics, True), weight_ptr, offs_c, channels)
+    y = weighted_channels(
+        standardized(widen(tl.load(x_ptr + offs, mask, 0)), statistics, True), weight_ptr, offs_c, channels
+    )
     if bias_ptr is not None:
         y += tl.load(bias_ptr + offs_c, offs_c < channels, 0).to(y.dtype)[:, None]
     tl.store(y_ptr + offs, y, mask)
@@ -212,6 +216,6 @@ def group_norm_backward(
         tl.load(means_ptr + own, offs_c < channels, 0),
         tl.load(means_ptr + count + own, offs_c < channels, 0),
     )
-    weighted = _weighted(widen(tl.load(grad_ptr + offs, mask, 0)), weight_ptr, offs_c, channels)
+    weighted = weighted_channels(widen(tl.load(grad_ptr + offs, mask, 0)), weight_ptr, offs_c, channels)
     unit = standardized(widen(tl.load(x_ptr + offs, mask, 0)), statistics, True)
     tl.store(dx_ptr + offs, input_gradient(weighted, unit, mean, overlap, statistics[2], True), mask)

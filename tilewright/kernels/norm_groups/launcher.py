@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tilewright.kernels.norm.launcher import affine_gradient, packed, sum_parts
 from tilewright.kernels.norm_groups import kernels, tiles
+from tilewright.kernels.norm_whole_groups.kernels import whole_group_backward, whole_group_forward
 from tilewright.kernels.repack.launcher import in_format
 from tilewright.kernels.sizes import accumulator_dtype, cdiv, index_type
 from tilewright.runtime.frontend import Kernel
@@ -15,7 +16,7 @@ from tilewright.runtime.targets import target_of
 
 
 class _Plan:
-    """The two grids of a call: over tiles of the images, and over groups."""
+    """The grids of a call: over tiles of the images, and over groups."""
 
     def __init__(self, x: Tensor, groups: int, channels_last: bool) -> None:
         samples, self.channels = x.shape[:2]
@@ -26,10 +27,12 @@ class _Plan:
         target = target_of(x)
         tile = tiles.image_tile(target, self.channels, self.pixels, adjacent, x.dtype == torch.float64)
         self.parts = samples * cdiv(self.pixels, tile.pixels)
-        self._image_tile, self._warps = (tile.channels, tile.pixels, adjacent), tile.warps
+        self._image_tile = tile.channels, tile.pixels, adjacent, self.pixels % tile.pixels != 0
         self._group_tile = (tile.pixels, *tiles.group_tile(target, self.members))
         self._tiles, self._groups = self.parts * cdiv(self.channels, tile.channels), samples * groups
-        self._index = index_type(x)
+        self._index, self._warps = index_type(x), tile.warps
+        self._whole = None if adjacent else tiles.whole_group_tile(target, self._groups, self.members, self.pixels)
+        self.by_whole_groups = self._whole is not None
 
     def over_images(self, kernel: Kernel, tensors: tuple[Tensor | None, ...], plane: int) -> None:
         sizes = self.channels, self.pixels, plane
@@ -38,6 +41,12 @@ class _Plan:
     def over_groups(self, kernel: Kernel, tensors: tuple[Tensor | None, ...], *numbers: float) -> None:
         sizes = self.channels, self.pixels, self.members
         launch(kernel, (self._groups,), *tensors, *sizes, *numbers, *self._group_tile, self._index)
+
+    def over_whole_groups(self, kernel: Kernel, tensors: tuple[Tensor | None, ...], *numbers: float) -> None:
+        assert self._whole is not None
+        sizes = self.channels, self.pixels, self.members, self.count
+        *sides, warps = self._whole
+        launch(kernel, (self._groups,), *tensors, *sizes, *numbers, *sides, self._index, num_warps=warps)
 
 
 def _format(x: Tensor, channels_last: bool) -> torch.memory_format:
@@ -70,6 +79,9 @@ def group_norm(
         return y, statistics.zero_()
     x = _dense(x, channels_last)
     plan = _Plan(x, groups, channels_last)
+    if plan.by_whole_groups:
+        plan.over_whole_groups(whole_group_forward, (x, packed(weight), packed(bias), statistics, y), eps)
+        return y, statistics
     plane = plan.parts * plan.channels
     parts = statistics.new_empty((3, plane))
     plan.over_images(kernels.channel_moments, (x, parts), plane)
@@ -101,11 +113,15 @@ def group_norm_backward(
     grad, x = _dense(grad, channels_last), _dense(x, channels_last)
     weight, statistics = packed(weight), statistics.contiguous()
     plan = _Plan(x, groups, channels_last)
-    weight_parts, bias_parts = (statistics.new_empty((plan.parts, plan.channels)) for _ in range(2))
-    means = statistics.new_empty((2, plan.count))
-    plan.over_images(kernels.channel_gradient_sums, (grad, x, statistics, weight_parts, bias_parts), plan.count)
-    plan.over_groups(kernels.group_gradient_means, (weight_parts, bias_parts, weight, means), plan.count)
-    plan.over_images(kernels.group_norm_backward, (grad, x, weight, statistics, means, dx), plan.count)
+    parts = x.shape[0] if plan.by_whole_groups else plan.parts
+    weight_parts, bias_parts = (statistics.new_empty((parts, plan.channels)) for _ in range(2))
+    if plan.by_whole_groups:
+        plan.over_whole_groups(whole_group_backward, (grad, x, weight, statistics, dx, weight_parts, bias_parts))
+    else:
+        means = statistics.new_empty((2, plan.count))
+        plan.over_images(kernels.channel_gradient_sums, (grad, x, statistics, weight_parts, bias_parts), plan.count)
+        plan.over_groups(kernels.group_gradient_means, (weight_parts, bias_parts, weight, means), plan.count)
+        plan.over_images(kernels.group_norm_backward, (grad, x, weight, statistics, means, dx), plan.count)
     sum_parts(
         None if weight_dtype is None else weight_parts, None if bias_dtype is None else bias_parts, dweight, dbias
     )

@@ -8,6 +8,9 @@ from tilewright.kernels.choice import TileChoice
 from tilewright.kernels.sizes import cdiv, power_of_two
 from tilewright.runtime.targets import Target
 
+# A group this small is not worth more launches, even if processors stay idle.
+_SMALL_GROUP = 16384
+
 
 class ImageTile(NamedTuple):
     channels: int
@@ -22,7 +25,7 @@ class GroupTile(NamedTuple):
 
 def _snug(size: int, smallest: int, largest: int) -> int:
     """The longest side, down to `smallest`, with which at most an eighth is masked."""
-    side = power_of_two(size, 2, largest)
+    side = power_of_two(size, 1, largest)
     while side > smallest and 8 * size < 7 * side * cdiv(size, side):
         side //= 2
     return side
@@ -43,3 +46,18 @@ def image_tile(target: Target, channels: int, pixels: int, channels_last: bool, 
 def group_tile(target: Target, members: int) -> GroupTile:
     across = power_of_two(members, 4, 32)
     return GroupTile((32 if target.is_cpu else 512) // across, across)
+
+
+def whole_group_tile(target: Target, groups: int, members: int, pixels: int) -> ImageTile | None:
+    """For a program that takes a contiguous group alone. None if there are too few groups to keep the device busy."""
+    if groups < target.processors and members * pixels > _SMALL_GROUP:
+        return None
+    return _whole_group_tile(target, members, pixels)
+
+
+@TileChoice
+def _whole_group_tile(target: Target, members: int, pixels: int) -> ImageTile:
+    elements = 256 if target.is_cpu else 2048
+    along = _snug(pixels, 64 if target.is_cpu else 256, elements)
+    across = _snug(members, 1, elements // along)
+    return ImageTile(across, along, power_of_two(across * along // 256, 1, 8))

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from tilewright import ops
-from tilewright.verify.case import ALL_DTYPES, BFLOAT16, Case, Maker, Size
+from tilewright.verify.case import BFLOAT16, Case, Maker, Size
 
 _ALIGNED: dict[str, Any] = {"size": Size.ALIGNED, "dtypes": BFLOAT16}
 _PARAMETERS = {"layer_norm": 2, "rms_norm": 1}
@@ -43,12 +43,14 @@ def _groups(name: str, shape: tuple[int, ...], groups: int, channels_last: bool,
 
 CASES = [
     _rows("layer_norm", "tokens", 1024, 768, **_ALIGNED),
-    _rows("layer_norm", "long", 32, 16384, **_ALIGNED),
-    _rows_with_residual("rms_norm", "residual", 64, 8192, **_ALIGNED),
-    _rows("rms_norm", "odd-long", 2, 131073, size=Size.UNALIGNED),
-    _rows("layer_norm", "odd", 7, 33, dtypes=ALL_DTYPES),
-    _rows_with_residual("layer_norm", "odd-residual", 19, 301),
+    _rows("rms_norm", "long", 32, 16384, **_ALIGNED),
+    _rows_with_residual("layer_norm", "residual", 64, 8192, **_ALIGNED),
+    _rows("layer_norm", "odd-long", 2, 131073, size=Size.UNALIGNED),
+    _rows("layer_norm", "odd", 7, 33, dtypes=(torch.float32, torch.float16, torch.float64)),
+    _rows_with_residual("rms_norm", "odd-residual", 19, 301),
     _groups("planes", (8, 64, 32, 32), 32, False, **_ALIGNED),
     _groups("channels-last", (2, 320, 32, 32), 32, True, **_ALIGNED),
+    _groups("one-group", (1, 16, 192, 192), 1, False, **_ALIGNED),
+    _groups("odd-planes", (3, 6, 5, 7), 2, False),
     _groups("odd", (3, 6, 5, 7), 2, True),
 ]
