@@ -86,6 +86,11 @@ def test_evaluation(layout):
     assert_like_torch(LAYOUTS[layout](), False)
 
 
+def test_large_planes_with_a_gpus_tiles():
+    with tiles_for(GPU_TARGETS["sm_90"]):
+        assert_like_torch(LAYOUTS["planes"](), True)
+
+
 def test_gradients_of_any_layout():
     x = channels_last(3, 5, 4, 7)
     for grad in (torch.randn(x.shape), torch.randn(3, 1, 4, 1).expand(x.shape), torch.randn(3, 5, 4, 14)[..., ::2]):

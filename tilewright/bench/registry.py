@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from tilewright.bench.case import CHUNKED, COMPILE, DCP, EAGER, FBGEMM, BenchError, Case
 from tilewright.bench.cases import (
+    batch_norm,
     checkpoint,
     conv,
     elementwise,
@@ -15,6 +16,7 @@ from tilewright.bench.cases import (
     hashing,
     linear,
     loss,
+    norm,
     optim,
     pool,
     softmax,
@@ -30,8 +32,10 @@ FAMILIES = (
     conv,
     elementwise,
     softmax,
+    norm,
     loss,
     pool,
+    batch_norm,
     embedding,
     hashing,
     optim,
