@@ -40,10 +40,14 @@ def tile_at(step, sizes, offs_c, BLOCK: tl.constexpr):
 @triton.jit
 def no_sums(dtype: tl.constexpr, BLOCK: tl.constexpr, FOLDS: tl.constexpr):
     """A CPU folds each tile at once, to one value a channel. A GPU's threads would have to meet for that."""
+    # Triton 3.6 does not take the items of a constant tuple as a shape.
+    OUTER: tl.constexpr = BLOCK[0]
+    CHANNELS: tl.constexpr = BLOCK[1]
+    INNER: tl.constexpr = BLOCK[2]
     if FOLDS:
-        sums = tl.zeros([BLOCK[1]], tl.float64)
+        sums = tl.zeros([CHANNELS], tl.float64)
     else:
-        sums = widen(tl.zeros([BLOCK[0], BLOCK[1], BLOCK[2]], dtype))
+        sums = widen(tl.zeros([OUTER, CHANNELS, INNER], dtype))
     return sums
 
 
