@@ -383,3 +383,30 @@ def test_bad_keys_and_rows_are_refused():
         with pytest.raises(ValueError, match=cause):
             table.insert(ids(*keys), torch.zeros(rows))
     assert not len(table)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_keys_do_not_age_in_a_step_that_the_scaler_skips(device, dtype):
+    table = HashEmbedding(2, steps_to_live=1, dtype=dtype)
+    optimizer, scaler = tw.optim.SparseAdam(table.parameters()), torch.amp.GradScaler(device.type, init_scale=2.0)
+    for key, factor, steps, evicted in ((1, 1.0, 1, []), (2, torch.inf, 1, []), (2, 1.0, 2, [1])):
+        scaler.scale(table(ids(key)).float().sum() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        assert (table.steps, table.evict().tolist()) == (steps, evicted)
+
+
+def test_after_an_initialiser_padding_and_keys_without_a_row_still_read_zeros():
+    table = HashEmbedding(2, padding_key=0, min_count=2)
+    torch.nn.init.ones_(table.weight)
+    assert not table(ids(0, 5)).any()
+    torch.nn.init.ones_(table.weight)
+    assert not torch.compile(table.eval(), backend="eager", fullgraph=True)(ids(0, 6)).any()
+
+
+def test_two_tables_cannot_share_a_weight():
+    first, second = HashEmbedding(2), HashEmbedding(2)
+    with pytest.raises(RuntimeError, match="cannot be replaced or tied"):
+        second.weight = first.weight
+    assert second.weight is not first.weight

@@ -12,6 +12,7 @@ from tilewright.kernels.conv import tiles as conv_tiles
 from tilewright.kernels.gemm import tiles as gemm_tiles
 from tilewright.nn import MixedPrecision
 from tilewright.ops.gemm import linear_transposed
+from tilewright.ops.masters import lasting_copy
 from tilewright.runtime.launch import observing
 from tilewright.runtime.targets import GPU_TARGETS, tiles_for
 
@@ -276,3 +277,32 @@ def test_what_it_cannot_wrap_is_refused():
         MixedPrecision(nn.Linear(1, 1), torch.float32)
     with pytest.raises(ValueError, match="'weight' is float64"):
         MixedPrecision(nn.Linear(1, 1).double())
+
+
+def test_other_methods_share_one_copy_before_any_forward():
+    model = MixedPrecision(nn.Linear(4, 4))
+    with model.autocast():
+        first, second = (lasting_copy(model.weight, torch.bfloat16) for _ in range(2))
+    assert first is second and torch.equal(first, model.weight.bfloat16())
+
+
+@pytest.mark.parametrize("wraps", [(True, False), (False, True), (True, True)])
+def test_a_module_is_told_the_version_that_it_saved(wraps):
+    layers = nn.BatchNorm1d(2), nn.BatchNorm1d(2)
+    source, target = (MixedPrecision(each) if wrap else each for each, wrap in zip(layers, wraps, strict=True))
+    versions = []
+    layers[1].register_load_state_dict_pre_hook(lambda *args: versions.append(args[3].get("version")))
+    target.load_state_dict(source.state_dict())
+    assert versions == [2]
+
+
+def test_a_bag_takes_sample_weights_that_a_layer_computed():
+    model = MixedPrecision(nn.ModuleList([tw.nn.HashEmbeddingBag(2, mode="sum"), nn.Linear(1, 2)]))
+    bag, layer = model.module
+    with model.autocast():
+        weights = layer(torch.ones(1, 1))
+        result = bag(torch.tensor([[3, 4]]), per_sample_weights=weights)
+    result.sum().backward()
+    rows = bag.export().rows
+    torch.testing.assert_close(result, weights.float() @ rows)
+    torch.testing.assert_close(layer.bias.grad, rows.sum(1).bfloat16().float())

@@ -272,6 +272,42 @@ def state_dicts_load_whole_or_in_their_own_place(rank):
 
 
 @scenario
+def a_shard_saved_or_loaded_in_mixed_precision_does_not_pass_for_a_table(rank):
+    mixed = tw.nn.MixedPrecision
+    for source, target in ((mixed(shard_only(Model())), Model()), (shard_only(Model()), mixed(Model()))):
+        with pytest.raises(RuntimeError, match=f"only the keys of rank {rank} of 2"):
+            target.load_state_dict(source.state_dict())
+
+
+@scenario
+def a_rank_without_a_backward_pass_clips_and_steps(rank):
+    table, keys = tw.nn.ShardedHashEmbedding(DIM, init_std=0), torch.arange(16)
+    optimizer = tw.optim.SparseAdam(table.parameters(), lr=1)
+
+    def backward():
+        optimizer.zero_grad()
+        rows = table(keys)
+        if rank == 0:
+            rows.sum().backward()
+
+    backward()
+    assert tw.optim.clip_grad_norm_(table.parameters(), 1.0) == 4
+    torch.testing.assert_close(table.weight.grad.coalesce().values(), torch.full((len(table), DIM), 1 / 8))
+    optimizer.step(backward)
+    torch.testing.assert_close(table(keys), -torch.ones(16, DIM))
+    with pytest.raises(RuntimeError, match="rank 0 is in clipping"):
+        optimizer.step() if rank else tw.optim.clip_grad_norm_(table.parameters(), 1.0)
+
+
+@scenario
+def mixed_precision_drops_copies_that_the_broadcast_made_stale(rank):
+    model = tw.nn.MixedPrecision(torch.nn.Linear(1, 1, bias=False).requires_grad_(False))
+    model.weight.fill_(rank + 1)
+    model(torch.ones(1, 1))
+    assert tw.nn.data_parallel(model)(torch.ones(1, 1)) == 1
+
+
+@scenario
 def plain_ddp_is_refused_before_it_writes(rank):
     model = Model()
     model(keys_of(0, rank))

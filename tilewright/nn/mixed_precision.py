@@ -48,13 +48,13 @@ class MixedPrecision(torch.nn.Module):
             return getattr(self.module, name)
 
     def forward(self, *args: Any, **keywords: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            self._enrol()
         with self.autocast():
             return self.module(*args, **keywords)
 
     def autocast(self) -> torch.autocast:
         """The region that `forward` runs in, for other methods of the module, such as `generate`."""
+        if not torch.compiler.is_compiling():
+            self._enrol()
         is_cuda = any(param.is_cuda for param in self.module.parameters())
         # With torch's cache of casts, two uses of one weight would add their gradients in 16 bits.
         return torch.autocast("cuda" if is_cuda else "cpu", self.compute_dtype, cache_enabled=False)
@@ -81,12 +81,22 @@ def _renamed(state: dict[str, Any], old: str, new: str) -> None:
     state.update(moved)
 
 
+def _copy_metadata(state: dict[str, Any], old: str, new: str) -> None:
+    """It has modules' versions and tells which shard a table is. Torch looks it up by a module's real path."""
+    metadata = getattr(state, "_metadata", {})
+    paths = {f"{name}." if name else "": entry for name, entry in metadata.items()}
+    metadata.update({(new + key.removeprefix(old))[:-1]: entry for key, entry in paths.items() if key.startswith(old)})
+
+
 def _drop_own_name(_: MixedPrecision, state: OrderedDict[str, Any], prefix: str, __: Any) -> None:
     _renamed(state, prefix + "module.", prefix)
+    _copy_metadata(state, prefix + "module.", prefix)
 
 
 def _add_own_name(wrapper: MixedPrecision, state: dict[str, Any], prefix: str, *_: Any) -> None:
     _renamed(state, prefix, prefix + "module.")
+    if prefix + "module" not in getattr(state, "_metadata", ()):
+        _copy_metadata(state, prefix, prefix + "module.")
     wrapper._loading_prefix = prefix  # type: ignore[assignment]
 
 

@@ -51,6 +51,8 @@ def data_parallel(model: torch.nn.Module, **ddp_options: Any) -> DistributedData
     if ddp_options.get("init_sync", True):
         for tensor in unsynced:
             dist.broadcast(tensor.detach(), dist.get_global_rank(group, 0), group=group)
+        # A collective bumps no version, by which 16-bit copies are known to be stale.
+        torch.autograd.graph.increment_version(unsynced)
     if ours:
         replica.register_forward_hook(_SparseReducer(tables, sparse, group).watch)
     return replica

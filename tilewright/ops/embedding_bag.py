@@ -8,7 +8,7 @@ import torch
 
 from tilewright.kernels.embedding_bag import launcher
 from tilewright.kernels.embedding_bag.launcher import Bags
-from tilewright.ops.checks import check_floats
+from tilewright.ops.checks import autocast, autocast_dtype, check_floats
 from tilewright.ops.embedding import empty_table_gradient, renormalize
 from tilewright.ops.embedding_checks import ID_DTYPES, check_companion, check_gradient_options, id_error, padding_row
 from tilewright.ops.library import define
@@ -42,6 +42,9 @@ def embedding_bag(
     if mode == "max" and scale_grad_by_freq:
         raise ValueError("embedding_bag: mode 'max' does not support scale_grad_by_freq")
     if per_sample_weights is not None:
+        if autocast_dtype(weight) is not None:
+            # Weights that a layer computed are 16-bit there, while the table stays as it is.
+            per_sample_weights = autocast(per_sample_weights, weight.dtype)
         _check_sample_weights(per_sample_weights, input, weight, mode)
     if input.is_nested and input.dim() == 2:
         jagged: Any = input

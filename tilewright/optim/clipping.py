@@ -14,8 +14,9 @@ from torch import Tensor
 
 from tilewright.kernels.clipping.launcher import dense_norm_parts, finish_norm, scale_tensors, sparse_norm_parts
 from tilewright.ops.checks import FLOAT_DTYPES
-from tilewright.optim.fused import _is_distributed, local_tensors
+from tilewright.optim.fused import is_distributed, local_tensors
 from tilewright.optim.sparse_gradients import check_layout, ids_and_rows, shard_group_of
+from tilewright.tables.exchange import Purpose
 from tilewright.tables.registry import tables_by_weight
 from tilewright.tables.watchers import collect_gradients
 
@@ -43,7 +44,7 @@ def clip_grad_norm_(
     order, max_norm = float(norm_type), float(max_norm)
     if not order > 0:
         raise ValueError(f"{_NAME}: norm_type must be above 0, but got {norm_type}")
-    collect_gradients(params)
+    collect_gradients(params, Purpose.CLIPPING)
     tables = tables_by_weight()
     params = [param for param in params if param.grad is not None or shard_group_of(param, tables) is not None]
     if not params:
@@ -58,7 +59,7 @@ def clip_grad_norm_(
                 shares.setdefault(groups, [])
                 continue
             _make_scalable(grad, order)
-            if _is_distributed(grad):
+            if is_distributed(grad):
                 grad, groups = _share_of(grad)
             shares.setdefault(groups, []).append(grad)
         device = params[0].device
@@ -81,7 +82,7 @@ def _make_scalable(grad: Tensor, order: float) -> None:
         raise NotImplementedError(
             f"{_NAME} takes real gradients, and with norm_type=2 dense complex ones, but got {grad.dtype}"
         )
-    if not grad.is_sparse and not _is_distributed(grad) and (grad.is_conj() or 0 in grad.stride()):
+    if not grad.is_sparse and not is_distributed(grad) and (grad.is_conj() or 0 in grad.stride()):
         grad.data = grad.clone(memory_format=torch.contiguous_format)
 
 

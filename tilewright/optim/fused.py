@@ -86,7 +86,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             if grad.layout != torch.strided:
                 raise RuntimeError(f"Tilewright's {type(self).__name__} does not support sparse gradients")
             if type(grad) not in _PLAIN or grad.is_complex():
-                grad = _local(_placed_like(grad, param) if _is_distributed(grad) else grad.resolve_conj())
+                grad = _local(_placed_like(grad, param) if is_distributed(grad) else grad.resolve_conj())
             grads.append(grad)
         return grads
 
@@ -102,7 +102,7 @@ def tensor_and_number(setting: float | Tensor) -> tuple[Tensor | None, float]:
 
 
 def _local(tensor: Any, written: bool = False) -> Tensor:
-    if _is_distributed(tensor):
+    if is_distributed(tensor):
         if written:
             # The operator sees only the shard, which counts its versions separately.
             torch.autograd.graph.increment_version(tensor)
@@ -110,7 +110,7 @@ def _local(tensor: Any, written: bool = False) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-def _is_distributed(tensor: Tensor) -> bool:
+def is_distributed(tensor: Tensor) -> bool:
     """Importing DTensor is slow, and fails on a build without torch.distributed."""
     return hasattr(tensor, "placements") and hasattr(tensor, "to_local")
 

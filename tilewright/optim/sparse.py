@@ -15,8 +15,10 @@ from tilewright.optim.adam import AdamUpdate
 from tilewright.optim.fused import tensor_and_number
 from tilewright.optim.sparse_gradients import Gradient, agree_across_shards, check_layout, ids_and_rows, shard_group_of
 from tilewright.runtime.pages import in_huge_pages
+from tilewright.tables.exchange import Purpose
 from tilewright.tables.registry import tables_by_weight
 from tilewright.tables.table import KeyedTable
+from tilewright.tables.watchers import collect_gradients
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _AS_ADAMW = {"amsgrad": False, "decoupled_weight_decay": True, "fused": None}
@@ -26,6 +28,7 @@ class SparseOptimizer(AdamUpdate):
     """Comes before `torch.optim.SparseAdam` among a class's bases. As there, a table's step count is an int."""
 
     follows_tables = True
+    skipped_last_step = False
     _counts_empty_gradients: bool
 
     def _row_operator(self, group: dict[str, Any]) -> Any:
@@ -57,9 +60,11 @@ class SparseOptimizer(AdamUpdate):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+            collect_gradients(self._params(), Purpose.OPTIMIZER_STEP)
         tables, params = tables_by_weight(), self._params()
         agreed, overflowed = agree_across_shards(params, tables, bool(getattr(self, "found_inf", False)))
         self._check_gradients(params, tables)
+        self.skipped_last_step = overflowed
         if overflowed:
             return loss
         grad_scale = getattr(self, "grad_scale", None)
@@ -136,23 +141,13 @@ class SparseOptimizer(AdamUpdate):
         return super()._state_of(param, moments, group)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As torch's, but float32 moments of a 16-bit table are not rounded, and options that torch's lacks stay."""
-        loaded: dict[str, Any] = {}
+        """Options that torch's optimizer lacks stay as they were."""
         options = [dict(group) for group in self.param_groups]
 
         def restore(_: torch.optim.Optimizer) -> None:
             for group, before in zip(self.param_groups, options, strict=True):
                 group.update({name: before[name] for name in self.defaults if name in before and name not in group})
-            numbers = [number for group in loaded["param_groups"] for number in group["params"]]
-            for number, param in zip(numbers, self._params(), strict=True):
-                saved = loaded["state"].get(number, {})
-                for name in _MOMENTS:
-                    if param.itemsize == 2 and name in saved and saved[name].itemsize > 2:
-                        self.state[param][name] = saved[name].to(param.device, torch.float32)
 
-        # As hooks, these see what the user's pre-hooks made of the dict, and finish before the user's post-hooks.
-        with (
-            self.register_load_state_dict_pre_hook(lambda _, final: loaded.update(final)),
-            self.register_load_state_dict_post_hook(restore, prepend=True),
-        ):
+        # As a hook, this finishes before the user's post-hooks.
+        with self.register_load_state_dict_post_hook(restore, prepend=True):
             super().load_state_dict(state_dict)

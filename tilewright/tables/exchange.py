@@ -31,6 +31,7 @@ class Purpose(IntEnum):
     OPTIMIZER_STEP = 4
     INSERT = 5
     EVICT = 6
+    CLIPPING = 7
 
 
 class Parcel(NamedTuple):

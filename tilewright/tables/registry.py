@@ -54,4 +54,4 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 @torch._disable_dynamo
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     for table, _group in _tables_of(optimizer):
-        table.count_step()
+        table.end_step(skipped=getattr(optimizer, "skipped_last_step", False))

@@ -92,6 +92,19 @@ class KeyedTable(torch.nn.Module):
         super().__setstate__(state)
         self._enrol()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and value is not self._parameters.get("weight", value):
+            raise RuntimeError(
+                f"The weight of a {type(self).__name__} cannot be replaced or tied, as only this table knows which key "
+                "has which row. Share the module itself, set rows with insert(), or shard it with tw.nn.data_parallel"
+            )
+        super().__setattr__(name, value)
+
+    def train(self, mode: bool = True) -> Self:
+        if not torch.compiler.is_compiling():
+            self._clear_reserved_rows()
+        return super().train(mode)
+
     @property
     def capacity(self) -> int:
         """How many keys fit before the table grows."""
@@ -165,6 +178,7 @@ class KeyedTable(torch.nn.Module):
 
         In training this counts and admits the keys. `occurrences` tells how often each stands for itself.
         """
+        self._clear_reserved_rows()
         found = self._recent.recall(keys) if self.training and is_recomputing() else None
         if found is None and (not self.training or is_recomputing()):
             found = Found(self.directory.find(keys, self.padding_key), True)
@@ -191,8 +205,9 @@ class KeyedTable(torch.nn.Module):
     def clear_moments(self) -> None:
         self.moments.clear()
 
-    def count_step(self) -> None:
-        self.steps += 1
+    def end_step(self, *, skipped: bool) -> None:
+        """Keys do not age in a step that a loss scaler skipped."""
+        self.steps += not skipped
         self.has_new_gradient = False
         self._recent.clear()
 
@@ -228,6 +243,10 @@ class KeyedTable(torch.nn.Module):
         registry.register(self)
         watch_ranks()
         watch_weight(self)
+
+    def _clear_reserved_rows(self) -> None:
+        """An initialiser that is run over all parameters also fills the rows that padding and unknown keys read."""
+        self.weight.data[:RESERVED_ROWS].zero_()
 
     def _start_empty(self) -> None:
         device = self.weight.device

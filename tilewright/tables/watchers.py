@@ -22,7 +22,7 @@ def watch_ranks() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
-def collect_gradients(parameters: Any) -> None:
+def collect_gradients(parameters: Any, purpose: Purpose) -> None:
     """Collective. A rank whose backward pass reached no table takes what the others have for it."""
     given = {id(each) for each in parameters}
     first_of_group: dict[int, Shard] = {}
@@ -30,7 +30,7 @@ def collect_gradients(parameters: Any) -> None:
         if id(shard.table.weight) in given and shard.table.weight.requires_grad:
             first_of_group.setdefault(id(shard.exchange), shard)
     for shard in first_of_group.values():
-        shard.meet(Purpose.OPTIMIZER_STEP)
+        shard.meet(purpose)
 
 
 def _shards() -> list[Shard]:
@@ -53,7 +53,8 @@ def _refuse_plain_ddp(parent: torch.nn.Module, name: str, child: torch.nn.Module
 @torch._disable_dynamo
 def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if _shards():
-        collect_gradients(each for group in optimizer.param_groups for each in group["params"])
+        parameters = (each for group in optimizer.param_groups for each in group["params"])
+        collect_gradients(parameters, Purpose.OPTIMIZER_STEP)
 
 
 @torch._disable_dynamo
