@@ -67,8 +67,8 @@ def test_peers_are_those_named_or_those_installed(monkeypatch):
 
 
 def test_the_sample_covers_every_family():
-    # The checkpoint cases are too large for it, and have tests of their own.
-    assert {case.family for case in select_cases(SAMPLE)} == {case.family for case in CASES} - {"checkpoint"}
+    # The checkpoint and model cases are too large for it, and have tests of their own.
+    assert {case.family for case in select_cases(SAMPLE)} == {case.family for case in CASES} - {"checkpoint", "model"}
 
 
 @pytest.mark.parametrize("case", select_cases(SAMPLE), ids=lambda case: case.name)

@@ -87,6 +87,7 @@ class Workload:
     is timed by the host's clock even on a GPU, because its cost is the call and not the kernel. With
     `measures_memory`, each contender's extra peak memory is reported, beside the named sizes in `memory_landmarks`.
     Work that `is_slow` takes seconds and changes no state, so it is called as few times as the figures allow.
+    `precision` is the dtype whose tolerance applies, where the work does not compute in the setup's.
     """
 
     contenders: Sequence[Contender]
@@ -96,17 +97,19 @@ class Workload:
     host_bound: bool = False
     expected: Sequence[torch.Tensor] | None = None
     is_slow: bool = False
+    precision: torch.dtype | None = None
     measures_memory: bool = False
     memory_landmarks: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Case:
-    """`build` allocates the inputs, so listing or choosing cases costs nothing."""
+    """`build` allocates the inputs, so listing or choosing cases costs nothing. It `needs` a module, if any."""
 
     name: str
     summary: str
     build: Callable[[Setup], Workload]
+    needs: str | None = None
 
     @property
     def family(self) -> str:

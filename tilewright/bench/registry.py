@@ -16,6 +16,7 @@ from tilewright.bench.cases import (
     hashing,
     linear,
     loss,
+    models,
     norm,
     optim,
     pool,
@@ -27,6 +28,7 @@ from tilewright.runtime.selection import select_by_name
 
 FAMILIES = (
     train,
+    models,
     gemm,
     linear,
     conv,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 from collections.abc import Collection, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -45,6 +46,8 @@ class Runner:
         return Environment(str(self._device), describe_hardware(self._device), dtype_name(self._dtype), versions())
 
     def run(self, case: Case) -> CaseReport:
+        if case.needs and not importlib.util.find_spec(case.needs):
+            return CaseReport(case, skipped={case.name: f"it needs {case.needs}, which is not installed"})
         # Otherwise earlier cases use up the limit on recompiling, and later ones would run eagerly.
         torch.compiler.reset()
         # A user who wants speed lets cuDNN search for its best algorithm, so the peers get that too.
@@ -80,7 +83,7 @@ class Runner:
             return "what is expected", workload.expected, 0.0
         referee = next(each for each in workload.contenders if each.name == EAGER)
         results = settled_results(referee.prepare(), workload.is_slow)
-        return referee.label, results, tolerance_for(self._device, self._dtype)
+        return referee.label, results, tolerance_for(self._device, workload.precision or self._dtype)
 
     def _checked_calls(self, workload: Workload) -> tuple[dict[Contender, Call], dict[str, str]]:
         """The calls that agree with the reference, and the reasons why any peers could not run."""
