@@ -12,7 +12,7 @@ from tilewright.ops.checks import FLOAT_DTYPES, autocast_dtype, check_floats, is
 from tilewright.ops.library import define
 from tilewright.runtime.errors import KernelAssertionError
 
-_REDUCTIONS = ("none", "mean", "sum")
+REDUCTIONS = ("none", "mean", "sum")
 
 
 def cross_entropy(
@@ -28,30 +28,30 @@ def cross_entropy(
     """Like `torch.nn.functional.cross_entropy`, without storing the log-probabilities."""
     if size_average is not None or reduce is not None:
         reduction = _reduction.legacy_get_string(size_average, reduce)
-    if reduction not in _REDUCTIONS:
-        reduction = _REDUCTIONS[_reduction.get_enum(reduction)]
+    if reduction not in REDUCTIONS:
+        reduction = REDUCTIONS[_reduction.get_enum(reduction)]
     if not is_integer(ignore_index):
         raise TypeError(f"cross_entropy: ignore_index must be an int, not {type(ignore_index).__name__}")
     if label_smoothing > 1:
         raise RuntimeError(f"cross_entropy: label_smoothing must be between 0.0 and 1.0, but got {label_smoothing}")
     check_floats("cross_entropy", input=input)
-    _check_companion("target", target, input)
+    check_companion("target", target, input)
     has_probabilities = input.dim() == target.dim() and input.shape == target.shape
     if has_probabilities:
-        _check_probabilities(target, ignore_index)
+        check_probabilities(target, ignore_index)
     if input.dim() == 0:
         raise IndexError("cross_entropy: input needs a dimension of classes, but is a scalar")
     if not has_probabilities:
-        _check_labels(input, target)
+        check_labels(input, target)
     is_unbatched = input.dim() == 1
     if is_unbatched:
         input, target = input.unsqueeze(0), target.unsqueeze(0) if has_probabilities else target.view(1)
 
-    dtype = _loss_dtype(input)
+    dtype = loss_dtype(input)
     if has_probabilities:
         dtype = torch.promote_types(dtype, target.dtype)
     if weight is not None:
-        _check_weight(input, weight, has_probabilities)
+        check_weight(input, weight, has_probabilities)
         dtype = torch.promote_types(dtype, weight.dtype)
     # PyTorch takes a negative amount of smoothing as none.
     smoothing = label_smoothing if label_smoothing > 0 else 0.0
@@ -59,13 +59,13 @@ def cross_entropy(
     return loss.squeeze(0) if is_unbatched and reduction == "none" else loss
 
 
-def _loss_dtype(tensor: torch.Tensor) -> torch.dtype:
+def loss_dtype(tensor: torch.Tensor) -> torch.dtype:
     """Autocast asks for float32. The kernels widen what they load, so no input needs a copy."""
     is_narrow = tensor.dtype in (torch.bfloat16, torch.float16)
     return torch.float32 if is_narrow and autocast_dtype(tensor) is not None else tensor.dtype
 
 
-def _check_companion(name: str, tensor: torch.Tensor, input: torch.Tensor) -> None:
+def check_companion(name: str, tensor: torch.Tensor, input: torch.Tensor) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"cross_entropy: {name} must be a Tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_nested:
@@ -77,7 +77,7 @@ def _check_companion(name: str, tensor: torch.Tensor, input: torch.Tensor) -> No
         )
 
 
-def _check_probabilities(target: torch.Tensor, ignore_index: int) -> None:
+def check_probabilities(target: torch.Tensor, ignore_index: int) -> None:
     if target.dtype not in FLOAT_DTYPES:
         raise RuntimeError(
             f"cross_entropy: a target of the input's shape holds probabilities and must be float, not {target.dtype}"
@@ -86,7 +86,7 @@ def _check_probabilities(target: torch.Tensor, ignore_index: int) -> None:
         raise RuntimeError("cross_entropy: ignore_index is not supported for a target that holds probabilities")
 
 
-def _check_labels(input: torch.Tensor, target: torch.Tensor) -> None:
+def check_labels(input: torch.Tensor, target: torch.Tensor) -> None:
     shape, found = input.shape, target.shape
     if len(shape) == 1:
         if len(found) == 1 and found[0] != 1:
@@ -102,8 +102,8 @@ def _check_labels(input: torch.Tensor, target: torch.Tensor) -> None:
         raise RuntimeError(f"cross_entropy: a target that holds class indices must be int64, not {target.dtype}")
 
 
-def _check_weight(input: torch.Tensor, weight: torch.Tensor, has_probabilities: bool) -> None:
-    _check_companion("weight", weight, input)
+def check_weight(input: torch.Tensor, weight: torch.Tensor, has_probabilities: bool) -> None:
+    check_companion("weight", weight, input)
     if weight.dim() != 1 or weight.shape[0] != input.shape[1]:
         raise RuntimeError(
             f"cross_entropy: weight needs a value for each of {input.shape[1]} classes, "
@@ -111,7 +111,7 @@ def _check_weight(input: torch.Tensor, weight: torch.Tensor, has_probabilities: 
         )
     if has_probabilities:
         return
-    if _loss_dtype(weight) != _loss_dtype(input):
+    if loss_dtype(weight) != loss_dtype(input):
         raise RuntimeError(
             f"cross_entropy: input and weight must have the same dtype, but got {input.dtype} and {weight.dtype}"
         )

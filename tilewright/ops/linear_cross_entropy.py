@@ -15,12 +15,12 @@ from tilewright.kernels.cross_entropy.linear import Gradients
 from tilewright.kernels.cross_entropy.tiles import chunk_rows
 from tilewright.ops.checks import autocast, autocast_dtype, check_floats, is_integer
 from tilewright.ops.cross_entropy import (
-    _REDUCTIONS,
-    _check_companion,
-    _check_labels,
-    _check_probabilities,
-    _check_weight,
-    _loss_dtype,
+    REDUCTIONS,
+    check_companion,
+    check_labels,
+    check_probabilities,
+    check_weight,
+    loss_dtype,
 )
 from tilewright.ops.epilogue import compute_copy
 from tilewright.ops.library import define
@@ -45,7 +45,7 @@ def linear_cross_entropy(
     options: Options | None = None,
 ) -> Tensor:
     """As `torch.nn.functional.linear_cross_entropy`, but in chunks of rows whatever the arguments."""
-    reduction = reduction if reduction in _REDUCTIONS else _REDUCTIONS[_reduction.get_enum(reduction)]
+    reduction = reduction if reduction in REDUCTIONS else REDUCTIONS[_reduction.get_enum(reduction)]
     if ignore_index is not None and not is_integer(ignore_index):
         raise TypeError(f"{_NAME}: ignore_index must be an int or None, not {type(ignore_index).__name__}")
     if label_smoothing > 1:
@@ -93,20 +93,20 @@ def _batched_target(
 ) -> tuple[Tensor, torch.dtype]:
     """The target and the loss's dtype, after the checks that `cross_entropy` would make with the logits."""
     logits = x.new_empty(()).expand(*x.shape[:-1], *matrix.shape[:-1])
-    _check_companion("target", target, logits)
-    dtype = _loss_dtype(logits)
+    check_companion("target", target, logits)
+    dtype = loss_dtype(logits)
     has_probabilities = target.dim() == logits.dim() and target.shape == logits.shape
     if not has_probabilities:
-        _check_labels(logits, target)
+        check_labels(logits, target)
     elif ignore_index is not None:
         raise RuntimeError(f"{_NAME}: ignore_index cannot be given with a target that holds probabilities")
     else:
-        _check_probabilities(target, _USUAL_IGNORE_INDEX)
+        check_probabilities(target, _USUAL_IGNORE_INDEX)
         dtype = torch.promote_types(dtype, target.dtype)
     if x.dim() == 1:
         logits, target = logits.unsqueeze(0), target.unsqueeze(0) if has_probabilities else target.view(1)
     if weight is not None:
-        _check_weight(logits, weight, has_probabilities)
+        check_weight(logits, weight, has_probabilities)
         dtype = torch.promote_types(dtype, weight.dtype)
     return target, dtype
 

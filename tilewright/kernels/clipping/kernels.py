@@ -9,7 +9,7 @@ import triton.language as tl
 
 from tilewright.kernels import math
 from tilewright.kernels.elementwise.kernels import count_tiles, load_tile, locate
-from tilewright.kernels.optim.kernels import _find_slot
+from tilewright.kernels.optim.kernels import find_slot
 from tilewright.kernels.segments.kernels import prefetch_segment, segment_range, split_program, sum_segments
 
 
@@ -59,7 +59,7 @@ def dense_norm_parts_kernel(
     order: tl.float64,
     ORDER: tl.constexpr,
 ):
-    starts, size, _, share = _find_slot(slots, sizes, INDEX, STEPS * BLOCK_ROWS * BLOCK_COLUMNS)
+    starts, size, _, share = find_slot(slots, sizes, INDEX, STEPS * BLOCK_ROWS * BLOCK_COLUMNS)
     parts = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float64)
     first = share * STEPS
     for step in range(tl.minimum(STEPS, count_tiles(size, layout, INDEX, BLOCK_ROWS, BLOCK_COLUMNS) - first)):
@@ -139,7 +139,7 @@ def scale_kernel(
     factor_ptr,
 ):
     """A slot is a tensor to scale in place, or a destination and its source."""
-    starts, size, _, share = _find_slot(slots, sizes, INDEX, STEPS * BLOCK_ROWS * BLOCK_COLUMNS)
+    starts, size, _, share = find_slot(slots, sizes, INDEX, STEPS * BLOCK_ROWS * BLOCK_COLUMNS)
     dtype: tl.constexpr = tl.float64 if starts[0].dtype.element_ty == tl.float64 else tl.float32
     source: tl.constexpr = len(starts) - 1
     factor = tl.load(factor_ptr).to(dtype)

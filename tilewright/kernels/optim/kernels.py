@@ -22,7 +22,7 @@ COEFFICIENTS = tl.constexpr(6)
 
 
 @triton.jit
-def _find_slot(slots, sizes, INDEX: tl.constexpr, SHARE: tl.constexpr):
+def find_slot(slots, sizes, INDEX: tl.constexpr, SHARE: tl.constexpr):
     """Programs take the first slot in shares, then the second, and so on. `part` counts shares within the slot."""
     part = tl.program_id(0).to(INDEX)
     slot = tl.full((), 0, tl.int32)
@@ -103,7 +103,7 @@ def sgd_kernel(
     if found_inf_ptr is not None:
         if tl.load(found_inf_ptr) != 0:
             return
-    starts, size, _, part = _find_slot(slots, sizes, INDEX, STEPS * BLOCK_ROWS * BLOCK_COLUMNS)
+    starts, size, _, part = find_slot(slots, sizes, INDEX, STEPS * BLOCK_ROWS * BLOCK_COLUMNS)
     dtype: tl.constexpr = tl.float64 if starts[0].dtype.element_ty == tl.float64 else tl.float32
     mastered: tl.constexpr = starts[0].dtype.element_ty.primitive_bitwidth == 16
     rate = _setting(lr_ptr, lr, dtype)
@@ -180,7 +180,7 @@ def adam_kernel(
     if found_inf_ptr is not None:
         if tl.load(found_inf_ptr) != 0:
             return
-    starts, size, slot, part = _find_slot(slots, sizes, INDEX, STEPS * BLOCK_ROWS * BLOCK_COLUMNS)
+    starts, size, slot, part = find_slot(slots, sizes, INDEX, STEPS * BLOCK_ROWS * BLOCK_COLUMNS)
     dtype: tl.constexpr = table_ptr.dtype.element_ty
     mastered: tl.constexpr = starts[0].dtype.element_ty.primitive_bitwidth == 16
     row_ptr = table_ptr + slot * COEFFICIENTS
