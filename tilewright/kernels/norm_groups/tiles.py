@@ -60,4 +60,6 @@ def _whole_group_tile(target: Target, members: int, pixels: int) -> ImageTile:
     elements = 256 if target.is_cpu else 2048
     along = _snug(pixels, 64 if target.is_cpu else 256, elements)
     across = _snug(members, 1, elements // along)
-    return ImageTile(across, along, power_of_two(across * along // 256, 1, 8))
+    # Eight 16-bit values are the widest load of a thread.
+    warps = 1 if target.is_cpu else power_of_two(across * along // (8 * target.warp_size), 1, 8)
+    return ImageTile(across, along, warps)
