@@ -133,7 +133,5 @@ def test_convert_products_swaps_nothing_else():
 
 
 def test_transformers_is_not_imported():
-    script = (
-        "import sys, torch, tilewright as tw; tw.nn.convert(torch.nn.GELU()); exit('transformers' in sys.modules)"
-    )
+    script = "import sys, torch, tilewright as tw; tw.nn.convert(torch.nn.GELU()); exit('transformers' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -15,7 +15,8 @@ class Derived(torch.nn.Module):
     _recipe: tuple[Any, ...]
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        make, arguments, *state = super().__reduce_ex__(2)
+        reduced: Any = super().__reduce_ex__(2)
+        make, arguments, *state = reduced
         if make is copyreg.__newobj__ and arguments == (derive(*self._recipe),):  # type: ignore[attr-defined]
             return blank_instance, self._recipe, *state
         return make, arguments, *state

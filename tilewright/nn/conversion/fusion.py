@@ -61,7 +61,7 @@ def pair_name(layer: Module, layer_class: type, follower: Module, follower_class
     if not issubclass(layer_class, _LAYERS) or getattr(layer, "activation", None) is not None:
         return None
     if issubclass(follower_class, activation.GELU):
-        return _GELU_FORMS.get(follower.approximate)  # type: ignore[arg-type]
+        return _GELU_FORMS.get(follower.approximate)  # type: ignore[call-overload]
     if issubclass(follower_class, activation.LeakyReLU) and follower.negative_slope != _FUSED_SLOPE:
         return None
     for cls, name in _NAMES:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-
 import torch
 from torch.nn import Module, functional
 from torch.nn.modules.lazy import LazyModuleMixin
@@ -38,9 +36,9 @@ def obstacle(module: Module, original: type, stand_in: type) -> str | None:
     return _lacking_option(module, stand_in) or _lacking_tensor(module)
 
 
-@functools.cache
 def _added_names(original: type, stand_in: type) -> list[str]:
-    return sorted(name for name in set(dir(stand_in)) - set(dir(original)) if not name.startswith("__"))
+    defined = {name for cls in stand_in.__mro__ if cls not in original.__mro__ for name in vars(cls)}
+    return sorted(name for name in defined if not name.startswith("__") and not hasattr(original, name))
 
 
 def _lacking_option(module: Module, stand_in: type) -> str | None:
