@@ -7,7 +7,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = {str(page.relative_to(ROOT)): page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/operators.md", "docs/embeddings.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/operators.md", "docs/embeddings.md", "docs/converting.md"])
 def test_the_example_computes_gradients(page):
     names = {}
     exec(re.search(r"```python\n(.*?)```", PAGES[page].read_text(), re.DOTALL)[1], names)

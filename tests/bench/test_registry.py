@@ -24,6 +24,8 @@ SAMPLE = [
     "pool-global-fwdbwd",
     "embedding-bag-sum-fwd",
     "hash-train-zipf",
+    "norm-layer-768-fwd",
+    "batch_norm-eval-fwd",
     "optim-adamw-many",
     "sparse_adam-step-small",
 ]

@@ -96,7 +96,8 @@ def _compiled(setup: Setup, task: Task) -> Workload:
 
 
 def _in_each_format(setup: Setup, batch: int, size: int) -> dict[str, Task]:
-    return {name: resnet18(setup, batch, size, memory_format) for name, memory_format in IMAGE_FORMATS.items()}
+    """Each draws from a new `Setup`, so that all get the same images."""
+    return {name: resnet18(Setup(setup.device, setup.dtype), batch, size, each) for name, each in IMAGE_FORMATS.items()}
 
 
 CASES = [

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import os
 import threading
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from tilewright.checkpoint.boxes import Box
 from tilewright.checkpoint.errors import CheckpointError
+from tilewright.checkpoint.storage.crc import crc32
 from tilewright.checkpoint.storage.disk import reading
 from tilewright.checkpoint.storage.manifest import MANIFEST
 from tilewright.checkpoint.storage.mapped import MappedFile, Stored
@@ -79,7 +79,7 @@ class SummedFile(MappedFile):
 
     def _problem(self, chunk: int, data: bytes | memoryview) -> str | None:
         expected = self._header_sum if chunk < 0 else int.from_bytes(self._sums[4 * chunk : 4 * chunk + 4], "big")
-        if zlib.crc32(data) == expected:
+        if crc32(data) == expected:
             return None
         start, stop = self._span(chunk)
         part = "its header" if chunk < 0 else f"bytes {start:,} to {stop:,}"

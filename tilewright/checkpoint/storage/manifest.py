@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 import os
 import re
-import zlib
 from pathlib import Path
 from typing import Any
 
 from tilewright.checkpoint.errors import CheckpointError
+from tilewright.checkpoint.storage.crc import crc32
 from tilewright.checkpoint.storage.disk import reading
 
 MANIFEST = "manifest.json"
@@ -40,7 +40,7 @@ def data_file_name(file_id: str, generation: str) -> str:
 def checksum(manifest: dict[str, Any]) -> int:
     """Of the content, so that layout, line endings and the order of keys do not matter."""
     content = {key: value for key, value in manifest.items() if key != "crc32"}
-    return zlib.crc32(json.dumps(content, sort_keys=True, separators=(",", ":"), check_circular=False).encode())
+    return crc32(json.dumps(content, sort_keys=True, separators=(",", ":"), check_circular=False).encode())
 
 
 def manifest_bytes(sections: dict[str, Any]) -> bytes:

@@ -8,10 +8,10 @@ import operator
 import os
 import queue
 import threading
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 
 from tilewright.checkpoint.boxes import Box
+from tilewright.checkpoint.storage.crc import crc32
 from tilewright.checkpoint.storage.disk import start_write_back, write_all
 from tilewright.checkpoint.values import Values, as_bytes
 
@@ -35,7 +35,7 @@ class ChunkSums:
                 self.sums.append(0)
                 self._room = CHUNK_BYTES
             part, data = data[: self._room], data[self._room :]
-            self.sums[-1] = zlib.crc32(part, self.sums[-1])
+            self.sums[-1] = crc32(part, self.sums[-1])
             self._room -= len(part)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,6 +12,7 @@ from tilewright.checkpoint.contents import Contents
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.ranks import Ranks
 from tilewright.checkpoint.storage.codec import Frozen
+from tilewright.checkpoint.storage.crc import crc32
 from tilewright.checkpoint.storage.disk import explained, write_all, writing
 from tilewright.checkpoint.storage.manifest import data_file_name
 from tilewright.checkpoint.storage.safetensors_file import METADATA_KEY, lay_out
@@ -138,7 +138,7 @@ class _Share:
             "name": name,
             "size": len(layout.header) + sum(values.nbytes for values, _ in members.values()),
             "header_size": len(layout.header),
-            "header_crc32": zlib.crc32(layout.header),
+            "header_crc32": crc32(layout.header),
             "chunk_crc32": "".join(f"{each:08x}" for each in sums.sums),
         }
 
