@@ -1,7 +1,9 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from tilewright import nn
 
@@ -61,3 +63,28 @@ def test_a_compiled_layer_moves_its_statistics(momentum):
     torch.compiler.reset()
     ours, theirs = nn.BatchNorm1d(5, momentum=momentum), torch.nn.BatchNorm1d(5, momentum=momentum)
     assert_trains_alike(ours, theirs, (20, 5), torch.compile(ours, fullgraph=True, backend="aot_eager"))
+
+
+def after_two_calls(layer, call):
+    """Both come before one backward pass, as in a siamese network."""
+    torch.manual_seed(0)
+    x, grad = torch.randn(2, 20, 5, requires_grad=True), torch.randn(2, 20, 5)
+    torch.stack([call(each) for each in x]).backward(grad)
+    return x.grad, layer.weight.grad, layer.state_dict()
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpointing_moves_the_statistics_as_it_does_torchs(reentrant):
+    layers = nn.BatchNorm1d(5), torch.nn.BatchNorm1d(5)
+    found = [after_two_calls(each, partial(checkpoint, each, use_reentrant=reentrant)) for each in layers]
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_compiled_checkpointing_moves_the_statistics_once_a_call(momentum):
+    torch.compiler.reset()
+    ours, theirs = nn.BatchNorm1d(5, momentum=momentum), torch.nn.BatchNorm1d(5, momentum=momentum)
+    compiled = torch.compile(
+        lambda x: checkpoint(ours, x, use_reentrant=False), fullgraph=True, backend="aot_eager_decomp_partition"
+    )
+    torch.testing.assert_close(after_two_calls(ours, compiled), after_two_calls(theirs, theirs))

@@ -21,7 +21,7 @@ def per_channel(channels=5, dtype=torch.float32):
     return [each.to(dtype).clone() for each in (mean, variance.exp(), weight, bias)]
 
 
-def assert_like_torch(x, training, activation=None, dtype=None, affine=(True, True), grad=None):
+def assert_like_torch(x, training, activation=None, dtype=None, affine=(True, True), grad=None, function=None):
     mean, variance, weight, bias = per_channel(x.shape[1], dtype or x.dtype)
     moved = []
 
@@ -31,7 +31,7 @@ def assert_like_torch(x, training, activation=None, dtype=None, affine=(True, Tr
         return function(x, *moved[-1], weight, bias, training, 0.3, 1e-3, **options)
 
     def ours(*inputs):
-        return call(ops.batch_norm, *inputs, activation=activation)
+        return call(function or ops.batch_norm, *inputs, activation=activation)
 
     def theirs(*inputs):
         return TORCH_ACTIVATIONS[activation](call(F.batch_norm, *inputs))
@@ -60,7 +60,6 @@ def test_autocast_keeps_the_inputs_dtype():
 
 LAYOUTS = {
     "rows": lambda: torch.randn(1100, 70),
-    "one channel": lambda: torch.randn(40, 1, dtype=torch.float64),
     "transposed": lambda: torch.randn(5, 40).t(),
     "sequences": lambda: torch.randn(3, 5, 17),
     "sequences, channels last": lambda: channels_last(3, 5, 17),
@@ -79,6 +78,16 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts(layout):
     assert_like_torch(LAYOUTS[layout](), True)
+
+
+def test_one_channel():
+    """Many calls are judged together, because on a single sum PyTorch may have next to no error by luck."""
+
+    def channel_by_channel(x, mean, variance, weight, bias, *options, **keywords):
+        calls = zip(x.split(1, 1), *(each.split(1) for each in (mean, variance, weight, bias)), strict=True)
+        return torch.cat([ops.batch_norm(x.contiguous(), *rest, *options, **keywords) for x, *rest in calls], 1)
+
+    assert_like_torch(torch.randn(40, 64), True, function=channel_by_channel)
 
 
 @pytest.mark.parametrize("layout", ["sequences", "channels last with gaps"])
@@ -113,6 +122,7 @@ def test_strided_parameters_and_statistics():
     theirs = ours.clone()
     torch.testing.assert_close(ops.batch_norm(x, *ours.t(), True), F.batch_norm(x, *theirs.t(), True))
     torch.testing.assert_close(ours, theirs)
+    assert ours._version > 0
 
 
 @pytest.mark.parametrize("shape", [(3000, 5), (3, 5, 1000)])
@@ -250,7 +260,8 @@ def test_second_derivatives_are_refused(training):
 def test_opcheck():
     mean, variance, *affine = per_channel()
     leaves = [each.requires_grad_() for each in (channels_last(3, 5, 4, 7), *affine)]
-    torch.library.opcheck(torch.ops.tilewright.batch_norm, (*leaves, mean, variance, None, 0.1, 1e-5, None))
+    torch.library.opcheck(torch.ops.tilewright.batch_norm, (*leaves, 1e-5, None))
+    torch.library.opcheck(torch.ops.tilewright.batch_norm_tracked, (*leaves, mean, variance, None, 0.1, 1e-5, None))
     torch.library.opcheck(torch.ops.tilewright.batch_norm_eval, (*leaves, mean, variance, 1e-5, None))
 
 

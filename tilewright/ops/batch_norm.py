@@ -39,11 +39,21 @@ def batch_norm(
     if not training and mean is not None and variance is not None:
         return _with_statistics(input, weight, bias, mean, variance, eps, activation)
 
-    rate, rate_tensor = (0.0, momentum.to(input.device)) if isinstance(momentum, Tensor) else (momentum, None)
-    y, _, _, *updated = _of_batch(input, weight, bias, mean, variance, rate_tensor, rate, eps, activation)
-    if running_mean is not None and running_var is not None and input.numel():
-        torch._foreach_copy_([running_mean, running_var], updated)
-    return y
+    if mean is None or variance is None or not input.numel():
+        return _of_batch(input, weight, bias, eps, activation)[0]
+    momentum = momentum.to(input.device).reshape(()) if isinstance(momentum, Tensor) else momentum
+    if torch.compiler.is_compiling():
+        y, batch_mean, batch_variance = _of_batch(input, weight, bias, eps, activation)
+        _move_in_graph(mean, batch_mean, momentum)
+        _move_in_graph(variance, batch_variance + batch_variance / (input.numel() // input.shape[1] - 1), momentum)
+        return y
+    rates = (momentum, 0.0) if isinstance(momentum, Tensor) else (None, momentum)
+    return _of_batch_tracked(input, weight, bias, mean, variance, *rates, eps, activation)[0]
+
+
+def _move_in_graph(running: Tensor, value: Tensor, momentum: float | Tensor) -> None:
+    """Outside the operator, which a checkpointed backward graph runs again when later calls have moved `running`."""
+    running.copy_(momentum * value + (1 - momentum) * running.to(value.dtype))
 
 
 def _check_settings(x: Tensor, training: bool, momentum: float | Tensor, eps: float) -> None:
@@ -110,10 +120,6 @@ def _channel_values(x: Tensor, wanted: bool = True) -> Tensor:
     return x.new_empty(x.shape[1] if wanted else 0, dtype=accumulator_dtype(x.dtype))
 
 
-def _new_running(x: Tensor, old: Tensor | None) -> Tensor:
-    return x.new_empty(0) if old is None else old.new_empty(old.shape)
-
-
 def _run_with_statistics(x: Tensor, *transform: Any) -> Tensor:
     y = _result_like(x)
     launcher.normalize(dense(x, dense_format(x)), _transform(*transform), y)
@@ -124,28 +130,37 @@ def _run_of_batch(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
-    old_mean: Tensor | None,
-    old_variance: Tensor | None,
+    eps: float,
+    activation: str | None,
+    update: RunningUpdate | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    y, x = _result_like(x), dense(x, dense_format(x))
+    mean, variance = launcher.merge_moments(launcher.partial_moments(x), x.dtype, update)
+    launcher.normalize(x, _transform(weight, bias, mean, variance, eps, activation), y)
+    return y, mean, variance
+
+
+def _run_tracked(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor,
+    running_var: Tensor,
     momentum_tensor: Tensor | None,
     momentum: float,
     eps: float,
     activation: str | None,
-) -> tuple[Tensor, ...]:
-    y, new_mean, new_variance = _result_like(x), _new_running(x, old_mean), _new_running(x, old_variance)
-    x, update = dense(x, dense_format(x)), None
-    if old_mean is not None and old_variance is not None:
-        rate = momentum if momentum_tensor is None else momentum_tensor
-        update = RunningUpdate(old_mean.contiguous(), old_variance.contiguous(), new_mean, new_variance, rate)
-    mean, variance = launcher.merge_moments(launcher.partial_moments(x), x.dtype, update)
-    launcher.normalize(x, _transform(weight, bias, mean, variance, eps, activation), y)
-    return y, mean, variance, new_mean, new_variance
+) -> tuple[Tensor, Tensor, Tensor]:
+    new_mean, new_variance = (each.new_empty(each.shape) for each in (running_mean, running_var))
+    rate = momentum if momentum_tensor is None else momentum_tensor
+    update = RunningUpdate(running_mean.contiguous(), running_var.contiguous(), new_mean, new_variance, rate)
+    results = _run_of_batch(x, weight, bias, eps, activation, update)
+    torch._foreach_copy_([running_mean, running_var], [new_mean, new_variance])
+    return results
 
 
-def _fake_of_batch(
-    x: Tensor, weight: Any, bias: Any, old_mean: Tensor | None, old_variance: Tensor | None, *_: Any
-) -> tuple[Tensor, ...]:
-    running = _new_running(x, old_mean), _new_running(x, old_variance)
-    return _result_like(x), _channel_values(x), _channel_values(x), *running
+def _fake_of_batch(x: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return _result_like(x), _channel_values(x), _channel_values(x)
 
 
 def _run_backward(
@@ -172,7 +187,7 @@ def _fake_backward(
 
 def _save_of_batch(ctx: Any, output: tuple[Tensor, ...], x: Tensor, weight: Any, bias: Any, *rest: Any) -> None:
     ctx.mark_non_differentiable(*output[1:])
-    ctx.save_for_backward(x, weight, bias, *output[1:3])
+    ctx.save_for_backward(x, weight, bias, *output[1:])
     ctx.of_batch, ctx.options = True, rest[-2:]
 
 
@@ -199,11 +214,19 @@ _with_statistics = define(
     save=_save_with_statistics,
     backward=_differentiate,
 )
-# The results are y, the batch's mean and variance, and the new running ones.
+# The results are y, and the batch's mean and variance.
 _of_batch = define(
-    "batch_norm(Tensor x, Tensor? weight, Tensor? bias, Tensor? running_mean, Tensor? running_var, "
-    "Tensor? momentum_tensor, float momentum, float eps, str? activation) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "batch_norm(Tensor x, Tensor? weight, Tensor? bias, float eps, str? activation) -> (Tensor, Tensor, Tensor)",
     run=_run_of_batch,
+    fake=_fake_of_batch,
+    save=_save_of_batch,
+    backward=_differentiate,
+)
+# It moves the running statistics itself, as torch's does. Checkpointing stops its rerun once the last tensor is saved.
+_of_batch_tracked = define(
+    "batch_norm_tracked(Tensor x, Tensor? weight, Tensor? bias, Tensor(a!) running_mean, Tensor(b!) running_var, "
+    "Tensor? momentum_tensor, float momentum, float eps, str? activation) -> (Tensor, Tensor, Tensor)",
+    run=_run_tracked,
     fake=_fake_of_batch,
     save=_save_of_batch,
     backward=_differentiate,
