@@ -101,6 +101,30 @@ def test_later_edits_count(pair, x):
     assert torch.equal(pair(x), plain)
 
 
+def test_a_later_subclass_of_a_converted_subclass_is_called(x):
+    model = tw.nn.convert(nn.Sequential(type("Mine", (nn.Linear,), {})(4, 4), nn.ReLU()))
+    assert operators_of(model, x) == FUSED
+    model[0].__class__ = type("Skipped", (type(model[0]),), {"forward": lambda self, x: x})
+    assert torch.equal(model(x), x.relu())
+
+
+@pytest.mark.parametrize("cls", [nn.Linear, type("Mine", (nn.Linear,), {})])
+def test_a_parametrized_layer_is_fused(cls, x):
+    torch.compiler.reset()
+    model = nn.Sequential(nn.utils.parametrizations.weight_norm(cls(4, 4)), nn.ReLU())
+    expected = model(x)
+    assert operators_of(tw.nn.convert(model, pointwise=False), x) == FUSED
+    for call in (model, torch.compile(model, fullgraph=True, backend="eager")):
+        torch.testing.assert_close(call(x), expected)
+
+
+def test_synchronizing_a_fused_batch_norm_keeps_the_activation(x):
+    model = nn.Sequential(nn.BatchNorm1d(4), nn.ReLU()).eval()
+    ours = nn.SyncBatchNorm.convert_sync_batchnorm(converted_copy(model))
+    assert type(ours[0]) is nn.SyncBatchNorm
+    assert_same_function(ours, model, x)
+
+
 def test_a_layer_with_its_own_activation_keeps_it(x):
     model = nn.Sequential(tw.nn.Linear(4, 4, activation="tanh"), nn.ReLU())
     assert_same_function(converted_copy(model), model, x)

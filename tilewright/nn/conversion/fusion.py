@@ -53,7 +53,10 @@ def fused_activation(layer: Module, follower: Module) -> str | None:
 
 def is_ours(module: Module) -> bool:
     """Not for a user's subclass of ours, which may have a forward pass of its own."""
-    return type(module) in _OUR_CLASSES or isinstance(module, Derived)
+    cls = type(module)
+    if "parametrizations" in module._modules:
+        cls = cls.__bases__[0]
+    return cls in _OUR_CLASSES or cls.__bases__[0] is Derived
 
 
 def pair_name(layer: Module, layer_class: type, follower: Module, follower_class: type) -> str | None:
