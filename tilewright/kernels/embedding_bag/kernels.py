@@ -186,7 +186,9 @@ def reduce_bags(
         places = bag * layout[0] + columns[None, :]
         if MODE == "max":
             # As in torch, the first row stands until a greater one comes, even if it is NaN. An empty bag reads zeros.
-            row, found = load_ids(ids_ptr, first, size > 0, table_rows)
+            # These are tiles because the interpreter of Triton 3.9 cannot broadcast a scalar comparison into a mask.
+            zero = tl.zeros([1, 1], tl.int32)
+            row, found = load_ids(ids_ptr, first + zero, size + zero > 0, table_rows)
             x = widen(tl.load(table_ptr + row * layout[1] + columns[None, :] * layout[2], found & is_column, 0))
             tl.store(winners_ptr + places, tl.where(value > x, winners, first), is_column)
             value = tl.where(value > x, value, x)
