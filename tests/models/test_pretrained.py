@@ -64,10 +64,16 @@ def test_every_layer_that_computes_is_ours(subject):
 
 @torch.no_grad()
 def test_float32_logits(subject):
-    """With a small batch's statistics, torch's own logits are 3e-4 from the truth. The next test covers those."""
+    """The original runs in float64, since its own float32 error, 7e-5 on distilgpt2, depends on the CPU.
+
+    With a small batch's statistics, torch's own logits are 3e-4 from the truth. The next test covers those.
+    """
     inputs, _ = subject.batch()
-    found, expected = (subject.logits(model.eval(), inputs) for model in subject.pair())
-    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
+    ours, stock = subject.pair()
+    found = subject.logits(ours.eval(), inputs)
+    expected = subject.logits(stock.double().eval(), inputs.double() if inputs.is_floating_point() else inputs)
+    assert found.dtype == torch.float32
+    torch.testing.assert_close(found.double(), expected, rtol=0, atol=1e-4)
 
 
 def test_float64_gradients(subject):
