@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilewright.checkpoint.boxes import Box
 from tilewright.checkpoint.contents import Contents, Entry, Group, Opaque
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.foreign import Hints
@@ -21,10 +20,9 @@ from tilewright.checkpoint.storage.reading import verify_files
 from tilewright.checkpoint.tables.comparing import table_difference
 from tilewright.checkpoint.tables.entries import ROWS, Keyed, Table
 from tilewright.checkpoint.tables.restoring import problem_in
-from tilewright.checkpoint.values import Values, same_bits
+from tilewright.checkpoint.values import same_bits, slabs
 
 WEIGHTS = "weights"
-_SLAB_ELEMENTS = 1 << 22
 
 
 class Place(NamedTuple):
@@ -70,7 +68,7 @@ def find_damage(path: Path, hints: Hints, weights_only: bool) -> list[str]:
             elif isinstance(entry, Opaque):
                 entry.read(True)
             elif folder is None:
-                for box in _slabs(entry):
+                for box in slabs(entry):
                     entry.read(box)
         except CheckpointError as error:
             problems += error.problems
@@ -108,7 +106,7 @@ def _difference(first: Entry, second: Entry) -> str:
     if isinstance(first, Opaque) or isinstance(second, Opaque) or first.shape != second.shape:
         return f"{describe(first) or 'no tensor'} against {describe(second) or 'no tensor'}"
     gaps = [
-        _largest_gap(*pair) for box in _slabs(first) if not same_bits(*(pair := (first.read(box), second.read(box))))
+        _largest_gap(*pair) for box in slabs(first) if not same_bits(*(pair := (first.read(box), second.read(box))))
     ]
     largest = math.nan if any(map(math.isnan, gaps)) else max(gaps, default=0.0)
     dtypes = "" if first.dtype == second.dtype else f"{describe(first)} against {describe(second)}; "
@@ -135,13 +133,3 @@ def _largest_gap(first: torch.Tensor, second: torch.Tensor) -> float:
         return math.nan
     is_same = (first == second) | (first.isnan() & second.isnan())
     return float((first - second).abs().masked_fill_(is_same, 0).max())
-
-
-def _slabs(values: Values) -> Iterator[Box]:
-    whole = Box.whole(values.shape)
-    if not values.shape:
-        yield whole
-    elif whole.volume:
-        rows = max(1, _SLAB_ELEMENTS * values.shape[0] // whole.volume)
-        for start in range(0, values.shape[0], rows):
-            yield whole.along(0, start, min(rows, values.shape[0] - start))

@@ -16,6 +16,8 @@ from tilewright.checkpoint.boxes import Box, Shape
 
 _MOST_SCANNED = 8
 
+SLAB_BYTES = 8 << 20
+
 
 class Piece(NamedTuple):
     """The values of `box`. `read` may return a view of a mapped file, which must never be written to.
@@ -119,6 +121,18 @@ class Patchwork(Values):
         order = sorted(range(len(boxes)), key=lambda number: boxes[number].start[axis])
         reaches = itertools.accumulate((boxes[number].stop[axis] for number in order), max)
         return axis, order, [boxes[number].start[axis] for number in order], list(reaches)
+
+
+def slabs(values: Values) -> Iterator[Box]:
+    """Boxes of about `SLAB_BYTES` that cover the tensor in row-major order."""
+    whole, nbytes = Box.whole(values.shape), values.nbytes
+    if nbytes > SLAB_BYTES:
+        axis = next(axis for axis, length in enumerate(values.shape) if length > 1)
+        rows = values.shape[axis]
+        step = max(SLAB_BYTES // (nbytes // rows), 1)
+        yield from (whole.along(axis, start, min(step, rows - start)) for start in range(0, rows, step))
+    elif nbytes:
+        yield whole
 
 
 def same_bits(first: Tensor, second: Tensor) -> bool:

@@ -12,10 +12,11 @@ from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.rules.arithmetic import parse_integer
 from tilewright.checkpoint.rules.patterns import Pattern, excerpt
 from tilewright.checkpoint.rules.rule import Kind, Options
+from tilewright.runtime.dtypes import dtype_name
 
 FLAGS = ("copy", "fused_qkv")
 
-_DTYPES = {name: str(value).removeprefix("torch.") for name, value in vars(torch).items() if type(value) is torch.dtype}
+_DTYPES = {name: dtype_name(value) for name, value in vars(torch).items() if type(value) is torch.dtype}
 _DTYPES |= {"bf16": "bfloat16"}
 _DTYPES |= {f"{short}{bits}": f"float{bits}" for short in ("f", "fp") for bits in (16, 32, 64)}
 _OTHER_NAMES = {"dim": "axis", "cast": "dtype", "view": "reshape", "shape": "reshape", "transpose": "permute"}

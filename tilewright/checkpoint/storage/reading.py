@@ -17,10 +17,11 @@ from tilewright.checkpoint.storage.mapped import Stored
 from tilewright.checkpoint.storage.safetensors_file import DTYPES, PAIRED_DTYPES, are_sizes
 from tilewright.checkpoint.tables.reading import read_keyed
 from tilewright.checkpoint.values import Patchwork, Values
+from tilewright.runtime.dtypes import dtype_name
 
 __all__ = ["is_ours", "read_checkpoint", "verify_files"]
 
-_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in (*DTYPES.values(), *PAIRED_DTYPES)}
+_DTYPES = {dtype_name(dtype): dtype for dtype in (*DTYPES.values(), *PAIRED_DTYPES)}
 
 
 def read_checkpoint(path: Path, verify: bool = True) -> Contents:

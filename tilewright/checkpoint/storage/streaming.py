@@ -10,13 +10,11 @@ import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
 
-from tilewright.checkpoint.boxes import Box
 from tilewright.checkpoint.storage.crc import crc32
 from tilewright.checkpoint.storage.disk import start_write_back, write_all
-from tilewright.checkpoint.values import Values, as_bytes
+from tilewright.checkpoint.values import SLAB_BYTES, Values, as_bytes, slabs
 
 CHUNK_BYTES = 1 << 20
-_SLAB_BYTES = 8 << 20
 _SMALL_BYTES = 1 << 18
 _BLOCKS_AHEAD = 2
 _WRITE_BACK_BYTES = 8 << 20
@@ -87,26 +85,15 @@ def _blocks(tensors: Iterable[Values]) -> Iterator[memoryview]:
     """Large slabs as they lie in memory, and small ones joined."""
     joined = bytearray()
     for values in tensors:
-        for box in _slabs(values):
+        for box in slabs(values):
             data = as_bytes(values.read(box)).numpy().data
             small = len(data) < _SMALL_BYTES
             if small:
                 joined += data
-            if joined and (not small or len(joined) >= _SLAB_BYTES):
+            if joined and (not small or len(joined) >= SLAB_BYTES):
                 yield memoryview(joined)
                 joined = bytearray()
             if not small:
                 yield data
     if joined:
         yield memoryview(joined)
-
-
-def _slabs(values: Values) -> Iterator[Box]:
-    whole, nbytes = Box.whole(values.shape), values.nbytes
-    if nbytes > _SLAB_BYTES:
-        axis = next(axis for axis, length in enumerate(values.shape) if length > 1)
-        rows = values.shape[axis]
-        step = max(_SLAB_BYTES // (nbytes // rows), 1)
-        yield from (whole.along(axis, start, min(step, rows - start)) for start in range(0, rows, step))
-    elif nbytes:
-        yield whole

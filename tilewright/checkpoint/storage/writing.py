@@ -23,6 +23,7 @@ from tilewright.checkpoint.tables.entries import Keyed
 from tilewright.checkpoint.tables.increments import stored_tables
 from tilewright.checkpoint.tables.writing import TableRecords, joined
 from tilewright.checkpoint.values import Values
+from tilewright.runtime.dtypes import dtype_name
 
 __all__ = ["Shard", "write_checkpoint"]
 
@@ -144,7 +145,7 @@ class _Share:
 
 
 def _typed(values: Values) -> Record:
-    return {"dtype": str(values.dtype).removeprefix("torch."), "shape": list(values.shape)}
+    return {"dtype": dtype_name(values.dtype), "shape": list(values.shape)}
 
 
 def _sections(division: Division, written: list[tuple[Record, dict[Address, Record]]]) -> Record:
