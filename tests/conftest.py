@@ -9,6 +9,11 @@ from tilewright.runtime.launch import checked_mode, cpu_vectors
 CHECKED_FOLDERS = [Path(__file__).parent / name for name in ("ops", "nn", "optim", "verify")]
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Workers must collect the same names, and the bytes of an archive hold the time at which it was made."""
+    return argname if isinstance(val, bytes) else None
+
+
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:
