@@ -1,5 +1,6 @@
 """Layers. One that has a twin in `torch.nn` subclasses it, so constructors and state dicts match."""
 
+from tilewright.nn import sparse
 from tilewright.nn.activation import GELU, BiasAct, GeGLU, LeakyReLU, ReLU, ReLU6, Sigmoid, SiLU, SwiGLU, Tanh
 from tilewright.nn.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from tilewright.nn.conv import Conv1d, Conv2d
@@ -56,4 +57,5 @@ __all__ = [
     "convert",
     "coverage",
     "data_parallel",
+    "sparse",
 ]

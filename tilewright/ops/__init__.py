@@ -1,5 +1,6 @@
 """Operators with autograd. One that has a twin in `torch` or `torch.nn.functional` takes the twin's arguments."""
 
+from tilewright.ops import sparse
 from tilewright.ops.activations import bias_act, geglu, gelu, leaky_relu, relu, relu6, sigmoid, silu, swiglu, tanh
 from tilewright.ops.batch_norm import batch_norm
 from tilewright.ops.conv import conv1d, conv2d
@@ -42,6 +43,7 @@ __all__ = [
     "sigmoid",
     "silu",
     "softmax",
+    "sparse",
     "sparse_adam_",
     "swiglu",
     "tanh",

@@ -1,0 +1,3 @@
+"""Operators on sparse matrices and on voxels."""
+
+__all__: list[str] = []
