@@ -29,7 +29,7 @@ def index_type(*tensors: torch.Tensor | None) -> tl.dtype:
 
 
 def _span(tensor: torch.Tensor) -> int:
-    if tensor.untyped_storage().nbytes() <= _LARGEST_32_BIT:
+    if tensor.is_contiguous() or tensor.untyped_storage().nbytes() <= _LARGEST_32_BIT:
         return 0
     return sum(size * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 

@@ -81,7 +81,7 @@ def _define_map(
     """
 
     def allocate(inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        first = empty_result(inputs[gradients:] + inputs[:gradients])
+        first = empty_result(inputs[gradients:] + inputs[:gradients] if gradients else inputs)
         return (first,) if outputs == 1 else (first, *[torch.empty_like(first) for _ in range(outputs - 1)])
 
     def fake(*args: Any) -> Any:

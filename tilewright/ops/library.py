@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+
+from tilewright.ops.shortcut import add_shortcut, hidden_from_dynamo
 
 _library = torch.library.Library("tilewright", "DEF")
 
@@ -30,34 +31,21 @@ def define(
         raise ValueError(f"Autograd cannot see into a list of results. Return a tuple from {schema}")
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     operator = getattr(torch.ops.tilewright, name).default
-    _library.impl(name, _hidden_from_dynamo(run), "CompositeExplicitAutograd")
+    _library.impl(name, hidden_from_dynamo(lambda *args: run(*args)), "CompositeExplicitAutograd")
     torch.library.register_fake(operator, fake, lib=_library)
+    record = None
     if not name.endswith("_"):
-        _library.impl(name, _autograd_kernel(name, operator, save, backward), "Autograd", with_keyset=True)
+        record = _recorder(name, save, backward)
+        _library.impl(name, _autograd_kernel(name, operator, record), "Autograd", with_keyset=True)
+    add_shortcut(operator, run, record)
     return operator
 
 
-def _hidden_from_dynamo(run: Callable[..., Any]) -> Callable[..., Any]:
-    """After a graph break, Dynamo would trace into the launcher. Importing it just to say no takes seconds."""
-    disabled = torch._disable_dynamo(run)
-
-    def kernel(*args: Any) -> Any:
-        return disabled(*args) if "torch._dynamo" in sys.modules else run(*args)
-
-    return kernel
-
-
-def _autograd_kernel(
-    name: str, operator: Any, save: Callable[..., None] | None, backward: Callable[..., Any] | None
-) -> Callable[..., Any]:
-    """Stands in for `torch.library.register_autograd`, which costs more per call and lets `jvp` return zeros."""
-
-    def below_autograd(keys: Any, args: tuple[Any, ...]) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return operator.redispatch(keys & torch._C._after_autograd_keyset, *args)
+def _recorder(name: str, save: Callable[..., None] | None, backward: Callable[..., Any] | None) -> Callable[..., Any]:
+    """`record(*args, compute)` gives `compute(*args)` a place in the autograd graph."""
 
     def forward(ctx: Any, *args: Any) -> Any:
-        output = below_autograd(args[-1], args[:-1])
+        output = args[-1](*args[:-1])
         ctx.set_materialize_grads(False)
         if save is not None:
             save(ctx, output, *args[:-1])
@@ -75,15 +63,25 @@ def _autograd_kernel(
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
     function: Any = type("Tilewright" + name.title().replace("_", ""), (torch.autograd.Function,), methods)
+    # What `Function.apply` adds serves torch.func, which never gets this far.
+    return super(torch.autograd.Function, function).apply
+
+
+def _autograd_kernel(name: str, operator: Any, record: Callable[..., Any]) -> Callable[..., Any]:
+    """Stands in for `torch.library.register_autograd`, which costs more per call and lets `jvp` return zeros."""
 
     def kernel(keys: Any, *args: Any) -> Any:
+        def below_autograd(*args: Any) -> Any:
+            with torch._C._AutoDispatchBelowAutograd():
+                return operator.redispatch(keys & torch._C._after_autograd_keyset, *args)
+
         if forward_ad._current_level >= 0 and any(map(_has_tangent, args)):
             raise NotImplementedError(f"tilewright.{name} does not support forward-mode differentiation, such as jvp")
         if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
-            return below_autograd(keys, args)
+            return below_autograd(*args)
         if torch._C._are_functorch_transforms_active():
             raise NotImplementedError(f"tilewright.{name} does not support torch.func's gradients. Use torch.autograd")
-        return function.apply(*args, keys)
+        return record(*args, below_autograd)
 
     return kernel
 

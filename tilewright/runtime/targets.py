@@ -27,6 +27,10 @@ class Target:
     warp_size: int = 0
     hardware: str = ""
 
+    def __hash__(self) -> int:
+        # Each tile choice hashes its target.
+        return self.processors
+
     def anonymous(self) -> Target:
         return replace(self, hardware="")
 
