@@ -10,7 +10,7 @@ import torch
 
 from tests.runtime.support import import_file, run_python
 from tilewright.runtime import cache
-from tilewright.runtime.cpu import build, support
+from tilewright.runtime.cpu import build, repeats, support
 from tilewright.runtime.errors import CompileError, MissingCompilerError
 from tilewright.runtime.launch import cpu_vectors, launch
 
@@ -49,6 +49,7 @@ class Project:
         self.write()
         # Built now, so that the counts below are of kernels alone.
         support.grid_runner()
+        repeats._repeat()
         monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(folder / "cache"))
         compile_c = build._compile
 
@@ -169,7 +170,8 @@ with context.Pool(8) as pool:
 
 def test_eight_processes_make_the_same_first_call(project):
     assert run_python("-c", EIGHT_AT_ONCE, project.folder).split() == [str(TOTAL)] * 8
-    assert sorted(entry.name.split("-")[0] for entry in project.folder.glob("cache/cpu/*")) == ["grid", "kernel"]
+    entries = sorted(entry.name.split("-")[0] for entry in project.folder.glob("cache/cpu/*"))
+    assert entries == ["grid", "kernel", "repeat"]
     assert (project.run(), project.builds) == (TOTAL, 0)
 
 

@@ -49,6 +49,12 @@ def test_every_remainder_in_every_layout(dtype, total, every_vector_width):
     check_layouts(dtype, total, (16, 128, 32), [*sizes, (16, 128, 32)])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=lambda dtype: str(dtype)[6:])
+def test_long_products_of_few_rows(dtype, every_vector_width):
+    sizes = [(m, n, k) for m in (1, 2, 3) for n in (1, 16, 37, 64) for k in (65, 128, 131, 256)]
+    check_layouts(dtype, torch.float32, (4, 64, 256), sizes)
+
+
 @pytest.mark.parametrize(
     ("dtype", "total"),
     [

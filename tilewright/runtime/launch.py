@@ -16,6 +16,7 @@ from tilewright.runtime.arguments import Binder, Specialization, flatten
 from tilewright.runtime.cpu import host
 from tilewright.runtime.cpu.checked.kernel import CheckedKernel
 from tilewright.runtime.cpu.compiled import CompiledKernel
+from tilewright.runtime.cpu.repeats import Repeats
 from tilewright.runtime.errors import LaunchError
 
 # A GPU's limits hold on a CPU too, so that a launch that passes here passes there.
@@ -31,6 +32,7 @@ class _Observer(NamedTuple):
 _observer: _Observer | None = None
 _binders: dict[int, Binder] = {}
 _compiled: dict[tuple[Any, ...], CompiledKernel] = {}
+_repeats: dict[int, Repeats] = {}
 _forced_instruction_set: str | None = None
 _checked = os.environ.get("TILEWRIGHT_CHECKED", "").strip() not in ("", "0")
 _compiling = threading.Lock()
@@ -38,6 +40,9 @@ _compiling = threading.Lock()
 
 def launch(kernel: frontend.Kernel, grid: Sequence[int], /, *args: Any, **keywords: Any) -> None:
     """Like `kernel[grid](*args, **keywords)`. Options that only concern a GPU, such as `num_warps`, may be given."""
+    is_ordinary = _observer is None and _forced_instruction_set is None and not _checked
+    if is_ordinary and (repeats := _repeats.get(id(kernel))) and repeats.run(grid, args, keywords):
+        return
     x, y, z = _checked_grid(grid)
     if _observer is not None:
         _observer.see(kernel, (x, y, z), args, keywords)
@@ -65,6 +70,10 @@ def launch(kernel: frontend.Kernel, grid: Sequence[int], /, *args: Any, **keywor
             binder.check(args, keywords)
             compiled = _compile(key, kernel, Specialization.of(binder, values))
         compiled.run((x, y, z), slots, tensors)
+        if is_ordinary and key[1:3] == (None, False):
+            if id(kernel) not in _repeats:
+                _repeats[id(kernel)] = Repeats(binder.parameters)
+            _repeats[id(kernel)].learn(compiled, args, keywords, slots)
     else:
         binder.check(args, keywords)
 

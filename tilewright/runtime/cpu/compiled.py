@@ -36,17 +36,23 @@ def _note_fork() -> None:
 os.register_at_fork(after_in_child=_note_fork)
 
 
-def _are_disjoint(tensors: Sequence[torch.Tensor]) -> bool:
+def thread_count() -> int:
+    return 1 if _is_forked else torch.get_num_threads()
+
+
+def _are_disjoint(tensors: Sequence[torch.Tensor], exclusive: Sequence[int]) -> bool:
     """By address, since two storages may share memory, as those made from NumPy or DLPack do."""
-    end = 0
-    for start, size in sorted([((storage := x.untyped_storage()).data_ptr(), storage.nbytes()) for x in tensors]):
-        if start < end:
-            return False
-        end = start + size
-    return True
+    spans = [(start := (storage := x.untyped_storage()).data_ptr(), start + storage.nbytes()) for x in tensors]
+    return not any(
+        start < spans[one][1] and spans[one][0] < stop and one != other
+        for one in exclusive
+        for other, (start, stop) in enumerate(spans)
+    )
 
 
 class CompiledKernel:
+    _FLAGS: tuple[str, ...] = ()
+
     def __init__(
         self, kernel: frontend.Kernel, specialization: Specialization, instruction_set: InstructionSet
     ) -> None:
@@ -56,18 +62,20 @@ class CompiledKernel:
             program = lower_module(module, specialization.used_slots, instruction_set)
             helpers = [pointer for pointer in support.HELPERS if pointer + "(" in program.source]
             checks = [dataclasses.astuple(check) for check in program.checks]
-            return program.source, [program.arena_bytes, helpers, checks, prepared]
+            return program.source, [program.arena_bytes, program.exclusive, helpers, checks, prepared]
 
         self.name = kernel.__name__
         identity = (type(self).__name__, triton.__version__, frontend.source_hash(kernel), specialization.identity())
-        library, notes = load_library(self.name, identity, [f"-DLANES={instruction_set.lanes}"], generate)
-        self._arena_bytes, helpers, checks, prepared = notes
+        flags = [f"-DLANES={instruction_set.lanes}", *self._FLAGS]
+        library, notes = load_library(self.name, identity, flags, generate)
+        self.arena_bytes, self.exclusive, helpers, checks, prepared = notes
         self._checks = [Check(*check) for check in checks]
         for pointer in helpers:
             support.set_pointer(library, pointer, support.helper_address(pointer, instruction_set))
-        self._program = support.address_of(library, "program")
-        self._slots = specialization.slots
-        self._pack = struct.Struct("<7q" + "".join(slot.code for slot in self._slots)).pack
+        self.program = support.address_of(library, "program")
+        self.slots = specialization.slots
+        self._pointers = [number for number, slot in enumerate(self.slots) if slot.type.startswith("*")]
+        self._pack = struct.Struct("<7q" + "".join(slot.code for slot in self.slots)).pack
         self._link(library, prepared)
 
     def _prepare(self, module: Module) -> Any:
@@ -77,27 +85,27 @@ class CompiledKernel:
         self._run_grid = support.grid_runner()
 
     def run(self, grid: Sequence[int], slots: Sequence[float], tensors: Sequence[torch.Tensor]) -> None:
-        failure = self._run_grid(self._packed(grid, slots, tensors))
+        if failure := self._run_grid(self._packed(grid, slots, tensors)):
+            raise self.error(failure)
+
+    def error(self, failure: int) -> Exception:
         if failure == OUT_OF_MEMORY:
-            raise MemoryError(f"No memory for the {self._arena_bytes:,} bytes of tiles in the kernel {self.name}")
-        if failure:
-            raise self._assertion_error(failure)
+            return MemoryError(f"No memory for the {self.arena_bytes:,} bytes of tiles in the kernel {self.name}")
+        check = self._checks[failure - 1]
+        return KernelAssertionError(f"{check.message} (in the kernel {self.name}, at {check.location})")
 
     def _packed(self, grid: Sequence[int], slots: Sequence[float], tensors: Sequence[torch.Tensor]) -> bytes:
-        disjoint = _are_disjoint(tensors)
-        threads = 1 if _is_forked else torch.get_num_threads()
+        # A pointer that is given as a number could lead anywhere.
+        disjoint = bool(self.exclusive) and len(tensors) == len(self._pointers)
+        disjoint = disjoint and _are_disjoint(tensors, [self._pointers.index(slot) for slot in self.exclusive])
         try:
-            return self._pack(self._program, self._arena_bytes, threads, disjoint, *grid, *slots)
+            return self._pack(self.program, self.arena_bytes, thread_count(), disjoint, *grid, *slots)
         except struct.error:
             self._refuse_misfit(slots)
             raise
 
-    def _assertion_error(self, failure: int) -> KernelAssertionError:
-        check = self._checks[failure - 1]
-        return KernelAssertionError(f"{check.message} (in the kernel {self.name}, at {check.location})")
-
     def _refuse_misfit(self, values: Sequence[float]) -> None:
-        for slot, value in zip(self._slots, values, strict=True):
+        for slot, value in zip(self.slots, values, strict=True):
             try:
                 struct.pack("<" + slot.code, value)
             except struct.error:

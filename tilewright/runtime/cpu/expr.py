@@ -63,10 +63,10 @@ def read(buffer: str, type: str, offset: Expr) -> Expr:
     return node("read", type, offset, data=buffer)
 
 
-def borrowed(storage: str, size: int, type: str, row: Expr, axis: int) -> Expr:
+def borrowed(storage: str, size: int, type: str, row: Expr, axis: int, streams: bool) -> Expr:
     """Elements read where they lie in memory, in rows that start at the address `row` and run along `axis`."""
     address = binary("add", row, binary("mul", convert(index(axis), "i64"), size))
-    return node("borrowed", type, address, data=(storage, size))
+    return node("borrowed", type, address, data=(storage, size, streams))
 
 
 TRUE, FALSE = const(-1), const(0)

@@ -36,6 +36,7 @@ class _Parser:
     def __init__(self, text: str, aliases: dict[str, str]) -> None:
         self.source = text
         self.aliases = aliases
+        self.lines_of_alias: dict[str, list[str]] = {}
         self.tokens = [match for match in _TOKEN.finditer(text) if match[1]]
         self.position = 0
         # Sibling regions may reuse a name, but a use always follows its own definition.
@@ -164,4 +165,7 @@ class _Parser:
         if place := _FILE_LOCATION.match(location):
             return [f"{unescape(place[1])}:{place[2]}"]
         references = re.findall(r"#loc\d*", re.sub(_STRING, "", location))
-        return [line for alias in references for line in self.source_lines(self.aliases.get(alias, ""))]
+        for alias in references:
+            if alias not in self.lines_of_alias:
+                self.lines_of_alias[alias] = self.source_lines(self.aliases.get(alias, ""))
+        return [line for alias in references for line in self.lines_of_alias[alias]]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -48,7 +48,7 @@ def helper_address(pointer: str, instruction_set: InstructionSet) -> int:
 
 
 @functools.cache
-def grid_runner() -> Callable[[bytes], int]:
+def grid_runner() -> Any:
     library = load("grid", "-DLANES=4", "-pthread")
     # Looking in torch's library also searches the OpenMP runtime that it was linked with.
     bundled = Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"

@@ -51,7 +51,7 @@ class Writer:
         yield
         self._scopes.pop()
         if scope.vector and header.startswith("for") and len(scope.lines) <= _SHORT_LOOP:
-            self.line('_Pragma("GCC unroll 4")')
+            self.line("SHORT_LOOP")
         self._scopes[-1].lines += [f"{header} {{".lstrip(), *("  " + line for line in scope.lines), "}"]
 
     @contextmanager
@@ -157,11 +157,12 @@ class Writer:
         return f"vgather_{expr.type}({expr.data}, {self.value(offset)})"
 
     def _read_borrowed(self, expr: Expr, vector: bool) -> str:
-        (storage, size), address, axis = expr.data, expr.args[0], self.vector_axis()
+        (storage, size, streams), address, axis = expr.data, expr.args[0], self.vector_axis()
         if not vector or axis is None:
             return f"load_{storage}({self.scalar(address)})"
         if step(address, axis) == size:
-            return f"vload_{storage}({self.scalar(at_start(address, axis))} + {self._counter(axis)} * {size})"
+            place = f"{self.scalar(at_start(address, axis))} + {self._counter(axis)} * {size}"
+            return f"vload_{storage}({'streamed' * streams}({place}))"
         return f"({{ v{expr.type} each; FOR_LANES each[l] = load_{storage}({self.value(address)}[l]); each; }})"
 
     def _counter(self, axis: int) -> str:

@@ -35,6 +35,9 @@ def _shuffled(programs: int) -> np.ndarray:
 
 
 class CheckedKernel(CompiledKernel):
+    # It runs few times on small inputs, so building it is the cost. The last flag keeps multiply-adds fused.
+    _FLAGS = ("-DCHECKED", "-O1", "-fexpensive-optimizations")
+
     def _prepare(self, module: Module) -> list[Usage]:
         return instrument(module)
 
@@ -61,10 +64,10 @@ class CheckedKernel(CompiledKernel):
         if failure == OUT_OF_MEMORY:
             raise MemoryError(f"No memory to run the kernel {self.name} in checked mode")
         if failure:
-            raise self._assertion_error(failure)
+            raise self.error(failure)
 
     def _tensor_names(self) -> list[str]:
-        names = [slot.parameter for slot in self._slots if slot.type.startswith("*")]
+        names = [slot.parameter for slot in self.slots if slot.type.startswith("*")]
         return [
             name if names.count(name) == 1 else f"tensor {names[:number].count(name)} in {name}"
             for number, name in enumerate(names)

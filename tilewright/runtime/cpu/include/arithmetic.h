@@ -30,16 +30,27 @@ INLINE vi32 vdiv_i32(vi32 a, vi32 b) { return CONVERT(CONVERT(a, vf64) / CONVERT
 INLINE vi32 vrem_i32(vi32 a, vi32 b) { return a - vdiv_i32(a, b) * b; }
 BY_LANE_2(div, i64) BY_LANE_2(rem, i64)
 
+/* These give `b` if either is NaN. */
+#define ORDERED(name, T, BITS, OP) \
+  INLINE v##T name##_##T(v##T a, v##T b) { return BLEND(T, BITS, COMPARE_##BITS(T, a, OP, b), a, b); }
+ORDERED(vlower, f64, 64, <) ORDERED(vhigher, f64, 64, >)
+#ifdef X86
+INLINE vf32 vlower_f32(vf32 a, vf32 b) { vf32 c; __asm__("vminps %2, %1, %0" : "=v"(c) : "v"(a), "v"(b)); return c; }
+INLINE vf32 vhigher_f32(vf32 a, vf32 b) { vf32 c; __asm__("vmaxps %2, %1, %0" : "=v"(c) : "v"(a), "v"(b)); return c; }
+#else
+ORDERED(vlower, f32, 32, <) ORDERED(vhigher, f32, 32, >)
+#endif
+
 /* `a` wins when it is ordered before `b`, or when `loser` is NaN. */
-#define FLOAT_EXTREMUM(name, T, BITS, OP, loser)                                                       \
-  INLINE T name##_##T(T a, T b) { return a OP b || loser != loser ? a : b; }                           \
-  INLINE v##T v##name##_##T(v##T a, v##T b) {                                                          \
-    return BLEND(T, BITS, COMPARE_##BITS(T, loser, !=, loser), a, BLEND(T, BITS, COMPARE_##BITS(T, a, OP, b), a, b)); \
+#define FLOAT_EXTREMUM(name, T, BITS, OP, ordered, loser)                               \
+  INLINE T name##_##T(T a, T b) { return a OP b || loser != loser ? a : b; }            \
+  INLINE v##T v##name##_##T(v##T a, v##T b) {                                           \
+    return BLEND(T, BITS, COMPARE_##BITS(T, loser, !=, loser), a, ordered##_##T(a, b)); \
   }
 
 #define FLOAT_ARITHMETIC(T, BITS, f)                                                           \
-  FLOAT_EXTREMUM(min, T, BITS, <, b) FLOAT_EXTREMUM(max, T, BITS, >, b)                        \
-  FLOAT_EXTREMUM(min_nan, T, BITS, <, a) FLOAT_EXTREMUM(max_nan, T, BITS, >, a)                \
+  FLOAT_EXTREMUM(min, T, BITS, <, vlower, b) FLOAT_EXTREMUM(min_nan, T, BITS, <, vlower, a)    \
+  FLOAT_EXTREMUM(max, T, BITS, >, vhigher, b) FLOAT_EXTREMUM(max_nan, T, BITS, >, vhigher, a)  \
   INLINE T div_##T(T a, T b) { return a / b; }                                                 \
   INLINE v##T vdiv_##T(v##T a, v##T b) { return a / b; }                                       \
   INLINE T abs_##T(T a) { return __builtin_fabs##f(a); }                                       \

@@ -15,6 +15,8 @@
 #define CLOSE_LINES 64
 #define THIN 16
 #define SHORT_CHAIN 16
+#define FEW_ROWS 2
+#define STREAMS 8
 
 /* Calls a function with `format` as a constant, so that its loops hold no switch. */
 #if IS_FLOAT32
@@ -26,7 +28,7 @@
 #define WITH_FORMAT(format, function, ...) function(FORMAT_REGISTER, __VA_ARGS__)
 #endif
 
-typedef struct {
+typedef struct line {
   i64 start;
   i32 first, stop;
 } line;
@@ -217,6 +219,61 @@ INLINE int all_masked(const operand *x, i32 first, i32 count) {
   return !count;
 }
 
+/* A row of A times a B whose lines run along K: a sum in each lane for each line, and one transposition to add them up. */
+INLINE void row_times_columns(enum format format, element *c, const element *a, const operand *b, i32 j, i32 n, i32 k) {
+  vector sums[LANES];
+  FOR_LANES {
+    line line = j + l < n ? line_of(b, j + l) : (struct line){0};
+    const char *next = (const char *)b->starts[min_i32(j + l + 2, n - 1)];
+    vector chains[4] = {0};
+    i32 i = 0;
+    for (; covers(line, i, i + 4 * LANES); i += 4 * LANES) UNROLLED for (int v = 0; v < 4; v++) {
+      chains[v] += get(a + i + v * LANES) * fetch_whole(format, line.start, i + v * LANES);
+      __builtin_prefetch(next + (i + v * LANES) * size_of(format), 0, 2);
+    }
+    for (; i < k; i += LANES) chains[0] += get(a + i) * fetch(format, line, i);
+    sums[l] = (chains[0] + chains[1]) + (chains[2] + chains[3]);
+  }
+  transpose_block(sums);
+  UNROLLED for (int half = LANES / 2; half; half /= 2) UNROLLED for (int l = 0; l < half; l++) sums[l] += sums[l + half];
+  put(c + j, get(c + j) + sums[0]);
+}
+
+/* A row of A times the lines [i, i + STREAMS) of a B that has a line for each k. */
+INLINE void row_times_lines(enum format format, element *sums, const element *a, const operand *b, i32 i, i32 n, i32 k,
+                            i32 solid) {
+  i32 j = 0;
+  if (solid && i + STREAMS <= k)
+    for (; j + LANES <= n; j += LANES) {
+      vector sum = {0};
+      UNROLLED for (int l = 0; l < STREAMS; l++) sum += a[i + l] * fetch_whole(format, b->starts[i + l], j);
+      put(sums + j, get(sums + j) + sum);
+    }
+  for (; j < n; j += LANES) {
+    vector sum = {0};
+    for (i32 at = i; at < min_i32(k, i + STREAMS); at++) sum += a[at] * fetch(format, line_of(b, at), j);
+    put(sums + j, get(sums + j) + sum);
+  }
+}
+
+/* So few rows would not pay for packing B. */
+INLINE void multiply_few_rows(enum format format, element *c, i64 c_stride, const element *rows, const operand *b, i32 m,
+                              i32 n, i32 k, i32 solid, element *sums) {
+  if (b->along_k) {
+    for (i32 j = 0; j < n; j += LANES)
+      for (i32 r = 0; r < m; r++) row_times_columns(format, c + r * c_stride, rows + r * ROUND_UP(k), b, j, n, k);
+    return;
+  }
+  /* Sums of sums of short chains round as little as a BLAS library's. */
+  for (i32 first = 0; first < k; first += STREAMS * SHORT_CHAIN) {
+    for (i32 j = 0; j < m * ROUND_UP(n); j += LANES) put(sums + j, (vector){0});
+    for (i32 i = first; i < min_i32(k, first + STREAMS * SHORT_CHAIN); i += STREAMS)
+      for (i32 r = 0; r < m; r++) row_times_lines(format, sums + r * ROUND_UP(n), rows + r * ROUND_UP(k), b, i, n, k, solid);
+    for (i32 r = 0; r < m; r++)
+      for (i32 j = 0; j < n; j += LANES) put(c + r * c_stride + j, get(c + r * c_stride + j) + get(sums + r * ROUND_UP(n) + j));
+  }
+}
+
 /* The compiler sizes `scratch` in dot.py. */
 void dot(element *c, i64 c_stride, operand a, operand b, i32 m, i32 n, i32 k, element *scratch) {
   corner of_a = measure(&a, a.along_k ? m : k), of_b = measure(&b, b.along_k ? n : k);
@@ -227,6 +284,11 @@ void dot(element *c, i64 c_stride, operand a, operand b, i32 m, i32 n, i32 k, el
   if (!m || !n) return;
 
   element *panels = scratch, *copies = panels + (i64)ROUND_UP(n) * k;
+  if (m <= FEW_ROWS && a.along_k && k > 4 * SHORT_CHAIN) {
+    for (i32 r = 0; r < m; r++) WITH_FORMAT(a.format, copy_line, copies + r * ROUND_UP(k), line_of(&a, r), 0, k);
+    WITH_FORMAT(b.format, multiply_few_rows, c, c_stride, copies, &b, m, n, k, of_b.solid && b_depth == k, panels);
+    return;
+  }
   if (b.along_k) WITH_FORMAT(b.format, pack_panels_transposing, panels, &b, n, k);
   else WITH_FORMAT(b.format, pack_panels, panels, &b, n, k, of_b.solid && b_depth == k);
 
@@ -240,19 +302,26 @@ void dot(element *c, i64 c_stride, operand a, operand b, i32 m, i32 n, i32 k, el
     WITH_FORMAT(a.format, copy_lines, copies, a_step, &a, m, k);
   }
 
+  /* Several panels would each fetch a whole cache line for a few elements of every line of A. */
+  element *slice = columns == copies && n > PANEL ? copies + k * a_step + LANES : 0;
   i32 tallest = n > PANEL - LANES ? 6 : MOST_ROWS, thin = min_i32(m, n) < THIN && k > SHORT_CHAIN;
   for (i32 i = 0, count; i < m; i += count) {
     count = m - i == 8 && tallest == 6 ? 4 : m - i == 1 ? 1 : min_i32(tallest, (m - i) & ~1);
     if (a.along_k && !in_place && all_masked(&a, i, count)) continue;
     const element *found[MOST_ROWS], *const *rows = found;
-    if (!a.along_k) for (i32 r = 0; r < count; r++) found[r] = columns + i + r;
+    i64 step = a_step;
+    if (slice) {
+      for (i32 at = 0; at < k; at++) __builtin_memcpy(slice + at * MOST_ROWS, columns + at * a_step + i, MOST_ROWS * sizeof(element));
+      for (i32 r = 0; r < count; r++) found[r] = slice + r;
+      step = MOST_ROWS;
+    } else if (!a.along_k) for (i32 r = 0; r < count; r++) found[r] = columns + i + r;
     else if (in_place) rows = (const element *const *)a.starts + i;
     else WITH_FORMAT(a.format, find_rows, found, &a, i, count, k, copies);
     for (i32 j = 0; j < n; j += PANEL) {
       i32 vectors = min_i32(PANEL, ROUND_UP(n) - j) / LANES;
       element *to = c + i * c_stride + j, *panel = panels + (i64)j * k;
-      if (thin) multiply_in_short_chains(count, vectors, to, c_stride, rows, a_step, panel, k);
-      else microkernels[count][vectors](to, c_stride, rows, a_step, panel, k);
+      if (thin) multiply_in_short_chains(count, vectors, to, c_stride, rows, step, panel, k);
+      else microkernels[count][vectors](to, c_stride, rows, step, panel, k);
     }
   }
 }

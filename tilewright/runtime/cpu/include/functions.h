@@ -30,6 +30,26 @@ INLINE vf32 scale_by_power_of_two(vf32 x, vf32 rounded) {
   return x * (vf32)((half + 127) << 23) * (vf32)((exponent - half + 127) << 23);
 }
 
+#ifdef AVX512
+/* x * 2^n in one instruction, and 0 where `argument` is below `least`. NaN is not below anything. */
+INLINE vf32 scale_above(vf32 x, vf32 n, vf32 argument, f32 least) {
+  u16 kept;
+  vf32 result;
+  __asm__("vcmpnltps %2, %1, %0" : "=Yk"(kept) : "v"(argument), "v"(splat_f32(least)));
+  __asm__("vscalefps %2, %1, %0%{%3%}%{z%}" : "=v"(result) : "v"(x), "v"(n), "Yk"(kept));
+  return result;
+}
+
+INLINE vf32 vexp_f32(vf32 argument) {
+  vf32 x = vlower_f32(splat_f32(89), vhigher_f32(splat_f32(-105), argument)), n = (x * LOG2_E + ROUNDER) - ROUNDER;
+  return scale_above(exp_near_zero(x - n * LN2_HIGH - n * LN2_LOW), n, argument, -104);
+}
+
+INLINE vf32 vexp2_f32(vf32 argument) {
+  vf32 x = vlower_f32(splat_f32(129), vhigher_f32(splat_f32(-152), argument)), n = (x + ROUNDER) - ROUNDER;
+  return scale_above(exp_near_zero((x - n) * LN2), n, argument, -151);
+}
+#else
 /* Lanes that underflow are computed on 0, because a subnormal product takes a hundred cycles on some processors. */
 INLINE vf32 vexp_f32(vf32 x) {
   vi32 underflows = x < -104;
@@ -44,6 +64,7 @@ INLINE vf32 vexp2_f32(vf32 x) {
   vf32 rounded = x + ROUNDER;
   return (vf32)((vi32)scale_by_power_of_two(exp_near_zero((x - (rounded - ROUNDER)) * LN2), rounded) & ~underflows);
 }
+#endif
 
 /* Splits a positive finite x into 2^exponent * m, with m within a factor of sqrt(2) of 1, and gives ln m. */
 INLINE vf32 log_of_fraction(vf32 x, vf32 *exponent) {
@@ -71,7 +92,7 @@ INLINE vf32 vlog2_f32(vf32 x) {
 
 /* Below 1 an odd polynomial. Above it 1 - e^Q, where Q follows the logarithm of erfc until erf rounds to 1. */
 INLINE vf32 verf_f32(vf32 x) {
-  vf32 size = vabs_f32(x), square = x * x, past_one = vselect_f32(size < 4, size, splat_f32(4)) - 1;
+  vf32 size = vabs_f32(x), square = x * x, past_one = vlower_f32(size, splat_f32(4)) - 1;
   vf32 near = x + x * HORNER(square, 7.853774288e-05f, -8.010168968e-04f, 5.188325059e-03f, -2.685381063e-02f,
                              1.128358512e-01f, -3.761262582e-01f, 1.283791657e-01f);
   vf32 q = HORNER(past_one, -1.105078806e-03f, 8.916801066e-03f, -4.094104823e-02f, -8.432514750e-01f,

@@ -4,6 +4,12 @@
 #include "memory.h"
 #include "support.h"
 
+#ifdef CHECKED
+#define SHORT_LOOP
+#else
+#define SHORT_LOOP _Pragma("GCC unroll 4")
+#endif
+
 #define ARGUMENT(T, slot) (*(const T *)((const i64 *)(launch + 1) + (slot)))
 
 /* An atomic update reads the bits, computes the new ones, and tries again if another thread came between. */

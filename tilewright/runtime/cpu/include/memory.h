@@ -7,6 +7,12 @@ INLINE vi32 lanes_between(i32 first, i32 stop) {
   return vle_i32(splat_i32(first), LANE_INDICES) & vlt_i32(LANE_INDICES, splat_i32(stop));
 }
 
+/* Asks for what lies ahead, so that arithmetic and memory overlap. The hardware stops at the end of each page. */
+INLINE i64 streamed(i64 address) {
+  __builtin_prefetch((char *)address + 4096, 0, 2);
+  return address;
+}
+
 #define SOME_BY_LANE(U)                                                            \
   OUTLINE v##U get_some_##U(const U *p, i32 first, i32 stop) {                     \
     v##U raw = {0};                                                                \

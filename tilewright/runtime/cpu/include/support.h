@@ -8,7 +8,7 @@ typedef struct launch launch;
 typedef i32 program_function(const launch *launch, char *arena, i32 x, i32 y, i32 z);
 struct launch {
   program_function *program;
-  /* `disjoint` says that no two pointer arguments share a storage. */
+  /* `disjoint` says that the arguments that are stored to while a load is borrowed share their storage with no other. */
   i64 arena_bytes, threads, disjoint, grid[3];
 };
 

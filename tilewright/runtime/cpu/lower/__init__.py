@@ -14,11 +14,15 @@ from tilewright.runtime.cpu.lower.context import Check, Context
 
 @dataclass(frozen=True)
 class Program:
-    """C source of the function `program`, which returns n when `checks[n - 1]` fails."""
+    """C source of the function `program`, which returns n when `checks[n - 1]` fails.
+
+    `launch->disjoint` must say whether the tensors in the slots `exclusive` share memory with no other.
+    """
 
     source: str
     arena_bytes: int
     checks: list[Check]
+    exclusive: list[int]
 
 
 def lower_module(module: Module, slots: list[int], instruction_set: InstructionSet) -> Program:
@@ -36,4 +40,5 @@ def lower_module(module: Module, slots: list[int], instruction_set: InstructionS
         "i32 program(const launch *launch, char *arena, i32 x, i32 y, i32 z) {\n"
         f"{context.writer.text()}\nreturn 0;\n}}\n"
     )
-    return Program(source, context.buffers.arena_bytes, context.checks)
+    exclusive = [slot for slot, argument in zip(slots, body[0].arguments, strict=True) if argument in context.hazards]
+    return Program(source, context.buffers.arena_bytes, context.checks, exclusive)

@@ -13,8 +13,8 @@ _UNKNOWN_WRITES = ("tt.atomic_rmw", "tt.atomic_cas", "tt.call")
 _KEEP_THEIR_TARGET = ("tt.addptr", "tt.splat", "tt.broadcast", "tt.expand_dims", "tt.bitcast", "tt.trans", "tt.reshape")
 
 
-def borrowing_condition(load: Operation, module: Module) -> str | None:
-    """C that is true when the load may borrow, or None if it never may."""
+def hazards(load: Operation, module: Module) -> set[Value] | None:
+    """The arguments that must share memory with no other for the load to borrow, or None if it never may."""
     assert load.block is not None
     users = _all_users(load.result)
     if not users or load.attributes.get("isVolatile") == "true":
@@ -29,9 +29,9 @@ def borrowing_condition(load: Operation, module: Module) -> str | None:
         return None
     source = _argument_behind(load.operands[0], module)
     targets = {_argument_behind(op.operands[0], module) for op in meanwhile if op.name == "tt.store"}
-    if not targets:
-        return "1"
-    return None if source is None or targets & {None, source} else "launch->disjoint"
+    if targets and (source is None or targets & {None, source}):
+        return None
+    return {target for target in targets if target is not None}
 
 
 def _all_users(value: Value) -> set[Operation] | None:

@@ -46,6 +46,7 @@ class Context:
         self.writer = Writer(instruction_set.lanes)
         self.buffers = Buffers(self.writer)
         self.checks: list[Check] = []
+        self.hazards: set[Value] = set()
         self.exprs: dict[Value, Expr] = {}
         self._policy = Policy()
 

@@ -75,6 +75,29 @@ class _Fold:
         return operands(block.terminator)
 
 
+def _fill_in_turn(fold: _Fold, chains: list[list[Expr]], exprs: list[Expr], stride: int, vector: bool) -> None:
+    """The operands' code stands once, and the chains take turns by changing places."""
+    with fold.writer.loop(fold.axis, fold.shape[fold.axis], vector=vector) as i:
+        items = fold.hold(exprs)
+        with fold.writer.block(f"if ({i} >= {len(chains) * stride})"):
+            fold.assign(items, fold.combine(chains[0], items))
+        for chain, following in zip(chains, [*chains[1:], items], strict=True):
+            fold.assign(chain, following)
+
+
+def _fill_side_by_side(fold: _Fold, chains: list[list[Expr]], exprs: list[Expr], stride: int, vector: bool) -> None:
+    """Each chain has its own copy of the code. Taking turns would cost more than such short work."""
+    writer, i, width = fold.writer, fold.writer.fresh("i"), len(chains) * stride
+    for number, chain in enumerate(chains):
+        with writer.position(fold.axis, number * stride, vector=vector):
+            fold.assign(chain, exprs)
+    if width < fold.shape[fold.axis]:
+        with writer.block(f"for (i64 {i} = {width}; {i} < {fold.shape[fold.axis]}; {i} += {width})"):
+            for number, chain in enumerate(chains):
+                with writer.position(fold.axis, f"{i} + {number * stride}", vector=vector):
+                    fold.assign(chain, fold.combine(chain, fold.hold(exprs)))
+
+
 @handles("tt.reduce")
 def _reduce(context: Context, op: Operation) -> None:
     fold, writer, buffers = _Fold(context, op), context.writer, context.buffers
@@ -86,12 +109,8 @@ def _reduce(context: Context, op: Operation) -> None:
         exprs = [buffers.contiguous_along(Tile(expr, shape), fold.inner) for expr in fold.exprs]
         with writer.nest(shape, fold.others, vector=fold.is_wide and not across_lanes):
             chains = [fold.new_state(fold.is_wide) for _ in range(min(_CHAINS, shape[axis] // stride))]
-            with writer.loop(axis, shape[axis], vector=across_lanes) as i:
-                items = fold.hold(exprs)
-                with writer.block(f"if ({i} >= {len(chains) * stride})"):
-                    fold.assign(items, fold.combine(chains[0], items))
-                for chain, following in zip(chains, [*chains[1:], items], strict=True):
-                    fold.assign(chain, following)
+            is_light = fold.is_wide and len(exprs) == 1 and not is_costly(exprs[0])
+            (_fill_side_by_side if is_light else _fill_in_turn)(fold, chains, exprs, stride, across_lanes)
             with writer.position(axis, 0, vector=across_lanes):
                 while len(chains) > 1:
                     chains = [fold.hold(fold.combine(*pair)) for pair in zip(chains[::2], chains[1::2], strict=True)]
