@@ -43,7 +43,7 @@ def find_compiler() -> list[str]:
 def _own_version() -> str:
     """A hash of the CPU compiler itself."""
     runtime = Path(__file__).parent.parent
-    files = [runtime / "frontend.py", *(runtime / "cpu").rglob("*.py"), *INCLUDE.iterdir()]
+    files = [runtime / "frontend.py", *(runtime / "cpu").rglob("*.py"), *INCLUDE.glob("*.h")]
     return cache.key(*(file.read_bytes() for file in sorted(files)))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tilewright.runtime.cpu.build import load_library
+from tilewright.runtime.cpu.build import INCLUDE, load_library
 from tilewright.runtime.cpu.host import InstructionSet
 
 # The pointer that a kernel calls through: the library, and its element type.
@@ -31,7 +31,8 @@ def set_pointer(library: ctypes.CDLL, name: str, address: int) -> None:
 
 
 def load(name: str, *flags: str) -> ctypes.CDLL:
-    return load_library(name, name, flags, lambda: (f'#include "{name}.c"\n', None))[0]
+    source = (INCLUDE / f"{name}.c").read_text()
+    return load_library(name, source, flags, lambda: (source, None))[0]
 
 
 @functools.cache

@@ -144,8 +144,8 @@ INLINE void copy_lines(enum format format, element *to, i64 stride, const operan
   }
 }
 
-/* Element i of row r of A is a[r][i * a_step]. Sums start from zero, which keeps long reductions accurate. */
-INLINE void microkernel(const int rows, const int vectors, element *c, i64 c_stride, const element *const *a,
+/* Element i of row r of A is a[r][i * a_step], and its results go to c[r] + column. Sums start from zero, which keeps long reductions accurate. */
+INLINE void microkernel(const int rows, const int vectors, element *const *c, i64 column, const element *const *a,
                         i64 a_step, const element *panel, i32 k) {
   vector sums[MOST_ROWS][PANEL_VECTORS];
   const element *row[MOST_ROWS];
@@ -161,18 +161,16 @@ INLINE void microkernel(const int rows, const int vectors, element *c, i64 c_str
     }
   }
   UNROLLED for (int r = 0; r < rows; r++) {
-    UNROLLED for (int v = 0; v < vectors; v++) {
-      element *to = c + r * c_stride + v * LANES;
-      put(to, get(to) + sums[r][v]);
-    }
+    element *to = c[r] + column;
+    UNROLLED for (int v = 0; v < vectors; v++) put(to + v * LANES, get(to + v * LANES) + sums[r][v]);
   }
 }
 
-typedef void microkernel_function(element *, i64, const element *const *, i64, const element *, i32);
+typedef void microkernel_function(element *const *, i64, const element *const *, i64, const element *, i32);
 #define DEFINE(rows, vectors)                                                                                    \
-  static void microkernel_##rows##x##vectors(element *c, i64 c_stride, const element *const *a, i64 a_step,      \
+  static void microkernel_##rows##x##vectors(element *const *c, i64 column, const element *const *a, i64 a_step, \
                                              const element *panel, i32 k) {                                      \
-    microkernel(rows, vectors, c, c_stride, a, a_step, panel, k);                                                \
+    microkernel(rows, vectors, c, column, a, a_step, panel, k);                                                  \
   }
 #define ENTRY(rows, vectors) [rows][vectors] = microkernel_##rows##x##vectors,
 #define UP_TO_SIX_ROWS(F, vectors) F(1, vectors) F(2, vectors) F(4, vectors) F(6, vectors)
@@ -186,18 +184,19 @@ static microkernel_function *const microkernels[MOST_ROWS + 1][PANEL_VECTORS + 1
 
 /* BLAS libraries sum a thin product across the lanes of a vector, which rounds less than one long chain does. Summing
    short chains keeps up with that, and a thin product waits for memory anyway. */
-static void multiply_in_short_chains(i32 rows, i32 vectors, element *c, i64 c_stride, const element *const *a,
+static void multiply_in_short_chains(i32 rows, i32 vectors, element *const *c, i64 column, const element *const *a,
                                      i64 a_step, const element *panel, i32 k) {
-  element sums[MOST_ROWS * PANEL];
+  element sums[MOST_ROWS * PANEL], *sum_rows[MOST_ROWS];
+  for (i32 r = 0; r < rows; r++) sum_rows[r] = sums + r * vectors * LANES;
   for (i32 i = 0; i < rows * vectors; i++) put(sums + i * LANES, (vector){0});
   for (i32 at = 0, chain = SHORT_CHAIN * (k > 4 * SHORT_CHAIN ? 2 : 1); at < k; at += chain) {
     const element *from[MOST_ROWS];
     for (i32 r = 0; r < rows; r++) from[r] = a[r] + at * a_step;
-    microkernels[rows][vectors](sums, vectors * LANES, from, a_step, panel + at * vectors * LANES, min_i32(chain, k - at));
+    microkernels[rows][vectors](sum_rows, 0, from, a_step, panel + at * vectors * LANES, min_i32(chain, k - at));
   }
   for (i32 r = 0; r < rows; r++)
     for (i32 v = 0; v < vectors; v++) {
-      element *to = c + r * c_stride + v * LANES;
+      element *to = c[r] + column + v * LANES;
       put(to, get(to) + get(sums + (r * vectors + v) * LANES));
     }
 }
@@ -209,14 +208,9 @@ INLINE const element *row_of(enum format format, const operand *a, i32 i, i32 k,
   return copy;
 }
 
-INLINE void find_rows(enum format format, const element **rows, const operand *a, i32 first, i32 count, i32 k,
-                      element *copies) {
-  for (i32 r = 0; r < count; r++) rows[r] = row_of(format, a, first + r, k, copies + r * (ROUND_UP(k) + LANES));
-}
-
-INLINE int all_masked(const operand *x, i32 first, i32 count) {
-  while (count && x->firsts[first + count - 1] >= x->stops[first + count - 1]) count--;
-  return !count;
+INLINE void find_rows(enum format format, const element **rows, const operand *a, const i32 *numbers, i32 count,
+                      i32 k, element *copies) {
+  for (i32 r = 0; r < count; r++) rows[r] = row_of(format, a, numbers[r], k, copies + r * (ROUND_UP(k) + LANES));
 }
 
 /* A row of A times a B whose lines run along K: a sum in each lane for each line, and one transposition to add them up. */
@@ -305,23 +299,28 @@ void dot(element *c, i64 c_stride, operand a, operand b, i32 m, i32 n, i32 k, el
   /* Several panels would each fetch a whole cache line for a few elements of every line of A. */
   element *slice = columns == copies && n > PANEL ? copies + k * a_step + LANES : 0;
   i32 tallest = n > PANEL - LANES ? 6 : MOST_ROWS, thin = min_i32(m, n) < THIN && k > SHORT_CHAIN;
-  for (i32 i = 0, count; i < m; i += count) {
-    count = m - i == 8 && tallest == 6 ? 4 : m - i == 1 ? 1 : min_i32(tallest, (m - i) & ~1);
-    if (a.along_k && !in_place && all_masked(&a, i, count)) continue;
+  /* Gathered rows are often absent, and those that remain close ranks. */
+  i32 numbers[ROUND_UP(m)], has_gaps = a.along_k && !of_a.solid, live = has_gaps ? 0 : m;
+  for (i32 i = 0; !has_gaps && i < m; i += LANES) vput_i32(numbers + i, LANE_INDICES + i);
+  for (i32 i = 0; has_gaps && i < m; i++) {
+    numbers[live] = i;
+    live += a.firsts[i] < a.stops[i];
+  }
+  for (i32 i = 0, count; i < live; i += count) {
+    count = live - i == 8 && tallest == 6 ? 4 : live - i == 1 ? 1 : min_i32(tallest, (live - i) & ~1);
     const element *found[MOST_ROWS], *const *rows = found;
-    i64 step = a_step;
-    if (slice) {
-      for (i32 at = 0; at < k; at++) __builtin_memcpy(slice + at * MOST_ROWS, columns + at * a_step + i, MOST_ROWS * sizeof(element));
-      for (i32 r = 0; r < count; r++) found[r] = slice + r;
-      step = MOST_ROWS;
-    } else if (!a.along_k) for (i32 r = 0; r < count; r++) found[r] = columns + i + r;
+    element *results[MOST_ROWS];
+    for (i32 r = 0; r < count; r++) results[r] = c + numbers[i + r] * c_stride;
+    i64 step = slice ? MOST_ROWS : a_step;
+    for (i32 at = 0; slice && at < k; at++)
+      __builtin_memcpy(slice + at * MOST_ROWS, columns + at * a_step + i, MOST_ROWS * sizeof(element));
+    if (!a.along_k) for (i32 r = 0; r < count; r++) found[r] = (slice ? slice : columns + i) + r;
     else if (in_place) rows = (const element *const *)a.starts + i;
-    else WITH_FORMAT(a.format, find_rows, found, &a, i, count, k, copies);
+    else WITH_FORMAT(a.format, find_rows, found, &a, numbers + i, count, k, copies);
     for (i32 j = 0; j < n; j += PANEL) {
       i32 vectors = min_i32(PANEL, ROUND_UP(n) - j) / LANES;
-      element *to = c + i * c_stride + j, *panel = panels + (i64)j * k;
-      if (thin) multiply_in_short_chains(count, vectors, to, c_stride, rows, step, panel, k);
-      else microkernels[count][vectors](to, c_stride, rows, step, panel, k);
+      if (thin) multiply_in_short_chains(count, vectors, results, j, rows, step, panels + (i64)j * k, k);
+      else microkernels[count][vectors](results, j, rows, step, panels + (i64)j * k, k);
     }
   }
 }
