@@ -1,0 +1,133 @@
+"""Where the entries of a sparse matrix lie, apart from their values."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tilewright.ops.sparse import pattern_indices
+from tilewright.ops.sparse.formats_autograd import assemble, values_at
+from tilewright.ops.sparse.pattern_indices import LAYOUTS, Rows
+
+
+class Pattern:
+    """The checked indices of a sparse matrix or a batch of them, and those of its transpose.
+
+    They are in CSR form, with the columns of each row sorted and distinct, and a batch's matrices stacked by rows.
+    A pair `(pattern, values)` stands for a sparse tensor, also under `torch.compile`. Its values are 1-D, in row-major
+    order. Build a pattern outside compiled code, and never write to its indices.
+    """
+
+    crow_indices: Tensor
+    col_indices: Tensor
+    shape: tuple[int, ...]
+    _transpose: tuple[Tensor, Tensor, Tensor] | None
+
+    def __init__(self, crow_indices: Tensor, col_indices: Tensor, shape: Sequence[int]) -> None:
+        sizes = tuple(operator.index(size) for size in shape)
+        if not sizes or min(sizes) < 0:
+            raise ValueError(f"Pattern: shape must have at least one size, and no negative one, but got {sizes}")
+        if not (isinstance(crow_indices, Tensor) and isinstance(col_indices, Tensor)):
+            raise TypeError("Pattern: crow_indices and col_indices must be tensors")
+        rows, merge = pattern_indices.read_csr("Pattern", crow_indices, col_indices, sizes)
+        if merge is not None:
+            raise ValueError(
+                "Pattern: the columns of each row must be sorted and distinct. Pattern.from_sparse takes any order"
+            )
+        self._keep(rows)
+
+    def _keep(self, rows: Rows) -> None:
+        # Copies, which the caller cannot change after the check, and which autograd can save.
+        with torch.inference_mode(False):
+            self.crow_indices, self.col_indices, self.shape = rows.crow.clone(), rows.col.clone(), rows.shape
+            self._transpose = None
+            # Now, because compiled code could not keep it.
+            if len(self.shape) > 1:
+                self.transpose()
+
+    @classmethod
+    def from_sparse(cls, tensor: Tensor) -> Pattern:
+        """The pattern of a COO or CSR tensor. A position that is stored twice counts once."""
+        pattern = cls.__new__(cls)
+        pattern._keep(pattern_indices.read_indices("Pattern.from_sparse: tensor", tensor)[0])
+        return pattern
+
+    @classmethod
+    def from_dense(cls, tensor: Tensor) -> Pattern:
+        """The pattern of a dense tensor's nonzero elements."""
+        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or not tensor.dim():
+            raise TypeError("Pattern.from_dense: tensor must be a dense tensor of at least one dimension")
+        pattern = cls.__new__(cls)
+        pattern._keep(
+            pattern_indices.from_positions(tensor.flatten().nonzero()[:, 0], tuple(tensor.shape), torch.int64)
+        )
+        return pattern
+
+    @property
+    def nnz(self) -> int:
+        """The number of entries, over the whole batch."""
+        return self.col_indices.shape[0]
+
+    @property
+    def device(self) -> torch.device:
+        return self.col_indices.device
+
+    def transpose(self) -> tuple[Pattern, Tensor]:
+        """The pattern with its last two dimensions swapped, and `order`: its values are `values[order]`."""
+        if len(self.shape) < 2:
+            raise ValueError(f"Pattern.transpose needs two dimensions, but the shape is {self.shape}")
+        if self._transpose is None:
+            flipped, order = pattern_indices.transposed(rows_of(self))
+            self._transpose = (flipped.crow, flipped.col, order)
+        crow, col, order = self._transpose
+        return trusted_pattern(crow, col, (*self.shape[:-2], self.shape[-1], self.shape[-2])), order
+
+    def to(self, device: torch.device | str | int) -> Pattern:
+        device = torch.device(device)
+        moved = trusted_pattern(self.crow_indices.to(device), self.col_indices.to(device), self.shape)
+        if self._transpose is not None:
+            crow, col, order = self._transpose
+            moved._transpose = (crow.to(device), col.to(device), order.to(device))
+        return moved
+
+    def values_of(self, tensor: Tensor) -> Tensor:
+        """What a dense, COO or CSR tensor of this shape holds at each entry. It is differentiable."""
+        if tuple(tensor.shape) != self.shape:
+            raise RuntimeError(f"Pattern.values_of: the tensor has the shape {tuple(tensor.shape)}, not {self.shape}")
+        return values_at(tensor, rows_of(self))
+
+    def to_sparse(self, values: Tensor, layout: torch.layout = torch.sparse_csr) -> Tensor:
+        """A CSR or coalesced COO tensor that holds `values`. Their gradient never passes through a dense tensor."""
+        if layout not in LAYOUTS:
+            raise ValueError(f"Pattern.to_sparse: layout must be torch.sparse_csr or torch.sparse_coo, not {layout}")
+        check_values("Pattern.to_sparse", self, values)
+        return assemble(rows_of(self), values, layout)
+
+    def __repr__(self) -> str:
+        return f"Pattern(shape={self.shape}, nnz={self.nnz}, device='{self.device}')"
+
+
+def trusted_pattern(crow: Tensor, col: Tensor, shape: tuple[int, ...]) -> Pattern:
+    """A pattern of indices that are known to be right. They are not copied, and are transposed only on demand."""
+    pattern = object.__new__(Pattern)
+    pattern.crow_indices, pattern.col_indices, pattern.shape, pattern._transpose = crow, col, shape, None
+    return pattern
+
+
+def rows_of(pattern: Pattern) -> Rows:
+    return Rows(pattern.crow_indices, pattern.col_indices, pattern.shape)
+
+
+def check_values(where: str, pattern: Pattern, values: Tensor) -> None:
+    if not isinstance(values, Tensor) or values.layout != torch.strided:
+        raise TypeError(f"{where}: the values of a pattern must be a dense tensor")
+    if values.dim() != 1 or values.shape[0] != pattern.nnz:
+        raise RuntimeError(
+            f"{where}: a pattern of {pattern.nnz} entries needs as many values in one dimension, "
+            f"but they have the shape {tuple(values.shape)}"
+        )
+    if values.device != pattern.device:
+        raise RuntimeError(f"{where}: the pattern is on {pattern.device} and its values are on {values.device}")
