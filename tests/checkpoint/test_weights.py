@@ -317,3 +317,12 @@ def test_what_cannot_be_saved_leaves_the_old_checkpoint(tmp_path, arguments, opt
     with pytest.raises(CheckpointError, match=cause):
         checkpoint.save(*arguments, **options)
     assert checkpoint.extra() == "old"
+
+
+def test_column_major_reads_the_elements_as_fortran_does_before_other_options(tmp_path):
+    stored = tensors(a=(2, 3, 1, 4), b=(2, 3), c=(0, 2), d=())
+    model = loaded(tmp_path, stored, "* -> *, column_major", a=(2, 3, 1, 4), b=(2, 3), c=(0, 2), d=())
+    for key, tensor in stored.items():
+        assert_identical(model[key], torch.from_numpy(tensor.numpy().ravel().reshape(tensor.shape, order="F")))
+    turned = loaded(tmp_path, {"b": stored["b"]}, "b^T -> b, column_major", b=(3, 2))
+    assert_identical(turned["b"], model["b"].T)

@@ -42,6 +42,8 @@ def apply(rule: Rule, match: Match, sources: Sequence[Step], wanted: Sequence[Sh
 
 def prepared(key: str, step: Step, transposed: bool, options: Options) -> Step:
     """What happens to each source before it is merged, split, stacked or resized."""
+    if options.column_major:
+        step = Permuted(_reshaped(key, step, step.shape[::-1]), tuple(reversed(range(len(step.shape)))))
     if transposed:
         if len(step.shape) != 2:
             raise Misfit(f"^T needs two dimensions, and {key!r} is {list(step.shape)}")

@@ -14,7 +14,7 @@ from tilewright.checkpoint.rules.patterns import Pattern, excerpt
 from tilewright.checkpoint.rules.rule import Kind, Options
 from tilewright.runtime.dtypes import dtype_name
 
-FLAGS = ("copy", "fused_qkv")
+FLAGS = ("copy", "fused_qkv", "column_major")
 
 _DTYPES = {name: dtype_name(value) for name, value in vars(torch).items() if type(value) is torch.dtype}
 _DTYPES |= {"bf16": "bfloat16"}
@@ -76,7 +76,7 @@ _READERS: dict[str, Callable[[str], object]] = {
     "dtype": _dtype,
     "resize": parse_integer,
 }
-_PER_TENSOR = {"permute", "reshape", "dtype"}
+_PER_TENSOR = {"column_major", "permute", "reshape", "dtype"}
 _FUSION = {"axis", "interleave", "fused_qkv", "num_heads", "num_kv_heads", *_PER_TENSOR}
 _ALLOWED = {
     Kind.RENAME: ("a rule with one name on each side", {"resize", "sizes", *_PER_TENSOR}),
@@ -153,7 +153,7 @@ def options_for(kind: Kind, parts: int, given: dict[str, Any]) -> Options:
         if len(given["sizes"]) != parts:
             raise CheckpointError(f"sizes= needs a number for each of the {parts} targets, not {len(given['sizes'])}")
     fields = {name: value for name, value in given.items() if name not in (*FLAGS, "num_heads", "num_kv_heads")}
-    return Options(heads=_heads(parts, given), **fields)
+    return Options(heads=_heads(parts, given), column_major="column_major" in given, **fields)
 
 
 def _heads(parts: int, given: dict[str, Any]) -> tuple[int, int] | None:

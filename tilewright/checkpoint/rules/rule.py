@@ -29,6 +29,7 @@ class Options:
     interleave: int = 1
     heads: tuple[int, int] | None = None  # num_heads and num_kv_heads of fused_qkv
     stack: int | None = None
+    column_major: bool = False
     permute: tuple[int, ...] | None = None
     reshape: tuple[int, ...] | None = None
     dtype: str | None = None
