@@ -1,0 +1,43 @@
+"""Which site reads which through each tap of a window. Each form is built when it is first needed, and then kept."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from tilewright.kernels.neighbours.launcher import Pairs, Table, arrange, list_pairs
+
+# A table, the reverse table and the pairs, as the operators take them.
+Wiring = tuple[list[Tensor], list[Tensor], list[Tensor]]
+
+
+class Links:
+    """It refers to no sites, so they form no cycle with it. Without `reverse`, the readers are their own sources."""
+
+    def __init__(self, neighbours: Tensor, reverse: Tensor | None = None) -> None:
+        self.neighbours = neighbours
+        self.reverse = reverse
+
+    @cached_property
+    def _table(self) -> Table:
+        return arrange(self.neighbours)
+
+    @cached_property
+    def _reverse_table(self) -> Table:
+        return self._table.mirrored() if self.reverse is None else arrange(self.reverse)
+
+    @cached_property
+    def _pairs(self) -> Pairs:
+        return list_pairs(self.neighbours)
+
+    def wiring(self, differentiable: bool, inverse: bool = False) -> Wiring:
+        """What only gradients need is left empty unless it is `differentiable`."""
+        # A table that is built during inference may be saved for a backward pass later.
+        with torch.inference_mode(False):
+            if not differentiable:
+                return list(self._reverse_table if inverse else self._table), [], []
+            if inverse:
+                return list(self._reverse_table), list(self._table), list(self._pairs.reversed())
+            return list(self._table), list(self._reverse_table), list(self._pairs)
