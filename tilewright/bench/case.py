@@ -19,6 +19,7 @@ COMPILE = "compile"
 CHUNKED = "chunked"
 DCP = "dcp"
 FBGEMM = "fbgemm"
+SPCONV = "spconv"
 
 # Does the work once, and returns the tensors on which all contenders must agree. Only the check iterates over them,
 # so a generator can fetch them at a cost that is not timed.
