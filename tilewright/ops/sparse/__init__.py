@@ -1,5 +1,8 @@
 """Operators on sparse matrices and on voxels."""
 
+from tilewright.ops.sparse.attention import attention
+from tilewright.ops.sparse.masks import causal_mask, global_token_mask, sliding_window_mask
+from tilewright.ops.sparse.pattern import Pattern
 from tilewright.ops.sparse.voxels import (
     VoxelTensor,
     conv2d,
@@ -13,12 +16,17 @@ from tilewright.ops.sparse.voxels import (
 )
 
 __all__ = [
+    "Pattern",
     "VoxelTensor",
+    "attention",
+    "causal_mask",
     "conv2d",
     "conv3d",
     "global_avg_pool",
+    "global_token_mask",
     "inverse_conv3d",
     "max_pool3d",
+    "sliding_window_mask",
     "subm_conv2d",
     "subm_conv3d",
     "voxelize",
