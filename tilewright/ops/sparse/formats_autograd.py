@@ -15,7 +15,7 @@ def values_of(tensor: Tensor, rows: Rows, merge: Merge | None) -> Tensor:
     """One value for each entry of `rows`, given what `read_indices` found in the tensor."""
     if not (tensor.requires_grad and torch.is_grad_enabled()):
         return _read_values(tensor, merge)
-    values: Tensor = _Values.apply(tensor, rows, merge)
+    values: Tensor = _Values.apply(tensor, rows, merge, *_bypass_constructor(tensor, rows, merge))
     return values
 
 
@@ -72,13 +72,68 @@ def _build(rows: Rows, values: Tensor, layout: torch.layout) -> Tensor:
 
 class _Values(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, rows: Rows, merge: Merge | None) -> Tensor:
-        ctx.rows, ctx.layout = rows, tensor.layout
+    def forward(ctx: Any, tensor: Tensor, rows: Rows, merge: Merge | None, bypass: Any, _: Tensor | None) -> Tensor:
+        ctx.rows, ctx.layout, ctx.bypass = rows, tensor.layout, bypass
         return _read_values(tensor, merge)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return assemble(ctx.rows, grad, ctx.layout), None, None
+        token = None
+        if ctx.bypass is not None:
+            ctx.bypass.task, token = torch._C._current_graph_task_id(), grad.new_empty(0)
+        return assemble(ctx.rows, grad, ctx.layout), None, None, None, token
+
+
+class _Bypass:
+    """Takes the gradient of a CSR tensor away from the backward of `torch.sparse_csr_tensor`, for `_Deliver`.
+
+    That backward makes the gradient dense, and fails on batches and on repeated columns. The gradient is taken last,
+    so hooks and `autograd.grad` see it as usual. `task` is the backward pass in which `_Deliver` has yet to run.
+    """
+
+    task: int | None = None
+    grad: Tensor | None = None
+
+    def __call__(self, grads: tuple[Tensor | None, ...]) -> tuple[None] | None:
+        if self.task != torch._C._current_graph_task_id():
+            return None
+        self.grad = grads[0]
+        return (None,)
+
+
+def _bypass_constructor(tensor: Tensor, rows: Rows, merge: Merge | None) -> tuple[_Bypass | None, Tensor | None]:
+    """If `torch.sparse_csr_tensor` made the tensor: a bypass, and a token whose gradient goes to the values."""
+    node: Any = tensor.grad_fn
+    if not type(node).__name__.startswith("SparseCompressedTensorBackward"):
+        return None, None
+    # Under activation checkpointing, asking for the values would run the forward pass again.
+    if not hasattr(node, "_raw_saved_values") or node._raw_saved_values.unpack_hook is not None:
+        return None, None
+    bypass = _Bypass()
+    token = _Deliver.apply(node._saved_values, rows, merge, bypass)
+    node.register_prehook(bypass)
+    # The engine runs the highest number first, and delivery must come after the constructor's node.
+    token.grad_fn._set_sequence_nr(0)
+    node._set_sequence_nr(max(node._sequence_nr(), 1))
+    return bypass, token
+
+
+class _Deliver(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, rows: Rows, merge: Merge | None, bypass: _Bypass) -> Tensor:
+        ctx.shape, ctx.rows, ctx.merge, ctx.bypass = values.shape, rows, merge, bypass
+        return values.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        grad, ctx.bypass.grad, ctx.bypass.task = ctx.bypass.grad, None, None
+        if grad is not None:
+            grad = values_at(grad, ctx.rows)
+            if ctx.merge is not None:
+                order, counts = ctx.merge
+                grad = grad[torch.empty_like(order).index_copy_(0, order, torch.repeat_interleave(counts))]
+            grad = grad.reshape(ctx.shape)
+        return grad, None, None, None
 
 
 class _Assemble(torch.autograd.Function):

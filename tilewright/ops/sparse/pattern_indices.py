@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tilewright.kernels.sparse_matmul.launcher import inspect_indices
+
 INDEX_DTYPES = (torch.int32, torch.int64)
 LAYOUTS = (torch.sparse_coo, torch.sparse_csr)
 
@@ -44,19 +46,27 @@ def read_indices(where: str, tensor: Tensor) -> tuple[Rows, Merge | None]:
 
 
 def _read_coo(where: str, indices: Tensor, shape: tuple[int, ...]) -> tuple[Rows, Merge | None]:
-    if indices.shape[1]:
-        ends = torch.stack((indices.amin(1), indices.amax(1)), 1).tolist()
-        for dim, ((low, high), size) in enumerate(zip(ends, shape, strict=True)):
-            if low < 0 or high >= size:
-                raise IndexError(f"{where} has the index {low if low < 0 else high} in dimension {dim} of size {size}")
-    rows, col = indices[0] if len(shape) > 1 else torch.zeros_like(indices[0]), indices[-1]
-    for dim in range(1, len(shape) - 1):
-        rows = torch.add(indices[dim], rows, alpha=shape[dim])
+    rows, col = indices[0] if len(shape) > 1 else torch.zeros_like(indices[0]), indices[-1].contiguous()
+    if len(shape) > 2:
+        # Once stacked, a row beyond its matrix would pass for one of the next.
+        _check_coordinates(where, indices[:-1], shape)
+        for dim in range(1, len(shape) - 1):
+            rows = torch.add(indices[dim], rows, alpha=shape[dim])
     # The flag `is_coalesced` is the caller's claim, and often unset on indices that are in order.
-    keys = torch.add(col, rows, alpha=shape[-1])
-    if bool((keys[1:] > keys[:-1]).all()):
-        return Rows(compress(rows, math.prod(shape[:-1]), col.dtype), col.contiguous(), shape), None
-    return _merged(keys, shape, col.dtype)
+    faults = inspect_indices(rows.contiguous(), col, math.prod(shape[:-1]), shape[-1], compressed=False)
+    if faults.rows or faults.columns:
+        _check_coordinates(where, indices, shape)
+    if faults.disorder:
+        return _merged(torch.add(col, rows, alpha=shape[-1]), shape, col.dtype)
+    return Rows(compress(rows, math.prod(shape[:-1]), col.dtype), col, shape), None
+
+
+def _check_coordinates(where: str, indices: Tensor, shape: tuple[int, ...]) -> None:
+    for dim in range(len(indices) if indices.numel() else 0):
+        low, high = (int(end) for end in indices[dim].aminmax())
+        if low < 0 or high >= shape[dim]:
+            bad = low if low < 0 else high
+            raise IndexError(f"{where} has the index {bad} in dimension {dim}, whose size is {shape[dim]}")
 
 
 def _stacked(where: str, crow: Tensor, col: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
@@ -89,13 +99,13 @@ def read_csr(where: str, crow: Tensor, col: Tensor, shape: tuple[int, ...]) -> t
             f"but they have the shapes {tuple(crow.shape)} and {tuple(col.shape)}"
         )
     rows = Rows(crow.contiguous(), col.contiguous(), shape)
-    if int(crow[0]) != 0 or int(crow[-1]) != len(col) or bool((crow[1:] < crow[:-1]).any()):
+    faults = inspect_indices(rows.crow, rows.col, len(crow) - 1, shape[-1], compressed=True)
+    if faults.rows:
         raise ValueError(f"{where}: crow_indices must start at 0, never fall, and end at the {len(col)} entries")
-    outside = col[(col < 0) | (col >= shape[-1])]
-    if len(outside):
-        raise IndexError(f"{where} has the column {int(outside[0])}, but only {shape[-1]} columns")
-    keys = positions(rows)
-    return (rows, None) if bool((keys[1:] > keys[:-1]).all()) else _merged(keys, shape, col.dtype)
+    if faults.columns:
+        bad = int(col[(col < 0) | (col >= shape[-1])][0])
+        raise IndexError(f"{where} has the column {bad}, but only {shape[-1]} columns")
+    return _merged(positions(rows), shape, col.dtype) if faults.disorder else (rows, None)
 
 
 def _merged(keys: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Rows, Merge]:
@@ -165,3 +175,33 @@ def transposed(rows: Rows) -> tuple[Rows, Tensor]:
     targets, order = (targets.int() if count < 2**31 else targets).sort(stable=True)
     col = sources.to(dtype).index_select(0, order)
     return Rows(compress(targets, count, dtype), col, (*batch, width, height)), order.to(dtype)
+
+
+def lines_along(rows: Rows, dim: int) -> tuple[Tensor, Tensor]:
+    """The CSR offsets that the entries would have if `dim` came last, and their order then. Dynamo traces this."""
+    inner = math.prod(rows.shape[dim + 1 :])
+    keys = traced_positions(rows)
+    lines, order = (keys // max(rows.shape[dim] * inner, 1) * inner + keys % max(inner, 1)).sort(stable=True)
+    count = math.prod(rows.shape[:dim]) * inner
+    return torch.searchsorted(lines, torch.arange(count + 1, device=lines.device)), order
+
+
+def broadcast(rows: Rows, batch: tuple[int, ...]) -> Rows:
+    """The indices with their matrices repeated to fill these batch dimensions. Dynamo traces this."""
+    crow, col, shape = rows
+    sources = torch.arange(crow.shape[0] - 1, device=crow.device).view(shape[:-1]).expand(*batch, -1).flatten()
+    nnz = col.shape[0] * (math.prod(batch) // max(math.prod(shape[:-2]), 1))
+    starts = crow[sources]
+    new_crow = torch.nn.functional.pad((crow[sources + 1] - starts).cumsum(0), (1, 0))
+    entries = (starts - new_crow[:-1])[_owners(new_crow, nnz)] + torch.arange(nnz, device=crow.device)
+    dtype = col.dtype if nnz < 2**31 else torch.int64
+    return Rows(new_crow.to(dtype), col[entries].to(dtype), (*batch, *shape[-2:]))
+
+
+def traced_positions(rows: Rows) -> Tensor:
+    """A slower `positions` that Dynamo traces."""
+    return _owners(rows.crow, rows.col.shape[0]) * rows.shape[-1] + rows.col
+
+
+def _owners(crow: Tensor, nnz: int) -> Tensor:
+    return torch.searchsorted(crow, torch.arange(nnz, dtype=crow.dtype, device=crow.device), right=True) - 1
