@@ -1,3 +1,7 @@
 """Layers for voxels, and a linear layer with sparse weights."""
 
-__all__: list[str] = []
+from tilewright.nn.sparse.linear import Linear
+
+__all__ = [
+    "Linear",
+]
