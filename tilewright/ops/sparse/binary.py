@@ -96,9 +96,7 @@ def _to_dense(entries: Entries) -> Tensor:
 
 
 def _split_both(function: str, input: Sparse, other: Sparse) -> tuple[Entries, Entries]:
-    x = split(function, "input", input)
-    # One split gives one gradient. On a CPU torch cannot add two of them in float16 COO.
-    y = x if other is input else split(function, "other", other)
+    x, y = split(function, "input", input), split(function, "other", other)
     _check_alike(function, x, y)
     return with_sparse_dims(x, y.sparse_dim), with_sparse_dims(y, x.sparse_dim)
 

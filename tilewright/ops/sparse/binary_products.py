@@ -31,8 +31,7 @@ class _Structure(NamedTuple):
 
 def sparse_sparse_matmul(a: Sparse, b: Sparse) -> Sparse:
     """As `torch.matmul`, in the form of `a`. There is an entry wherever two entries meet, even if the sum is 0."""
-    x = split("matmul", "input", a)
-    y = x if b is a else split("matmul", "other", b)
+    x, y = split("matmul", "input", a), split("matmul", "other", b)
     dtype = autocast_dtype(x.values)
     x, y = (each._replace(values=autocast(each.values, dtype)) for each in (x, y))
     check_floats("matmul", input=x.values, other=y.values)

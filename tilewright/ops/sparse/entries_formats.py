@@ -11,8 +11,9 @@ from torch import Tensor
 
 from tilewright.ops.sparse.entries import Entries, merged, ravel, sample, with_sparse_dims
 from tilewright.ops.sparse.formats import Sparse, put_together, take_apart
-from tilewright.ops.sparse.pattern import rows_of, trusted_pattern
+from tilewright.ops.sparse.pattern import Pattern, rows_of, trusted_pattern
 from tilewright.ops.sparse.pattern_indices import coordinates, from_positions
+from tilewright.ops.sparse.shared_gradient import share_gradient
 
 INT32_MAX = 2**31 - 1
 
@@ -21,10 +22,15 @@ def is_coo(operand: Any) -> bool:
     return isinstance(operand, Tensor) and operand.layout == torch.sparse_coo
 
 
+def take_apart_shared(function: str, name: str, operand: Sparse) -> tuple[Pattern, Tensor]:
+    pattern, values = take_apart(function, name, operand)
+    return pattern, share_gradient(operand, values, pattern.crow_indices, pattern.col_indices)
+
+
 def split(function: str, name: str, operand: Sparse) -> Entries:
     """The checked and coalesced entries of a COO or CSR tensor or of a pair."""
     if not (isinstance(operand, Tensor) and is_coo(operand)):
-        pattern, values = take_apart(function, name, operand)
+        pattern, values = take_apart_shared(function, name, operand)
         return Entries(coordinates(rows_of(pattern)), values, pattern.shape)
     stored = _stored(operand)
     if stored.indices.numel():
@@ -35,7 +41,7 @@ def split(function: str, name: str, operand: Sparse) -> Entries:
                 raise IndexError(f"{function}: {name} has the index {index} in dimension {dim} of size {size}")
     entries = merged(*stored)
     if operand.requires_grad and torch.is_grad_enabled():
-        return entries._replace(values=_CooValues.apply(operand, entries))
+        return entries._replace(values=share_gradient(operand, _CooValues.apply(operand, entries), entries.indices))
     return entries
 
 
@@ -59,7 +65,7 @@ def map_values(function: str, operand: Sparse, formula: Callable[[Tensor], Tenso
     if is_coo(operand):
         entries = split(function, "input", operand)
         return _coo(entries._replace(values=formula(entries.values)))
-    pattern, values = take_apart(function, "input", operand)
+    pattern, values = take_apart_shared(function, "input", operand)
     return put_together(pattern, formula(values), operand)
 
 
