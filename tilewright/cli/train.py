@@ -8,6 +8,7 @@ from tilewright.cli.train_command import add_recipe
 from tilewright.cli.train_output import Wording
 from tilewright.recipes.mnist.settings import MnistSettings
 from tilewright.recipes.recsys.settings import RecsysSettings
+from tilewright.recipes.transformer.settings import TransformerSettings
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Train a model on Tilewright's kernels.")
 
@@ -33,4 +34,20 @@ add_recipe(
     dim="Factors for each user and item.",
     threshold="The least rating that counts as positive. Left out: 4, or 1 if all are 0 or 1.",
     columns="The columns to read, by name or by number from 1. Left out: found by the header, or the first three.",
+)
+
+add_recipe(
+    app,
+    TransformerSettings,
+    "Train a small byte-level language model with sparse attention, then report its bits per byte and speed.",
+    Wording(samples="sequences", metrics={"bits_per_byte": ("Test bits/byte", ".3f")}, data_metavar="FILE"),
+    data="Any file, read as bytes. Left out: generated stories.",
+    lr="The first learning rate. It falls in a line to zero.",
+    engine="torch makes the same run on stock PyTorch, with a dense mask.",
+    context="Bytes in a sequence.",
+    window="The latest bytes that each one sees, itself included.",
+    global_tokens="The first bytes of a sequence, which all later ones see.",
+    dim="The width of the model.",
+    layers="Transformer blocks.",
+    heads="Attention heads in a block.",
 )

@@ -1,0 +1,1 @@
+"""`tilewright train transformer`: a byte-level language model with sparse attention."""
