@@ -30,12 +30,11 @@ def batch_norm(
     activation: str | None = None,
 ) -> Tensor:
     """Like `torch.nn.functional.batch_norm`, followed by `activation`."""
-    check_floats("batch_norm", input=input)
-    check_activation("batch_norm", activation)
-    _check_settings(input, training, momentum, eps)
-    weight, bias = _per_channel("weight", weight, input), _per_channel("bias", bias, input)
-    mean, variance = _per_channel("running_mean", running_mean, input), _per_channel("running_var", running_var, input)
-    _check_running(input, mean, variance, training)
+    mean, variance, weight, bias = checked_terms(
+        input, running_mean, running_var, weight, bias, training, momentum, eps, activation
+    )
+    if training and input.shape[0] == 1 and input.shape[2:].numel() == 1:
+        raise ValueError(f"Expected more than 1 value per channel when training, got input size {input.shape}")
     if not training and mean is not None and variance is not None:
         return _with_statistics(input, weight, bias, mean, variance, eps, activation)
 
@@ -51,6 +50,27 @@ def batch_norm(
     return _of_batch_tracked(input, weight, bias, mean, variance, *rates, eps, activation)[0]
 
 
+def checked_terms(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float | Tensor,
+    eps: float,
+    activation: str | None,
+) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+    """The running statistics, the weight and the bias, each of one dimension."""
+    check_floats("batch_norm", input=input)
+    check_activation("batch_norm", activation)
+    _check_settings(input, training, momentum, eps)
+    weight, bias = _per_channel("weight", weight, input), _per_channel("bias", bias, input)
+    mean, variance = _per_channel("running_mean", running_mean, input), _per_channel("running_var", running_var, input)
+    _check_running(input, mean, variance, training)
+    return mean, variance, weight, bias
+
+
 def _move_in_graph(running: Tensor, value: Tensor, momentum: float | Tensor) -> None:
     """Outside the operator, which a checkpointed backward graph runs again when later calls have moved `running`."""
     running.copy_(momentum * value + (1 - momentum) * running.to(value.dtype))
@@ -63,8 +83,6 @@ def _check_settings(x: Tensor, training: bool, momentum: float | Tensor, eps: fl
     if x.dim() < 2:
         error = IndexError if training else RuntimeError
         raise error(f"batch_norm: input must have a batch and a channel dimension, but has shape {list(x.shape)}")
-    if training and x.shape[0] == 1 and x.shape[2:].numel() == 1:
-        raise ValueError(f"Expected more than 1 value per channel when training, got input size {x.shape}")
     if eps < 0 or (training and eps == 0):
         least = "positive during training" if training else "non-negative"
         raise ValueError(f"batch_norm: eps must be {least}, but got {eps}")
@@ -106,7 +124,7 @@ def _contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
-def _transform(
+def transform_of(
     weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, eps: float, activation: str | None
 ) -> Transform:
     return Transform(mean.contiguous(), variance.contiguous(), _contiguous(weight), _contiguous(bias), eps, activation)
@@ -122,7 +140,7 @@ def _channel_values(x: Tensor, wanted: bool = True) -> Tensor:
 
 def _run_with_statistics(x: Tensor, *transform: Any) -> Tensor:
     y = _result_like(x)
-    launcher.normalize(dense(x, dense_format(x)), _transform(*transform), y)
+    launcher.normalize(dense(x, dense_format(x)), transform_of(*transform), y)
     return y
 
 
@@ -136,7 +154,7 @@ def _run_of_batch(
 ) -> tuple[Tensor, Tensor, Tensor]:
     y, x = _result_like(x), dense(x, dense_format(x))
     mean, variance = launcher.merge_moments(launcher.partial_moments(x), x.dtype, update)
-    launcher.normalize(x, _transform(weight, bias, mean, variance, eps, activation), y)
+    launcher.normalize(x, transform_of(weight, bias, mean, variance, eps, activation), y)
     return y, mean, variance
 
 
@@ -166,7 +184,7 @@ def _fake_of_batch(x: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
 def _run_backward(
     grad: Tensor, x: Tensor, of_batch: bool, for_input: bool, for_affine: bool, *terms: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    memory_format, transform = dense_format(x), _transform(*terms)
+    memory_format, transform = dense_format(x), transform_of(*terms)
     dx = _result_like(x) if for_input else x.new_empty(0)
     grad, x = dense(grad, memory_format), dense(x, memory_format)
     if of_batch or for_affine:

@@ -1,0 +1,112 @@
+"""Batch normalisation over the active sites, of one process or of all ranks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tilewright.nn import batch_norm as dense
+from tilewright.ops.sparse.voxels import VoxelTensor
+from tilewright.ops.sync_batch_norm import sync_batch_norm
+from tilewright.tables.collectives import has_process_group
+
+
+class BatchNorm(dense.BatchNorm1d):
+    """`BatchNorm1d` on the features of a `VoxelTensor`, or on a dense tensor. It takes any number of sites."""
+
+    def forward(self, input: Any) -> Any:
+        if isinstance(input, VoxelTensor):
+            return input.replace_feature(self._normalize(input.features))
+        if not isinstance(input, Tensor) or input.layout != torch.strided:
+            is_sparse = isinstance(input, Tensor)
+            kind = "a sparse one; see VoxelTensor.from_sparse_coo" if is_sparse else type(input).__name__
+            raise TypeError(f"{type(self).__name__} takes a VoxelTensor or a dense tensor, not {kind}")
+        return self._normalize(input)
+
+    def __getattr__(self, name: str) -> Any:
+        # Torch's converter offers no hook. It asks for this attribute just before it discards the layer.
+        if name == "qconfig":
+            raise TypeError(
+                "torch.nn.SyncBatchNorm.convert_sync_batchnorm would replace a tw.nn.sparse layer with one that takes "
+                "no voxels. Use tw.nn.sparse.SyncBatchNorm.convert_sync_batchnorm, which converts dense layers too"
+            )
+        return super().__getattr__(name)
+
+    def _group(self) -> Any:
+        """The ranks that share their statistics in training, if there are several."""
+        return None
+
+    def _normalize(self, x: Tensor) -> Tensor:
+        self._check_input_dim(x)
+        of_batch = self.training or self.running_mean is None
+        group = self._group() if self.training else None
+        # BatchNorm1d refuses a single value, but how many sites reach a layer is not the user's choice.
+        if group is None and not (of_batch and x.numel() == x.shape[1]):
+            return self.activated(x, self.activation)
+        tracks = self.training and self.track_running_stats
+        running = (self.running_mean, self.running_var) if tracks else (None, None)
+        momentum: float | Tensor = self.momentum or 0.0
+        if tracks and (batches := self.num_batches_tracked) is not None:
+            batches.add_(1)
+            if self.momentum is None:
+                momentum = batches.double().reciprocal()
+        return sync_batch_norm(x, *running, self.weight, self.bias, momentum, self.eps, self.activation, group)
+
+
+class SyncBatchNorm(BatchNorm):
+    """`BatchNorm` by the statistics of all ranks' sites. In training, each rank must run it forward and backward."""
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: Any = None,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, **options)
+        self.process_group = process_group
+
+    @classmethod
+    def convert_sync_batchnorm(cls, module: torch.nn.Module, process_group: Any = None) -> torch.nn.Module:
+        """Makes every batch norm in `module`, sparse or dense, one of these, and returns `module`.
+
+        The layers stay the same objects, with their parameters, hooks and activations.
+        """
+        layers = {name: each for name, each in module.named_modules() if isinstance(each, _ANY_BATCH_NORM)}
+        for name, layer in layers.items():
+            if not isinstance(layer, cls) and type(layer) not in _CONVERTIBLE:
+                raise TypeError(
+                    f"convert_sync_batchnorm: {name or 'the module'} is a {type(layer).__name__}, "
+                    "whose own behaviour would be lost. Replace it yourself"
+                )
+        for layer in layers.values():
+            if not isinstance(layer, cls):
+                layer.__class__ = cls
+            layer.process_group = process_group
+        return module
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if input.dim() < 2:
+            raise ValueError(f"expected at least 2D input (got {input.dim()}D input)")
+
+    def _group(self) -> Any:
+        if not has_process_group():
+            return None
+        group = dist.group.WORLD if self.process_group is None else self.process_group
+        return group if dist.get_world_size(group) > 1 else None
+
+
+_ANY_BATCH_NORM = torch.nn.modules.batchnorm._BatchNorm
+_CONVERTIBLE = (
+    BatchNorm,
+    torch.nn.SyncBatchNorm,
+    *(getattr(home, f"BatchNorm{axes}d") for home in (torch.nn, dense) for axes in (1, 2, 3)),
+)
