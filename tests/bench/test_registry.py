@@ -28,6 +28,7 @@ SAMPLE = [
     "batch_norm-eval-fwd",
     "optim-adamw-many",
     "sparse_adam-step-small",
+    "sparse_attention-window-fwd",
 ]
 
 

@@ -16,6 +16,7 @@ from tilewright.runtime.errors import TilewrightError
 OURS = "tilewright"
 EAGER = "eager"
 COMPILE = "compile"
+BLOCKWISE = "blockwise"
 CHUNKED = "chunked"
 DCP = "dcp"
 FBGEMM = "fbgemm"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 from collections.abc import Sequence
 
-from tilewright.bench.case import CHUNKED, COMPILE, DCP, EAGER, FBGEMM, BenchError, Case
+from tilewright.bench.case import BLOCKWISE, CHUNKED, COMPILE, DCP, EAGER, FBGEMM, BenchError, Case
 from tilewright.bench.cases import (
     batch_norm,
     checkpoint,
@@ -21,6 +21,7 @@ from tilewright.bench.cases import (
     optim,
     pool,
     softmax,
+    sparse_attention,
     sparse_optim,
     train,
 )
@@ -42,11 +43,12 @@ FAMILIES = (
     hashing,
     optim,
     sparse_optim,
+    sparse_attention,
     checkpoint,
 )
 CASES: list[Case] = [case for family in FAMILIES for case in family.CASES]
 # Each peer, and the module that must be installed for it to run.
-PEERS = {EAGER: "torch", COMPILE: "torch", CHUNKED: "torch", DCP: "torch", FBGEMM: "fbgemm_gpu"}
+PEERS = {EAGER: "torch", COMPILE: "torch", CHUNKED: "torch", BLOCKWISE: "torch", DCP: "torch", FBGEMM: "fbgemm_gpu"}
 
 
 def select_cases(patterns: Sequence[str]) -> list[Case]:
