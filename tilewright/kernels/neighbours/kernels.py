@@ -13,45 +13,53 @@ KEY_BITS = tl.constexpr(30)
 
 
 @triton.jit
-def _load_axis(geometry_ptr, axes_ptr, count, sites, AXIS: tl.constexpr):
-    """Where each site's window starts, the source's size, the number of taps and the dilation."""
-    geometry_ptr += 5 * AXIS
-    coordinates = tl.load(axes_ptr + (AXIS + 1) * count + sites, sites < count, other=0).to(tl.int64)
-    corners = coordinates * tl.load(geometry_ptr + 2) - tl.load(geometry_ptr + 3)
-    return corners, tl.load(geometry_ptr), tl.load(geometry_ptr + 1), tl.load(geometry_ptr + 4)
+def _load_axis(geometry_ptr, axes_ptr, count, sites, AXIS: tl.constexpr, STRIDED: tl.constexpr):
+    """The quotients and remainders of the padded coordinates by the stride, and the readers' size."""
+    geometry_ptr += 3 * AXIS
+    padded = tl.load(axes_ptr + (AXIS + 1) * count + sites, sites < count, other=0) + tl.load(geometry_ptr + 2)
+    quotients, remainders = padded, tl.zeros_like(padded)
+    if STRIDED:
+        quotients = padded // tl.load(geometry_ptr + 1)
+        remainders = padded - quotients * tl.load(geometry_ptr + 1)
+    return quotients, remainders, tl.load(geometry_ptr)
 
 
 @triton.jit
-def _step_along(axis, keys, wanted, tap):
-    """Extend the keys by one axis."""
-    corners, size, _, dilation = axis
-    coordinates = corners + tap * dilation
-    inside = (coordinates >= 0) & (coordinates < size)
-    return keys * size + tl.where(inside, coordinates, 0), wanted & inside
+def _step_along(axis, keys, exists, shift_ptr):
+    """Extend the readers' keys by one axis."""
+    quotients, remainders, size = axis
+    positions = quotients - tl.load(shift_ptr)
+    inside = (remainders == tl.load(shift_ptr + 1)) & (positions >= 0) & (positions < size)
+    return keys * size + tl.where(inside, positions, 0), exists & inside
 
 
-@triton.jit(do_not_specialize=["slot_count", "count", "taps", "reverse_start", "reverse_step"])
-def neighbours_kernel(
-    neighbours_ptr, reverse_ptr, reverse_start: tl.int64, reverse_step: tl.int64, slots_ptr, slot_count: tl.int64,
-    axes_ptr, count: tl.int64, geometry_ptr, taps, WIDE: tl.constexpr, BLOCK: tl.constexpr,
+@triton.jit(do_not_specialize=["slot_count", "count", "taps"])
+def readers_kernel(
+    out_ptr, axes_ptr, count: tl.int64, geometry_ptr, taps, slots_ptr, slot_count: tl.int64,
+    SEARCHES: tl.constexpr, WIDE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Fill the first `taps` rows, and enter each pair in the reverse array, which starts as -1.
+    """For each site and each of the first `taps`: the position that reads the site through that tap.
 
-    `axes` is (4, count): batch, z, y, x. `geometry` is (3, 5): the source's size, taps, stride, padding and dilation.
+    `axes` is (4, count): batch, z, y, x. `launcher._geometry` describes `geometry`. The output is (taps, count) keys,
+    or -1. With SEARCHES, the readers are looked up among the sites themselves, and `taps` are those before the
+    centre. The output is then the neighbour array, which starts as -1, and each pair is entered both ways.
     """
     sites = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     batch = tl.load(axes_ptr + sites, sites < count, other=0).to(tl.int64)
-    z = _load_axis(geometry_ptr, axes_ptr, count, sites, 0)
-    y = _load_axis(geometry_ptr, axes_ptr, count, sites, 1)
-    x = _load_axis(geometry_ptr, axes_ptr, count, sites, 2)
+    z = _load_axis(geometry_ptr, axes_ptr, count, sites, 0, not SEARCHES)
+    y = _load_axis(geometry_ptr, axes_ptr, count, sites, 1, not SEARCHES)
+    x = _load_axis(geometry_ptr, axes_ptr, count, sites, 2, not SEARCHES)
     for tap in range(taps):
-        line = tap // x[2]
-        keys, wanted = _step_along(z, batch, sites < count, line // y[2])
-        keys, wanted = _step_along(y, keys, wanted, line % y[2])
-        keys, wanted = _step_along(x, keys, wanted, tap % x[2])
-        rows = probe(slots_ptr, slot_count, keys, wanted, WIDE) - 1
-        tl.store(neighbours_ptr + tap * count + sites, rows, sites < count)
-        tl.store(reverse_ptr + reverse_start + tap * reverse_step + rows, sites, rows >= 0)
+        shifts_ptr = geometry_ptr + 9 + 6 * tap
+        keys, exists = _step_along(z, batch, sites < count, shifts_ptr)
+        keys, exists = _step_along(y, keys, exists, shifts_ptr + 2)
+        keys, exists = _step_along(x, keys, exists, shifts_ptr + 4)
+        if SEARCHES:
+            readers = probe(slots_ptr, slot_count, keys, exists, WIDE) - 1
+            tl.store(out_ptr + tap * count + readers, sites, readers >= 0)
+            tl.store(out_ptr + (2 * taps - tap) * count + sites, readers, sites < count)
+        else:
+            tl.store(out_ptr + tap * count + sites, tl.where(exists, keys, -1), sites < count)
 
 
 @triton.jit(do_not_specialize=["count", "padded", "taps"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,6 +18,8 @@ from tilewright.runtime.targets import target_of
 
 # On a CPU, torch sorts this many integers by radix, which is so much faster that it pays to pad a quarter as many.
 _RADIX_SORT_SIZE = 32768
+# Enough to tell rare taps from frequent ones.
+_SAMPLED_SITES = 1024
 
 
 class Window(NamedTuple):
@@ -55,18 +58,21 @@ class Pairs(NamedTuple):
     sources: Tensor
     starts: Tensor
 
+    @classmethod
+    def of(cls, tap_count: int, taps: Tensor, readers: Tensor, sources: Tensor) -> Pairs:
+        """`taps` is sorted."""
+        starts = torch.searchsorted(taps.contiguous(), torch.arange(tap_count + 1, device=taps.device))
+        return cls(readers.int(), sources.int(), starts)
+
     def reversed(self) -> Pairs:
         return Pairs(self.sources, self.readers, self.starts)
 
 
-def find_neighbours(
-    axes: Tensor, slots: Tensor, sources: int, shape: Sequence[int], window: Window
-) -> tuple[Tensor, Tensor]:
-    """What the sites at `axes` read among the `sources` sites in `slots`, and by which of them each source is read."""
-    neighbours = axes.new_empty((window.taps, axes.shape[1]))
-    reverse = axes.new_full((window.taps, sources), -1)
-    _probe(neighbours, window.taps, (reverse, 0, sources), axes, slots, shape, window)
-    return neighbours, reverse
+def reader_keys(axes: Tensor, shape: Sequence[int], window: Window) -> Tensor:
+    """(taps, sites): the key of the position in a grid of `shape` that reads each site through each tap, or -1."""
+    keys = axes.new_empty((window.taps, axes.shape[1]), dtype=torch.int64)
+    _launch_readers(keys, axes, shape, window, window.taps, None)
+    return keys
 
 
 def find_own_neighbours(axes: Tensor, slots: Tensor, shape: Sequence[int], window: Window) -> Tensor:
@@ -74,28 +80,29 @@ def find_own_neighbours(axes: Tensor, slots: Tensor, shape: Sequence[int], windo
     count, centre = axes.shape[1], window.taps // 2
     neighbours = axes.new_full((window.taps, count), -1)
     torch.arange(count, out=neighbours[centre])
-    _probe(neighbours, centre, (neighbours, 2 * centre * count, -count), axes, slots, shape, window)
+    _launch_readers(neighbours, axes, shape, window, centre, slots)
     return neighbours
 
 
-def _probe(
-    neighbours: Tensor,
-    taps: int,
-    reverse: tuple[Tensor, int, int],
-    axes: Tensor,
-    slots: Tensor,
-    shape: Sequence[int],
-    window: Window,
+def _launch_readers(
+    out: Tensor, axes: Tensor, shape: Sequence[int], window: Window, taps: int, slots: Tensor | None
 ) -> None:
-    tile, count = key_tile(target_of(axes)), axes.shape[1]
-    geometry = [(1, 1, 1, 0, 1), *zip(shape, *window, strict=True)][-3:]
+    tile, count, searches = key_tile(target_of(axes)), axes.shape[1], slots is not None
     launch(
-        kernels.neighbours_kernel,
+        kernels.readers_kernel,
         (cdiv(count, tile.keys),),
-        *(neighbours, *reverse, slots, len(slots), axes, count, slots.new_tensor(geometry), taps),
-        *(tile.wide_loads, tile.keys),
+        *(out, axes, count, axes.new_tensor(_geometry(shape, window), dtype=torch.int64), taps),
+        *(slots, 0 if slots is None else len(slots), searches, tile.wide_loads, tile.keys),
         num_warps=tile.num_warps,
     )
+
+
+def _geometry(shape: Sequence[int], window: Window) -> list[int]:
+    """For z, y and x: size, stride and padding. Then for each tap and axis: its offset's `divmod` by the stride."""
+    axes = [(1, 1, 1, 0, 1), *zip(shape, *window, strict=True)][-3:]
+    shifts = [[divmod(tap * dilation, stride) for tap in range(taps)] for _, taps, stride, _, dilation in axes]
+    sizes = [number for size, _, stride, padding, _ in axes for number in (size, stride, padding)]
+    return sizes + [number for z, y, x in itertools.product(*shifts) for number in (*z, *y, *x)]
 
 
 def arrange(neighbours: Tensor) -> Table:
@@ -112,13 +119,18 @@ def _order_by_mask(neighbours: Tensor) -> Tensor:
     padded = max(count, _RADIX_SORT_SIZE) if neighbours.is_cpu and count >= _RADIX_SORT_SIZE // 4 else count
     keys = neighbours.new_empty(padded)
     # Sorting gathers the sites of the highest bits best, and rare taps would waste the most if they were scattered.
-    ranking = neighbours.clamp(max=0).sum(1, dtype=torch.int32).argsort(stable=True)
+    ranking = (neighbours[:, :: 1 + count // _SAMPLED_SITES] >= 0).sum(1).argsort(stable=True)
     grid = (cdiv(padded, tiles.KEY_BLOCK),)
     launch(kernels.mask_keys_kernel, grid, keys, neighbours, ranking, count, padded, taps, tiles.KEY_BLOCK)
     return keys.argsort(stable=True)[:count].int()
 
 
 def list_pairs(neighbours: Tensor) -> Pairs:
-    taps, readers = (neighbours >= 0).nonzero(as_tuple=True)
-    starts = torch.searchsorted(taps.contiguous(), torch.arange(len(neighbours) + 1, device=taps.device))
-    return Pairs(readers.int(), neighbours[taps, readers], starts)
+    taps, readers, sources = present_entries(neighbours)
+    return Pairs.of(len(neighbours), taps, readers, sources)
+
+
+def present_entries(array: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The tap, the site and the value of each entry of a (taps, sites) array that is not -1."""
+    taps, sites = (array >= 0).nonzero(as_tuple=True)
+    return taps, sites, array.view(-1).index_select(0, sites.add(taps, alpha=array.shape[1]))

@@ -78,18 +78,6 @@ class Grid(NamedTuple):
             )
         return Grid.checked(function, self.batch_size, shape)
 
-    def keys_that_read(self, axes: Tensor, window: Window) -> Tensor:
-        """The sorted keys of the positions of this grid whose window holds one of these sites of the source."""
-        keys, sites = axes[0].long(), torch.arange(axes.shape[1], device=axes.device)
-        for coordinates, size, taps, stride, padding, dilation in zip(
-            axes[-len(self.shape) :], self.shape, *window, strict=True
-        ):
-            reach = coordinates[sites, None] + (padding - dilation * torch.arange(taps, device=axes.device))
-            positions = reach.div(stride, rounding_mode="trunc")
-            kept, tap = ((positions * stride == reach) & (reach >= 0) & (positions < size)).nonzero(as_tuple=True)
-            keys, sites = keys[kept] * size + positions[kept, tap], sites[kept]
-        return keys.unique()
-
 
 def checked_window(function: str, dims: int, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes) -> Window:
     return Window(

@@ -20,6 +20,19 @@ class Links:
         self.neighbours = neighbours
         self.reverse = reverse
 
+    @classmethod
+    def between(cls, tap_count: int, taps: Tensor, readers: tuple[Tensor, int], sources: tuple[Tensor, int]) -> Links:
+        """From pairs that are sorted by tap. Each side is a row for each pair, and its number of sites."""
+
+        def spread(places: Tensor, count: int, values: Tensor) -> Tensor:
+            array = values.new_full((tap_count * count,), -1)
+            return array.scatter_(0, places.add(taps, alpha=count), values).view(tap_count, count)
+
+        pairs = Pairs.of(tap_count, taps, readers[0], sources[0])
+        links = cls(spread(*readers, pairs.sources), spread(*sources, pairs.readers))
+        links._pairs = pairs
+        return links
+
     @cached_property
     def _table(self) -> Table:
         return arrange(self.neighbours)

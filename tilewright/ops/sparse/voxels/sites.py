@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.kernels.neighbours.launcher import Window, find_neighbours, find_own_neighbours
+from tilewright.kernels.neighbours.launcher import Window, find_own_neighbours, present_entries, reader_keys
 from tilewright.kernels.sizes import power_of_two
 from tilewright.ops.hashing import hash_find, hash_insert_
 from tilewright.ops.sparse.voxels.grid import LARGEST_INDEX, Grid
@@ -72,13 +72,13 @@ class Sites:
         """Also in their order."""
         return self is other or (self.grid == other.grid and torch.equal(self.keys, other.keys))
 
-    def rows_of(self, other: Sites) -> Tensor:
-        """Where each of the other's sites is among these, or -1."""
-        return hash_find(self._slots, other.keys, 0, None) - 1
+    def rows_of(self, keys: Tensor) -> Tensor:
+        """-1 for a key that is not among the sites."""
+        return hash_find(self._slots, keys, 0, None) - 1
 
     def union(self, other: Sites) -> Sites:
         """One of the two if it holds the other, so that its tables serve again."""
-        if self.equals(other) or not len(extra := other.keys[self.rows_of(other) < 0]):
+        if self.equals(other) or not len(extra := other.keys[self.rows_of(other.keys) < 0]):
             return self
         if len(self) + len(extra) == len(other):
             return other
@@ -94,12 +94,14 @@ class Sites:
     def strided(self, function: str, window: Window) -> tuple[Sites, Links]:
         """The positions whose window holds a site, in row-major order, and what they read."""
         if window not in self._strided:
-            with torch.inference_mode(False):
-                grid = self.grid.after(function, window)
-                readers = Sites.from_keys(grid.keys_that_read(self.axes, window), grid, self.coords_dtype)
-                found = find_neighbours(readers.axes, self._slots, len(self), self.grid.shape, window)
-            self._strided[window] = readers, Links(*found)
+            self._strided[window] = self._find_readers(self.grid.after(function, window), window)
         return self._strided[window]
+
+    @torch.inference_mode(False)
+    def _find_readers(self, grid: Grid, window: Window) -> tuple[Sites, Links]:
+        taps, sources, keys = present_entries(reader_keys(self.axes, grid.shape, window))
+        readers = Sites.from_keys(keys.unique(), grid, self.coords_dtype)
+        return readers, Links.between(window.taps, taps, (readers.rows_of(keys), len(readers)), (sources, len(self)))
 
 
 def _check_coords(coords: Any, grid: Grid) -> None:

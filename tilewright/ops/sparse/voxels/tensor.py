@@ -213,7 +213,7 @@ def _check_same_sites(first: Sites, second: Sites) -> None:
 
 @_hidden_from_dynamo
 def _rows_unless_equal(sites: Sites, wanted: Sites) -> Tensor | None:
-    return None if sites.equals(wanted) else sites.rows_of(wanted)
+    return None if sites.equals(wanted) else sites.rows_of(wanted.keys)
 
 
 _union = _hidden_from_dynamo(Sites.union)
