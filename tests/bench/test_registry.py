@@ -28,6 +28,8 @@ SAMPLE = [
     "batch_norm-eval-fwd",
     "optim-adamw-many",
     "sparse_adam-step-small",
+    "sparse_conv-cached-fwdbwd",
+    "sparse_matrix-density-1-fwd",
     "sparse_attention-window-fwd",
 ]
 

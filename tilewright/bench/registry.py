@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 from collections.abc import Sequence
 
-from tilewright.bench.case import BLOCKWISE, CHUNKED, COMPILE, DCP, EAGER, FBGEMM, BenchError, Case
+from tilewright.bench.case import BLOCKWISE, CHUNKED, COMPILE, DCP, EAGER, FBGEMM, SPCONV, BenchError, Case
 from tilewright.bench.cases import (
     batch_norm,
     checkpoint,
@@ -22,6 +22,8 @@ from tilewright.bench.cases import (
     pool,
     softmax,
     sparse_attention,
+    sparse_conv,
+    sparse_matrix,
     sparse_optim,
     train,
 )
@@ -42,13 +44,23 @@ FAMILIES = (
     embedding,
     hashing,
     optim,
+    sparse_matrix,
     sparse_optim,
     sparse_attention,
+    sparse_conv,
     checkpoint,
 )
 CASES: list[Case] = [case for family in FAMILIES for case in family.CASES]
 # Each peer, and the module that must be installed for it to run.
-PEERS = {EAGER: "torch", COMPILE: "torch", CHUNKED: "torch", BLOCKWISE: "torch", DCP: "torch", FBGEMM: "fbgemm_gpu"}
+PEERS = {
+    EAGER: "torch",
+    COMPILE: "torch",
+    CHUNKED: "torch",
+    BLOCKWISE: "torch",
+    DCP: "torch",
+    FBGEMM: "fbgemm_gpu",
+    SPCONV: "spconv",
+}
 
 
 def select_cases(patterns: Sequence[str]) -> list[Case]:
