@@ -7,6 +7,7 @@ import typer
 from tilewright.cli.train_command import add_recipe
 from tilewright.cli.train_output import Wording
 from tilewright.recipes.mnist.settings import MnistSettings
+from tilewright.recipes.pointcloud.settings import PointCloudSettings
 from tilewright.recipes.recsys.settings import RecsysSettings
 from tilewright.recipes.transformer.settings import TransformerSettings
 
@@ -50,4 +51,15 @@ add_recipe(
     dim="The width of the model.",
     layers="Transformer blocks.",
     heads="Attention heads in a block.",
+)
+
+add_recipe(
+    app,
+    PointCloudSettings,
+    "Train a sparse ResNet to classify point clouds, then report its test accuracy and speed.",
+    Wording(samples="clouds", metrics={"accuracy": ("Test accuracy", ".2%")}),
+    data="A folder with a subfolder of .npy or .bin clouds for each class. Left out: the shipped digits, in 3D.",
+    lr="The first learning rate. It falls in a line to zero.",
+    resolution="Voxels along the longest side of each cloud.",
+    bin_columns="The float32 values for each point of a .bin file. Left out: 4, as in KITTI.",
 )

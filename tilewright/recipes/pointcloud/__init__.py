@@ -1,0 +1,1 @@
+"""A sparse ResNet that classifies point clouds."""

@@ -1,0 +1,96 @@
+"""Finds the clouds in a folder, with the class and the split of each."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from tilewright.recipes.errors import DataError
+from tilewright.recipes.pointcloud.cloud_file import SUFFIXES
+
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("val", "valid", "validation"), "validation"),
+}
+_HELD_OUT_ONE_IN = 5
+
+
+class CloudFile(NamedTuple):
+    path: Path
+    label: int
+
+
+class Listing(NamedTuple):
+    """`remarks` tell how the files were divided, and what was left out."""
+
+    classes: list[str]
+    train: list[CloudFile]
+    test: list[CloudFile]
+    remarks: list[str]
+
+
+def list_clouds(folder: Path) -> Listing:
+    """The layout is CLASS/, SPLIT/CLASS/ or CLASS/SPLIT/, with files at any depth below."""
+    try:
+        if not folder.is_dir():
+            raise DataError(f"{folder} is not a folder" if folder.exists() else f"{folder} does not exist")
+        files = list(_visible_files(folder, frozenset()))
+    except OSError as error:
+        raise DataError(f"{error.filename or folder} cannot be read: {error.strerror}") from None
+    places = _places(folder, [each for each in files if each.suffix.lower() in SUFFIXES])
+    classes = sorted({name for name, _ in places.values()})
+    if len(classes) < 2:
+        raise DataError(f"{folder} needs a subfolder of .npy or .bin clouds for each class, and at least two classes")
+    labels = {name: label for label, name in enumerate(classes)}
+    splits: dict[str, list[CloudFile]] = {name: [] for name in _SPLITS.values()}
+    for path, (name, split) in places.items():
+        splits[split].append(CloudFile(path, labels[name]))
+    train, test, remarks = splits["train"], splits["test"] or splits["validation"], []
+    if untrained := set(range(len(classes))) - {each.label for each in train}:
+        raise DataError(f"{folder} has no training clouds of the class {classes[min(untrained)]!r}")
+    if not test:
+        train, test = _hold_out(folder, train, len(classes))
+        remarks.append("a fifth of each is held out")
+    if unused := len(files) - len(train) - len(test):
+        remarks.append(f"{unused:,} other file{' is' if unused == 1 else 's are'} not used")
+    return Listing(classes, train, test, remarks)
+
+
+def _visible_files(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+    """Links are followed, unless they lead back up."""
+    if (real := folder.resolve()) in above:
+        return
+    for path in sorted(folder.iterdir()):
+        if not path.name.startswith(".") and path.name != "__MACOSX":
+            yield from _visible_files(path, above | {real}) if path.is_dir() else [path]
+
+
+def _places(folder: Path, clouds: list[Path]) -> dict[Path, tuple[str, str]]:
+    """The class and split of each cloud that has a class."""
+    names, splits = {}, {}
+    for path in clouds:
+        parts = path.relative_to(folder).parts[:-1]
+        names[path] = [part for part in parts if part.lower() not in _SPLITS]
+        splits[path] = next((_SPLITS[part.lower()] for part in parts if part.lower() in _SPLITS), "train")
+    # A folder around all the classes, as unpacking an archive leaves, is no class.
+    while len({each[0] for each in names.values() if each}) == 1:
+        names = {path: each[1:] for path, each in names.items()}
+    return {path: (each[0], splits[path]) for path, each in names.items() if each}
+
+
+def _hold_out(folder: Path, files: list[CloudFile], classes: int) -> tuple[list[CloudFile], list[CloudFile]]:
+    """By a hash of the names, so that any seed, and a copy of the folder, tests on the same clouds."""
+    by_class: list[list[CloudFile]] = [[] for _ in range(classes)]
+    for file in sorted(files, key=lambda each: hashlib.sha256(bytes(Path(each.path.stem))).digest()):
+        by_class[file.label].append(file)
+    train, test = [], []
+    for members in by_class:
+        count = max(len(members) // _HELD_OUT_ONE_IN, 1) if len(members) > 1 else 0
+        test += members[:count]
+        train += members[count:]
+    if not test:
+        raise DataError(f"{folder} has one cloud of each class, which leaves none to test on")
+    return train, test
