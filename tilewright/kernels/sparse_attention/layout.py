@@ -58,7 +58,8 @@ def _sweep(mask: torch.Tensor, owner: torch.Tensor, other: torch.Tensor, masks: 
     tile, visited = pairs // others, pairs % others
 
     quarters = (words[:, None] >> torch.arange(0, WIDE, NARROW, device=words.device)) & (2**NARROW - 1)
-    if int(quarters.count_nonzero()) * _NARROW_COST < len(words):
+    # A mask with no entries must be narrow, since its `high` is empty.
+    if int(quarters.count_nonzero()) * _NARROW_COST <= len(words):
         visit, quarter = quarters.nonzero(as_tuple=True)
         size, tiles = NARROW, tiles * (WIDE // NARROW)
         tile, visited, words = tile[visit] * (WIDE // NARROW) + quarter, visited[visit], quarters[visit, quarter]

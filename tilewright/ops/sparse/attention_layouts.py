@@ -63,14 +63,23 @@ def layout_of(masks: Sequence[Any], count: int) -> Layout:
     if not all(isinstance(mask, Pattern) for mask in masks):
         return _recall((sizes, [tuple(mask.shape) for mask in masks]), indices_of(masks), build)
     if (layout := held_layout(masks)) is None:
-        layout = build()
-        held = getattr(masks[0], "_attention_layouts", ())
-        masks[0]._attention_layouts = ((tuple(masks[1:]), layout), *held)[:_MOST_LISTS]
+        layout = layout_of_indices(indices_of(masks), *sizes)
+        _hold(masks, layout)
     return layout
 
 
+def lay_out(pattern: Pattern) -> None:
+    """Give a new pattern of one matrix its layout, and keep nothing that would outlive it."""
+    _hold([pattern], _built(indices_of([pattern]), (1, *pattern.shape)))
+
+
+def _hold(patterns: Sequence[Any], layout: Layout) -> None:
+    held = getattr(patterns[0], "_attention_layouts", ())
+    patterns[0]._attention_layouts = ((tuple(patterns[1:]), layout), *held)[:_MOST_LISTS]
+
+
 def layout_of_indices(indices: Sequence[Tensor], count: int, queries: int, keys: int) -> Layout:
-    """For the indices of patterns that compiled code met before they held a layout."""
+    """For the indices of patterns that hold no layout: compiled code cannot give them one, and copies have none."""
     sizes = count, queries, keys
     return _recall((sizes,), indices, lambda: _built(indices, sizes))
 

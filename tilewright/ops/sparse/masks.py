@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from tilewright.ops.checks import is_integer
-from tilewright.ops.sparse.attention_layouts import layout_of
+from tilewright.ops.sparse.attention_layouts import lay_out
 from tilewright.ops.sparse.formats import pattern_of
-from tilewright.ops.sparse.pattern import Pattern
+from tilewright.ops.sparse.pattern import Pattern, trusted_pattern
 
 Device = torch.device | str | int | None
 
@@ -132,7 +132,7 @@ def _from_positions(positions: Tensor, shape: tuple[int, ...]) -> AttentionMask:
 
 def _mask(crow: Tensor, col: Tensor, shape: tuple[int, ...]) -> AttentionMask:
     mask = object.__new__(AttentionMask)
-    mask.crow_indices, mask.col_indices, mask.shape, mask._transpose = crow, col, shape, None
+    vars(mask).update(vars(trusted_pattern(crow, col, shape)))
     # Now, because compiled code could not keep it.
-    layout_of([mask], 1)
+    lay_out(mask)
     return mask
