@@ -107,9 +107,10 @@ def test_a_pattern_owns_its_indices_and_can_be_copied():
 
 @pytest.mark.parametrize("form", FORMS[:-1])
 @pytest.mark.parametrize("shape", [(5, 6), (2, 5, 6)], ids=str)
-def test_gradient_of_a_leaf_has_its_layout_and_pattern(device, form, shape):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_gradient_of_a_leaf_has_its_layout_and_pattern(device, form, shape, dtype):
     mask = random_mask(shape, device, even=True)
-    weights = torch.randn(int(mask.sum()), device=device)
+    weights = torch.randn(int(mask.sum()), device=device, dtype=dtype)
     leaf = in_form(form, mask, weights).requires_grad_()
     for _ in range(2):
         ((values_of(leaf) + values_of(leaf)) * weights).sum().backward()

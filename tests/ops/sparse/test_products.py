@@ -193,7 +193,8 @@ def test_operators_pass_opcheck(device, randn):
     torch.library.opcheck(operators.sparse_sample, (*indices, a, b, 1.0, torch.float64))
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_compiles_whole(device, randn, backend):
     pattern = Pattern.from_dense(random_mask((6, 7), device))
 

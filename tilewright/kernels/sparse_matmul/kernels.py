@@ -1,7 +1,8 @@
 """A sparse matrix times a dense one, and the entries of a dense product that a sparse matrix names.
 
 A batch's sparse matrices are stacked by rows, `height` to each. `layout` is a dense operand's width, and the strides
-of its rows and of its matrices. Its columns are adjacent.
+of its rows and of its matrices. Its columns are adjacent. TILE holds the entries and the columns that are taken at a
+time, how many entries ahead to prefetch, and how many columns of that entry's row.
 """
 
 import triton
@@ -9,7 +10,7 @@ import triton.language as tl
 
 from tilewright.kernels.embedding.formulas import row_layout
 from tilewright.kernels.math import widen
-from tilewright.kernels.sparse_matmul.shares import find_piece, row_bounds, rows_before, split_row
+from tilewright.kernels.sparse_matmul.formulas import find_piece, row_bounds, rows_before, split_row
 
 _COUNTS = ["row_count", "nnz", "height", "depth", "shares"]
 
@@ -46,7 +47,9 @@ def _sum_entries(sparse, dense_ptr, layout, column, start, stop, TILE: tl.conste
     ENTRIES: tl.constexpr = TILE[0]
     COLUMNS: tl.constexpr = TILE[1]
     columns = column + tl.arange(0, COLUMNS)
-    total = widen(tl.zeros([ENTRIES, COLUMNS], dense_ptr.dtype.element_ty))
+    zeros = widen(tl.zeros([ENTRIES, COLUMNS], dense_ptr.dtype.element_ty))
+    # One running sum rounds more than the many lanes of a dense product with a vector. Widening it costs nothing.
+    total = zeros.to(tl.float64) if ENTRIES * COLUMNS == 1 else zeros
     for entry in range(start, stop, ENTRIES):
         ahead_ptr = dense_ptr + tl.minimum(column, layout[0] - TILE[3])
         _prefetch(sparse[0], entry, sparse[3], ahead_ptr, layout[1], sparse[4], TILE[2], TILE[3])
@@ -60,7 +63,7 @@ def _sum_entries(sparse, dense_ptr, layout, column, start, stop, TILE: tl.conste
         total += widen(tl.load(pointers, found[:, None] & (columns < layout[0])[None, :], 0)) * values[:, None]
     if ENTRIES > 1:
         total = tl.sum(total, 0, keep_dims=True)
-    return total
+    return total.to(zeros.dtype)
 
 
 @triton.jit(do_not_specialize=_COUNTS)
@@ -121,7 +124,7 @@ def multiply_rows(
     SHARE: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    """out = alpha * (sparse @ dense) + beta * addend. Entry i has the value `values[order[i]]`, if there is an order."""
+    """out = alpha * (sparse @ dense) + beta * addend. With an order, entry i has the value `values[order[i]]`."""
     layout = row_layout(layout, EIGHTS)
     FLOAT: tl.constexpr = pieces_ptr.dtype.element_ty
     rows, sparse = (crow_ptr, row_count, nnz), (col_ptr, values_ptr, order_ptr, nnz, depth)

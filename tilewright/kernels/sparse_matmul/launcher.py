@@ -2,36 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilewright.kernels.repack.launcher import transpose
 from tilewright.kernels.sizes import accumulator_dtype, cdiv, eights
-from tilewright.kernels.sparse_matmul import checks, kernels
-from tilewright.kernels.sparse_matmul.tiles import INSPECTED, ProductTile, product_tile
+from tilewright.kernels.sparse_matmul import kernels
+from tilewright.kernels.sparse_matmul.tiles import ProductTile, product_tile
 from tilewright.runtime.errors import KernelAssertionError
 from tilewright.runtime.launch import launch
 from tilewright.runtime.targets import target_of
-
-
-class Faults(NamedTuple):
-    """How many row indices or offsets are wrong, columns are out of range, and entries are out of order or repeated."""
-
-    rows: int
-    columns: int
-    disorder: int
-
-
-def inspect_indices(rows: Tensor, col: Tensor, row_count: int, width: int, *, compressed: bool) -> Faults:
-    """`rows` holds CSR offsets if `compressed`, and otherwise the row of each entry. This waits for the device."""
-    nnz = col.shape[0]
-    programs = cdiv(max(nnz, row_count + 1 if compressed else 1), INSPECTED)
-    counts = col.new_zeros(((1 + compressed) * programs, 3), dtype=torch.int64)
-    kernel = checks.inspect_csr if compressed else checks.inspect_coo
-    launch(kernel, (programs,), rows, col, counts, row_count, width, nnz, INSPECTED)
-    return Faults(*counts.sum(0).tolist())
 
 
 def _with_adjacent_columns(dense: Tensor) -> Tensor:
@@ -89,7 +71,7 @@ def multiply(
     alpha: float,
     beta: float,
 ) -> Tensor:
-    """alpha * (sparse @ dense) + beta * addend, where the sparse values are `values[order]`. They may be wider than `dense`."""
+    """alpha * (sparse @ dense) + beta * addend, where the sparse values are `values[order]`, of any float type."""
     matrices, depth, width = dense.shape
     out = dense.new_empty((matrices, height, width))
     if not out.numel():

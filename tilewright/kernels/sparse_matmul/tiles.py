@@ -8,9 +8,6 @@ from tilewright.kernels.choice import TileChoice
 from tilewright.kernels.sizes import power_of_two
 from tilewright.runtime.targets import Target
 
-# Indices that a program inspects.
-INSPECTED = 1024
-
 
 class ProductTile(NamedTuple):
     """A program takes `share` rows and entries, `entries` at a time. It prefetches for the one `ahead` on, if any."""

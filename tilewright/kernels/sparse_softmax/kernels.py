@@ -1,4 +1,4 @@
-"""Softmax over the entries of each CSR row, and its gradient. `sparse_matmul.shares` explains shares and pieces.
+"""Softmax over the entries of each CSR row, and its gradient. `sparse_matmul.formulas` explains the pieces.
 
 A run of entries has a summary of two numbers. Forward, they are its maximum and its sum of exp(x - maximum). Backward,
 which is when there is a `grad_ptr`, x is the softmax and only the second counts: the sum of x * grad.
@@ -9,7 +9,7 @@ import triton.language as tl
 
 from tilewright.kernels.math import divide, widen
 from tilewright.kernels.softmax.formulas import finite_shift
-from tilewright.kernels.sparse_matmul.shares import find_piece, row_bounds, rows_before, split_row
+from tilewright.kernels.sparse_matmul.formulas import find_piece, row_bounds, rows_before, split_row
 
 _COUNTS = ["row_count", "nnz"]
 

@@ -28,7 +28,7 @@ class Linear(torch.nn.Module):
     col_indices: Tensor
     _transposed_crow: Tensor
     _transposed_col: Tensor
-    _order: Tensor
+    _order: Tensor | None
 
     def __init__(
         self,
@@ -102,7 +102,8 @@ class Linear(torch.nn.Module):
     def pattern(self) -> Pattern:
         """It shares the layer's buffers. `layer.pattern.to_sparse(layer.values)` is the weight."""
         pattern = trusted_pattern(self.crow_indices, self.col_indices, (self.out_features, self.in_features))
-        pattern._transpose = (self._transposed_crow, self._transposed_col, self._order)
+        if self._order is not None:
+            pattern._transpose = (self._transposed_crow, self._transposed_col, self._order)
         return pattern
 
     def reset_parameters(self) -> None:
@@ -132,7 +133,10 @@ class Linear(torch.nn.Module):
         dtype = torch.int32 if max(pattern.nnz, *pattern.shape) < 2**31 else torch.int64
         for name, tensor in zip(_INDICES + _DERIVED, indices, strict=True):
             if name in names:
-                self.register_buffer(name, tensor.to(self.values.device, dtype, copy=True), name in _INDICES)
+                # A checkpoint could not bring what it does not hold off the meta device.
+                is_kept = name in _INDICES or not self.values.is_meta
+                buffer = tensor.to(self.values.device, dtype, copy=True) if is_kept else None
+                self.register_buffer(name, buffer, persistent=name in _INDICES)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         saved, errors = state.get(prefix + "col_indices"), rest[-1]

@@ -14,6 +14,7 @@ from torch import Tensor
 from tilewright.ops.sparse.formats_autograd import values_of
 from tilewright.ops.sparse.pattern import Pattern, check_values, trusted_pattern
 from tilewright.ops.sparse.pattern_indices import read_indices
+from tilewright.ops.sparse.shared_gradient import share_gradient
 
 Sparse: TypeAlias = Tensor | tuple[Pattern, Tensor]
 
@@ -37,7 +38,7 @@ def take_apart(function: str, name: str, operand: Sparse) -> tuple[Pattern, Tens
             f"{function}: {name} must be a sparse tensor or a pair (pattern, values), not {type(operand).__name__}"
         )
     rows, merge = read_indices(f"{function}: {name}", operand)
-    return trusted_pattern(*rows), values_of(operand, rows, merge)
+    return trusted_pattern(*rows), share_gradient(operand, values_of(operand, rows, merge), rows.crow, rows.col)
 
 
 def pattern_of(function: str, name: str, mask: Sparse | Pattern) -> Pattern:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,8 +16,23 @@ def values_of(tensor: Tensor, rows: Rows, merge: Merge | None) -> Tensor:
     """One value for each entry of `rows`, given what `read_indices` found in the tensor."""
     if not (tensor.requires_grad and torch.is_grad_enabled()):
         return _read_values(tensor, merge)
-    values: Tensor = _Values.apply(tensor, rows, merge, *_bypass_constructor(tensor, rows, merge))
+    values: Any = _Values.apply(tensor, rows, merge, *_bypass_constructor(tensor, rows, merge))
+    if tensor.is_leaf and tensor.layout == torch.sparse_csr:
+        values.grad_fn.next_functions[0][0].register_prehook(partial(_add_earlier_gradient, tensor))
     return values
+
+
+def _add_earlier_gradient(leaf: Tensor, grads: tuple[Tensor | None, ...]) -> tuple[Tensor] | None:
+    """Torch's `leaf.grad += grad` raises for 16-bit CSR on a CPU, and leaves a batched CSR tensor malformed."""
+    old, new = leaf.grad, grads[0]
+    if old is None or new is None or old.layout != leaf.layout or new.layout != leaf.layout:
+        return None
+    if not (_same(old.crow_indices(), new.crow_indices()) and _same(old.col_indices(), new.col_indices())):
+        return None
+    rows = read_indices("a gradient", new)[0]
+    total = assemble(rows, values_at(old, rows) + values_at(new, rows), leaf.layout)
+    leaf.grad = None
+    return (total,)
 
 
 def assemble(rows: Rows, values: Tensor, layout: torch.layout) -> Tensor:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.kernels.sparse_matmul.launcher import inspect_indices
+from tilewright.kernels.sparse_indices.launcher import inspect_indices
 
 INDEX_DTYPES = (torch.int32, torch.int64)
 LAYOUTS = (torch.sparse_coo, torch.sparse_csr)
