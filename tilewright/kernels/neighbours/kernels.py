@@ -8,8 +8,8 @@ import triton.language as tl
 
 from tilewright.kernels.hashing.kernels import probe
 
-# A sort key is a non-negative int32, and the largest one marks padding.
-KEY_BITS = tl.constexpr(30)
+# Sort keys are non-negative int32, and that of padding sorts last.
+KEY_BITS, _PADDING_KEY = tl.constexpr(30), tl.constexpr(2**30)
 
 
 @triton.jit
@@ -72,10 +72,10 @@ def mask_keys_kernel(keys_ptr, neighbours_ptr, ranking_ptr, count: tl.int64, pad
     masks = tl.zeros((BLOCK,), tl.int32)
     for rank in range(taps):
         rows = tl.load(neighbours_ptr + tl.load(ranking_ptr + rank) * count + sites, sites < count, other=-1)
-        masks |= tl.where(rows >= 0, 1 << (KEY_BITS - 1 - rank * KEY_BITS // tl.maximum(taps, KEY_BITS)), 0)
+        masks |= (rows >= 0).to(tl.int32) << (KEY_BITS - 1 - rank * KEY_BITS // tl.maximum(taps, KEY_BITS))
     for power in tl.static_range(5):
         masks ^= masks >> (1 << power)
-    tl.store(keys_ptr + sites, tl.where(sites < count, masks, 1 << KEY_BITS), sites < padded)
+    tl.store(keys_ptr + sites, tl.where(sites < count, masks, _PADDING_KEY), sites < padded)
 
 
 @triton.jit(do_not_specialize=["count", "taps"])

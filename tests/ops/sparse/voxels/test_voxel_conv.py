@@ -3,11 +3,12 @@ from functools import partial
 
 import pytest
 import torch
+import triton.language as tl
 
 import tilewright as tw
 from tests.compare import DTYPES, TORCH_ACTIVATIONS, assert_as_accurate, assert_matches_torch
 from tests.operators import operators_of
-from tilewright.kernels.sparse_conv import tiles
+from tilewright.kernels.sparse_conv import launcher, tiles
 from tilewright.ops import sparse
 from tilewright.verify.dense_voxels import DenseGrid, random_coords
 
@@ -80,7 +81,8 @@ def test_dtypes(device, dtype):
     assert_matches_torch(features_of(sparse.subm_conv3d, grid), grid.subm_conv, *tensors(grid, dtype=dtype))
 
 
-def test_many_tiles_and_splits(device):
+def test_many_tiles_and_splits_with_64_bit_offsets(device, monkeypatch):
+    monkeypatch.setattr(launcher, "index_type", lambda *_: tl.int64)
     grid = random_grid(device, (1, 4, 12, 13), 0.9)
     with tiles.sparse_weight_grad.pinned(splits=3):
         inputs = tensors(grid, (1, 3, 1), (133, 130), torch.float64)
