@@ -50,7 +50,10 @@ def _stage(layers: Any, entry: torch.nn.Module, width: int) -> torch.nn.Module:
 
 
 def _norm(layers: Any, width: int, activation: str | None = None) -> Any:
-    return layers.SyncBatchNorm(width, momentum=_NORM_MOMENTUM, activation=activation)
+    norm = layers.SyncBatchNorm(width, momentum=_NORM_MOMENTUM, activation=activation)
+    # Sparse sums vary far less than torch's first guess of 1, and what is left of that would swamp a short run's.
+    norm.running_var.zero_()
+    return norm
 
 
 class _Block(torch.nn.Module):
