@@ -83,6 +83,8 @@ def inverse_conv3d(
     return _convolve("inverse_conv3d", 3, x, weight, bias, activation, _plan_inverse, indice_key)
 
 
+# Finding the table breaks the graph anyway, and tracing the rest would compile it anew for every layer.
+@_hidden_from_dynamo
 def _convolve(
     function: str,
     dims: int,
@@ -114,7 +116,6 @@ def _convolve(
     return VoxelTensor(out, sites=sites, history=history)
 
 
-@_hidden_from_dynamo
 def _plan_submanifold(
     function: str, x: VoxelTensor, kernel: Sequence[int], differentiable: bool, dilation: Sizes
 ) -> Plan:
@@ -125,7 +126,6 @@ def _plan_submanifold(
     return x.sites, x.sites, x.history, x.sites.submanifold(window._replace(padding=padding)).wiring(differentiable)
 
 
-@_hidden_from_dynamo
 def _plan_strided(function: str, x: VoxelTensor, kernel: Sequence[int], differentiable: bool, *settings: Any) -> Plan:
     stride, padding, dilation, key = settings
     window = checked_window(function, len(kernel), kernel, stride, padding, dilation)
@@ -136,7 +136,6 @@ def _plan_strided(function: str, x: VoxelTensor, kernel: Sequence[int], differen
     return x.sites, sites, (*x.history, Step(x.sites, window, key)), links.wiring(differentiable)
 
 
-@_hidden_from_dynamo
 def _plan_inverse(function: str, x: VoxelTensor, kernel: Sequence[int], differentiable: bool, key: str | None) -> Plan:
     history, step = split_at_undone(function, x.history, key)
     read, links = step.source.strided(function, step.window)

@@ -15,8 +15,7 @@ from tilewright.ops.checks import check_floats
 from tilewright.ops.embedding import embedding
 from tilewright.ops.library import _hidden_from_dynamo, define
 from tilewright.ops.sparse.voxels.grid import Sizes, checked_window
-from tilewright.ops.sparse.voxels.history import History, Step
-from tilewright.ops.sparse.voxels.sites import Sites
+from tilewright.ops.sparse.voxels.history import Step
 from tilewright.ops.sparse.voxels.tensor import VoxelTensor, check_voxels
 
 
@@ -30,11 +29,7 @@ def max_pool3d(
     indice_key: str | None = None,
 ) -> VoxelTensor:
     """The maximum over the sites in each window that holds one. `indice_key` names it for `inverse_conv3d`."""
-    check_voxels("max_pool3d", x, 3)
-    check_floats("max_pool3d", features=x.features)
-    settings = (kernel_size, kernel_size if stride is None else stride, padding, dilation)
-    sites, history, neighbours, reverse = _plan_max_pool(x, settings, indice_key)
-    return VoxelTensor(_max_pool(x.features, neighbours, reverse)[0], sites=sites, history=history)
+    return _pool_windows(x, (kernel_size, kernel_size if stride is None else stride, padding, dilation), indice_key)
 
 
 def global_avg_pool(x: VoxelTensor) -> Tensor:
@@ -45,10 +40,13 @@ def global_avg_pool(x: VoxelTensor) -> Tensor:
 
 
 @_hidden_from_dynamo
-def _plan_max_pool(x: VoxelTensor, settings: Any, key: str | None) -> tuple[Sites, History, Tensor, Tensor | None]:
+def _pool_windows(x: VoxelTensor, settings: tuple[Sizes, ...], key: str | None) -> VoxelTensor:
+    check_voxels("max_pool3d", x, 3)
+    check_floats("max_pool3d", features=x.features)
     window = checked_window("max_pool3d", 3, *settings)
     sites, links = x.sites.strided("max_pool3d", window)
-    return sites, (*x.history, Step(x.sites, window, key)), links.neighbours, links.reverse
+    out = _max_pool(x.features, links.neighbours, links.reverse)[0]
+    return VoxelTensor(out, sites=sites, history=(*x.history, Step(x.sites, window, key)))
 
 
 def _allocate_maxima(x: Tensor, neighbours: Tensor, reverse: Tensor) -> tuple[Tensor, Tensor]:
