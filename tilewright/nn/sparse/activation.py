@@ -18,7 +18,7 @@ from tilewright.ops.sparse.softmax import softmax as sparse_softmax
 from tilewright.ops.sparse.voxels import VoxelTensor
 
 
-def _activate(input: Any, of_dense: Callable[[Tensor], Tensor], of_sparse: Callable[[Tensor], Tensor]) -> Any:
+def _activate(input: Any, of_dense: Callable[[Tensor], Tensor], of_sparse: Callable[[Tensor], Any]) -> Any:
     if isinstance(input, VoxelTensor):
         return input.replace_feature(of_dense(input.features))
     return of_sparse(input) if isinstance(input, Tensor) and input.layout != torch.strided else of_dense(input)
