@@ -100,6 +100,7 @@ def test_a_pattern_owns_its_indices_and_can_be_copied():
     with torch.inference_mode():
         pattern = Pattern(crow, col, (2, 2))
     col.fill_(99)
+    pattern.to_sparse(torch.ones(2)).add_(torch.eye(2).to_sparse_csr()).zero_()
     assert not pattern.transpose()[1].is_inference()
     for each in (pattern, copy.deepcopy(pattern), pickle.loads(pickle.dumps(pattern)), pattern.to("cpu")):
         assert each.col_indices.tolist() == each.transpose()[1].tolist() == [1, 0]

@@ -241,3 +241,14 @@ def test_indices_overwritten_after_the_check_are_not_followed():
     for call in (lambda: matmul((pattern, x[:, 0]), x), lambda: masked_matmul(x, x.T, pattern)):
         with pytest.raises(IndexError, match="out of range"):
             call()
+
+
+def test_a_constant_csr_matrix_may_be_uncoalesced_but_not_malformed(device, randn):
+    mask = random_mask((6, 7), device)
+    values = randn(int(mask.sum()))
+    sparse = in_form("repeated csr", mask, values)
+    assert_matches_torch(lambda x: matmul(sparse, x), lambda x: filled(mask, values) @ x, randn(7, WIDTH))
+    for crow, col, error in [([0, 1], [7], IndexError), ([0, 1], [-1], IndexError), ([0, 2], [0], ValueError)]:
+        bad = torch.sparse_csr_tensor(crow, col, randn(1), (1, 7), device=device, check_invariants=False)
+        with pytest.raises(error, match=r"column|crow_indices"):
+            matmul(bad, randn(7, WIDTH))

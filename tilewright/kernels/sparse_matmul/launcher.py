@@ -13,6 +13,7 @@ from tilewright.kernels.sparse_matmul import kernels
 from tilewright.kernels.sparse_matmul.tiles import ProductTile, product_tile
 from tilewright.runtime.errors import KernelAssertionError
 from tilewright.runtime.launch import launch
+from tilewright.runtime.pages import in_huge_pages
 from tilewright.runtime.targets import target_of
 
 
@@ -27,7 +28,7 @@ def _with_adjacent_columns(dense: Tensor) -> Tensor:
 
 def _transposed(dense: Tensor) -> Tensor:
     """`dense.mT.contiguous()` of a contiguous tensor."""
-    out = dense.new_empty(dense.mT.shape)
+    out = in_huge_pages(dense.new_empty(dense.mT.shape))
     if dense.numel():
         transpose(dense, out, dense.shape[0], dense.shape[1], dense.shape[2])
     return out
@@ -57,7 +58,7 @@ def _launch_checked(kernel: Any, programs: int, *arguments: Any, **options: Any)
     try:
         launch(kernel, (programs,), *arguments, **options, debug=True, sanitize_overflow=False)
     except KernelAssertionError:
-        raise IndexError("A sparse matrix has an index out of range. It was written after it was checked") from None
+        raise IndexError("A sparse matrix has a column index that is out of range for its shape") from None
 
 
 def multiply(
@@ -73,7 +74,8 @@ def multiply(
 ) -> Tensor:
     """alpha * (sparse @ dense) + beta * addend, where the sparse values are `values[order]`, of any float type."""
     matrices, depth, width = dense.shape
-    out = dense.new_empty((matrices, height, width))
+    # Faults on a fresh result's small pages would take a CPU half as long as the product.
+    out = in_huge_pages(dense.new_empty((matrices, height, width)))
     if not out.numel():
         return out
     dense, tile = _with_adjacent_columns(dense), product_tile(target_of(dense), width)
@@ -95,7 +97,7 @@ def sample(crow: Tensor, col: Tensor, left: Tensor, right: Tensor, alpha: float,
     if not (nnz and left.numel() and depth):
         return left.new_zeros(nnz, dtype=dtype)
     left, right, target = _with_adjacent_columns(left), _with_adjacent_columns(right), target_of(left)
-    out, tile = left.new_empty(nnz, dtype=dtype), product_tile(target, width)
+    out, tile = in_huge_pages(left.new_empty(nnz, dtype=dtype)), product_tile(target, width)
     numbers = matrices * height, nnz, height, depth, _layout(left), _layout(right), alpha
     options = _options(right, tile) | {"LEFT_EIGHTS": eights(target, *_layout(left)), "IS_WIDE": width > tile.columns}
     shares = cdiv(matrices * height + nnz, tile.share)

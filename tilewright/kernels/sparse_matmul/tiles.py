@@ -24,7 +24,7 @@ def product_tile(target: Target, width: int) -> ProductTile:
     if target.is_cpu:
         # One entry at a time wastes nothing on short rows, and prefetching keeps several in flight.
         columns = 1 if width == 1 else power_of_two(width, 16, 128)
-        return ProductTile(entries=1, columns=columns, share=256, ahead=16 if width >= 16 else 0)
+        return ProductTile(entries=1, columns=columns, share=256, ahead=8 if width >= 16 else 0)
     if width == 1:
         return ProductTile(entries=target.warp_size, columns=1, share=128, ahead=0)
     # A warp to a share. Eight elements a thread make one 128-bit load of a 16-bit operand.

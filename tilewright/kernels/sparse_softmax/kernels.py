@@ -30,14 +30,23 @@ def _merge(summary, peaks, totals):
 
 @triton.jit
 def _add_entries(summary, x_ptr, grad_ptr, start, stop, BLOCK: tl.constexpr):
+    peak, total = summary
+    terms = tl.zeros([BLOCK], total.dtype)
+    if grad_ptr is None:
+        peaks = terms - float("inf")
+        for entry in range(start, stop, BLOCK):
+            offs = entry + tl.arange(0, BLOCK).to(tl.int64)
+            peaks = tl.maximum(peaks, widen(tl.load(x_ptr + offs, offs < stop, float("-inf"))))
+        peak = tl.maximum(peak, tl.max(peaks, 0, keep_dims=True))
+        shift = finite_shift(peak)
+        total *= tl.exp(summary[0] - shift)
     for entry in range(start, stop, BLOCK):
         offs = entry + tl.arange(0, BLOCK).to(tl.int64)
         if grad_ptr is None:
-            summary = _merge(summary, widen(tl.load(x_ptr + offs, offs < stop, float("-inf"))), 1)
+            terms += tl.exp(widen(tl.load(x_ptr + offs, offs < stop, float("-inf"))) - shift)
         else:
-            terms = widen(tl.load(x_ptr + offs, offs < stop, 0)) * widen(tl.load(grad_ptr + offs, offs < stop, 0))
-            summary = summary[0], summary[1] + tl.sum(terms, 0, keep_dims=True)
-    return summary
+            terms += widen(tl.load(x_ptr + offs, offs < stop, 0)) * widen(tl.load(grad_ptr + offs, offs < stop, 0))
+    return peak, total + tl.sum(terms, 0, keep_dims=True)
 
 
 @triton.jit

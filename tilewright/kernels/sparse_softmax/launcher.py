@@ -9,6 +9,7 @@ from tilewright.kernels.sizes import accumulator_dtype, cdiv
 from tilewright.kernels.sparse_softmax import kernels
 from tilewright.kernels.sparse_softmax.tiles import sparse_softmax_tile
 from tilewright.runtime.launch import launch
+from tilewright.runtime.pages import in_huge_pages
 from tilewright.runtime.targets import target_of
 
 
@@ -21,7 +22,7 @@ def softmax_backward(crow: Tensor, y: Tensor, grad: Tensor) -> Tensor:
 
 
 def _normalize(crow: Tensor, x: Tensor, grad: Tensor | None) -> Tensor:
-    row_count, nnz, out = crow.shape[0] - 1, x.shape[0], x.new_empty(x.shape)
+    row_count, nnz, out = crow.shape[0] - 1, x.shape[0], in_huge_pages(x.new_empty(x.shape))
     if not (nnz and row_count):
         return out
     tile = sparse_softmax_tile(target_of(x))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tilewright.kernels.sizes import accumulator_dtype
 from tilewright.ops.sparse.pattern_indices import Merge, Rows, coordinates, positions, read_indices, unstacked
+from tilewright.runtime.pages import in_huge_pages
 
 
 def values_of(tensor: Tensor, rows: Rows, merge: Merge | None) -> Tensor:
@@ -82,7 +83,8 @@ def _build(rows: Rows, values: Tensor, layout: torch.layout) -> Tensor:
     values = values.detach().contiguous()
     if layout == torch.sparse_coo:
         return torch.sparse_coo_tensor(coordinates(rows), values, rows.shape, is_coalesced=True, check_invariants=False)
-    crow, col = unstacked(rows)
+    # Copies, because `zero_` and `add_` on the result would resize and overwrite them.
+    crow, col = (in_huge_pages(torch.empty_like(each)).copy_(each) for each in unstacked(rows))
     return torch.sparse_csr_tensor(crow, col, values.view(col.shape), rows.shape, check_invariants=False)
 
 

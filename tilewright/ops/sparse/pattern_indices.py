@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tilewright.kernels.sparse_indices.launcher import inspect_indices
+from tilewright.runtime.pages import in_huge_pages
 
 INDEX_DTYPES = (torch.int32, torch.int64)
 LAYOUTS = (torch.sparse_coo, torch.sparse_csr)
@@ -108,6 +109,19 @@ def read_csr(where: str, crow: Tensor, col: Tensor, shape: tuple[int, ...]) -> t
     return _merged(positions(rows), shape, col.dtype) if faults.disorder else (rows, None)
 
 
+def stored_rows(tensor: Tensor) -> Rows | None:
+    """A 2-D CSR tensor's own indices if its offsets are right. Its columns may be out of range, or in any order."""
+    if tensor.layout != torch.sparse_csr or tensor.dim() != 2:
+        return None
+    with torch.inference_mode(tensor.is_inference()):
+        crow, col = tensor.crow_indices(), tensor.col_indices()
+    if crow.dtype != col.dtype or col.dtype not in INDEX_DTYPES or crow.shape != (len(tensor) + 1,) or col.dim() != 1:
+        return None
+    if int(crow[0]) != 0 or int(crow[-1]) != len(col) or bool((crow[1:] < crow[:-1]).any()):
+        return None
+    return Rows(crow.contiguous(), col.contiguous(), tuple(tensor.shape))
+
+
 def _merged(keys: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Rows, Merge]:
     keys, order = keys.sort(stable=True)
     keys, counts = keys.unique_consecutive(return_counts=True)
@@ -137,7 +151,8 @@ def positions(rows: Rows) -> Tensor:
 
 def coordinates(rows: Rows) -> Tensor:
     """The indices of the COO form."""
-    pairs = torch._convert_indices_from_csr_to_coo(rows.crow, rows.col)
+    pairs = rows.col.new_empty((2, len(rows.col)), dtype=torch.int64)
+    torch._convert_indices_from_csr_to_coo(rows.crow, rows.col, out=in_huge_pages(pairs))
     if len(rows.shape) <= 2:
         return pairs[2 - len(rows.shape) :]
     found, rest = [pairs[1]], pairs[0]

@@ -14,6 +14,7 @@ from tilewright.ops.sparse import pattern_indices
 from tilewright.ops.sparse.binary import add
 from tilewright.ops.sparse.binary_products import sparse_sparse_matmul
 from tilewright.ops.sparse.formats import Sparse, is_sparse, pattern_of, put_together, take_apart
+from tilewright.ops.sparse.formats_autograd import values_of
 from tilewright.ops.sparse.pattern import Pattern, rows_of, trusted_pattern
 from tilewright.ops.sparse.products_operators import index_tensors, multiply, sample
 
@@ -117,7 +118,8 @@ def _product(
     if dense_first and not is_sparse(second):
         raise TypeError(f"{function}: an operand must be a sparse COO or CSR tensor, or a pair (pattern, values)")
     sparse_name, dense_name = (names[1], names[0]) if dense_first else names[:2]
-    pattern, values = take_apart(function, sparse_name, second if dense_first else first)
+    as_stored = None if dense_first else _as_stored(first, second)
+    pattern, values = as_stored or take_apart(function, sparse_name, second if dense_first else first)
     dtype = autocast_dtype(values)
     dense, addend = autocast(first if dense_first else second, dtype), autocast(addend, dtype)
     # Under autocast the kernel reads the values as they are, so their gradient is never rounded to 16 bits.
@@ -155,6 +157,19 @@ def _product(
     sizes = (*batch, height, width)
     out = out.view([sizes[dim] for dim in order]).permute([order.index(dim) for dim in range(rank + 2)])
     return (out.squeeze(-1) if is_vector else out.mT if dense_first else out).contiguous()
+
+
+def _as_stored(sparse: Sparse, dense: Any) -> tuple[Pattern, Tensor] | None:
+    """Saves a CPU a pass over the columns. The kernel checks each one it reads, and a sum takes them in any order.
+
+    Only the sparse tensor's gradient needs them coalesced, and a GPU's kernel could not raise an `IndexError`.
+    """
+    if not (isinstance(sparse, Tensor) and sparse.is_cpu and isinstance(dense, Tensor) and dense.numel()):
+        return None
+    if (sparse.requires_grad and torch.is_grad_enabled()) or not sparse.numel():
+        return None
+    rows = pattern_indices.stored_rows(sparse)
+    return None if rows is None else (trusted_pattern(*rows), values_of(sparse, rows, None))
 
 
 def _expanded(function: str, addend: Tensor, shape: tuple[int, ...]) -> Tensor:
