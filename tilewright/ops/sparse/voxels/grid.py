@@ -27,7 +27,7 @@ class Grid(NamedTuple):
 
     @classmethod
     def checked(cls, function: str, batch_size: Any, shape: Any) -> Grid:
-        sides = list(shape) if isinstance(shape, Iterable) else [None]
+        sides: list[Any] = list(shape) if isinstance(shape, Iterable) else [None]
         if not all(map(is_integer, (batch_size, *sides))):
             raise TypeError(
                 f"{function}: spatial_shape must be a sequence of ints and batch_size an int, "

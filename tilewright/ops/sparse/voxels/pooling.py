@@ -77,17 +77,17 @@ def _differentiate_average(ctx: Any, grad: Tensor) -> Tensor:
     return embedding(groups, shares.to(grad.dtype))
 
 
+_max_pool_grad = define(
+    "sparse_max_pool_grad(Tensor grad, Tensor winners, Tensor reverse) -> Tensor",
+    run=_run_max_pool_grad,
+    fake=_allocate_max_pool_grad,
+)
 _max_pool = define(
     "sparse_max_pool(Tensor x, Tensor neighbours, Tensor reverse) -> (Tensor, Tensor)",
     run=_run_max_pool,
     fake=_allocate_maxima,
     save=lambda ctx, output, x, neighbours, reverse: ctx.save_for_backward(output[1], reverse),
     backward=lambda ctx, grad, _: _max_pool_grad(grad, *ctx.saved_tensors),
-)
-_max_pool_grad = define(
-    "sparse_max_pool_grad(Tensor grad, Tensor winners, Tensor reverse) -> Tensor",
-    run=_run_max_pool_grad,
-    fake=_allocate_max_pool_grad,
 )
 # The mean of each group's rows. A row of the group -1 is left out.
 average_rows = define(

@@ -1,0 +1,34 @@
+import pytest
+import torch
+
+from tilewright.bench.case import BenchError, Setup
+from tilewright.bench.cases import sparse_conv
+from tilewright.bench.runner import Runner
+from tilewright.bench.scans import SCAN_VARIABLE, lidar_scan
+
+
+def test_the_generated_scan_is_as_sparse_as_a_real_one(monkeypatch):
+    monkeypatch.delenv(SCAN_VARIABLE, raising=False)
+    problem = sparse_conv.Problem(Setup(torch.device("cpu"), torch.float32), True, False)
+    sites, pairs = len(problem.coords), sum(len(readers) for readers, _ in problem.rulebook())
+    assert (sites, pairs / sites) == pytest.approx((13_400, 4.2), rel=0.03)
+
+
+def test_a_scan_is_read_from_the_named_file(tmp_path, monkeypatch):
+    points, path = torch.randn(5, 4), tmp_path / "scan.bin"
+    monkeypatch.setenv(SCAN_VARIABLE, str(path))
+    with pytest.raises(BenchError, match=f"cannot read {SCAN_VARIABLE}"):
+        lidar_scan()
+    path.write_bytes(points.numpy().tobytes())
+    assert torch.equal(lidar_scan(), points)
+    path.write_bytes(b"short")
+    with pytest.raises(BenchError, match="four float32"):
+        lidar_scan()
+
+
+def test_spconv_agrees_and_is_timed_on_one_thread_and_on_all():
+    pytest.importorskip("spconv")
+    threads = torch.get_num_threads()
+    report = Runner(torch.device("cpu"), torch.float32, ["spconv"], seconds=0).run(sparse_conv.CASES[0])
+    assert (report.failure, report.skipped, torch.get_num_threads()) == (None, {}, threads)
+    assert [each.variant for each in report.measurements if each.contender == "spconv"] == ["1 thread", "unchecked"]
