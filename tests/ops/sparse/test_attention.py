@@ -10,6 +10,7 @@ from tests.compare import assert_compiles, assert_matches_torch
 from tilewright.kernels.sparse_attention.layout import NARROW, WIDE, sweeps_of
 from tilewright.ops.sparse import Pattern, attention, attention_layouts, causal_mask, sliding_window_mask
 from tilewright.ops.sparse.attention_layouts import indices_of, layout_of
+from tilewright.runtime.targets import GPU_TARGETS, tiles_for
 
 
 def operands(device, dtype=torch.float32, *, batch=2, heads=(2, 2), lengths=(100, 150), widths=(8, 12)):
@@ -65,11 +66,16 @@ def test_random_patterns_match_dense_attention(device, seed):
 
 @pytest.mark.parametrize(
     ("dtype", "widths"),
-    [(torch.float32, (8, 12)), (torch.bfloat16, (80, 96)), (torch.bfloat16, (96, 80)), (torch.float16, (256, 32))],
+    [(torch.float32, (8, 12)), (torch.bfloat16, (80, 96)), (torch.bfloat16, (96, 80))],
     ids=str,
 )
 def test_dtypes_and_head_sizes(device, dtype, widths):
     assert_matches_dense(operands(device, dtype, widths=widths), structured(device, 100, 150))
+
+
+def test_the_widest_heads_in_tiles_smaller_than_the_masks(device):
+    with tiles_for(None if device.type == "cuda" else GPU_TARGETS["sm_89"]):
+        assert_matches_dense(operands(device, torch.float16, widths=(256, 32)), structured(device, 100, 150))
 
 
 @pytest.mark.parametrize("form", ["csr list", "pattern list", "heads", "samples", "both", "flat"])

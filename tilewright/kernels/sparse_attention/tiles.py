@@ -42,6 +42,9 @@ def attention_tile(
     row_bytes = max(k, v) * dtype.itemsize * (2 if backward else 1)
     m = owners if dtype.itemsize == 2 and row_bytes <= 512 else min(owners, 32)
     n = 64 if dtype.itemsize == 2 and row_bytes <= 128 else 32 if row_bytes <= 256 else SMALLEST
+    if not (target.has_tma or target.is_amd):
+        # Before sm_90 the operands of a product pass through registers too.
+        n = min(n, SMALLEST if backward else 32)
     # The first stage goes to the indices, so copying rows ahead takes three.
     tile = AttentionTile(m, n, k, v, 8 if row_bytes > 512 else 4, 1 if target.is_amd else 3)
     for smaller in ({"n": SMALLEST}, {"m": SMALLEST}, {"stages": 1}):
