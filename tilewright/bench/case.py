@@ -16,9 +16,11 @@ from tilewright.runtime.errors import TilewrightError
 OURS = "tilewright"
 EAGER = "eager"
 COMPILE = "compile"
+BLOCKWISE = "blockwise"
 CHUNKED = "chunked"
 DCP = "dcp"
 FBGEMM = "fbgemm"
+SPCONV = "spconv"
 
 # Does the work once, and returns the tensors on which all contenders must agree. Only the check iterates over them,
 # so a generator can fetch them at a cost that is not timed.
