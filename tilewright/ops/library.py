@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -39,6 +40,16 @@ def define(
         _library.impl(name, _autograd_kernel(name, operator, record), "Autograd", with_keyset=True)
     add_shortcut(operator, run, record)
     return operator
+
+
+def between_graphs(run: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `torch.compiler.disable`, which takes seconds to import Dynamo where nothing else has."""
+    disabled = torch._disable_dynamo(run)
+
+    def call(*args: Any) -> Any:
+        return disabled(*args) if "torch._dynamo" in sys.modules else run(*args)
+
+    return call
 
 
 def _recorder(name: str, save: Callable[..., None] | None, backward: Callable[..., Any] | None) -> Callable[..., Any]:

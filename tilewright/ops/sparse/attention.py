@@ -12,11 +12,11 @@ from torch import Tensor
 from tilewright.kernels.sparse_attention import launcher
 from tilewright.kernels.sparse_attention.layout import Sweep, sweeps_of
 from tilewright.ops.checks import autocast, autocast_dtype, check_floats
-from tilewright.ops.library import _hidden_from_dynamo, define
+from tilewright.ops.library import between_graphs, define
 from tilewright.ops.sparse.attention_layouts import held_layout, indices_of, layout_of, layout_of_indices
 from tilewright.ops.sparse.pattern import Pattern
 
-_layout_of = _hidden_from_dynamo(layout_of)
+_layout_of = between_graphs(layout_of)
 
 
 def attention(

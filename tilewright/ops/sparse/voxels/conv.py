@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tilewright.ops.epilogue import keeps_input, operands
-from tilewright.ops.library import _hidden_from_dynamo
+from tilewright.ops.library import between_graphs
 from tilewright.ops.sparse.voxels.conv_operators import convolve
 from tilewright.ops.sparse.voxels.grid import Sizes, checked_window
 from tilewright.ops.sparse.voxels.history import History, Step, split_at_undone
@@ -84,7 +84,7 @@ def inverse_conv3d(
 
 
 # Finding the table breaks the graph anyway, and tracing the rest would compile it anew for every layer.
-@_hidden_from_dynamo
+@between_graphs
 def _convolve(
     function: str,
     dims: int,

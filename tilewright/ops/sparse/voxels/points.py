@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tilewright.kernels.sizes import accumulator_dtype
 from tilewright.ops.checks import check_floats
-from tilewright.ops.library import _hidden_from_dynamo
+from tilewright.ops.library import between_graphs
 from tilewright.ops.sparse.voxels.grid import Grid
 from tilewright.ops.sparse.voxels.pooling import average_rows
 from tilewright.ops.sparse.voxels.sites import Sites
@@ -63,7 +63,7 @@ def _numbers(name: str, value: Any, counts: tuple[int, ...]) -> list[float]:
     return numbers
 
 
-@_hidden_from_dynamo
+@between_graphs
 def _find_voxels(positions: Tensor, lengths: list[int], voxel_size: Any, point_range: Any) -> tuple[Sites, Tensor]:
     sizes = (_numbers("voxel_size", voxel_size, (1, 3)) * 3)[:3]
     if min(sizes) <= 0:

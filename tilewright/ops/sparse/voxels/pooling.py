@@ -13,7 +13,7 @@ from tilewright.kernels.sizes import accumulator_dtype
 from tilewright.kernels.sparse_pooling import launcher
 from tilewright.ops.checks import check_floats
 from tilewright.ops.embedding import embedding
-from tilewright.ops.library import _hidden_from_dynamo, define
+from tilewright.ops.library import between_graphs, define
 from tilewright.ops.sparse.voxels.grid import Sizes, checked_window
 from tilewright.ops.sparse.voxels.history import Step
 from tilewright.ops.sparse.voxels.tensor import VoxelTensor, check_voxels
@@ -39,7 +39,7 @@ def global_avg_pool(x: VoxelTensor) -> Tensor:
     return average_rows(x.features, x.sites.axes[0], x.batch_size)
 
 
-@_hidden_from_dynamo
+@between_graphs
 def _pool_windows(x: VoxelTensor, settings: tuple[Sizes, ...], key: str | None) -> VoxelTensor:
     check_voxels("max_pool3d", x, 3)
     check_floats("max_pool3d", features=x.features)

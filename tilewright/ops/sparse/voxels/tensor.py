@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils import _pytree
 
-from tilewright.ops.library import _hidden_from_dynamo
+from tilewright.ops.library import between_graphs
 from tilewright.ops.sparse.voxels.grid import Grid
 from tilewright.ops.sparse.voxels.history import History
 from tilewright.ops.sparse.voxels.sites import Sites
@@ -198,12 +198,12 @@ def _cat(tensors: Sequence[VoxelTensor], dim: int = 0, *, axis: int | None = Non
     return VoxelTensor.cat(*tensors)
 
 
-@_hidden_from_dynamo
+@between_graphs
 def _checked_sites(coords: Any, spatial_shape: Any, batch_size: Any) -> Sites:
     return Sites.from_coords(coords, Grid.checked("VoxelTensor", batch_size, spatial_shape))
 
 
-@_hidden_from_dynamo
+@between_graphs
 def _check_same_sites(first: Sites, second: Sites) -> None:
     if len(first) != len(second) or first.union(second) is not first:
         raise RuntimeError(
@@ -211,12 +211,12 @@ def _check_same_sites(first: Sites, second: Sites) -> None:
         )
 
 
-@_hidden_from_dynamo
+@between_graphs
 def _rows_unless_equal(sites: Sites, wanted: Sites) -> Tensor | None:
     return None if sites.equals(wanted) else sites.rows_of(wanted.keys)
 
 
-_union = _hidden_from_dynamo(Sites.union)
+_union = between_graphs(Sites.union)
 
 
 def _unflatten(leaves: Any, context: tuple[Sites, History]) -> VoxelTensor:
