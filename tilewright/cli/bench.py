@@ -31,7 +31,7 @@ def bench(
         typer.Argument(metavar="[CASE]...", help="A name, its first words (gemm, gemm-1024) or a glob. Left out: all."),
     ] = None,
     list_only: Annotated[bool, typer.Option("--list", help="Show the cases and time nothing.")] = False,
-    peers: Annotated[str, typer.Option(help="all, none, or some of eager,compile,chunked,blockwise,dcp,fbgemm.")] = "all",
+    peers: Annotated[str, typer.Option(help="all, none, or names such as eager,compile.")] = "all",
     device: Annotated[str, typer.Option(help="cpu, cuda, cuda:N, or auto: a GPU if there is one.")] = "auto",
     dtype: Annotated[Dtype, typer.Option(help="Type of the inputs and weights.")] = Dtype.FLOAT32,
     seconds: Annotated[float, typer.Option(help="About how long to time each contender of a case.")] = 0.5,
