@@ -2,7 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
+
+from tilewright.runtime.pages import in_huge_pages
+
+
+def memory_format(channels_last: bool) -> torch.memory_format:
+    return torch.channels_last if channels_last else torch.contiguous_format
+
+
+def empty_in_format(
+    like: torch.Tensor, size: Sequence[int], channels_last: bool, dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    layout = memory_format(channels_last)
+    return in_huge_pages(torch.empty(size, dtype=dtype or like.dtype, device=like.device, memory_format=layout))
 
 
 def prefers_channels_last(x: torch.Tensor) -> bool:

@@ -13,6 +13,7 @@ from tilewright.kernels.batch_norm.launcher import RunningUpdate, Transform
 from tilewright.kernels.sizes import accumulator_dtype
 from tilewright.ops.checks import check_activation, check_floats
 from tilewright.ops.library import define
+from tilewright.runtime.pages import in_huge_pages
 
 Tensor = torch.Tensor
 
@@ -131,7 +132,7 @@ def transform_of(
 
 
 def _result_like(x: Tensor, *_: Any) -> Tensor:
-    return torch.empty_like(x, memory_format=dense_format(x))
+    return in_huge_pages(torch.empty_like(x, memory_format=dense_format(x)))
 
 
 def _channel_values(x: Tensor, wanted: bool = True) -> Tensor:

@@ -9,18 +9,19 @@ from typing import Any
 import torch
 
 from tilewright.kernels.elementwise.geometry import Sizes
+from tilewright.runtime.pages import in_huge_pages
 
 
 def empty_result(inputs: Sequence[torch.Tensor]) -> torch.Tensor:
     """Where the inputs' layouts disagree, the earlier one wins."""
     first = inputs[0]
     if len(inputs) == 1 and first.is_contiguous():
-        return torch.empty_like(first, memory_format=torch.contiguous_format)
+        return in_huge_pages(torch.empty_like(first, memory_format=torch.contiguous_format))
     layouts = [(tensor.shape, tensor.stride()) for tensor in inputs]
     # Symbolic sizes cannot be hashed. Only tensor subclasses have them.
     is_plain = all(type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in inputs)
     shape, strides = (_cached_layout if is_plain else _layout)(*layouts)
-    return first.new_empty_strided(shape, strides, dtype=_promoted_dtype(inputs))
+    return in_huge_pages(first.new_empty_strided(shape, strides, dtype=_promoted_dtype(inputs)))
 
 
 def _promoted_dtype(inputs: Sequence[torch.Tensor]) -> torch.dtype:

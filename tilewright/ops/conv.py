@@ -9,8 +9,8 @@ import torch
 
 from tilewright.kernels.conv import geometry, launcher
 from tilewright.kernels.gemm.launcher import Epilogue
-from tilewright.kernels.layout import prefers_channels_last
-from tilewright.kernels.repack.launcher import memory_format, repack
+from tilewright.kernels.layout import empty_in_format, prefers_channels_last
+from tilewright.kernels.repack.launcher import repack
 from tilewright.ops.checks import is_integer, pair
 from tilewright.ops.elementwise import sum_to_shape
 from tilewright.ops.epilogue import keeps_input, operands, saved_for_activation, through_activation
@@ -138,17 +138,13 @@ def _output_size(image: Sequence[int], kernel: Sequence[int], settings: Settings
     return image[0], kernel[0], height, width
 
 
-def _empty(like: Tensor, size: Sequence[int], channels_last: bool, dtype: torch.dtype | None = None) -> Tensor:
-    return torch.empty(size, dtype=dtype or like.dtype, device=like.device, memory_format=memory_format(channels_last))
-
-
 def _allocate_outputs(x: Tensor, weight: Tensor, bias: Tensor | None, copy: Tensor | None, *rest: Any) -> Any:
     _, keep, channels_last = rest[4:]
     size = _output_size(x.shape, weight.shape, rest[:4])
     if bias is not None and bias.shape != (size[1],):
         raise RuntimeError(f"convolution: expected a bias of size [{size[1]}], but got {list(bias.shape)}")
     _check_copy(weight, copy)
-    return _empty(x, size, channels_last), _empty(x, size, channels_last) if keep else x.new_empty(0)
+    return empty_in_format(x, size, channels_last), empty_in_format(x, size, channels_last) if keep else x.new_empty(0)
 
 
 def _check_copy(weight: Tensor, copy: Tensor | None) -> None:
@@ -216,7 +212,10 @@ def _run_input_grad(grad: Tensor, weight: Tensor, copy: Tensor | None, *rest: An
     stride, padding, dilation, groups, size, channels_last = rest
     _check_grad(grad, size, weight.shape, rest[:4])
     _check_copy(weight, copy)
-    out, window = _empty(grad, size, channels_last), geometry.window(size, weight.shape, stride, padding, dilation)
+    out, window = (
+        empty_in_format(grad, size, channels_last),
+        geometry.window(size, weight.shape, stride, padding, dilation),
+    )
     launcher.input_grad(grad, weight if copy is None else copy, window, groups, out)
     return out
 
@@ -237,7 +236,7 @@ def _differentiate_input_grad(ctx: Any, x: Tensor) -> tuple[Tensor | None, ...]:
 def _run_weight_grad(grad: Tensor, x: Tensor, *rest: Any) -> Tensor:
     stride, padding, dilation, groups, size, channels_last, dtype = rest
     _check_grad(grad, x.shape, size, rest[:4])
-    out = _empty(x, size, channels_last, dtype)
+    out = empty_in_format(x, size, channels_last, dtype)
     launcher.weight_grad(grad, x, geometry.window(x.shape, size, stride, padding, dilation), groups, out)
     return out
 
@@ -257,7 +256,7 @@ def _differentiate_weight_grad(ctx: Any, weight: Tensor) -> tuple[Tensor | None,
 
 
 def _run_to_channels_last(x: Tensor) -> Tensor:
-    repack(x, out := _empty(x, x.shape, True))
+    repack(x, out := empty_in_format(x, x.shape, True))
     return out
 
 
@@ -274,7 +273,7 @@ _input_grad = define(
     f"conv2d_input_grad(Tensor grad, Tensor weight, Tensor? copy, {_SETTINGS}, SymInt[] size, bool channels_last) "
     "-> Tensor",
     run=_run_input_grad,
-    fake=lambda grad, *rest: _empty(grad, *rest[-2:]),
+    fake=lambda grad, *rest: empty_in_format(grad, *rest[-2:]),
     save=_save_input_grad,
     backward=_differentiate_input_grad,
 )
@@ -282,7 +281,7 @@ _weight_grad = define(
     f"conv2d_weight_grad(Tensor grad, Tensor x, {_SETTINGS}, SymInt[] size, bool channels_last, ScalarType dtype) "
     "-> Tensor",
     run=_run_weight_grad,
-    fake=lambda grad, *rest: _empty(grad, *rest[-3:]),
+    fake=lambda grad, *rest: empty_in_format(grad, *rest[-3:]),
     save=_save_weight_grad,
     backward=_differentiate_weight_grad,
 )
@@ -290,6 +289,6 @@ _weight_grad = define(
 _to_channels_last = define(
     "to_channels_last(Tensor x) -> Tensor",
     run=_run_to_channels_last,
-    fake=lambda x: _empty(x, x.shape, True),
+    fake=lambda x: empty_in_format(x, x.shape, True),
     backward=lambda ctx, grad: grad,
 )

@@ -14,6 +14,7 @@ from tilewright.kernels.elementwise.launcher import map_into, sum_into
 from tilewright.ops.broadcasting import empty_result
 from tilewright.ops.library import define
 from tilewright.runtime.frontend import Kernel
+from tilewright.runtime.pages import in_huge_pages
 
 _IDENTITY = Activation(value=None, backward=None)
 Gradients = tuple[Tensor | None, ...]
@@ -82,7 +83,9 @@ def _define_map(
 
     def allocate(inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         first = empty_result(inputs[gradients:] + inputs[:gradients] if gradients else inputs)
-        return (first,) if outputs == 1 else (first, *[torch.empty_like(first) for _ in range(outputs - 1)])
+        return (
+            (first,) if outputs == 1 else (first, *[in_huge_pages(torch.empty_like(first)) for _ in range(outputs - 1)])
+        )
 
     def fake(*args: Any) -> Any:
         results = allocate(tuple(tensor for tensor in args[:-2] if tensor is not None))

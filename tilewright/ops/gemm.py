@@ -13,6 +13,7 @@ from tilewright.ops.elementwise import sum_to_shape
 from tilewright.ops.epilogue import keeps_input, operands, saved_for_activation, through_activation
 from tilewright.ops.library import define
 from tilewright.ops.masters import gradient_to_add_to, note_master
+from tilewright.runtime.pages import in_huge_pages
 
 Tensor = torch.Tensor
 
@@ -151,7 +152,7 @@ def _product(
 def _allocate(a: Tensor, b: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     keep, dtype = rest[-2:]
     shape = (*a.shape[:-1], b.shape[-1])
-    return a.new_empty(shape, dtype=dtype), a.new_empty(shape if keep else 0, dtype=dtype)
+    return in_huge_pages(a.new_empty(shape, dtype=dtype)), in_huge_pages(a.new_empty(shape if keep else 0, dtype=dtype))
 
 
 def _run(

@@ -1,4 +1,4 @@
-"""Memory for large tensors that are read in random order."""
+"""Memory for large tensors."""
 
 from __future__ import annotations
 
@@ -13,8 +13,11 @@ _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 def in_huge_pages(unwritten: Tensor) -> Tensor:
-    """Asks Linux for huge pages, where a random access would otherwise also miss the TLB. It is free to decline."""
-    if type(unwritten) is Tensor and unwritten.is_cpu:
+    """Asks Linux for huge pages, which it is free to decline.
+
+    Faulting in small pages takes longer than most kernels, and a random access to them also misses the TLB.
+    """
+    if type(unwritten) is Tensor and unwritten.is_cpu and unwritten.nbytes >= _HUGE_PAGE:
         start = -(-unwritten.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
         if (length := (unwritten.data_ptr() + unwritten.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE) > 0:
             _madvise(start, length, mmap.MADV_HUGEPAGE)

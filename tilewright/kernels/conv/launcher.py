@@ -18,6 +18,7 @@ from tilewright.kernels.gemm.tiles import dot_precision
 from tilewright.kernels.repack.launcher import in_format, repack, transpose
 from tilewright.kernels.sizes import accumulator_dtype, eights, index_type
 from tilewright.runtime.launch import launch
+from tilewright.runtime.pages import in_huge_pages
 from tilewright.runtime.targets import Target, target_of
 
 Tensor = torch.Tensor
@@ -87,7 +88,7 @@ def _channels_last(out: Tensor, adds: bool = False) -> Iterator[Tensor]:
     if out.is_contiguous(memory_format=torch.channels_last):
         yield out
     else:
-        staging = torch.empty_like(out, memory_format=torch.channels_last)
+        staging = in_huge_pages(torch.empty_like(out, memory_format=torch.channels_last))
         yield staging
         repack(staging, out, adds)
 

@@ -11,6 +11,7 @@ from tilewright.kernels.cross_entropy.tiles import cross_entropy_tile
 from tilewright.kernels.sizes import accumulator_dtype, index_type
 from tilewright.kernels.softmax.rows import Strides, packed_row_strides, rows_of
 from tilewright.runtime.launch import launch
+from tilewright.runtime.pages import in_huge_pages
 from tilewright.runtime.targets import target_of
 
 _STATS_PER_ROW = 3
@@ -83,7 +84,10 @@ def empty_gradients(
 ) -> tuple[torch.Tensor | None, ...]:
     """For the logits, the probabilities and each row's share of the weights. All follow the logits' layout."""
     dtypes = x.dtype, target.dtype, stats.dtype
-    return tuple(torch.empty_like(x, dtype=dtype) if want else None for want, dtype in zip(wanted, dtypes, strict=True))
+    return tuple(
+        in_huge_pages(torch.empty_like(x, dtype=dtype)) if want else None
+        for want, dtype in zip(wanted, dtypes, strict=True)
+    )
 
 
 def cross_entropy_backward(

@@ -13,6 +13,7 @@ from tilewright.kernels.embedding.tiles import lookup_tile
 from tilewright.kernels.segments.launcher import sum_rows_by_id
 from tilewright.kernels.sizes import cdiv, eights
 from tilewright.runtime.launch import launch
+from tilewright.runtime.pages import in_huge_pages
 from tilewright.runtime.targets import target_of
 
 _NORMS = {2.0: "two", 1.0: "one", 0.0: "nonzero", math.inf: "largest", -math.inf: "smallest"}
@@ -48,7 +49,7 @@ def gather(
 ) -> torch.Tensor:
     """`table[ids]`, times `scales`, and zero where `winners[ids]` is not `positions`. Those three are contiguous."""
     rows, width = table.shape
-    out = table.new_empty((*ids.shape, width))
+    out = in_huge_pages(table.new_empty((*ids.shape, width)))
     tile, count = lookup_tile(target_of(table), width), ids.numel()
     arguments = table, ids.contiguous(), scales, winners, positions, out, count, rows, layout_of(table)
     launch(

@@ -10,6 +10,7 @@ from torch import Tensor
 from tilewright.kernels.norm import kernels, tiles
 from tilewright.kernels.sizes import accumulator_dtype, cdiv, index_type
 from tilewright.runtime.launch import launch
+from tilewright.runtime.pages import in_huge_pages
 from tilewright.runtime.targets import target_of
 
 
@@ -21,9 +22,9 @@ def forward_results(
     if residual is None:
         summed = x.new_empty(0)
     else:
-        summed = x.new_empty(shape, dtype=torch.promote_types(x.dtype, residual.dtype))
+        summed = in_huge_pages(x.new_empty(shape, dtype=torch.promote_types(x.dtype, residual.dtype)))
     statistics = x.new_empty((3 if centered else 1, math.prod(shape[:-dims])), dtype=accumulator_dtype(dtype))
-    return x.new_empty(shape, dtype=dtype), summed, statistics
+    return in_huge_pages(x.new_empty(shape, dtype=dtype)), summed, statistics
 
 
 def row_norm(
@@ -72,14 +73,18 @@ def row_norm(
 
 def affine_gradient(x: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None) -> Tensor:
     """Room for the gradient of a weight or bias, which is not wanted if it has no dtype."""
-    return x.new_empty(0) if dtype is None else x.new_empty(shape, dtype=dtype)
+    return x.new_empty(0) if dtype is None else in_huge_pages(x.new_empty(shape, dtype=dtype))
 
 
 def backward_results(
     x: Tensor, dims: int, weight_dtype: torch.dtype | None, bias_dtype: torch.dtype | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     shape = x.shape[-dims:]
-    return x.new_empty(x.shape), affine_gradient(x, shape, weight_dtype), affine_gradient(x, shape, bias_dtype)
+    return (
+        in_huge_pages(x.new_empty(x.shape)),
+        affine_gradient(x, shape, weight_dtype),
+        affine_gradient(x, shape, bias_dtype),
+    )
 
 
 def row_norm_backward(

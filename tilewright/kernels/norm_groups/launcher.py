@@ -12,6 +12,7 @@ from tilewright.kernels.repack.launcher import in_format
 from tilewright.kernels.sizes import accumulator_dtype, cdiv, index_type
 from tilewright.runtime.frontend import Kernel
 from tilewright.runtime.launch import launch
+from tilewright.runtime.pages import in_huge_pages
 from tilewright.runtime.targets import target_of
 
 
@@ -61,7 +62,7 @@ def _dense(x: Tensor, channels_last: bool) -> Tensor:
 
 def forward_results(x: Tensor, channels_last: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Room for the norm, and for the statistics of each channel's group."""
-    y = torch.empty_like(x, dtype=dtype, memory_format=_format(x, channels_last))
+    y = in_huge_pages(torch.empty_like(x, dtype=dtype, memory_format=_format(x, channels_last)))
     return y, x.new_empty((3, *x.shape[:2]), dtype=accumulator_dtype(dtype))
 
 
@@ -93,7 +94,7 @@ def group_norm(
 def backward_results(
     x: Tensor, channels_last: bool, weight_dtype: torch.dtype | None, bias_dtype: torch.dtype | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dx, shape = torch.empty_like(x, memory_format=_format(x, channels_last)), x.shape[1:2]
+    dx, shape = in_huge_pages(torch.empty_like(x, memory_format=_format(x, channels_last))), x.shape[1:2]
     return dx, affine_gradient(x, shape, weight_dtype), affine_gradient(x, shape, bias_dtype)
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from tilewright.kernels.layout import empty_in_format
 from tilewright.kernels.sizes import cdiv
 
 
@@ -78,9 +79,4 @@ def empty_images(
     like: torch.Tensor, sizes: Sequence[int], channels_last: bool, dtype: torch.dtype | None = None
 ) -> torch.Tensor:
     """With the batch and channels of `like`, and this height and width."""
-    return torch.empty(
-        (*like.shape[:-2], *sizes),
-        dtype=dtype or like.dtype,
-        device=like.device,
-        memory_format=torch.channels_last if channels_last else torch.contiguous_format,
-    )
+    return empty_in_format(like, (*like.shape[:-2], *sizes), channels_last, dtype)

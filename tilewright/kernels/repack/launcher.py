@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import torch
 
+from tilewright.kernels.layout import memory_format
 from tilewright.kernels.repack import tiles
 from tilewright.kernels.repack.kernels import transpose_kernel
 from tilewright.kernels.sizes import cdiv, index_type
 from tilewright.runtime.launch import launch
+from tilewright.runtime.pages import in_huge_pages
 from tilewright.runtime.targets import target_of
-
-
-def memory_format(channels_last: bool) -> torch.memory_format:
-    return torch.channels_last if channels_last else torch.contiguous_format
 
 
 def in_format(x: torch.Tensor, channels_last: bool) -> torch.Tensor:
     """`x` itself if it is dense in that format, else a copy that is."""
     if x.is_contiguous(memory_format=memory_format(channels_last)):
         return x
-    out = torch.empty_like(x, memory_format=memory_format(channels_last))
+    out = in_huge_pages(torch.empty_like(x, memory_format=memory_format(channels_last)))
     repack(x, out)
     return out
 

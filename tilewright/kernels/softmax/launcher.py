@@ -11,17 +11,18 @@ from tilewright.kernels.softmax import kernels
 from tilewright.kernels.softmax.rows import rows_of
 from tilewright.kernels.softmax.tiles import softmax_tile
 from tilewright.runtime.launch import launch
+from tilewright.runtime.pages import in_huge_pages
 from tilewright.runtime.targets import target_of
 
 
 def softmax(x: torch.Tensor, dim: int, log: bool, dtype: torch.dtype) -> torch.Tensor:
-    y = x.new_empty(x.shape, dtype=dtype)
+    y = in_huge_pages(x.new_empty(x.shape, dtype=dtype))
     _launch_rows(kernels.softmax_forward, (x, y), dim, log)
     return y
 
 
 def softmax_backward(grad: torch.Tensor, y: torch.Tensor, dim: int, log: bool, dtype: torch.dtype) -> torch.Tensor:
-    dx = y.new_empty(y.shape, dtype=dtype)
+    dx = in_huge_pages(y.new_empty(y.shape, dtype=dtype))
     _launch_rows(kernels.softmax_backward, (grad, y, dx), dim, log)
     return dx
 
