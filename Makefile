@@ -6,15 +6,19 @@ ARGS ?=
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+# The workers share the cores, so an idle OpenMP thread must sleep and not spin.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n $(WORKERS)
 
-.PHONY: run test lint audit test-versions install
+.PHONY: run test test-all lint audit test-versions test-wheel install
 
 run: $(INSTALLED)
 	$(BIN)/python -m tilewright train mnist $(ARGS)
 
-# The workers share the cores, so an idle OpenMP thread must sleep and not spin.
 test: $(INSTALLED)
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n $(WORKERS) $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-all: test
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -29,6 +33,9 @@ audit: $(INSTALLED)
 test-versions:
 	PYTHON=$(PYTHON) .ci/with-triton 'triton==3.6.*' 'numpy<2.4'
 	PYTHON=$(PYTHON) .ci/with-triton triton numpy
+
+test-wheel:
+	PYTHON=$(PYTHON) .ci/from-wheel
 
 install: $(INSTALLED)
 
