@@ -12,12 +12,11 @@ from torch import Tensor
 
 from tilewright.kernels.hashing.tiles import key_tile
 from tilewright.kernels.neighbours import kernels, tiles
+from tilewright.kernels.segments.launcher import length_to_sort
 from tilewright.kernels.sizes import cdiv
 from tilewright.runtime.launch import launch
 from tilewright.runtime.targets import target_of
 
-# On a CPU, torch sorts this many integers by radix, which is so much faster that it pays to pad a quarter as many.
-_RADIX_SORT_SIZE = 32768
 # Enough to tell rare taps from frequent ones.
 _SAMPLED_SITES = 1024
 
@@ -79,7 +78,7 @@ def find_own_neighbours(axes: Tensor, slots: Tensor, shape: Sequence[int], windo
     """For a centred window of stride 1. The taps after the centre mirror those before it, and need no search."""
     count, centre = axes.shape[1], window.taps // 2
     neighbours = axes.new_full((window.taps, count), -1)
-    torch.arange(count, out=neighbours[centre])
+    torch.arange(count, out=neighbours[centre], device=axes.device)
     _launch_readers(neighbours, axes, shape, window, centre, slots)
     return neighbours
 
@@ -116,7 +115,7 @@ def arrange(neighbours: Tensor) -> Table:
 
 def _order_by_mask(neighbours: Tensor) -> Tensor:
     taps, count = neighbours.shape
-    padded = max(count, _RADIX_SORT_SIZE) if neighbours.is_cpu and count >= _RADIX_SORT_SIZE // 4 else count
+    padded = length_to_sort(count, neighbours)
     keys = neighbours.new_empty(padded)
     # Sorting gathers the sites of the highest bits best, and rare taps would waste the most if they were scattered.
     ranking = (neighbours[:, :: 1 + count // _SAMPLED_SITES] >= 0).sum(1).argsort(stable=True)

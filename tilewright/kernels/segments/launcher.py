@@ -78,10 +78,15 @@ def sort_into_segments(
     return Segments(shares * blocks, arguments, tile.num_warps)
 
 
+def length_to_sort(count: int, like: Tensor) -> int:
+    """To how many `count` integers should be padded before they are sorted on the device of `like`."""
+    return max(count, _RADIX_SORT_SIZE) if like.is_cpu and count >= _RADIX_SORT_SIZE // 4 else count
+
+
 def _sort_keys(ids: Tensor, table_rows: int, skipped_id: int | None) -> Tensor:
     """The checked ids, in the narrowest type that sorts quickly, and after them at least one that is unused."""
     count = len(ids)
-    padded = max(count + 1, _RADIX_SORT_SIZE) if ids.is_cpu and count >= _RADIX_SORT_SIZE // 4 else count + 1
+    padded = length_to_sort(count + 1, ids)
     keys = ids.new_empty(padded, dtype=torch.int32 if table_rows < 2**31 else torch.int64)
     try:
         launch(
