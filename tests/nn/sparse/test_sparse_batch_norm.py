@@ -60,6 +60,15 @@ def test_no_site_or_a_single_one_is_fine(device):
     assert not x.grad.any() and not layer.weight.grad.any() and (layer.bias.grad == 1).all()
 
 
+def test_another_activation_takes_voxels_and_shares_statistics_too(device, monkeypatch):
+    layer, x = SyncBatchNorm(WIDTH, device=device), torch.randn(9, WIDTH, device=device)
+    expected, groups = layer(x).relu(), []
+    monkeypatch.setattr(layer, "_group", lambda: "all ranks")
+    monkeypatch.setattr("tilewright.ops.sync_batch_norm._of_all_ranks", lambda x, group: groups.append(group) or x)
+    assert_close((layer.activated(x, "relu"), layer.activated(in_a_row(x), "relu").features), (expected, expected))
+    assert groups == ["all ranks"] * 2
+
+
 def test_a_sparse_tensor_or_a_wrong_width_is_refused():
     with pytest.raises(TypeError, match="from_sparse_coo"):
         BatchNorm(2)(torch.eye(2).to_sparse())

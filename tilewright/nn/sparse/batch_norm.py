@@ -18,42 +18,33 @@ class BatchNorm(dense.BatchNorm1d):
     """`BatchNorm1d` on the features of a `VoxelTensor`, or on a dense tensor. It takes any number of sites."""
 
     def forward(self, input: Any) -> Any:
+        return self.activated(input, self.activation)
+
+    def activated(self, input: Any, activation: str | None) -> Any:
         if isinstance(input, VoxelTensor):
-            return input.replace_feature(self._normalize(input.features))
+            return input.replace_feature(self._normalize(input.features, activation))
         if not isinstance(input, Tensor) or input.layout != torch.strided:
             is_sparse = isinstance(input, Tensor)
             kind = "a sparse one; see VoxelTensor.from_sparse_coo" if is_sparse else type(input).__name__
             raise TypeError(f"{type(self).__name__} takes a VoxelTensor or a dense tensor, not {kind}")
-        return self._normalize(input)
+        return self._normalize(input, activation)
 
-    def __getattr__(self, name: str) -> Any:
-        # Torch's converter offers no hook. It asks for this attribute just before it discards the layer.
-        if name == "qconfig":
-            raise TypeError(
-                "torch.nn.SyncBatchNorm.convert_sync_batchnorm would replace a tw.nn.sparse layer with one that takes "
-                "no voxels. Use tw.nn.sparse.SyncBatchNorm.convert_sync_batchnorm, which converts dense layers too"
-            )
-        return super().__getattr__(name)
+    def _lost_in_torchs_layer(self) -> str:
+        return "takes no voxels"
 
     def _group(self) -> Any:
         """The ranks that share their statistics in training, if there are several."""
         return None
 
-    def _normalize(self, x: Tensor) -> Tensor:
+    def _normalize(self, x: Tensor, activation: str | None) -> Tensor:
         self._check_input_dim(x)
         of_batch = self.training or self.running_mean is None
         group = self._group() if self.training else None
         # BatchNorm1d refuses a single value, but how many sites reach a layer is not the user's choice.
         if group is None and not (of_batch and x.numel() == x.shape[1]):
-            return self.activated(x, self.activation)
-        tracks = self.training and self.track_running_stats
-        running = (self.running_mean, self.running_var) if tracks else (None, None)
-        momentum: float | Tensor = self.momentum or 0.0
-        if tracks and (batches := self.num_batches_tracked) is not None:
-            batches.add_(1)
-            if self.momentum is None:
-                momentum = batches.double().reciprocal()
-        return sync_batch_norm(x, *running, self.weight, self.bias, momentum, self.eps, self.activation, group)
+            return super().activated(x, activation)
+        mean, variance, momentum = self._count_batch()
+        return sync_batch_norm(x, mean, variance, self.weight, self.bias, momentum, self.eps, activation, group)
 
 
 class SyncBatchNorm(BatchNorm):
