@@ -8,7 +8,7 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from tilewright.kernels.neighbours import launcher, tiles
 from tilewright.ops import sparse
@@ -100,6 +100,32 @@ def test_copies_keep_their_history(device, duplicate):
     assert torch.equal(first.dense(), second.dense())
 
 
+def test_a_pickle_holds_no_tables(device):
+    x = voxels(device)
+    size = len(pickle.dumps(x))
+    UNet(device)(x)
+    assert len(pickle.dumps(x)) < 1.1 * size
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_key_reaches_either_branch_of_a_sum(device, order):
+    weight = torch.randn(5, 3, 3, 3, 5, device=device)
+    x = voxels(device)
+    fine = sparse.conv3d(x, weight, stride=(1, 1, 2), padding=1)
+    main = sparse.conv3d(fine, weight, stride=2, padding=1, indice_key="main")
+    shortcut = sparse.conv3d(fine, weight[:, :1, :1, :1], stride=2, indice_key="shortcut")
+    first, second = (main, shortcut)[::order]
+    total = first + second
+    for key, kernel in (("main", weight), ("shortcut", weight[:, :1, :1, :1])):
+        up = sparse.inverse_conv3d(total, kernel, indice_key=key)
+        assert up.sites is fine.sites
+        assert sparse.inverse_conv3d(up, weight).sites is x.sites
+    by_default = weight if first is main else weight[:, :1, :1, :1]
+    assert sparse.inverse_conv3d(total, by_default).sites is fine.sites
+    elsewhere = total.to("meta").history
+    assert [len(step.before) for step in elsewhere] == [0, 1, 1] and elsewhere[2].before[0].source.keys.is_meta
+
+
 def test_sorting_lets_tiles_skip_taps(device):
     """Pairs of sites along x alternate with pairs along y, so unsorted tiles would use five taps each."""
     height = tiles.table_tile(launcher.target_of(torch.empty(0, device=device))).sites
@@ -113,6 +139,17 @@ def test_sorting_lets_tiles_skip_taps(device):
 def test_activation_checkpointing(device):
     model, x = UNet(device), voxels(device)
     found = results(lambda x: checkpoint(model, x, use_reentrant=False), model, x)
+    torch.testing.assert_close(found, results(model, model, x))
+
+
+def test_selective_checkpointing_does_not_count_the_operators_that_build_tables(device):
+    """They run in the first pass only, so their results would be handed to other calls in the second."""
+    model, x = UNet(device), voxels(device)
+
+    def contexts():
+        return create_selective_checkpoint_contexts([torch.ops.aten.add.Tensor, torch.ops.aten.arange.start])
+
+    found = results(lambda x: checkpoint(model, x, use_reentrant=False, context_fn=contexts), model, x)
     torch.testing.assert_close(found, results(model, model, x))
 
 

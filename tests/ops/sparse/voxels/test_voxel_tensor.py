@@ -98,6 +98,12 @@ def test_bad_arguments(device, coords, shape, batch_size, error, message):
         VoxelTensor(torch.ones(2, 3, device=device), torch.tensor(coords, device=device), shape, batch_size)
 
 
+def test_a_dense_layer_is_told_what_to_use():
+    x = VoxelTensor(torch.ones(1, 2), torch.zeros(1, 3, dtype=torch.int32), (1, 1), 1)
+    with pytest.raises(AttributeError, match=r"no attribute 'dim'\. Use the layers of tw\.nn\.sparse"):
+        torch.nn.BatchNorm1d(2)(x)
+
+
 def test_features_are_checked_again_where_they_are_used(device):
     x = voxels(device)
     with pytest.raises(TypeError, match="expected a VoxelTensor"):

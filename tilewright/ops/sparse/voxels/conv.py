@@ -12,7 +12,7 @@ from tilewright.ops.epilogue import keeps_input, operands
 from tilewright.ops.library import between_graphs
 from tilewright.ops.sparse.voxels.conv_operators import convolve
 from tilewright.ops.sparse.voxels.grid import Sizes, checked_window
-from tilewright.ops.sparse.voxels.history import History, Step, split_at_undone
+from tilewright.ops.sparse.voxels.history import History, extended, step_to_undo
 from tilewright.ops.sparse.voxels.links import Wiring
 from tilewright.ops.sparse.voxels.sites import Sites
 from tilewright.ops.sparse.voxels.tensor import VoxelTensor, check_voxels, features_at
@@ -133,19 +133,20 @@ def _plan_strided(function: str, x: VoxelTensor, kernel: Sequence[int], differen
         # The sites stay as they are, and so do their tables.
         return _plan_submanifold(function, x, kernel, differentiable, 1)
     sites, links = x.sites.strided(function, window)
-    return x.sites, sites, (*x.history, Step(x.sites, window, key)), links.wiring(differentiable)
+    return x.sites, sites, extended(x.history, x.sites, window, key), links.wiring(differentiable)
 
 
 def _plan_inverse(function: str, x: VoxelTensor, kernel: Sequence[int], differentiable: bool, key: str | None) -> Plan:
-    history, step = split_at_undone(function, x.history, key)
+    step = step_to_undo(function, x.history, key)
     read, links = step.source.strided(function, step.window)
     if kernel != step.window.kernel:
         raise RuntimeError(
-            f"{function}: the kernel is {list(kernel)}, but that of the layer to undo is {list(step.window.kernel)}"
+            f"{function}: the kernel is {list(kernel)}, but that of the layer to undo is {list(step.window.kernel)}. "
+            "indice_key chooses another layer, such as that of the other branch of a sum"
         )
     if read.grid != x.sites.grid:
         raise RuntimeError(
             f"{function}: the layer to undo gave the spatial_shape {list(read.grid.shape)}, but the input has "
             f"{list(x.spatial_shape)}. Undo the later layers first; indice_key names one of stride 1"
         )
-    return read, step.source, history, links.wiring(differentiable, inverse=True)
+    return read, step.source, step.before, links.wiring(differentiable, inverse=True)

@@ -9,29 +9,49 @@ from tilewright.ops.sparse.voxels.sites import Sites
 
 
 class Step:
-    def __init__(self, source: Sites, window: Window, key: str | None) -> None:
+    """`before` is the history of the layer's input. A history lists all of a step's `before` ahead of the step."""
+
+    def __init__(self, before: History, source: Sites, window: Window, key: str | None) -> None:
+        self.before = before
         self.source = source
         self.window = window
         self.key = key
-
-    def to(self, device: torch.device) -> Step:
-        return Step(self.source.to(device), self.window, self.key)
 
 
 History = tuple[Step, ...]
 
 
-def split_at_undone(function: str, history: History, key: str | None) -> tuple[History, Step]:
-    """The history that remains, and the step to undo. Steps of stride 1 are chosen only if there are no others."""
-    places = list(range(len(history)))
+def extended(history: History, source: Sites, window: Window, key: str | None) -> History:
+    return *history, Step(history, source, window, key)
+
+
+def joined(*histories: History) -> History:
+    """Of branches that meet. The longest, or the first of those, counts as the latest; a key reaches the others."""
+    main: History = ()
+    for history in histories:
+        main, side = (history, main) if len(history) > len(main) else (main, history)
+        if not all(step in main for step in side):
+            main = (*side, *[step for step in main if step not in side])
+    return main
+
+
+def moved(history: History, device: torch.device) -> History:
+    steps: dict[Step, Step] = {}
+    for step in history:
+        steps[step] = Step(tuple(steps[each] for each in step.before), step.source.to(device), step.window, step.key)
+    return tuple(steps.values())
+
+
+def step_to_undo(function: str, history: History, key: str | None) -> Step:
+    """Steps of stride 1 are chosen only if there are no others."""
     if key is None:
-        places = [place for place in places if max(history[place].window.stride) > 1] or places
-        if not places:
+        steps = [step for step in history if max(step.window.stride) > 1] or list(history)
+        if not steps:
             raise RuntimeError(f"{function}: the input comes from no strided convolution that is not yet undone")
-    elif not (places := [place for place in places if history[place].key == key]):
+    elif not (steps := [step for step in history if step.key == key]):
         known = [step.key for step in history if step.key is not None]
         raise RuntimeError(
             f"{function}: the input comes from no convolution with indice_key={key!r} that is not yet undone. "
             f"The keys that are left: {known}"
         )
-    return history[: places[-1]], history[places[-1]]
+    return steps[-1]

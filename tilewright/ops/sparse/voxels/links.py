@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 
 import torch
@@ -11,6 +13,17 @@ from tilewright.kernels.neighbours.launcher import Pairs, Table, arrange, list_p
 
 # A table, the reverse table and the pairs, as the operators take them.
 Wiring = tuple[list[Tensor], list[Tensor], list[Tensor]]
+
+
+@contextmanager
+def built_to_last() -> Iterator[None]:
+    """For work that only the first call does.
+
+    What is built during inference may be saved for a backward pass later. And selective checkpointing matches the
+    operators of its two passes by counting them, so it must not see these.
+    """
+    with torch.inference_mode(False), torch._C._DisableTorchDispatch():
+        yield
 
 
 class Links:
@@ -47,8 +60,7 @@ class Links:
 
     def wiring(self, differentiable: bool, inverse: bool = False) -> Wiring:
         """What only gradients need is left empty unless it is `differentiable`."""
-        # A table that is built during inference may be saved for a backward pass later.
-        with torch.inference_mode(False):
+        with built_to_last():
             if not differentiable:
                 return list(self._reverse_table if inverse else self._table), [], []
             if inverse:

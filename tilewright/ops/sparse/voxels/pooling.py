@@ -15,7 +15,7 @@ from tilewright.ops.checks import check_floats
 from tilewright.ops.embedding import embedding
 from tilewright.ops.library import between_graphs, define
 from tilewright.ops.sparse.voxels.grid import Sizes, checked_window
-from tilewright.ops.sparse.voxels.history import Step
+from tilewright.ops.sparse.voxels.history import extended
 from tilewright.ops.sparse.voxels.tensor import VoxelTensor, check_voxels
 
 
@@ -46,7 +46,7 @@ def _pool_windows(x: VoxelTensor, settings: tuple[Sizes, ...], key: str | None) 
     window = checked_window("max_pool3d", 3, *settings)
     sites, links = x.sites.strided("max_pool3d", window)
     out = _max_pool(x.features, links.neighbours, links.reverse)[0]
-    return VoxelTensor(out, sites=sites, history=(*x.history, Step(x.sites, window, key)))
+    return VoxelTensor(out, sites=sites, history=extended(x.history, x.sites, window, key))
 
 
 def _allocate_maxima(x: Tensor, neighbours: Tensor, reverse: Tensor) -> tuple[Tensor, Tensor]:

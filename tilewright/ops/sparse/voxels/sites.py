@@ -12,7 +12,7 @@ from tilewright.kernels.neighbours.launcher import Window, find_own_neighbours, 
 from tilewright.kernels.sizes import power_of_two
 from tilewright.ops.hashing import hash_find, hash_insert_
 from tilewright.ops.sparse.voxels.grid import LARGEST_INDEX, Grid
-from tilewright.ops.sparse.voxels.links import Links
+from tilewright.ops.sparse.voxels.links import Links, built_to_last
 
 # Most searches are for empty positions, and end only at an empty slot.
 _SLOTS_FOR_A_SITE = 4
@@ -50,6 +50,10 @@ class Sites:
         """The keys are distinct and inside the grid."""
         return cls(grid, grid.axes_of(keys), keys.clone(), coords_dtype)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Tables stay behind. They are many times larger, and are tiled for a device that `torch.load` may change."""
+        return Sites, (self.grid, self.axes, self.keys, self.coords_dtype)
+
     def __len__(self) -> int:
         return self.keys.shape[0]
 
@@ -63,6 +67,7 @@ class Sites:
         return Sites(self.grid, self.axes.to(device), self.keys.to(device), self.coords_dtype)
 
     @cached_property
+    @built_to_last()
     def _slots(self) -> Tensor:
         slots = self.keys.new_zeros((power_of_two(_SLOTS_FOR_A_SITE * len(self)), 2))
         hash_insert_(slots, self.keys, torch.arange(1, len(self) + 1, device=slots.device))
@@ -87,7 +92,7 @@ class Sites:
     def submanifold(self, window: Window) -> Links:
         """The window is centred, and has stride 1."""
         if window not in self._submanifold:
-            with torch.inference_mode(False):
+            with built_to_last():
                 self._submanifold[window] = Links(find_own_neighbours(self.axes, self._slots, self.grid.shape, window))
         return self._submanifold[window]
 
@@ -97,7 +102,7 @@ class Sites:
             self._strided[window] = self._find_readers(self.grid.after(function, window), window)
         return self._strided[window]
 
-    @torch.inference_mode(False)
+    @built_to_last()
     def _find_readers(self, grid: Grid, window: Window) -> tuple[Sites, Links]:
         taps, sources, keys = present_entries(reader_keys(self.axes, grid.shape, window))
         readers = Sites.from_keys(keys.unique(), grid, self.coords_dtype)

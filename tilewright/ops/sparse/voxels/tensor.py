@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,7 @@ from torch.utils import _pytree
 
 from tilewright.ops.library import between_graphs
 from tilewright.ops.sparse.voxels.grid import Grid
-from tilewright.ops.sparse.voxels.history import History
+from tilewright.ops.sparse.voxels.history import History, joined, moved
 from tilewright.ops.sparse.voxels.sites import Sites
 
 
@@ -74,6 +74,13 @@ class VoxelTensor:
             f"dtype={self.dtype}, device={self.device})"
         )
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """A dense layer that is given voxels ends up here."""
+            advice = ". Use the layers of tw.nn.sparse, or x.replace_feature(layer(x.features))"
+            raise AttributeError(f"A VoxelTensor has no attribute {name!r}{advice if hasattr(Tensor, name) else ''}")
+
     def replace_feature(self, features: Tensor) -> VoxelTensor:
         """Other features, with any number of channels, at the same sites."""
         return VoxelTensor(features, sites=self.sites, history=self.history)
@@ -83,8 +90,7 @@ class VoxelTensor:
         features = self.features.to(*args, **kwargs)
         if features.device == self.device:
             return self.replace_feature(features)
-        history = tuple(step.to(features.device) for step in self.history)
-        return VoxelTensor(features, sites=self.sites.to(features.device), history=history)
+        return VoxelTensor(features, sites=self.sites.to(features.device), history=moved(self.history, features.device))
 
     def dense(self) -> Tensor:
         """(batch, channels, *spatial_shape), with zeros at absent sites."""
@@ -127,7 +133,7 @@ class VoxelTensor:
             if other.sites is not self.sites:
                 _check_same_sites(self.sites, other.sites)
         features = torch.cat([features_at(each, self.sites) for each in (self, *others)], 1)
-        return VoxelTensor(features, sites=self.sites, history=_longest_history(self, *others))
+        return VoxelTensor(features, sites=self.sites, history=joined(*[each.history for each in (self, *others)]))
 
     def __add__(self, other: VoxelTensor) -> VoxelTensor:
         """At the sites that either has."""
@@ -138,7 +144,7 @@ class VoxelTensor:
             raise RuntimeError(f"add: the channels differ: {self.features.shape[1]} and {other.features.shape[1]}")
         sites = self.sites if self.sites is other.sites else _union(self.sites, other.sites)
         features = features_at(self, sites) + features_at(other, sites)
-        return VoxelTensor(features, sites=sites, history=_longest_history(self, other))
+        return VoxelTensor(features, sites=sites, history=joined(self.history, other.history))
 
     @classmethod
     def __torch_function__(
@@ -183,13 +189,6 @@ def _check_same_grid(function: str, first: VoxelTensor, second: VoxelTensor) -> 
     check_voxels(function, second)
     if first.sites.grid != second.sites.grid or first.device != second.device:
         raise RuntimeError(f"{function}: the batch_size, spatial_shape and device must be equal: {first}, {second}")
-
-
-def _longest_history(*tensors: VoxelTensor) -> History:
-    longest: History = ()
-    for tensor in tensors:
-        longest = tensor.history if len(tensor.history) > len(longest) else longest
-    return longest
 
 
 def _cat(tensors: Sequence[VoxelTensor], dim: int = 0, *, axis: int | None = None) -> VoxelTensor:
