@@ -33,6 +33,7 @@ READABLE = {
     "records.npy": npy(np.rec.fromarrays([EXTRA[:, 0], *POINTS.T[::-1]], names="intensity,Z,Y,X")),
     "no-returns.npy": npy(np.vstack([[np.nan, 0, 0], POINTS, [0, 0, np.inf]])),
     "kitti.BIN": raw(),
+    "scanobjectnn.bin": np.append(60, np.hstack([POINTS, EXTRA, EXTRA, EXTRA[:, :2]])).astype("<f4").tobytes(),
     "saved-by-numpy.bin": npy(POINTS),
 }
 UNREADABLE = {
@@ -95,6 +96,16 @@ def test_splits_lie_above_or_below_the_classes(layout, splits, tmp_path):
     assert listing.classes == ["bed", "cup"] and listing.remarks == ["2 other files are not used"]
     for files, split in zip((listing.train, listing.test), splits, strict=True):
         assert [(each.path.stem, each.label) for each in files] == [(f"{split}-bed", 0), (f"{split}-cup", 1)]
+
+
+@pytest.mark.parametrize("layout", ["{name}", "unpacked/{name}", "{split}/{name}", "{name}/{split}"])
+def test_a_class_may_be_called_train(layout, tmp_path):
+    places = [(split, name) for split in ("train", "test") for name in ("car", "train")]
+    listing = listing_of(tmp_path, [f"{layout.format(split=a, name=b)}/{b}-{a}.npy" for a, b in places])
+    assert listing.classes == ["car", "train"]
+    for files, split in ((listing.train, "train"), (listing.test, "test")):
+        assert [(each.path.stem.split("-")[0], each.label) for each in files] == [("car", 0), ("train", 1)]
+        assert "{split}" not in layout or all(each.path.stem.endswith(split) for each in files)
 
 
 def test_without_splits_a_fifth_of_each_class_is_held_out(tmp_path):

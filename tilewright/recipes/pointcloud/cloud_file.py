@@ -11,6 +11,7 @@ from tilewright.recipes.errors import DataError
 
 SUFFIXES = (".npy", ".bin")
 KITTI_COLUMNS = 4
+_SCANOBJECTNN_COLUMNS = 11
 # Bare points, nuScenes, and points with colours or normals.
 _OTHER_COLUMNS = (3, 5, 6)
 # An array that is wider than this, and than it is long, has a point in each column.
@@ -76,6 +77,8 @@ def _coordinates(array: np.ndarray) -> np.ndarray:
 
 
 def _from_bin(content: bytes, given_columns: int | None) -> np.ndarray:
+    if _starts_with_its_count(content, given_columns or _SCANOBJECTNN_COLUMNS):
+        content, given_columns = content[4:], given_columns or _SCANOBJECTNN_COLUMNS
     columns = given_columns or KITTI_COLUMNS
     if len(content) % (4 * columns):
         raise _Unreadable(
@@ -96,6 +99,12 @@ def _from_bin(content: bytes, given_columns: int | None) -> np.ndarray:
             "say how many with --bin-columns"
         )
     return points
+
+
+def _starts_with_its_count(content: bytes, columns: int) -> bool:
+    """ScanObjectNN's files have their number of points, as a float32, before the points."""
+    count, rest = divmod(len(content) - 4, 4 * columns)
+    return count > 1 and not rest and content[:4] == np.array(count, "<f4").tobytes()
 
 
 def _rival_widths(values: np.ndarray) -> list[int]:

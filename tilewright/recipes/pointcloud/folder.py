@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from tilewright.recipes.pointcloud.cloud_file import SUFFIXES
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("test", "testing"), "test"),
-    **dict.fromkeys(("val", "valid", "validation"), "validation"),
+    **dict.fromkeys(("val", "valid", "validation", "eval"), "validation"),
 }
 _HELD_OUT_ONE_IN = 5
 
@@ -70,15 +71,26 @@ def _visible_files(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
 
 def _places(folder: Path, clouds: list[Path]) -> dict[Path, tuple[str, str]]:
     """The class and split of each cloud that has a class."""
+    folders = {path: path.relative_to(folder).parts[:-1] for path in clouds}
+    inside: dict[tuple[str, ...], set[str]] = defaultdict(set)
+    for parts in folders.values():
+        for depth, part in enumerate(parts):
+            inside[parts[:depth]].add(part.lower())
     names, splits = {}, {}
-    for path in clouds:
-        parts = path.relative_to(folder).parts[:-1]
-        names[path] = [part for part in parts if part.lower() not in _SPLITS]
-        splits[path] = next((_SPLITS[part.lower()] for part in parts if part.lower() in _SPLITS), "train")
+    for path, parts in folders.items():
+        meanings = [_split_named(part.lower(), inside[parts[:depth]]) for depth, part in enumerate(parts)]
+        names[path] = [part for part, split in zip(parts, meanings, strict=True) if not split]
+        splits[path] = next(filter(None, meanings), "train")
     # A folder around all the classes, as unpacking an archive leaves, is no class.
     while len({each[0] for each in names.values() if each}) == 1:
         names = {path: each[1:] for path, each in names.items()}
     return {path: (each[0], splits[path]) for path, each in names.items() if each}
+
+
+def _split_named(name: str, siblings: set[str]) -> str | None:
+    """Among classes, with no other split beside it, `train` is the vehicle. `siblings` includes the name."""
+    is_vehicle = name == "train" and len(siblings) > 1 and len(siblings & _SPLITS.keys()) == 1
+    return None if is_vehicle else _SPLITS.get(name)
 
 
 def _hold_out(folder: Path, files: list[CloudFile], classes: int) -> tuple[list[CloudFile], list[CloudFile]]:
