@@ -61,7 +61,8 @@ def test_state_dicts_and_copies_carry_the_pattern(device):
     layer = Linear(12, 9, device=device, density=0.3)
     assert list(layer.state_dict()) == ["values", "bias", "crow_indices", "col_indices"]
     other, blank = Linear(12, 9, device=device, density=0.3), Linear(12, 9, device="meta", density=0.3)
-    other.load_state_dict(layer.state_dict())
+    with torch.inference_mode():
+        other.load_state_dict(layer.state_dict())
     blank.load_state_dict(layer.state_dict(), assign=True)
     for each in (other, blank, copy.deepcopy(layer).double().float(), pickle.loads(pickle.dumps(layer))):
         assert_same_layer(each, layer)

@@ -275,3 +275,12 @@ def test_bad_arguments_are_named(changes, error, message):
     arguments = dict(zip("qkv", operands("cpu", batch=1, lengths=(3, 5)), strict=True), mask=csr([0, 1, 1, 1], [4]))
     with pytest.raises(error, match=message):
         attention(**arguments | changes)
+
+
+def test_every_form_of_mask_works_in_inference_mode(device):
+    inputs, allowed = operands(device), structured(device, 100, 150)
+    pattern = Pattern.from_dense(allowed)
+    masks = allowed.to_sparse(), allowed.to_sparse_csr(), (pattern, torch.ones(pattern.nnz, device=device))
+    with torch.inference_mode():
+        found = [attention(*inputs, mask) for mask in masks]
+    assert all(torch.equal(each, attention(*inputs, pattern)) for each in found)

@@ -252,6 +252,7 @@ def test_pairs_stay_pairs_and_unary_functions_of_them_compile(device):
     pattern, values = sp.Pattern.from_dense(mask), dense[mask]
     compiled = torch.compile(lambda v: sp.multiply(sp.relu((pattern, v)), 2)[1], fullgraph=True, backend="eager")
     assert torch.equal(compiled(values), 2 * values.relu())
+    assert torch.equal(sp.mask_as(dense, pattern)[1], values)
     flipped, moved = sp.transpose((pattern, values), 0, 1)
     assert torch.equal(flipped.to_sparse(moved).to_dense(), (dense * mask).T)
 

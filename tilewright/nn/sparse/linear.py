@@ -135,7 +135,8 @@ class Linear(torch.nn.Module):
             if name in names:
                 # A checkpoint could not bring what it does not hold off the meta device.
                 is_kept = name in _INDICES or not self.values.is_meta
-                buffer = tensor.to(self.values.device, dtype, copy=True) if is_kept else None
+                with torch.inference_mode(False):
+                    buffer = tensor.to(self.values.device, dtype, copy=True) if is_kept else None
                 self.register_buffer(name, buffer, persistent=name in _INDICES)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:

@@ -14,6 +14,7 @@ from tilewright.kernels.sparse_attention.layout import Sweep, sweeps_of
 from tilewright.ops.checks import autocast, autocast_dtype, check_floats
 from tilewright.ops.library import between_graphs, define
 from tilewright.ops.sparse.attention_layouts import held_layout, indices_of, layout_of, layout_of_indices
+from tilewright.ops.sparse.formats import is_pair
 from tilewright.ops.sparse.pattern import Pattern
 
 _layout_of = between_graphs(layout_of)
@@ -33,8 +34,9 @@ def attention(
     """`scaled_dot_product_attention` on (batch, heads, length, width), where a query sees only its row of `mask`.
 
     `mask` is a CSR or COO tensor or a `Pattern`, of shape (queries, keys), or a list of one for each head, or a batch
-    of them. Only where its entries lie counts. `key_padding_mask` is (batch, keys), and True at padding. `attn_mask`
-    is True where a pair takes part, or is added to the scores. A query that sees no key gives zeros.
+    of them. Only where its entries lie counts, so (pattern, values) stands for the pattern. `key_padding_mask` is
+    (batch, keys), and True at padding. `attn_mask` is True where a pair takes part, or is added to the scores. A query
+    that sees no key gives zeros.
     """
     dtype = autocast_dtype(q)
     q, k, v = autocast(q, dtype), autocast(k, dtype), autocast(v, dtype)
@@ -109,6 +111,8 @@ def _broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
 def _read_masks(mask: Any, q: Tensor, k: Tensor) -> tuple[list[Any], int, list[int]]:
     """The masks, how many matrices they hold, and the matrices from one sample, and from one head, to the next."""
     batch, heads, sides = q.shape[0], q.shape[1], (q.shape[2], k.shape[2])
+    if is_pair(mask) and isinstance(mask[1], Tensor) and mask[1].layout == torch.strided:
+        mask = mask[0]
     is_list = isinstance(mask, list | tuple)
     masks = list(mask) if is_list else [mask]
     for each in masks:

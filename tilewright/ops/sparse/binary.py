@@ -12,6 +12,7 @@ from torch import Tensor
 from tilewright.ops.sparse.entries import Entries, find, sample, unravel, with_sparse_dims
 from tilewright.ops.sparse.entries_formats import join, map_values, split
 from tilewright.ops.sparse.formats import Sparse, is_sparse
+from tilewright.ops.sparse.pattern import Pattern
 
 Formula = Callable[[Any, Any], Tensor]
 
@@ -53,8 +54,10 @@ def divide(input: Sparse, other: Sparse | float) -> Sparse:
     return join(x._replace(values=x.values / y.values), input)
 
 
-def mask_as(input: Sparse, mask: Sparse) -> Sparse:
+def mask_as(input: Sparse, mask: Sparse | Pattern) -> Sparse:
     """What `input` holds at the entries of `mask`, whose values do not count. A dense `input` is broadcast."""
+    if isinstance(mask, Pattern):
+        mask = mask, mask.col_indices
     with torch.no_grad():
         entries = split("mask_as", "mask", mask)
     source: Tensor | Entries

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tilewright.kernels.sizes import accumulator_dtype
 from tilewright.ops.checks import autocast, autocast_dtype, check_floats
+from tilewright.ops.library import between_graphs
 from tilewright.ops.sparse.entries import Entries, merged, ravel, sum_runs, unravel
 from tilewright.ops.sparse.entries_formats import join, split
 from tilewright.ops.sparse.formats import Sparse
@@ -29,6 +30,7 @@ class _Structure(NamedTuple):
     n: int
 
 
+@between_graphs
 def sparse_sparse_matmul(a: Sparse, b: Sparse) -> Sparse:
     """As `torch.matmul`, in the form of `a`. There is an entry wherever two entries meet, even if the sum is 0."""
     x, y = split("matmul", "input", a), split("matmul", "other", b)

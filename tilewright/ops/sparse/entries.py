@@ -65,6 +65,13 @@ def find(keys: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
     return places, torch.cat((keys, keys.new_full((1,), -1)))[places] == wanted
 
 
+def values_at_keys(keys: Tensor, values: Tensor, wanted: Tensor) -> Tensor:
+    """The value of each of `wanted` among the sorted `keys`, or 0 if it is not there."""
+    places, found = find(keys, wanted)
+    padded = torch.cat((values, values.new_zeros(1, *values.shape[1:])))
+    return padded.index_select(0, torch.where(found, places, len(values)))
+
+
 def with_sparse_dims(entries: Entries, count: int) -> Entries:
     """Turn leading dense dimensions into sparse ones, until there are at least `count`."""
     indices, values, shape = entries
@@ -89,9 +96,7 @@ def sample(source: Tensor | Entries, indices: Tensor, shape: tuple[int, ...]) ->
     source = with_sparse_dims(source, len(indices))
     if torch.equal(source.indices, indices):
         return source.values
-    places, found = find(source.keys, ravel(indices, shape))
-    padded = torch.cat((source.values, source.values.new_zeros(1, *source.values.shape[1:])))
-    return padded.index_select(0, torch.where(found, places, len(source.values)))
+    return values_at_keys(source.keys, source.values, ravel(indices, shape))
 
 
 def _sample_dense(source: Tensor, indices: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.ops.library import between_graphs
 from tilewright.ops.sparse.entries import Entries, merged, ravel, sample, with_sparse_dims
 from tilewright.ops.sparse.formats import Sparse, put_together, take_apart
-from tilewright.ops.sparse.pattern import Pattern, rows_of, trusted_pattern
-from tilewright.ops.sparse.pattern_indices import coordinates, from_positions
+from tilewright.ops.sparse.formats_autograd import mend_accumulation
+from tilewright.ops.sparse.pattern import rows_of, trusted_pattern
+from tilewright.ops.sparse.pattern_indices import check_coordinates, coordinates, from_positions
 from tilewright.ops.sparse.shared_gradient import share_gradient
 
 INT32_MAX = 2**31 - 1
@@ -22,29 +24,25 @@ def is_coo(operand: Any) -> bool:
     return isinstance(operand, Tensor) and operand.layout == torch.sparse_coo
 
 
-def take_apart_shared(function: str, name: str, operand: Sparse) -> tuple[Pattern, Tensor]:
-    pattern, values = take_apart(function, name, operand)
-    return pattern, share_gradient(operand, values, pattern.crow_indices, pattern.col_indices)
-
-
+@between_graphs
 def split(function: str, name: str, operand: Sparse) -> Entries:
     """The checked and coalesced entries of a COO or CSR tensor or of a pair."""
     if not (isinstance(operand, Tensor) and is_coo(operand)):
-        pattern, values = take_apart_shared(function, name, operand)
+        pattern, values = take_apart(function, name, operand)
         return Entries(coordinates(rows_of(pattern)), values, pattern.shape)
     stored = _stored(operand)
-    if stored.indices.numel():
-        ends = torch.stack((stored.indices.amin(1), stored.indices.amax(1)), 1).tolist()
-        for dim, ((low, high), size) in enumerate(zip(ends, stored.shape, strict=False)):
-            if low < 0 or high >= size:
-                index = low if low < 0 else high
-                raise IndexError(f"{function}: {name} has the index {index} in dimension {dim} of size {size}")
+    check_coordinates(f"{function}: {name}", stored.indices, stored.shape)
     entries = merged(*stored)
-    if operand.requires_grad and torch.is_grad_enabled():
-        return entries._replace(values=share_gradient(operand, _CooValues.apply(operand, entries), entries.indices))
-    return entries
+
+    def track() -> tuple[Tensor, Tensor]:
+        # A copy, because `t_` on the operand may overwrite them before the backward pass.
+        own = entries._replace(indices=entries.indices.clone())
+        return own.indices, mend_accumulation(operand, _CooValues.apply(operand, own))
+
+    return entries._replace(values=share_gradient(operand, entries.values, entries.indices, track))
 
 
+@between_graphs
 def join(entries: Entries, like: Sparse) -> Sparse:
     """The entries in the form of `like`, or as a COO tensor if that form cannot hold them."""
     shape = entries.shape
@@ -57,7 +55,8 @@ def join(entries: Entries, like: Sparse) -> Sparse:
         dtype = like.col_indices().dtype if isinstance(like, Tensor) else like[0].col_indices.dtype
     if max(len(entries.values), *shape) > INT32_MAX:
         dtype = torch.int64
-    return put_together(trusted_pattern(*from_positions(entries.keys, shape, dtype)), entries.values, like)
+    # Whether the values are still those of an operand depends on its pattern, so they are always copied.
+    return put_together(trusted_pattern(*from_positions(entries.keys, shape, dtype)), entries.values.clone(), like)
 
 
 def map_values(function: str, operand: Sparse, formula: Callable[[Tensor], Tensor]) -> Sparse:
@@ -65,7 +64,7 @@ def map_values(function: str, operand: Sparse, formula: Callable[[Tensor], Tenso
     if is_coo(operand):
         entries = split(function, "input", operand)
         return _coo(entries._replace(values=formula(entries.values)))
-    pattern, values = take_apart_shared(function, "input", operand)
+    pattern, values = take_apart(function, "input", operand)
     return put_together(pattern, formula(values), operand)
 
 
@@ -87,7 +86,7 @@ def _stored(tensor: Tensor) -> Entries:
 
 
 def _coo(entries: Entries) -> Tensor:
-    tensor: Tensor = _Coo.apply(entries.values, entries.indices.contiguous(), entries.shape)
+    tensor: Tensor = _Coo.apply(entries.values, entries.indices, entries.shape)
     return tensor
 
 
@@ -105,9 +104,11 @@ class _CooValues(torch.autograd.Function):
 class _Coo(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, indices: Tensor, shape: tuple[int, ...]) -> Tensor:
-        ctx.indices, ctx.shape = indices, shape
+        ctx.save_for_backward(indices)
+        ctx.shape = shape
         ctx.set_materialize_grads(False)
-        values = values.detach().contiguous()
+        # Copies, because `neg_` and `t_` on the result would write to those of an operand or of another gradient.
+        indices, values = (each.clone(memory_format=torch.contiguous_format) for each in (indices, values))
         return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=True, check_invariants=False)
 
     @staticmethod
@@ -115,4 +116,4 @@ class _Coo(torch.autograd.Function):
         if grad is None:
             return None, None, None
         source = grad if grad.layout == torch.strided else split("backward", "the gradient", grad)
-        return sample(source, ctx.indices, ctx.shape), None, None
+        return sample(source, ctx.saved_tensors[0], ctx.shape), None, None

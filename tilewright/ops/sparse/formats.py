@@ -11,10 +11,10 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from tilewright.ops.library import between_graphs
 from tilewright.ops.sparse.formats_autograd import values_of
 from tilewright.ops.sparse.pattern import Pattern, check_values, trusted_pattern
 from tilewright.ops.sparse.pattern_indices import read_indices
-from tilewright.ops.sparse.shared_gradient import share_gradient
 
 Sparse: TypeAlias = Tensor | tuple[Pattern, Tensor]
 
@@ -37,8 +37,14 @@ def take_apart(function: str, name: str, operand: Sparse) -> tuple[Pattern, Tens
         raise TypeError(
             f"{function}: {name} must be a sparse tensor or a pair (pattern, values), not {type(operand).__name__}"
         )
-    rows, merge = read_indices(f"{function}: {name}", operand)
-    return trusted_pattern(*rows), share_gradient(operand, values_of(operand, rows, merge), rows.crow, rows.col)
+    parts: tuple[Pattern, Tensor] = _take_tensor_apart(f"{function}: {name}", operand)
+    return parts
+
+
+@between_graphs
+def _take_tensor_apart(where: str, tensor: Tensor) -> tuple[Pattern, Tensor]:
+    rows, merge = read_indices(where, tensor)
+    return trusted_pattern(*rows), values_of(tensor, rows, merge)
 
 
 def pattern_of(function: str, name: str, mask: Sparse | Pattern) -> Pattern:

@@ -8,34 +8,61 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.kernels.sizes import accumulator_dtype
+from tilewright.ops.library import between_graphs
+from tilewright.ops.sparse.entries import sum_runs, values_at_keys
 from tilewright.ops.sparse.pattern_indices import Merge, Rows, coordinates, positions, read_indices, unstacked
+from tilewright.ops.sparse.shared_gradient import same_entries, share_gradient
 from tilewright.runtime.pages import in_huge_pages
 
 
 def values_of(tensor: Tensor, rows: Rows, merge: Merge | None) -> Tensor:
     """One value for each entry of `rows`, given what `read_indices` found in the tensor."""
-    if not (tensor.requires_grad and torch.is_grad_enabled()):
-        return _read_values(tensor, merge)
-    values: Any = _Values.apply(tensor, rows, merge, *_bypass_constructor(tensor, rows, merge))
-    if tensor.is_leaf and tensor.layout == torch.sparse_csr:
-        values.grad_fn.next_functions[0][0].register_prehook(partial(_add_earlier_gradient, tensor))
-    return values
+    values = _read_values(tensor, merge)
+
+    def track() -> tuple[Rows, Tensor]:
+        # Copies, because `zero_`, `add_` or `t_` on the tensor may overwrite them before the backward pass.
+        own = Rows(rows.crow.clone(), rows.col.clone(), rows.shape)
+        tracked = _Values.apply(tensor, values, own, *_bypass_constructor(tensor, own, merge))
+        return own, mend_accumulation(tensor, tracked)
+
+    return share_gradient(tensor, values, rows, track)
+
+
+def mend_accumulation(tensor: Tensor, values: Any) -> Tensor:
+    """Return `values`, whose node's first input is `tensor`. If that is a leaf, take over adding to its `.grad`."""
+    node = values.grad_fn.next_functions[0][0]
+    # The node lives as long as any graph that uses the leaf, which may be all through training.
+    if tensor.is_leaf and not node.metadata.get(__name__):
+        node.metadata[__name__] = True
+        node.register_prehook(partial(_add_earlier_gradient, tensor))
+    tracked: Tensor = values
+    return tracked
 
 
 def _add_earlier_gradient(leaf: Tensor, grads: tuple[Tensor | None, ...]) -> tuple[Tensor] | None:
-    """Torch's `leaf.grad += grad` raises for 16-bit CSR on a CPU, and leaves a batched CSR tensor malformed."""
+    """Torch's `leaf.grad += grad` raises for float16 COO and 16-bit CSR on a CPU, and leaves batched CSR malformed."""
     old, new = leaf.grad, grads[0]
     if old is None or new is None or old.layout != leaf.layout or new.layout != leaf.layout:
         return None
-    if not (_same(old.crow_indices(), new.crow_indices()) and _same(old.col_indices(), new.col_indices())):
+    total = _sum_of_gradients(old, new) if old._nnz() else new
+    if total is None:
         return None
-    rows = read_indices("a gradient", new)[0]
-    total = assemble(rows, values_at(old, rows) + values_at(new, rows), leaf.layout)
     leaf.grad = None
     return (total,)
 
 
+def _sum_of_gradients(old: Tensor, new: Tensor) -> Tensor | None:
+    if new.layout == torch.sparse_coo:
+        return (old.float() + new.float()).half() if new.dtype == torch.float16 else None
+    if new.dense_dim():
+        return None
+    (rows, merge), (old_rows, old_merge) = (read_indices("a gradient", each) for each in (new, old))
+    if not same_entries(rows, old_rows):
+        return None
+    return assemble(rows, values_of(old, rows, old_merge) + values_of(new, rows, merge), new.layout)
+
+
+@between_graphs
 def assemble(rows: Rows, values: Tensor, layout: torch.layout) -> Tensor:
     if not (values.requires_grad and torch.is_grad_enabled()):
         return _build(rows, values, layout)
@@ -43,22 +70,14 @@ def assemble(rows: Rows, values: Tensor, layout: torch.layout) -> Tensor:
     return tensor
 
 
-def values_at(source: Tensor, rows: Rows) -> Tensor:
+@between_graphs
+def values_at(source: Tensor, rows: Rows, where: str = "a gradient") -> Tensor:
     """What a dense or sparse tensor of the same shape holds at each entry of `rows`."""
     if source.layout == torch.strided:
         return source[tuple(coordinates(rows))]
-    stored, merge = read_indices("a gradient", source)
+    stored, merge = read_indices(where, source)
     values = values_of(source, stored, merge)
-    if _same(stored.col, rows.col) and _same(stored.crow, rows.crow):
-        return values
-    keys, wanted = positions(stored), positions(rows)
-    places = torch.searchsorted(keys, wanted)
-    found = torch.cat((keys, keys.new_full((1,), -1)))[places] == wanted
-    return torch.cat((values, values.new_zeros(1))).index_select(0, torch.where(found, places, len(keys)))
-
-
-def _same(a: Tensor, b: Tensor) -> bool:
-    return a.shape == b.shape and ((a.dtype == b.dtype and a.data_ptr() == b.data_ptr()) or torch.equal(a, b))
+    return values if same_entries(stored, rows) else values_at_keys(positions(stored), values, positions(rows))
 
 
 def _read_values(tensor: Tensor, merge: Merge | None) -> Tensor:
@@ -71,12 +90,7 @@ def _read_values(tensor: Tensor, merge: Merge | None) -> Tensor:
     if merge is None:
         return values
     values = values.index_select(0, merge.order)
-    if len(merge.counts) == len(values):
-        return values
-    if not values.is_floating_point():
-        return values.new_zeros(len(merge.counts)).index_add_(0, torch.repeat_interleave(merge.counts), values)
-    wide = values.to(accumulator_dtype(values.dtype))
-    return torch.segment_reduce(wide, "sum", lengths=merge.counts, unsafe=True).to(values.dtype)
+    return values if len(merge.counts) == len(values) else sum_runs(values, merge.counts)
 
 
 def _build(rows: Rows, values: Tensor, layout: torch.layout) -> Tensor:
@@ -90,15 +104,17 @@ def _build(rows: Rows, values: Tensor, layout: torch.layout) -> Tensor:
 
 class _Values(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, rows: Rows, merge: Merge | None, bypass: Any, _: Tensor | None) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, values: Tensor, rows: Rows, bypass: Any, _: Tensor | None) -> Tensor:
         ctx.rows, ctx.layout, ctx.bypass = rows, tensor.layout, bypass
-        return _read_values(tensor, merge)
+        return values.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         token = None
         if ctx.bypass is not None:
             ctx.bypass.task, token = torch._C._current_graph_task_id(), grad.new_empty(0)
+        # Torch keeps a COO gradient as `.grad` without a copy, even if another gradient shares its values.
+        grad = grad.clone() if ctx.layout == torch.sparse_coo else grad
         return assemble(ctx.rows, grad, ctx.layout), None, None, None, token
 
 
@@ -127,8 +143,12 @@ def _bypass_constructor(tensor: Tensor, rows: Rows, merge: Merge | None) -> tupl
     # Under activation checkpointing, asking for the values would run the forward pass again.
     if not hasattr(node, "_raw_saved_values") or node._raw_saved_values.unpack_hook is not None:
         return None, None
+    try:
+        values = node._saved_values
+    except RuntimeError:  # They were freed or changed, which is an error only in a backward pass.
+        return None, None
     bypass = _Bypass()
-    token = _Deliver.apply(node._saved_values, rows, merge, bypass)
+    token = _Deliver.apply(values, rows, merge, bypass)
     node.register_prehook(bypass)
     # The engine runs the highest number first, and delivery must come after the constructor's node.
     token.grad_fn._set_sequence_nr(0)
@@ -157,10 +177,13 @@ class _Deliver(torch.autograd.Function):
 class _Assemble(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, rows: Rows, layout: torch.layout) -> Tensor:
-        ctx.rows = rows
+        ctx.save_for_backward(rows.crow, rows.col)
+        ctx.shape = rows.shape
         ctx.set_materialize_grads(False)
-        return _build(rows, values, layout)
+        # A copy, because autograd would not see that a change to the result has changed values that it saved.
+        return _build(rows, values.clone(), layout)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None if grad is None else values_at(grad, ctx.rows), None, None
+        crow, col = ctx.saved_tensors
+        return None if grad is None else values_at(grad, Rows(crow, col, ctx.shape)), None, None

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from tilewright.ops.checks import is_integer
+from tilewright.ops.sparse import pattern_indices
 from tilewright.ops.sparse.attention_layouts import lay_out
 from tilewright.ops.sparse.formats import pattern_of
-from tilewright.ops.sparse.pattern import Pattern, trusted_pattern
+from tilewright.ops.sparse.pattern import Pattern, rows_of, trusted_pattern
 
 Device = torch.device | str | int | None
 
@@ -24,8 +25,8 @@ class AttentionMask(Pattern):
         return _from_positions(self._positions_with(other).unique(), self.shape)
 
     def __and__(self, other: Pattern | Tensor) -> AttentionMask:
-        positions, counts = self._positions_with(other).unique(return_counts=True)
-        return _from_positions(positions[counts == 2], self.shape)
+        found, counts = self._positions_with(other).unique(return_counts=True)
+        return _from_positions(found[counts == 2], self.shape)
 
     __ror__, __rand__ = __or__, __and__
 
@@ -37,7 +38,7 @@ class AttentionMask(Pattern):
         other = pattern_of("AttentionMask", "the other mask", other)
         if other.shape != self.shape or other.device != self.device:
             raise RuntimeError(f"Masks must have one shape and device to be combined, but got {self} and {other}")
-        return torch.cat([_positions(self), _positions(other)])
+        return torch.cat([pattern_indices.positions(rows_of(each)) for each in (self, other)])
 
 
 def causal_mask(length: int, *, key_length: int | None = None, offset: int = 0, device: Device = None) -> AttentionMask:
@@ -120,14 +121,9 @@ def _from_ranges(starts: Tensor, stops: Tensor, keys: int) -> AttentionMask:
     return _mask(crow, shifts.add_(torch.arange(len(shifts), device=crow.device)), (len(starts), keys))
 
 
-def _positions(pattern: Pattern) -> Tensor:
-    return torch.repeat_interleave(pattern.crow_indices.diff().long()) * pattern.shape[1] + pattern.col_indices
-
-
 def _from_positions(positions: Tensor, shape: tuple[int, ...]) -> AttentionMask:
     """They are sorted and distinct, and count along the rows."""
-    crow = torch.searchsorted(positions, torch.arange(shape[0] + 1, device=positions.device) * shape[1])
-    return _mask(crow, positions % max(shape[1], 1), shape)
+    return _mask(*pattern_indices.from_positions(positions, shape, torch.int64))
 
 
 def _mask(crow: Tensor, col: Tensor, shape: tuple[int, ...]) -> AttentionMask:

@@ -80,7 +80,9 @@ class Pattern:
         if len(self.shape) < 2:
             raise ValueError(f"Pattern.transpose needs two dimensions, but the shape is {self.shape}")
         if self._transpose is None:
-            flipped, order = pattern_indices.transposed(rows_of(self))
+            # A later call may have to save it for the backward pass.
+            with torch.inference_mode(False):
+                flipped, order = pattern_indices.transposed(rows_of(self))
             self._transpose = (flipped.crow, flipped.col, order)
         crow, col, order = self._transpose
         return trusted_pattern(crow, col, (*self.shape[:-2], self.shape[-1], self.shape[-2])), order
@@ -97,7 +99,9 @@ class Pattern:
         """What a dense, COO or CSR tensor of this shape holds at each entry. It is differentiable."""
         if tuple(tensor.shape) != self.shape:
             raise RuntimeError(f"Pattern.values_of: the tensor has the shape {tuple(tensor.shape)}, not {self.shape}")
-        return values_at(tensor, rows_of(self))
+        if tensor.device != self.device:
+            raise RuntimeError(f"Pattern.values_of: the pattern is on {self.device} and the tensor on {tensor.device}")
+        return values_at(tensor, rows_of(self), "Pattern.values_of: tensor")
 
     def to_sparse(self, values: Tensor, layout: torch.layout = torch.sparse_csr) -> Tensor:
         """A CSR or coalesced COO tensor that holds `values`. Their gradient never passes through a dense tensor."""

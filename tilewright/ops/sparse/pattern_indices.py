@@ -50,21 +50,21 @@ def _read_coo(where: str, indices: Tensor, shape: tuple[int, ...]) -> tuple[Rows
     rows, col = indices[0] if len(shape) > 1 else torch.zeros_like(indices[0]), indices[-1].contiguous()
     if len(shape) > 2:
         # Once stacked, a row beyond its matrix would pass for one of the next.
-        _check_coordinates(where, indices[:-1], shape)
+        check_coordinates(where, indices[:-1], shape)
         for dim in range(1, len(shape) - 1):
             rows = torch.add(indices[dim], rows, alpha=shape[dim])
     # The flag `is_coalesced` is the caller's claim, and often unset on indices that are in order.
     faults = inspect_indices(rows.contiguous(), col, math.prod(shape[:-1]), shape[-1], compressed=False)
     if faults.rows or faults.columns:
-        _check_coordinates(where, indices, shape)
+        check_coordinates(where, indices, shape)
     if faults.disorder:
         return _merged(torch.add(col, rows, alpha=shape[-1]), shape, col.dtype)
     return Rows(compress(rows, math.prod(shape[:-1]), col.dtype), col, shape), None
 
 
-def _check_coordinates(where: str, indices: Tensor, shape: tuple[int, ...]) -> None:
-    for dim in range(len(indices) if indices.numel() else 0):
-        low, high = (int(end) for end in indices[dim].aminmax())
+def check_coordinates(where: str, indices: Tensor, shape: tuple[int, ...]) -> None:
+    ends = torch.stack((indices.amin(1), indices.amax(1)), 1).tolist() if indices.numel() else []
+    for dim, (low, high) in enumerate(ends):
         if low < 0 or high >= shape[dim]:
             bad = low if low < 0 else high
             raise IndexError(f"{where} has the index {bad} in dimension {dim}, whose size is {shape[dim]}")

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from tilewright.kernels.sizes import accumulator_dtype
 from tilewright.ops.checks import check_floats
-from tilewright.ops.sparse.entries_formats import take_apart_shared
-from tilewright.ops.sparse.formats import Sparse
+from tilewright.ops.sparse.formats import Sparse, take_apart
 from tilewright.ops.sparse.products import matmul
 
 
@@ -18,7 +17,7 @@ def pca_lowrank(
     input: Sparse, q: int | None = None, center: bool = True, niter: int = 2
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Dense U, S and V, from the algorithm and the random numbers of `torch.pca_lowrank`. Absent entries are zeros."""
-    pattern, values = take_apart_shared("pca_lowrank", "input", input)
+    pattern, values = take_apart("pca_lowrank", "input", input)
     check_floats("pca_lowrank", input=values)
     if len(pattern.shape) < 2:
         raise ValueError(f"pca_lowrank: input must be a matrix or a batch of them, but has the shape {pattern.shape}")

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.ops.sparse.entries_formats import INT32_MAX, is_coo, map_values, take_apart_shared
-from tilewright.ops.sparse.formats import Sparse, put_together
+from tilewright.ops.sparse.entries_formats import INT32_MAX, is_coo, map_values
+from tilewright.ops.sparse.formats import Sparse, put_together, take_apart
 from tilewright.ops.sparse.pattern import trusted_pattern
 from tilewright.ops.sparse.pattern_indices import INDEX_DTYPES
 
@@ -117,7 +117,7 @@ def cast(
         raise ValueError("cast: torch keeps the indices of a COO tensor in int64. Only CSR indices can be int32")
     if is_coo(input) or index_type is None:
         return map_values("cast", input, lambda values: values.to(value_type or values.dtype))
-    pattern, values = take_apart_shared("cast", "input", input)
+    pattern, values = take_apart("cast", "input", input)
     if index_type == torch.int32 and max(pattern.nnz, *pattern.shape) > INT32_MAX:
         raise ValueError(f"cast: int32 cannot index {pattern.nnz} entries in the shape {pattern.shape}")
     pattern = trusted_pattern(pattern.crow_indices.to(index_type), pattern.col_indices.to(index_type), pattern.shape)
