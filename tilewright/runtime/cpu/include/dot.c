@@ -297,7 +297,7 @@ void dot(element *c, i64 c_stride, operand a, operand b, i32 m, i32 n, i32 k, el
   }
 
   /* Several panels would each fetch a whole cache line for a few elements of every line of A. */
-  element *slice = columns == copies && n > PANEL ? copies + k * a_step + LANES : 0;
+  element *slice = !a.along_k && columns == copies && n > PANEL ? copies + k * a_step + LANES : 0;
   i32 tallest = n > PANEL - LANES ? 6 : MOST_ROWS, thin = min_i32(m, n) < THIN && k > SHORT_CHAIN;
   /* Gathered rows are often absent, and those that remain close ranks. */
   i32 numbers[ROUND_UP(m)], has_gaps = a.along_k && !of_a.solid, live = has_gaps ? 0 : m;

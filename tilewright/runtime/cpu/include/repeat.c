@@ -158,7 +158,11 @@ static i64 are_disjoint(const call *call, const char *codes) {
   return 1;
 }
 
+/* Python will meet any error again, and word it. An interruption would not come twice. */
 static object *give_back(void) {
+  extern object *PyExc_Exception;
+  extern int PyErr_ExceptionMatches(object *);
+  if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
   PyErr_Clear();
   return Py_BuildValue("");
 }
