@@ -43,7 +43,7 @@ def print_families(screen: Console, families: Sequence[FamilySummary]) -> None:
 def _measurement_row(report: CaseReport, measurement: Measurement) -> Text:
     timing, cost = measurement.timing, report.cost
     ratio = Text() if measurement.contender == OURS else _ratio(report.ratio_to(measurement))
-    rate = f"{cost.rate(timing):,.1f} {cost.rate_unit}" if cost else ""
+    rate = f"{_count(cost.rate(timing))} {cost.rate_unit}" if cost else ""
     share = f"{cost.share_of_ceiling(timing):.0%}" if cost and cost.ceiling else ""
     return _row(measurement.label, _duration(timing.median), f"{timing.spread:.1%}", ratio, rate, share)
 
@@ -55,6 +55,10 @@ def _memory_figures(report: CaseReport) -> list[Text]:
             comparison = () if each.contender == OURS else (", ", _ratio(ratio), " ours")
             figures.append(Text.assemble(f"{each.label} {_megabytes(each.extra_bytes)}", *comparison))
     return figures + [Text(f"{name} {_megabytes(size)}") for name, size in report.memory_landmarks.items()]
+
+
+def _count(amount: float) -> str:
+    return f"{amount / 1e6:,.1f}M" if amount >= 1e6 else f"{amount:,.1f}"
 
 
 def _megabytes(size: int) -> str:
