@@ -28,6 +28,7 @@ def test_every_variant_of_the_chosen_peers_is_timed(device):
     assert labels(run(case, device))[2:] == ["eager NHWC", "eager NCHW"]
 
 
+@pytest.mark.slow
 def test_the_compile_peer_compiles(device):
     torch._dynamo.utils.counters.clear()
     report = run(made_up_case(grad=False), device, ["compile"])

@@ -48,6 +48,7 @@ def only_search(tuner):
     return search
 
 
+@pytest.mark.slow
 def test_it_climbs_to_the_best_tile_and_a_later_process_launches_it(tiles_file):
     search = only_search(tune(TileStopwatch(fewer_rows_are_faster)))
     assert (search.is_finished, search.speedup) == (True, pytest.approx(2))

@@ -18,6 +18,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from tests.checkpoint.support import assert_identical, flip_byte
 from tilewright.checkpoint import CheckpointError, FlexCheckpoint
 
+pytestmark = pytest.mark.slow
+
 ROOT = str(Path(__file__).parents[2])
 
 

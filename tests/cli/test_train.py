@@ -69,6 +69,7 @@ def test_a_wrong_option_is_a_usage_error(tilewright, option, value, message):
     assert message in err
 
 
+@pytest.mark.slow
 def test_compile_without_a_cxx_compiler_says_what_to_install(folder, tmp_path):
     command = "-m tilewright train mnist --engine torch --device cpu --compile --data"
     environment = os.environ | {"CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
@@ -78,6 +79,7 @@ def test_compile_without_a_cxx_compiler_says_what_to_install(folder, tmp_path):
     assert run.stderr.endswith("tilewright: --compile needs a C++ compiler on a CPU; install g++, or name one in CXX\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nproc", ["1", "2"])
 def test_ctrl_c_ends_every_process_without_a_traceback(folder, nproc):
     command = "-m tilewright train mnist --engine torch --device cpu --epochs 100000 --lr 0.001 --nproc"
@@ -127,6 +129,7 @@ def test_a_run_says_what_it_does_with_its_checkpoint(tilewright, folder):
     assert json.loads(tilewright(*command, "--eval-only", "--json").out)["samples_per_second"] is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nproc", [1, 2])
 def test_a_run_that_is_killed_and_resumed_ends_bit_identical(tilewright, folder, tmp_path, nproc):
     options = f"train mnist --device cpu --epochs 30 --batch-size 16 --lr 0.002 --nproc {nproc} --data".split()

@@ -12,6 +12,8 @@ from safetensors.torch import load_file
 import tilewright as tw
 from tests.hub import download
 
+pytestmark = pytest.mark.slow
+
 STEPS = 20
 
 

@@ -19,6 +19,8 @@ from torch.utils.checkpoint import checkpoint
 import tilewright as tw
 from tilewright.tables.ownership import owner_of
 
+pytestmark = pytest.mark.slow
+
 RANKS = 2
 DIM = 4
 ROOT = str(Path(tw.__file__).parents[1])

@@ -9,6 +9,8 @@ import torch.distributed as dist
 
 import tilewright as tw
 
+pytestmark = pytest.mark.slow
+
 RANKS = 2
 ROOT = str(Path(tw.__file__).parents[1])
 

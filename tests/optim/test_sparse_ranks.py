@@ -11,6 +11,8 @@ from torch.testing import assert_close
 import tilewright as tw
 from tests.optim.sparse_support import WIDTH
 
+pytestmark = pytest.mark.slow
+
 RANKS = 2
 ROOT = str(Path(tw.__file__).parents[1])
 # The keys of each rank in each step. None leaves it without a gradient.

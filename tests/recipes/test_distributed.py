@@ -16,6 +16,8 @@ from tilewright.recipes.mnist.settings import MnistSettings
 from tilewright.recipes.ranks import Rank
 from tilewright.recipes.settings import Engine
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def uneven(tmp_path):

@@ -24,6 +24,7 @@ def faults_of(plan, case):
     return [fault for fault in plan.all_faults() if fault.startswith(case.name + " ")]
 
 
+@pytest.mark.slow
 def test_each_planted_fault_is_caught_and_sound_twins_pass():
     driver = vars(triton.runtime.driver).copy()
     plan = audited([*planted.SOUND, *planted.FAULTY.values()], GPU_TARGETS["sm_90"])
@@ -37,6 +38,7 @@ def test_each_planted_fault_is_caught_and_sound_twins_pass():
     assert product.occupancy == 4 * 128 / 2048
 
 
+@pytest.mark.slow
 def test_faults_are_caught_on_amd():
     faulty = {words: planted.FAULTY[words] for words in ("narrower than 128 bits", "compiled out")}
     faulty["2^32 threads"] = planted.case("long-grid", planted.add, lambda x: (x, x, x, 1, 2048), grid=(2**24,))

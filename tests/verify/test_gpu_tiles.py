@@ -18,6 +18,7 @@ def what_the_cpu_would_run(records):
     return tuple((record.name, record.grid, repr(record.arguments)) for record in records)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RUNNABLE)
 def test_values_with_each_cards_tiles(name):
     case, done = RUNNABLE[name], set()

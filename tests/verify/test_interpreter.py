@@ -7,6 +7,7 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
+import pytest
 import torch
 
 from tilewright.kernels.gemm import tiles
@@ -35,6 +36,7 @@ def interpret_small_cases():
     return {"launched": sorted(launched), "failures": failures}
 
 
+@pytest.mark.slow
 def test_every_kernel_gives_torchs_values_in_the_interpreter():
     finished = subprocess.run(
         [sys.executable, "-m", "tests.verify.test_interpreter"],

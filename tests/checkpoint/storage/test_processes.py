@@ -163,10 +163,12 @@ def run(*arguments):
     )
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_system_call_leaves_old_or_new(tmp_path):
     run("kill", tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
 def test_three_ranks(tmp_path):
     run("ranks", tmp_path)

@@ -18,6 +18,8 @@ from tilewright.checkpoint.foreign import Hints
 from tilewright.checkpoint.inspection import differences, entries
 from tilewright.checkpoint.opening import open_contents
 
+pytestmark = pytest.mark.slow
+
 EXACT = {"min_count": 3, "dtype": torch.float64, "seed": 5}
 BLOOM = {"min_count": 3, "admission": "bloom", "bloom_size": 4096}
 
