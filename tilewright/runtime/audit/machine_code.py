@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import re
-import subprocess
-import tempfile
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import triton
 
-_NVIDIA_INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)")
+from tilewright.runtime.audit.disassembly import output_for
+
 _AMD_INSTRUCTION = re.compile(r"^\s+([a-z]\w+)", re.MULTILINE)
 # Each kind of instruction, by its NVIDIA and AMD names.
 _KINDS = {
@@ -44,51 +43,43 @@ class MachineCode:
 
 
 def read_machine_code(compiled: Any) -> MachineCode:
-    metadata = compiled.metadata
-    read = _read_amd if metadata.target.backend == "hip" else _read_nvidia
-    registers, stack_bytes, mnemonics = read(compiled)
+    """For an NVIDIA kernel it is complete only after `with_instructions`."""
+    metadata, is_amd = compiled.metadata, "amdgcn" in compiled.asm
+    if is_amd:
+        text, labels = compiled.asm["amdgcn"], (".vgpr_count:", ".private_segment_fixed_size:")
+    else:
+        command = triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage"
+        text, labels = output_for(compiled.asm["cubin"], *command), ("REG:", "STACK:")
+    code = MachineCode(
+        threads=metadata.num_warps * metadata.target.warp_size,
+        registers=_number(labels[0], text),
+        spilled_bytes=_number(labels[1], text),
+        shared_bytes=metadata.shared,
+        tensor_memory_columns=getattr(metadata, "tmem_size", 0) or 0,
+        instructions={},
+        waiting_operands=_waiting_operands(compiled.asm["ttgir"]),
+        has_asserts="tt.assert " in compiled.asm["ttgir"],
+        uses_tf32="kind::tf32" in compiled.asm.get("ptx", ""),
+    )
+    return with_instructions(code, _AMD_INSTRUCTION.findall(text)) if is_amd else code
+
+
+def with_instructions(code: MachineCode, mnemonics: list[str]) -> MachineCode:
+    """A stack that no instruction spills to is no spill."""
     instructions: dict[str, dict[str, int]] = {}
     for kind, pattern in _KINDS.items():
         if found := Counter(_shortened(name) for name in mnemonics if re.match(pattern, name)):
             instructions[kind] = dict(found)
-    return MachineCode(
-        threads=metadata.num_warps * metadata.target.warp_size,
-        registers=registers,
-        spilled_bytes=stack_bytes if "spill" in instructions else 0,
-        shared_bytes=metadata.shared,
-        tensor_memory_columns=getattr(metadata, "tmem_size", 0) or 0,
+    return replace(
+        code,
         instructions=instructions,
-        waiting_operands=_waiting_operands(compiled.asm["ttgir"]),
-        has_asserts="tt.assert " in compiled.asm["ttgir"],
-        uses_tf32=any("TF32" in name.upper() or "xf32" in name for name in mnemonics)
-        or "kind::tf32" in compiled.asm.get("ptx", ""),
+        spilled_bytes=code.spilled_bytes if "spill" in instructions else 0,
+        uses_tf32=code.uses_tf32 or any("TF32" in name.upper() or "xf32" in name for name in mnemonics),
     )
 
 
 def _shortened(mnemonic: str) -> str:
     return mnemonic.split(".")[0] + (".128" if ".128" in mnemonic else "")
-
-
-def _read_nvidia(compiled: Any) -> tuple[int, int, list[str]]:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(compiled.asm["cubin"])
-        file.flush()
-        usage = _output_of(triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name)
-        listing = _output_of(triton.knobs.nvidia.nvdisasm.path, "--print-code", file.name)
-    return _number("REG:", usage), _number("STACK:", usage), _NVIDIA_INSTRUCTION.findall(listing)
-
-
-def _read_amd(compiled: Any) -> tuple[int, int, list[str]]:
-    listing = compiled.asm["amdgcn"]
-    return (
-        _number(".vgpr_count:", listing),
-        _number(".private_segment_fixed_size:", listing),
-        _AMD_INSTRUCTION.findall(listing),
-    )
-
-
-def _output_of(*command: str) -> str:
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def _number(label: str, text: str) -> int:

@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
 from tilewright.runtime import frontend
+from tilewright.runtime.audit.disassembly import architecture_of, code_of
 from tilewright.runtime.audit.machine_code import read_machine_code
 from tilewright.runtime.audit.records import Record
 from tilewright.runtime.audit.rules import Source
@@ -60,7 +61,10 @@ def _compile(record: Record, target: GPUTarget) -> dict[str, Any]:
     if compiled.metadata.target != target:
         raise CompileError(f"Triton compiled for {compiled.metadata.target}, and not for {target}")
     source, code = _read_source(record, compiled), read_machine_code(compiled)
-    return {"source": dataclasses.asdict(source), "code": dataclasses.asdict(code)}
+    result: dict[str, Any] = {"source": dataclasses.asdict(source), "code": dataclasses.asdict(code)}
+    if "cubin" in compiled.asm:
+        result |= {"binary": code_of(compiled.asm["cubin"]).hex(), "architecture": architecture_of(compiled.asm["ptx"])}
+    return result
 
 
 def main() -> None:
