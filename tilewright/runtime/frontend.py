@@ -105,7 +105,8 @@ def typed_ir(kernel: Kernel, signature: Mapping[str, Any], constants: Mapping[tu
     from triton.compiler.errors import CompilationError
 
     backend = CUDABackend(GPUTarget("cuda", 90, 32))
-    options = backend.parse_options({"debug": True, "sanitize_overflow": False})
+    # Fusion plays no part in the front end, but Triton 3.9 warns when it is left unsaid.
+    options = backend.parse_options({"debug": True, "sanitize_overflow": False, "enable_fp_fusion": True})
     context = ir.context()
     ir.load_dialects(context)
     backend.load_dialects(context)
