@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import torch
 
-from tilewright.kernels.layout import prefers_channels_last
+from tilewright.kernels.layout import memory_format, prefers_channels_last
 
 
 def suggested_format(x: torch.Tensor) -> torch.memory_format:
     if x.dim() != 5:
-        return torch.channels_last if prefers_channels_last(x) else torch.contiguous_format
+        return memory_format(prefers_channels_last(x))
     least = x.stride(1)
     if least == 0 or x.numel() == 0:
         return torch.contiguous_format

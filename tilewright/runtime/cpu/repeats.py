@@ -1,4 +1,4 @@
-"""Launches of a kind that was seen before, repeated by C. Sorting their arguments in Python takes ten times as long."""
+"""Launches of a kind that was seen before, repeated by C. Sorting their arguments in Python is slow."""
 
 from __future__ import annotations
 
