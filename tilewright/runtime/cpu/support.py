@@ -32,7 +32,8 @@ def set_pointer(library: ctypes.CDLL, name: str, address: int) -> None:
 
 def load(name: str, *flags: str) -> ctypes.CDLL:
     source = (INCLUDE / f"{name}.c").read_text()
-    return load_library(name, source, flags, lambda: (source, None))[0]
+    parts = [part.read_text() for part in sorted(INCLUDE.glob(f"{name}/*.h"))]
+    return load_library(name, [source, *parts], flags, lambda: (source, None))[0]
 
 
 @functools.cache

@@ -22,6 +22,7 @@ from tilewright.runtime.cpu.lower.context import Context, handles
 
 _FORMATS = {"f16": "FORMAT_F16", "bf16": "FORMAT_BF16"}
 _MOST_ROWS = 8
+_BAND = 48
 
 
 @handles("tt.dot")
@@ -41,7 +42,7 @@ def _dot(context: Context, op: Operation) -> None:
     with buffers.temporary():
         a, b = (Tile(_readable_by_lines(context, tile, register), tile.shape) for tile in (a, b))
         panels = max(n, lanes) * k
-        copies = max(k * (max(m, lanes) + lanes + _MOST_ROWS) + 2 * lanes, _MOST_ROWS * (max(k, lanes) + lanes))
+        copies = max(k * (max(m, lanes) + lanes + _MOST_ROWS) + 2 * lanes, min(m, _BAND) * (max(k, lanes) + lanes))
         scratch = buffers.reserve(register, panels + copies, REGISTER_BYTES[register])
         counter = writer.fresh("n")
         with writer.block(f"for (i32 {counter} = 0; {counter} < {batch[0] if batch else 1}; {counter}++)"):

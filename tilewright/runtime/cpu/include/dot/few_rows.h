@@ -1,0 +1,61 @@
+/* Products of one or two long rows, which would not pay for packing B. */
+#pragma once
+#include "lines.h"
+
+#define FEW_ROWS 2
+#define STREAMS 8
+#define SHORT_CHAIN 16
+
+/* A row of A times a B whose lines run along K: a sum in each lane for each line, and one transposition to add them up. */
+INLINE void row_times_columns(enum format format, element *c, const element *a, const operand *b, i32 j, i32 n, i32 k) {
+  vector sums[LANES];
+  FOR_LANES {
+    line line = j + l < n ? line_of(b, j + l) : (struct line){0};
+    const char *next = (const char *)b->starts[min_i32(j + l + 2, n - 1)];
+    vector chains[4] = {0};
+    i32 i = 0;
+    for (; covers(line, i, i + 4 * LANES); i += 4 * LANES) UNROLLED for (int v = 0; v < 4; v++) {
+      chains[v] += get(a + i + v * LANES) * fetch_whole(format, line.start, i + v * LANES);
+      __builtin_prefetch(next + (i + v * LANES) * size_of(format), 0, 2);
+    }
+    for (; i < k; i += LANES) chains[0] += get(a + i) * fetch(format, line, i);
+    sums[l] = (chains[0] + chains[1]) + (chains[2] + chains[3]);
+  }
+  transpose_block(sums);
+  UNROLLED for (int half = LANES / 2; half; half /= 2) UNROLLED for (int l = 0; l < half; l++) sums[l] += sums[l + half];
+  put(c + j, get(c + j) + sums[0]);
+}
+
+/* A row of A times the lines [i, i + STREAMS) of a B that has a line for each k. */
+INLINE void row_times_lines(enum format format, element *sums, const element *a, const operand *b, i32 i, i32 n, i32 k,
+                            i32 solid) {
+  i32 j = 0;
+  if (solid && i + STREAMS <= k)
+    for (; j + LANES <= n; j += LANES) {
+      vector sum = {0};
+      UNROLLED for (int l = 0; l < STREAMS; l++) sum += a[i + l] * fetch_whole(format, b->starts[i + l], j);
+      put(sums + j, get(sums + j) + sum);
+    }
+  for (; j < n; j += LANES) {
+    vector sum = {0};
+    for (i32 at = i; at < min_i32(k, i + STREAMS); at++) sum += a[at] * fetch(format, line_of(b, at), j);
+    put(sums + j, get(sums + j) + sum);
+  }
+}
+
+INLINE void multiply_few_rows(enum format format, element *c, i64 c_stride, const element *rows, const operand *b, i32 m,
+                              i32 n, i32 k, i32 solid, element *sums) {
+  if (b->along_k) {
+    for (i32 j = 0; j < n; j += LANES)
+      for (i32 r = 0; r < m; r++) row_times_columns(format, c + r * c_stride, rows + r * ROUND_UP(k), b, j, n, k);
+    return;
+  }
+  /* Sums of sums of short chains round as little as a BLAS library's. */
+  for (i32 first = 0; first < k; first += STREAMS * SHORT_CHAIN) {
+    for (i32 j = 0; j < m * ROUND_UP(n); j += LANES) put(sums + j, (vector){0});
+    for (i32 i = first; i < min_i32(k, first + STREAMS * SHORT_CHAIN); i += STREAMS)
+      for (i32 r = 0; r < m; r++) row_times_lines(format, sums + r * ROUND_UP(n), rows + r * ROUND_UP(k), b, i, n, k, solid);
+    for (i32 r = 0; r < m; r++)
+      for (i32 j = 0; j < n; j += LANES) put(c + r * c_stride + j, get(c + r * c_stride + j) + get(sums + r * ROUND_UP(n) + j));
+  }
+}

@@ -1,0 +1,82 @@
+/* Reading an operand's lines, and what their masks and addresses have in common. */
+#pragma once
+#include "memory.h"
+#include "support.h"
+#include "transpose.h"
+
+#define ROUND_UP(x) (((x) + LANES - 1) & -LANES)
+
+/* Calls a function with `format` as a constant, so that its loops hold no switch. */
+#if IS_FLOAT32
+#define WITH_FORMAT(format, function, ...)                      \
+  (format == FORMAT_F16    ? function(FORMAT_F16, __VA_ARGS__)  \
+   : format == FORMAT_BF16 ? function(FORMAT_BF16, __VA_ARGS__) \
+                           : function(FORMAT_REGISTER, __VA_ARGS__))
+#else
+#define WITH_FORMAT(format, function, ...) function(FORMAT_REGISTER, __VA_ARGS__)
+#endif
+
+typedef struct line {
+  i64 start;
+  i32 first, stop;
+} line;
+
+INLINE line line_of(const operand *x, i32 i) { return (line){x->starts[i], x->firsts[i], x->stops[i]}; }
+INLINE int covers(line line, i32 first, i32 stop) { return line.first <= first && line.stop >= stop; }
+INLINE i64 size_of(enum format format) { return format == FORMAT_REGISTER ? sizeof(element) : 2; }
+
+INLINE vector fetch_whole(enum format format, i64 start, i32 at) {
+  i64 address = start + at * size_of(format);
+#if IS_FLOAT32
+  if (format != FORMAT_REGISTER) return format == FORMAT_F16 ? vload_f16(address) : vload_bf16(address);
+#endif
+  return get((void *)address);
+}
+
+INLINE vector fetch(enum format format, line line, i32 at) {
+  if (covers(line, at, at + LANES)) return fetch_whole(format, line.start, at);
+  if (line.stop <= max_i32(at, line.first)) return (vector){0};
+  i64 address = line.start + at * size_of(format);
+  i32 first = line.first - at, stop = line.stop - at;
+#if IS_FLOAT32
+  if (format != FORMAT_REGISTER)
+    return format == FORMAT_F16 ? vload_some_f16(address, first, stop) : vload_some_bf16(address, first, stop);
+#endif
+  return JOIN(vload_some_, ELEMENT)(address, first, stop);
+}
+
+INLINE void copy_line(enum format format, element *to, line line, i32 first, i32 stop) {
+  if (covers(line, first, ROUND_UP(stop)))
+    for (i32 j = first; j < stop; j += LANES) put(to + j - first, fetch_whole(format, line.start, j));
+  else
+    for (i32 j = first; j < stop; j += LANES) put(to + j - first, fetch(format, line, j));
+}
+
+/* The smallest corner of an operand that holds everything unmasked. It is `solid` if nothing in it is masked. */
+typedef struct {
+  i32 lines, length, solid;
+} corner;
+
+static corner measure(const operand *x, i32 lines) {
+  while (lines && x->firsts[lines - 1] >= x->stops[lines - 1]) lines--;
+  if (!lines) return (corner){0};
+  i32 i = 0, length = x->stops[0], differs = 0;
+  vi32 differences = {0};
+  for (; i + LANES <= lines; i += LANES) differences |= vget_i32(x->firsts + i) | (vget_i32(x->stops + i) ^ length);
+  for (; i < lines; i++) differs |= x->firsts[i] | (x->stops[i] ^ length);
+  FOR_LANES differs |= differences[l];
+  for (i = 0; differs && i < lines; i++) length = max_i32(length, x->stops[i]);
+  return (corner){lines, length, !differs};
+}
+
+/* The elements from each line to the next if that is always the same, else 0. */
+static i64 spacing(const operand *x, i32 lines) {
+  i64 bytes = lines > 1 ? x->starts[1] - x->starts[0] : 0, differs = 0;
+  if (x->starts[lines - 1] - x->starts[0] != bytes * (lines - 1)) return 0;
+  i32 i = 1;
+  vi64 differences = {0};
+  for (; i + LANES <= lines; i += LANES) differences |= (vget_i64(x->starts + i) - vget_i64(x->starts + i - 1)) ^ bytes;
+  for (; i < lines; i++) differs |= (x->starts[i] - x->starts[i - 1]) ^ bytes;
+  FOR_LANES differs |= differences[l];
+  return differs ? 0 : bytes / (i64)sizeof(element);
+}

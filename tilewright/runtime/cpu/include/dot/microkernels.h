@@ -1,0 +1,94 @@
+/* The innermost loops: a few rows of A times a panel of B, with all their sums in registers. */
+#pragma once
+#include "lines.h"
+
+#define PANEL_VECTORS (REGISTERS >= 32 ? 4 : 2)
+#define PANEL (PANEL_VECTORS * LANES)
+#define MOST_ROWS 8
+#define TALLEST(vectors) ((vectors) == PANEL_VECTORS ? 6 : MOST_ROWS)
+
+/* Row r of the product is added to c + numbers[r] * c_stride. Element (r, i) of A is rows[r][from + i], or
+   columns[r + (from + i) * a_step]. The k rows of the panel lie one after the other. */
+typedef struct {
+  element *c;
+  const i32 *numbers;
+  const element *const *rows, *columns, *panel;
+  i64 c_stride, a_step, from, k;
+} strip;
+
+/* With one vector of columns, each multiplication would need a load of its own. PAIRS loads two elements of a row of A
+   at once, for a panel in which each two rows are interleaved. */
+enum reading { ROWS, COLUMNS, PAIRS };
+
+#define EVEN_LANE(odd, l) (2 * (l) + (odd))
+#define EACH_SUM UNROLLED for (int r = 0; r < height; r++) UNROLLED for (int v = 0; v < vectors; v++)
+
+INLINE vector pair_in_every_lane(const element *pair) {
+  typedef f64 pairs __attribute__((vector_size(sizeof(vector))));
+  typedef f64 unaligned_pair __attribute__((aligned(1)));
+  /* Subtracting zero only repeats the value, and compilers emit no arithmetic for it. */
+  return (vector)(*(const unaligned_pair *)pair - (pairs){0});
+}
+
+/* Takes the rows [first, stop), `height` at a time. Sums start from zero, which keeps long reductions accurate. */
+INLINE void microkernel(const enum reading reading, const int height, const int vectors, const strip *s, i64 first, i64 stop) {
+  const i64 a_step = reading == COLUMNS ? s->a_step : 1, start = s->from * a_step, end = start + s->k * a_step;
+  for (; first < stop; first += height) {
+    vector sums[MOST_ROWS][PANEL_VECTORS];
+    const element *row[MOST_ROWS], *panel = s->panel;
+    UNROLLED for (int r = 0; r < height; r++) row[r] = reading == COLUMNS ? s->columns + first + r : s->rows[first + r];
+    EACH_SUM sums[r][v] = (vector){0};
+    i64 at = start;
+    _Pragma("GCC unroll 2") do {
+      vector b[PANEL_VECTORS];
+      UNROLLED for (int v = 0; v < vectors; v++) b[v] = get(panel + v * LANES);
+      if (reading == PAIRS) EACH_SUM sums[r][v] += pair_in_every_lane(row[r] + at) * b[v];
+      else EACH_SUM sums[r][v] += row[r][at] * b[v];
+      panel += vectors * LANES, at += reading == PAIRS ? 2 : a_step;
+    } while (at < end);
+    element *c = s->c;
+    const i32 *numbers = s->numbers + first;
+    const i64 c_stride = s->c_stride;
+    UNROLLED for (int r = 0; r < height; r++) {
+      element *to = c + numbers[r] * c_stride;
+      if (reading == PAIRS)
+        put(to, get(to) + (SHUFFLE(sums[r][0], sums[r][1], EACH_LANE(EVEN_LANE, 0)) + SHUFFLE(sums[r][0], sums[r][1], EACH_LANE(EVEN_LANE, 1))));
+      else UNROLLED for (int v = 0; v < vectors; v++) put(to + v * LANES, get(to + v * LANES) + sums[r][v]);
+    }
+  }
+}
+
+typedef void microkernel_function(const strip *, i64, i64);
+#define DEFINE(reading, height, vectors)                                              \
+  static void reading##_##height##x##vectors(const strip *s, i64 first, i64 stop) {   \
+    microkernel(reading, height, vectors, s, first, stop);                            \
+  }
+#define ENTRY(reading, height, vectors) [reading][height][vectors] = reading##_##height##x##vectors,
+#define SHORT(F, reading, vectors) F(reading, 1, vectors) F(reading, 3, vectors) F(reading, 4, vectors) F(reading, 6, vectors)
+#define TALL(F, reading, vectors) SHORT(F, reading, vectors) F(reading, 8, vectors)
+#if PANEL_VECTORS == 4
+#define WIDTHS(F, reading) TALL(F, reading, 1) TALL(F, reading, 2) TALL(F, reading, 3) SHORT(F, reading, 4)
+#define SHAPES(F) WIDTHS(F, ROWS) WIDTHS(F, COLUMNS) TALL(F, PAIRS, 2)
+#else
+#define WIDTHS(F, reading) TALL(F, reading, 1) SHORT(F, reading, 2)
+#define SHAPES(F) WIDTHS(F, ROWS) WIDTHS(F, COLUMNS) SHORT(F, PAIRS, 2)
+#endif
+SHAPES(DEFINE)
+static microkernel_function *const microkernels[PAIRS + 1][MOST_ROWS + 1][PANEL_VECTORS + 1] = {SHAPES(ENTRY)};
+
+/* How many of the rows that are left to take next. One or two alone would wait for their own sums. */
+INLINE i32 next_height(i32 left, i32 tallest) {
+  static const i8 heights[] = {0, 1, 1, 3, 4, 4, 6, 4, 4, 6, 6};
+  return left == tallest || left > tallest + 2 ? tallest : heights[left];
+}
+
+INLINE void multiply_strip(enum reading reading, const strip *s, i32 rows, i32 vectors) {
+  vectors = reading == PAIRS ? 2 : vectors;
+  i32 tallest = TALLEST(vectors), left = vectors == PANEL_VECTORS ? rows % 6 : rows % MOST_ROWS;
+  i32 done = max_i32(0, rows - left - (left == 1 || left == 2 ? tallest : 0));
+  if (done) microkernels[reading][tallest][vectors](s, 0, done);
+  for (i32 height; done < rows; done += height) {
+    height = next_height(rows - done, tallest);
+    microkernels[reading][height][vectors](s, done, done + height);
+  }
+}

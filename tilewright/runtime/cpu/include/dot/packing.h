@@ -1,0 +1,96 @@
+/* Copies of the operands, widened and with zeros for what is masked, in the order that the microkernel reads. */
+#pragma once
+#include "microkernels.h"
+
+#define PREFETCH_LINES 8
+
+INLINE void prefetch_line(const operand *x, i32 i, i64 bytes) {
+  for (i64 offset = 0; offset < bytes; offset += 64) __builtin_prefetch((char *)x->starts[i] + offset);
+}
+
+INLINE void copy_short_lines(enum format format, const int vectors, element *to, i64 stride, const i64 *starts, i32 length, i32 k) {
+  for (i32 i = 0; i < k; i++, to += stride) {
+    line line = {starts[i], 0, length};
+    UNROLLED for (int v = 0; v < vectors - 1; v++) put(to + v * LANES, fetch_whole(format, line.start, v * LANES));
+    put(to + (vectors - 1) * LANES, fetch(format, line, (vectors - 1) * LANES));
+  }
+}
+
+/* The first `length` elements of k lines, `stride` apart. */
+INLINE void copy_lines(enum format format, element *to, i64 stride, const operand *x, i32 length, i32 k, i32 solid) {
+  if (solid && format == FORMAT_REGISTER) UNROLLED for (int vectors = 1; vectors <= 4; vectors++)
+    if (ROUND_UP(length) == vectors * LANES) return copy_short_lines(format, vectors, to, stride, x->starts, length, k);
+  for (i32 i = 0; i < k; i++) {
+    if (length > PANEL && i + PREFETCH_LINES < k) prefetch_line(x, i + PREFETCH_LINES, length * size_of(format));
+    copy_line(format, to + i * stride, line_of(x, i), 0, length);
+  }
+}
+
+/* The panel that starts at column j lies at j * k, and holds k rows of up to PANEL elements. */
+INLINE void pack_panels(enum format format, element *panels, const operand *b, i32 n, i32 k, i32 solid) {
+  if (n <= PANEL) return copy_lines(format, panels, ROUND_UP(n), b, n, k, solid);
+  for (i32 i = 0; i < k; i++) {
+    line line = line_of(b, i);
+    if (i + PREFETCH_LINES < k) prefetch_line(b, i + PREFETCH_LINES, n * size_of(format));
+    i32 j = 0;
+    for (i32 whole = line.first ? 0 : line.stop; j + PANEL <= whole; j += PANEL) {
+      element *to = panels + (i64)j * k + i * PANEL;
+      UNROLLED for (int v = 0; v < PANEL; v += LANES) put(to + v, fetch_whole(format, line.start, j + v));
+    }
+    for (; j < n; j += PANEL) {
+      i32 width = min_i32(PANEL, ROUND_UP(n) - j);
+      copy_line(format, panels + (i64)j * k + i * width, line, j, j + width);
+    }
+  }
+}
+
+INLINE void pack_panels_transposing(enum format format, element *panels, const operand *b, i32 n, i32 k) {
+  for (i32 j = 0; j < n; j += LANES) {
+    i32 panel = j / PANEL * PANEL, width = min_i32(PANEL, ROUND_UP(n) - panel), whole = j + LANES <= n ? k : 0;
+    element *to = panels + (i64)panel * k + j - panel;
+    for (i32 l = 0; l < LANES && whole; l++) whole = b->firsts[j + l] ? 0 : min_i32(whole, b->stops[j + l]);
+    i32 i = 0, ahead = j + 2 * LANES <= n ? j + LANES : j;
+    vector block[LANES];
+    for (; i + LANES <= whole; i += LANES) {
+      UNROLLED FOR_LANES {
+        block[l] = fetch_whole(format, b->starts[j + l], i);
+        __builtin_prefetch((char *)b->starts[ahead + l] + i * size_of(format), 0, 2);
+      }
+      transpose_block(block);
+      UNROLLED FOR_LANES put(to + (i + l) * width, block[l]);
+    }
+    for (; i < k; i += LANES) {
+      vector edge[LANES];
+      FOR_LANES edge[l] = j + l < n ? fetch(format, line_of(b, j + l), i) : (vector){0};
+      transpose_block(edge);
+      for (i32 l = 0; l < min_i32(LANES, k - i); l++) put(to + (i + l) * width, edge[l]);
+    }
+  }
+}
+
+#define ALTERNATE(from, l) ((from) + (l) / 2 + (l) % 2 * LANES)
+
+/* For PAIRS. */
+static void interleave_rows(element *to, const element *panel, i32 k) {
+  for (i32 i = 0; i < k * LANES; i += 2 * LANES) {
+    vector upper = get(panel + i), lower = get(panel + i + LANES);
+    put(to + i, SHUFFLE(upper, lower, EACH_LANE(ALTERNATE, 0)));
+    put(to + i + LANES, SHUFFLE(upper, lower, EACH_LANE(ALTERNATE, LANES / 2)));
+  }
+}
+
+/* Points each of the numbered rows of A to where it lies, or to a copy if it is narrow or partly masked. */
+INLINE void find_rows(enum format format, const element **rows, const operand *a, const i32 *numbers, i32 count, i32 k,
+                      element *restrict copies) {
+  i32 copied[count], missing = 0;
+  for (i32 r = 0; r < count; r++) {
+    line line = line_of(a, numbers[r]);
+    rows[r] = (const element *)line.start;
+    copied[missing] = r;
+    missing += (format != FORMAT_REGISTER) | (line.first > 0) | (line.stop < k);
+  }
+  for (i32 i = 0; i < missing; i++, copies += ROUND_UP(k) + LANES) {
+    copy_line(format, copies, line_of(a, numbers[copied[i]]), 0, k);
+    rows[copied[i]] = copies;
+  }
+}
