@@ -50,6 +50,18 @@ def test_a_truncated_file_gives_one_line_with_its_path_as_typed(tilewright, fold
     assert err.startswith(f"tilewright: {damaged} is truncated")
 
 
+def test_a_file_in_place_of_the_checkpoint_folder_is_refused(tilewright, folder):
+    file = folder / NAMES[0]
+    outcome = tilewright("train", "mnist", "--data", folder, "--checkpoint", file)
+    assert outcome == (1, "", f"tilewright: cannot keep a checkpoint in {file}: it is not a folder\n")
+
+
+def test_a_model_too_large_for_memory_gives_advice(tilewright):
+    status, out, err = tilewright("train", "transformer", "--device", "cpu", "--dim", 2**50)
+    assert (status, out) == (1, "")
+    assert err.startswith("tilewright: out of memory; try a smaller model")
+
+
 @pytest.mark.parametrize(
     ("option", "value", "message"),
     [

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import errno
 from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
 import tilewright
-from tilewright.cli import audit, bench, check, ckpt, train, tune
+from tilewright.cli import audit, bench, check, ckpt, interrupts, train, tune
 from tilewright.cli.output import print_error
+from tilewright.runtime.errors import TilewrightError
 
 INTERRUPTED = 130
 
@@ -46,16 +48,15 @@ def _options(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
-        app(arguments, prog_name="tilewright")
+        with interrupts.held_during_imports():
+            app(arguments, prog_name="tilewright")
     except SystemExit as ending:
         if ending.code == INTERRUPTED:
             print_error("interrupted")
         raise
-    except Exception as error:
-        from tilewright.runtime.errors import TilewrightError
-
+    except (TilewrightError, OSError) as error:
         # Anything else is a bug, and its traceback belongs in the report.
-        if not isinstance(error, TilewrightError):
+        if isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         print_error(str(error))
         raise SystemExit(1) from None

@@ -30,7 +30,7 @@ _DEFAULT_MOST_JOBS = 8
 def audit(
     patterns: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[CASE]...", help="A name, its first words (conv2d) or a glob. Left out: all."),
+        typer.Argument(metavar="CASE", help="A name, its first words (conv2d) or a glob. Left out: all."),
     ] = None,
     targets: Annotated[
         list[TargetName] | None, typer.Option("--target", help="May be repeated. Left out: all five.")
@@ -39,7 +39,7 @@ def audit(
     jobs: Annotated[int | None, typer.Option(min=1, help="Compilers at once. Left out: one a core, up to 8.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
 ) -> None:
-    """Compile the operators' launches for GPUs, and inspect the code. Needs no GPU."""
+    """Compile the kernels for GPUs, and inspect the code. Needs no GPU."""
     from tilewright.recipes.devices import versions
     from tilewright.runtime.targets import GPU_TARGETS
     from tilewright.verify.audit import compile_plans, plan_audit, unreached_kernels

@@ -28,7 +28,7 @@ class Dtype(StrEnum):
 def bench(
     patterns: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[CASE]...", help="A name, its first words (gemm, gemm-1024) or a glob. Left out: all."),
+        typer.Argument(metavar="CASE", help="A name, its first words (gemm, gemm-1024) or a glob. Left out: all."),
     ] = None,
     list_only: Annotated[bool, typer.Option("--list", help="Show the cases and time nothing.")] = False,
     peers: Annotated[str, typer.Option(help="all, none, or names such as eager,compile.")] = "all",
@@ -38,7 +38,7 @@ def bench(
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw a chart: .png, .svg or .pdf.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
 ) -> None:
-    """Time Tilewright and its peers in turn, after checking that their results agree."""
+    """Time Tilewright against its peers. They run in turn, after a check that their results agree."""
     if not 0 <= seconds < math.inf:
         raise typer.BadParameter(f"seconds must be a finite number, 0 or more, not {seconds}")
 

@@ -20,12 +20,12 @@ _HEADINGS = ["case", "dtype", "aspect", "our error", "PyTorch's", "verdict"]
 def check(
     patterns: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[CASE]...", help="A name, its first words (conv2d) or a glob. Left out: all."),
+        typer.Argument(metavar="CASE", help="A name, its first words (conv2d) or a glob. Left out: all."),
     ] = None,
     device: Annotated[str, typer.Option(help="cpu, cuda, cuda:N, or auto: a GPU if there is one.")] = "auto",
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
 ) -> None:
-    """Compare every operator with PyTorch in float64 on this machine, for a bug report."""
+    """Compare every operator with PyTorch on this machine. The reference is in float64. Run it for a bug report."""
     from tilewright.recipes.devices import choose_device, make_current
     from tilewright.runtime.errors import TilewrightError
     from tilewright.verify.cases import select_cases

@@ -16,7 +16,7 @@ app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Train a mod
 add_recipe(
     app,
     MnistSettings,
-    "Train a small CNN on handwritten digits, then report its test accuracy and speed.",
+    "Train a small CNN on handwritten digits. Reports its test accuracy and speed.",
     Wording(samples="images", metrics={"accuracy": ("Test accuracy", ".2%")}),
     data="An MNIST-format folder. Left out: the 5,000 shipped digits.",
     lr="The first learning rate. It falls in a line to zero.",
@@ -27,7 +27,7 @@ add_recipe(
 add_recipe(
     app,
     RecsysSettings,
-    "Train a click or rating model on hash tables, then report its test AUC and speed.",
+    "Train a click or rating model on hash tables. Reports its test AUC and speed.",
     Wording(samples="interactions", metrics={"auc": ("Test AUC", ".4f")}, data_metavar="FILE"),
     data="A text file of user, item, and rating or click. Left out: generated clicks.",
     lr="The first learning rate. It falls in a line to zero.",
@@ -40,7 +40,7 @@ add_recipe(
 add_recipe(
     app,
     TransformerSettings,
-    "Train a small byte-level language model with sparse attention, then report its bits per byte and speed.",
+    "Train a byte-level language model with sparse attention. Reports its bits per byte and speed.",
     Wording(samples="sequences", metrics={"bits_per_byte": ("Test bits/byte", ".3f")}, data_metavar="FILE"),
     data="Any file, read as bytes. Left out: generated stories.",
     lr="The first learning rate. It falls in a line to zero.",
@@ -56,7 +56,7 @@ add_recipe(
 add_recipe(
     app,
     PointCloudSettings,
-    "Train a sparse ResNet to classify point clouds, then report its test accuracy and speed.",
+    "Train a sparse ResNet to classify point clouds. Reports its test accuracy and speed.",
     Wording(samples="clouds", metrics={"accuracy": ("Test accuracy", ".2%")}),
     data="A folder with a subfolder of .npy or .bin clouds for each class. Left out: the shipped digits, in 3D.",
     lr="The first learning rate. It falls in a line to zero.",

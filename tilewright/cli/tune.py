@@ -22,9 +22,7 @@ if TYPE_CHECKING:
 def tune(
     patterns: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="[CASE]...", help="Benchmark cases, as for bench. With none, and no shape: a common set."
-        ),
+        typer.Argument(metavar="CASE", help="Benchmark cases, as for bench. With none, and no shape: a common set."),
     ] = None,
     matmul: Annotated[
         list[str] | None, typer.Option(metavar="[Bx]MxNxK", help="A product of (M x K) by (K x N). Repeatable.")
@@ -48,7 +46,7 @@ def tune(
     forget: Annotated[bool, typer.Option("--forget", help="Remove this device's stored winners.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
 ) -> None:
-    """Time candidate tiles on this device, and store the winners for later runs."""
+    """Find the fastest tiles for this device. The winners are stored for later runs."""
     if not 0 < minutes < math.inf:
         raise typer.BadParameter(f"minutes must be a finite number above 0, not {minutes}")
     if list_only + show + forget > 1:

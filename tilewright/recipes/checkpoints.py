@@ -38,6 +38,8 @@ class RunCheckpoint:
 
     def __init__(self, folder: Path, settings: Settings, train: Samples) -> None:
         self._folder = Path(os.path.expanduser(folder))
+        if os.path.exists(self._folder) and not os.path.isdir(self._folder):
+            raise TrainingError(f"cannot keep a checkpoint in {self._folder}: it is not a folder")
         self._store = FlexCheckpoint(self._folder)
         contents = list(train.contents())
         self._run = {

@@ -29,9 +29,16 @@ STEPS_PER_REPORT = 10
 def train_rank(settings: Settings, rank: Rank, listener: Listener) -> Result:
     device = rank.choose_device(settings.device)
     make_current(device)
-    recipe = settings.load_recipe(device)
-    with rank.joined(device):
-        return _Run(settings, recipe, rank, device, listener).complete()
+    try:
+        recipe = settings.load_recipe(device)
+        with rank.joined(device):
+            return _Run(settings, recipe, rank, device, listener).complete()
+    except (MemoryError, RuntimeError) as error:
+        # Torch's allocator for the CPU has no error class of its own.
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
+            raise
+        advice = "try a smaller model or data set, a smaller --batch-size, or --accumulate"
+        raise TrainingError(f"out of memory; {advice}\n{error}".rstrip()) from None
 
 
 class _Run:
