@@ -1,7 +1,10 @@
 """The disk cache and the C compiler. Importing a file again gives kernels that the process has not seen."""
 
+import multiprocessing
+import os
 import shlex
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
@@ -120,11 +123,44 @@ def test_an_entry_under_another_name_is_not_used(project):
     assert cache.find("second") is None
 
 
-def test_a_folder_that_cannot_be_written(project, monkeypatch):
-    """A folder inside a file, because permissions do not bind root."""
-    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(project.folder / "cached_kernel.py" / "cache"))
-    with pytest.warns(UserWarning, match="TILEWRIGHT_CACHE_DIR"):
-        assert project.run() == TOTAL
+@pytest.fixture
+def temporary(tmp_path, monkeypatch):
+    """The folder for temporary files. The cache lies inside a file, because permissions do not bind root."""
+    (tmp_path / "file").touch()
+    (folder := tmp_path / "temporary").mkdir()
+    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    return folder
+
+
+def test_a_folder_that_cannot_be_written_has_a_lasting_stand_in(project, temporary):
+    with pytest.warns(UserWarning, match=f"kept in {temporary}.*TILEWRIGHT_CACHE_DIR"):
+        assert [project.run(), project.run(), project.builds] == [TOTAL, TOTAL, 1]
+
+
+def open_to_all(folder, _):
+    folder.chmod(0o777)
+
+
+def make_a_link(folder, _):
+    folder.symlink_to(folder.rename(folder.with_name("elsewhere")))
+
+
+def give_to_another_user(folder, monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    folder.rename(cache._stand_in())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork", "ignore:Cannot write")
+@pytest.mark.parametrize("expose", [open_to_all, make_a_link, give_to_another_user])
+def test_a_stand_in_that_others_could_write_is_not_used(temporary, monkeypatch, expose):
+    expose(cache.store("entry", b"content").parent, monkeypatch)
+    assert cache.find("entry") is None
+    before = sorted(temporary.rglob("*"))
+    worker = multiprocessing.get_context("fork").Process(target=cache.store, args=("other", b"content"))
+    worker.start()
+    worker.join()
+    assert (worker.exitcode, sorted(temporary.rglob("*"))) == (0, before)
 
 
 def test_a_full_read_only_cache_is_used(project, monkeypatch):
