@@ -10,15 +10,17 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from tilewright.checkpoint.contents import Contents, Entry, Group, Opaque, OptimizerContents
+from tilewright.checkpoint.contents import Contents, Entry, Group, Opaque, OptimizerContents, options_of
 from tilewright.checkpoint.errors import CheckpointError, refusal
-from tilewright.checkpoint.live import LiveModel, check_dense, is_distributed, is_plain_entry, local_box, local_tensor
+from tilewright.checkpoint.live import LiveModel, is_plain_entry
 from tilewright.checkpoint.rng import Generators
 from tilewright.checkpoint.selection import Selection
 from tilewright.checkpoint.storage.codec import freeze
 from tilewright.checkpoint.storage.shares import Shard
 from tilewright.checkpoint.tables.capturing import TableCapture
+from tilewright.checkpoint.tensors import check_dense, local_box, local_tensor
 from tilewright.checkpoint.values import Held, Values
+from tilewright.common.tensors import is_distributed
 
 
 @dataclass(frozen=True)
@@ -78,8 +80,7 @@ class Capture:
                         state[key] = {name: self._state(value, key, name) for name, value in own.items()}
                     if key in self.model.tables and (moments := self._table(key).moments()):
                         state.setdefault(key, {}).update(moments)
-            options = {name: value for name, value in group.items() if name not in ("params", "param_names")}
-            groups.append(Group(keys, self._frozen(options, f"group {len(groups)} of the {kind}")))
+            groups.append(Group(keys, self._frozen(options_of(group), f"group {len(groups)} of the {kind}")))
         return OptimizerContents(state, groups, kind)
 
     def _state(self, value: Any, key: str, name: object) -> Entry:

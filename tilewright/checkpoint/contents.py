@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,11 @@ class Group:
 
     keys: list[str]
     options: Opaque
+
+
+def options_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    """What `Group.options` holds of one of torch's parameter groups."""
+    return {name: value for name, value in group.items() if name not in ("params", "param_names")}
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,17 @@ from pathlib import Path
 
 from tilewright.checkpoint.contents import Contents, Entry
 from tilewright.checkpoint.errors import CheckpointError, refusal
-from tilewright.checkpoint.live import LiveModel, check_dense, is_distributed, is_plain_entry
+from tilewright.checkpoint.live import LiveModel, is_plain_entry
 from tilewright.checkpoint.planning.inverse import invert
 from tilewright.checkpoint.planning.transforms import Step
 from tilewright.checkpoint.planning.weights import WeightsPlan
 from tilewright.checkpoint.ranks import Ranks
-from tilewright.checkpoint.storage.reading import is_ours
+from tilewright.checkpoint.storage.manifest import is_ours
 from tilewright.checkpoint.storage.safetensors_file import read_safetensors, write_safetensors
 from tilewright.checkpoint.tables.exporting import as_tensors, exported_tables
+from tilewright.checkpoint.tensors import check_dense
 from tilewright.checkpoint.values import Held, Values
+from tilewright.common.tensors import is_distributed
 
 SUFFIX = ".safetensors"
 # `from_pretrained` asks for the format. The writer's name tells a file that may be replaced.

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from tilewright.checkpoint.errors import CheckpointError
-from tilewright.checkpoint.live import check_dense, is_distributed, local_box, local_tensor
+from tilewright.checkpoint.tensors import check_dense, local_box, local_tensor
 from tilewright.checkpoint.values import Values
+from tilewright.common.tensors import is_distributed, is_expanded
 
 
 class Fill:
@@ -22,9 +23,8 @@ class Fill:
     ) -> None:
         check_dense(target, name)
         self._target, self._local, self._before = target, local_tensor(target), before
-        if any(n > 1 and not stride for n, stride in zip(self._local.shape, self._local.stride(), strict=True)):
-            if self._local.numel():
-                raise CheckpointError(f"{name!r} is an expanded view, and cannot be written to. Clone it, or skip it")
+        if self._local.numel() and is_expanded(self._local):
+            raise CheckpointError(f"{name!r} is an expanded view, and cannot be written to. Clone it, or skip it")
         self._box = local_box(target, name)
         self.pieces = list(values.pieces(self._box)) if self._box.volume else []
 

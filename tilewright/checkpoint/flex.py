@@ -3,34 +3,28 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from tilewright.checkpoint import background
+from tilewright.checkpoint.arguments import Device, Optimizers, Rules, load_request, optimizer_list, stateful_objects
 from tilewright.checkpoint.capture import Capture
 from tilewright.checkpoint.contents import Contents
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.exporting import Export
 from tilewright.checkpoint.foreign.hints import Hints, ParamNames
-from tilewright.checkpoint.live import LiveModel, Model, Optimizers, optimizer_list, stateful_objects
+from tilewright.checkpoint.live import LiveModel, Model
 from tilewright.checkpoint.loading import Load
 from tilewright.checkpoint.opening import holds_checkpoint, open_contents
-from tilewright.checkpoint.planning.load_plan import Request, plan_load
+from tilewright.checkpoint.planning.load_plan import plan_load
 from tilewright.checkpoint.planning.plan import Plan, Report
 from tilewright.checkpoint.planning.weights import plan_weights
 from tilewright.checkpoint.ranks import Ranks
 from tilewright.checkpoint.rules.parsing import parse_rules
-from tilewright.checkpoint.rules.patterns import PatternSet
 from tilewright.checkpoint.selection import Patterns, Selection
 from tilewright.checkpoint.storage.writing import write_checkpoint
-
-Rules = Sequence[str] | str | os.PathLike[str] | None
-
-Device = torch.device | str | int | None
 
 
 class FlexCheckpoint:
@@ -126,7 +120,7 @@ class FlexCheckpoint:
         ranks = self._ranks()
 
         def prepare() -> Load:
-            request = _request(model, optimizer, state, rules, only, skip, reset_state, strict, cast, device, rng)
+            request = load_request(model, optimizer, state, rules, only, skip, reset_state, strict, cast, device, rng)
             contents = self._open(Hints(weights_key, optimizer_key, param_names), verify, model)
             return Load(str(self.path), contents, request, ranks)
 
@@ -154,7 +148,7 @@ class FlexCheckpoint:
 
         One rank may call this alone.
         """
-        request = _request(model, optimizer, state, rules, only, skip, reset_state, strict, cast, device, rng)
+        request = load_request(model, optimizer, state, rules, only, skip, reset_state, strict, cast, device, rng)
         contents = self._open(Hints(weights_key, optimizer_key, param_names), model=model)
         return plan_load(contents, request, self._ranks()).weights.plan
 
@@ -198,42 +192,3 @@ class FlexCheckpoint:
         # A dict of tensors can take a table's state dict only as the tensors that it is.
         find_tables = not isinstance(model, Mapping)
         return open_contents(self.path, Hints(**vars(self._hints) | given), verify, find_tables)
-
-
-def _request(
-    model: Model,
-    optimizer: Optimizers,
-    state: Mapping[str, Any] | None,
-    rules: Rules,
-    only: Patterns,
-    skip: Patterns,
-    reset_state: Patterns,
-    strict: bool,
-    cast: bool,
-    device: Device,
-    rng: bool | None,
-) -> Request:
-    return Request(
-        LiveModel(model),
-        optimizer_list(optimizer),
-        stateful_objects(state),
-        parse_rules(rules),
-        Selection(only, skip),
-        None if reset_state is None else PatternSet(reset_state, "reset_state"),
-        strict,
-        cast,
-        _usable_device(device),
-        rng,
-    )
-
-
-def _usable_device(device: Device) -> torch.device | None:
-    if device is None:
-        return None
-    try:
-        probe = torch.empty(0, device=device)
-    except (RuntimeError, AssertionError, TypeError) as error:
-        raise CheckpointError(f"Cannot load onto the device {device!r}: {error}") from error
-    if probe.is_meta:
-        raise CheckpointError("Cannot load onto the meta device, which holds no values")
-    return probe.device

@@ -1,11 +1,10 @@
-"""The user's model and optimizers, seen as keys and tensors."""
+"""The user's model, seen as keys and tensors."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
@@ -13,28 +12,16 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from tilewright.checkpoint.boxes import Box
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.meta import derived_names
+from tilewright.checkpoint.tensors import identity
+from tilewright.checkpoint.wrappers import KeyCleaner, is_instance, refuse_fsdp1
 from tilewright.tables.streaming import tables_left_out
 
 if TYPE_CHECKING:
     from tilewright.tables.table import KeyedTable
 
 Model = Module | Mapping[str, Any]
-Optimizers = Optimizer | Sequence[Optimizer] | None
-
-_MIXED_PRECISION = ("tilewright.nn.mixed_precision", "MixedPrecision")
-# A wrapper's module and class, and the attribute that holds what it wraps. One that was never imported cannot be in
-# use, and some are slow to import.
-_WRAPPERS = (
-    (*_MIXED_PRECISION, "module"),
-    ("tilewright.nn.parallel", "BareReplica", "module"),
-    ("torch.nn.parallel.distributed", "DistributedDataParallel", "module"),
-    ("torch.nn.parallel.data_parallel", "DataParallel", "module"),
-    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
-    ("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper", "_checkpoint_wrapped_module"),
-)
 
 
 class LiveModel:
@@ -48,10 +35,10 @@ class LiveModel:
         self.entries: dict[str, Any] = {}
         self.raw_keys: dict[str, str] = {}
         if isinstance(model, Module):
-            _refuse_fsdp1(model)
+            refuse_fsdp1(model)
             with tables_left_out():
                 raw: Mapping[str, Any] = model.state_dict(keep_vars=True)
-            self._clean, clean_key = _KeyCleaner(model).clean, _KeyCleaner(model, of_state_dict=True).clean
+            self._clean, clean_key = KeyCleaner(model).clean, KeyCleaner(model, of_state_dict=True).clean
         elif isinstance(model, Mapping):
             raw, self._clean, clean_key = model, _unchanged, _unchanged
         else:
@@ -134,111 +121,13 @@ class LiveModel:
         return [[keys[identity(param)] for param in group["params"]] for group in optimizer.param_groups]
 
 
-def optimizer_list(optimizers: Optimizers) -> list[Optimizer]:
-    listed = [] if optimizers is None else list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
-    checked = []
-    for each in listed:
-        if not isinstance(each, Optimizer):
-            raise CheckpointError(f"Expected an optimizer, not a {type(each).__name__}. Other objects go in `state`")
-        if _is_instance(each, "torch.distributed.optim.zero_redundancy_optimizer", "ZeroRedundancyOptimizer"):
-            raise CheckpointError("ZeroRedundancyOptimizer hides its state. Shard it with FSDP2's fully_shard instead")
-        checked.append(each)
-    return checked
-
-
-def stateful_objects(state: Mapping[str, Any] | None) -> Mapping[str, Any]:
-    if state is not None and not isinstance(state, Mapping):
-        raise CheckpointError(f"`state` must map names to objects, and is a {type(state).__name__}")
-    for name, each in (state or {}).items():
-        if not isinstance(name, str):
-            raise CheckpointError(f"The names in `state` must be strings, and {name!r} is not")
-        if not (hasattr(each, "state_dict") and hasattr(each, "load_state_dict")):
-            raise CheckpointError(
-                f"state[{name!r}] is a {type(each).__name__}, which lacks state_dict() or load_state_dict(). "
-                "Plain values go in `extra`"
-            )
-    return state or {}
-
-
 def is_plain_entry(key: str, value: object) -> bool:
     """A tensor of a fixed shape. A module's extra state may be anything, and change its shape."""
     return isinstance(value, Tensor) and key.rpartition(".")[2] != "_extra_state"
 
 
 def is_table(value: object) -> TypeGuard[KeyedTable]:
-    return _is_instance(value, "tilewright.tables.table", "KeyedTable")
-
-
-def check_dense(tensor: Tensor, name: str) -> None:
-    local = local_tensor(tensor)
-    if local.layout != torch.strided or local.is_quantized or local.is_nested or hasattr(local, "__tensor_flatten__"):
-        raise CheckpointError(
-            f"{name!r} is sparse, nested, quantized or a wrapper of other tensors, not a dense tensor"
-        )
-
-
-def identity(tensor: Tensor) -> object:
-    """Equal for tied tensors, even after `state_dict()` has detached them."""
-    if hasattr(tensor, "__tensor_flatten__") or tensor.layout != torch.strided or tensor.is_nested:
-        return id(tensor)
-    if tensor.is_meta or not tensor.numel():
-        return id(tensor)
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj()
-
-
-def is_distributed(tensor: object) -> bool:
-    return _is_instance(tensor, "torch.distributed.tensor", "DTensor")
-
-
-def local_tensor(tensor: Any) -> Tensor:
-    """This rank's part of `tensor`, sharing its memory."""
-    return tensor.detach().to_local() if is_distributed(tensor) else tensor.detach()
-
-
-def local_box(tensor: Any, name: str) -> Box:
-    """Where `local_tensor` lies in the whole."""
-    if not is_distributed(tensor):
-        return Box.whole(tensor.shape)
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
-    if any(placement.is_partial() for placement in tensor.placements):
-        raise CheckpointError(f"{name!r} is a partial sum over ranks. Redistribute it first")
-    if tensor.device_mesh.get_coordinate() is None:
-        raise CheckpointError(f"This rank is outside the device mesh of {name!r}")
-    size, start = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
-    local = local_tensor(tensor)
-    if tuple(size) != local.shape and (local.numel() or all(size)):
-        raise CheckpointError(f"This rank's shard of {name!r} is {list(local.shape)}; its placements say {list(size)}")
-    return Box(tuple(start), tuple(size))
-
-
-class _KeyCleaner:
-    """Follows a key through the modules, so a child that merely has a wrapper's attribute as its name keeps it."""
-
-    def __init__(self, root: Module, of_state_dict: bool = False) -> None:
-        self._of_state_dict = of_state_dict
-        self._reached: dict[str, tuple[Module | None, str]] = {"": (root, "")}
-        self._wrappers = [(kind, inner) for module, name, inner in _WRAPPERS if (kind := _class_of(module, name))]
-
-    def clean(self, key: str) -> str:
-        cut = key.rfind(".") + 1
-        return self._walk(key[:cut])[1] + key[cut:]
-
-    def _walk(self, prefix: str) -> tuple[Module | None, str]:
-        """The module at a prefix that ends in a dot, and the prefix without wrappers."""
-        if prefix not in self._reached:
-            cut = prefix.rfind(".", 0, -1) + 1
-            self._reached[prefix] = self._step(*self._walk(prefix[:cut]), prefix[cut:-1])
-        return self._reached[prefix]
-
-    def _step(self, module: Module | None, cleaned: str, name: str) -> tuple[Module | None, str]:
-        while inner := next((inner for kind, inner in self._wrappers if isinstance(module, kind)), None):
-            # Some wrappers take their own name out of the state dict.
-            is_hidden = self._of_state_dict and _is_instance(module, *_MIXED_PRECISION)
-            module = getattr(module, inner)
-            if name == inner and not is_hidden:
-                return module, cleaned
-        return None if module is None else module._modules.get(name), f"{cleaned}{name}."
+    return is_instance(value, "tilewright.tables.table", "KeyedTable")
 
 
 def _unchanged(key: str) -> str:
@@ -252,18 +141,3 @@ def _check_entry(key: object, value: Any, tensors_only: bool) -> None:
         raise CheckpointError(f"{key!r} in the model is a {type(value).__name__}, not a tensor")
     if torch.nn.parameter.is_lazy(value):
         raise CheckpointError(f"{key!r} has no shape yet. Run the lazy module once first")
-
-
-def _refuse_fsdp1(model: Module) -> None:
-    kind = _class_of("torch.distributed.fsdp", "FullyShardedDataParallel")
-    if kind and any(isinstance(module, kind) for module in model.modules()):
-        raise CheckpointError("FullyShardedDataParallel flattens its parameters. Use FSDP2's fully_shard instead")
-
-
-def _class_of(module: str, name: str) -> type | None:
-    return getattr(sys.modules.get(module), name, None)
-
-
-def _is_instance(value: object, module: str, name: str) -> bool:
-    kind = _class_of(module, name)
-    return kind is not None and isinstance(value, kind)

@@ -14,7 +14,7 @@ from tilewright.checkpoint import meta
 from tilewright.checkpoint.contents import Contents
 from tilewright.checkpoint.errors import CheckpointError, refusal
 from tilewright.checkpoint.filling import Fill, verify_all
-from tilewright.checkpoint.live import identity, is_plain_entry
+from tilewright.checkpoint.live import is_plain_entry
 from tilewright.checkpoint.optimizer_update import OptimizerUpdate
 from tilewright.checkpoint.planning.following import read_entry
 from tilewright.checkpoint.planning.load_plan import Request, plan_load
@@ -24,6 +24,7 @@ from tilewright.checkpoint.planning.weights import unwrapped
 from tilewright.checkpoint.ranks import Ranks
 from tilewright.checkpoint.schedules import regrouped
 from tilewright.checkpoint.tables.restoring import table_writes
+from tilewright.checkpoint.tensors import identity
 from tilewright.tables.streaming import tables_left_out
 
 

@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from tilewright.checkpoint.filling import Fill
-from tilewright.checkpoint.live import is_distributed, local_tensor
-from tilewright.checkpoint.planning.following import MASTER, Form, read_entry
+from tilewright.checkpoint.planning.following import Form, read_entry
 from tilewright.checkpoint.planning.optimizers import OptimizerPlan, ParameterPlan
 from tilewright.checkpoint.planning.transforms import Step
+from tilewright.checkpoint.tensors import local_tensor
 from tilewright.checkpoint.values import Values
+from tilewright.common.state_names import MASTER
+from tilewright.common.tensors import is_distributed
 
 # State that does not start at zero, and the option that it starts at: Adagrad's and Rprop's.
 _STARTS_AT = {"sum": "initial_accumulator_value", "step_size": "lr"}

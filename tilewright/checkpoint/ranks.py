@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from tilewright.checkpoint.errors import CheckpointError
+from tilewright.tables.collectives import has_process_group
 
 T = TypeVar("T")
 
@@ -24,7 +25,7 @@ class Ranks:
     @classmethod
     def of(cls, group: Any = None) -> Ranks:
         """The members of `group`, or of the default process group if there is one."""
-        if not (dist.is_available() and dist.is_initialized()):
+        if not has_process_group():
             return cls()
         if (index := dist.get_rank(group)) < 0:
             raise CheckpointError("This rank is not a member of the checkpoint's process group")

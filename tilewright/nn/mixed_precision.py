@@ -8,9 +8,8 @@ from typing import Any
 import torch
 
 from tilewright.nn.conversion import convert_products
+from tilewright.ops.checks import NARROW_DTYPES
 from tilewright.ops.masters import Master
-
-_NARROW = (torch.bfloat16, torch.float16)
 
 
 class MixedPrecision(torch.nn.Module):
@@ -24,12 +23,12 @@ class MixedPrecision(torch.nn.Module):
         super().__init__()
         if not isinstance(module, torch.nn.Module):
             raise TypeError(f"MixedPrecision wraps a module, not a {type(module).__name__}")
-        if dtype not in _NARROW:
+        if dtype not in NARROW_DTYPES:
             raise ValueError(f"dtype must be torch.bfloat16 or torch.float16, not {dtype}")
         for name, param in module.named_parameters():
             if param.dtype == torch.float64:
                 raise ValueError(f"{name!r} is float64, which autocast leaves alone. Call float() on the model first")
-        self.module = convert_products(module._apply(lambda x: x.float() if x.dtype in _NARROW else x))
+        self.module = convert_products(module._apply(lambda x: x.float() if x.dtype in NARROW_DTYPES else x))
         self.compute_dtype = dtype
         self._masters: list[Master] = []
         self.register_state_dict_post_hook(_drop_own_name)

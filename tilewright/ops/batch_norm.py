@@ -11,7 +11,7 @@ from tilewright.kernels.batch_norm import launcher
 from tilewright.kernels.batch_norm.formats import dense, dense_format
 from tilewright.kernels.batch_norm.launcher import RunningUpdate, Transform
 from tilewright.kernels.sizes import accumulator_dtype
-from tilewright.ops.checks import check_activation, check_floats
+from tilewright.ops.checks import check_activation, check_floats, device_mismatch
 from tilewright.ops.library import define
 from tilewright.runtime.pages import in_huge_pages
 
@@ -98,10 +98,7 @@ def _per_channel(name: str, tensor: Tensor | None, x: Tensor) -> Tensor | None:
         allowed = f"{x.dtype} or torch.float32" if x.element_size() == 2 else x.dtype
         raise RuntimeError(f"batch_norm: input is {x.dtype}, so {name} must be {allowed}, not {tensor.dtype}")
     if tensor.device != x.device:
-        raise RuntimeError(
-            "batch_norm: expected all tensors to be on the same device, "
-            f"but input is on {x.device} and {name} is on {tensor.device}"
-        )
+        raise device_mismatch("batch_norm", "input", x, name, tensor)
     if tensor.numel() != x.shape[1]:
         raise RuntimeError(f"batch_norm: {name} should contain {x.shape[1]} elements, not {tensor.numel()}")
     if tensor.dim() == 1:

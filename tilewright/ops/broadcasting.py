@@ -24,6 +24,11 @@ def empty_result(inputs: Sequence[torch.Tensor]) -> torch.Tensor:
     return in_huge_pages(first.new_empty_strided(shape, strides, dtype=_promoted_dtype(inputs)))
 
 
+def broadcasts_to(shape: Sequence[int], to: Sequence[int]) -> bool:
+    """Whether `expand(to)` would work. Dynamo traces through this."""
+    return len(shape) <= len(to) and all(shape[-i] == 1 or shape[-i] == to[-i] for i in range(1, len(shape) + 1))
+
+
 def _promoted_dtype(inputs: Sequence[torch.Tensor]) -> torch.dtype:
     dtypes = {tensor.dtype for tensor in inputs if tensor.ndim} or {tensor.dtype for tensor in inputs}
     return functools.reduce(torch.promote_types, dtypes)

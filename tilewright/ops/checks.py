@@ -11,6 +11,7 @@ import torch
 from tilewright.kernels.elementwise.activations import ACTIVATIONS
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+NARROW_DTYPES = (torch.bfloat16, torch.float16)
 ACTIVATION_NAMES = tuple(ACTIVATIONS)
 
 
@@ -33,10 +34,14 @@ def check_floats(function: str, **tensors: torch.Tensor | None) -> None:
                 f"{function}: {name} must be float32, bfloat16, float16 or float64, not {tensor.dtype}"
             )
         if tensor.device != first.device:
-            raise RuntimeError(
-                f"{function}: expected all tensors to be on the same device, "
-                f"but {first_name} is on {first.device} and {name} is on {tensor.device}"
-            )
+            raise device_mismatch(function, first_name, first, name, tensor)
+
+
+def device_mismatch(function: str, first_name: str, first: torch.Tensor, name: str, tensor: torch.Tensor) -> Exception:
+    return RuntimeError(
+        f"{function}: expected all tensors to be on the same device, "
+        f"but {first_name} is on {first.device} and {name} is on {tensor.device}"
+    )
 
 
 def check_activation(function: str, activation: str | None) -> None:
@@ -49,6 +54,11 @@ def is_integer(value: Any) -> bool:
     return isinstance(value, int) or hasattr(value, "__index__")
 
 
+def as_int(value: Any) -> Any:
+    """A NumPy integer could overflow in our arithmetic. A symbolic one stays symbolic."""
+    return value if isinstance(value, int | torch.SymInt) else operator.index(value)
+
+
 def pair(function: str, name: str, value: int | Sequence[int]) -> list[int]:
     """One number for height and width, or one for each."""
     values = list(value) if isinstance(value, Sequence) else [value]
@@ -56,8 +66,7 @@ def pair(function: str, name: str, value: int | Sequence[int]) -> list[int]:
         raise TypeError(f"{function}: {name} must be an int or a pair of ints, but got {value!r}")
     if len(values) not in (1, 2):
         raise RuntimeError(f"{function}: {name} must be an int or a pair of ints, but got {value!r}")
-    # A NumPy integer could overflow in our arithmetic.
-    return [each if isinstance(each, int | torch.SymInt) else operator.index(each) for each in (values[0], values[-1])]
+    return [as_int(values[0]), as_int(values[-1])]
 
 
 def autocast_dtype(tensor: Any) -> torch.dtype | None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from tilewright.kernels.elementwise import formulas
 from tilewright.kernels.elementwise.activations import ACTIVATIONS, Activation
 from tilewright.kernels.elementwise.launcher import map_into, sum_into
-from tilewright.ops.broadcasting import empty_result
+from tilewright.ops.broadcasting import broadcasts_to, empty_result
 from tilewright.ops.library import define
 from tilewright.runtime.frontend import Kernel
 from tilewright.runtime.pages import in_huge_pages
@@ -34,8 +34,7 @@ def sum_to_shape(x: Tensor, shape: Sequence[int], *, dtype: torch.dtype | None =
 
 
 def _empty_sum(x: Tensor, shape: Sequence[int], dtype: torch.dtype | None) -> Tensor:
-    pairs = zip(reversed(shape), reversed(x.shape), strict=False)
-    if len(shape) > x.ndim or any(size != 1 and size != full for size, full in pairs):
+    if not broadcasts_to(shape, x.shape):
         raise RuntimeError(f"sum_to_shape: size {list(shape)} is not expandable to size {list(x.shape)}")
     return x.new_empty(shape, dtype=dtype)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from tilewright.common.tensors import is_expanded
 from tilewright.kernels.embedding import launcher
 from tilewright.ops.checks import check_floats
 from tilewright.ops.embedding_checks import ID_DTYPES, check_companion, check_gradient_options, id_error, padding_row
@@ -58,7 +59,7 @@ def _run(weight: torch.Tensor, ids: torch.Tensor, padding: int, by_frequency: bo
 
 
 def _run_renorm(weight: torch.Tensor, ids: torch.Tensor, max_norm: float, norm_type: float) -> None:
-    if any(stride == 0 and size > 1 for size, stride in zip(weight.shape, weight.stride(), strict=True)):
+    if is_expanded(weight):
         raise RuntimeError("max_norm writes to the weight, whose elements share memory. Clone it first")
     torch.autograd.graph.increment_version(weight)
     try:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 import torch
 
-from tilewright.ops.checks import is_integer
+from tilewright.ops.checks import as_int, device_mismatch, is_integer
 
 ID_DTYPES = (torch.int64, torch.int32)
 
@@ -29,10 +28,7 @@ def check_companion(function: str, name: str, tensor: Any, weight: Any) -> None:
     if tensor.layout != (torch.jagged if tensor.is_nested else torch.strided):
         raise NotImplementedError(f"{function}: {name} must be a dense or jagged tensor")
     if tensor.device != weight.device:
-        raise RuntimeError(
-            f"{function}: expected all tensors to be on the same device, "
-            f"but weight is on {weight.device} and {name} is on {tensor.device}"
-        )
+        raise device_mismatch(function, "weight", weight, name, tensor)
 
 
 def padding_row(function: str, padding_idx: int | None, rows: int, error: type[Exception]) -> int:
@@ -41,7 +37,7 @@ def padding_row(function: str, padding_idx: int | None, rows: int, error: type[E
         return -1
     if not is_integer(padding_idx):
         raise TypeError(f"{function}: padding_idx must be an int, not {type(padding_idx).__name__}")
-    row = padding_idx if isinstance(padding_idx, int | torch.SymInt) else operator.index(padding_idx)
+    row = as_int(padding_idx)
     if row < -rows or (row > 0 and row >= rows):
         raise error(f"{function}: padding_idx must be within the table's {rows} rows, but got {row}")
     return row + rows if row < 0 else row

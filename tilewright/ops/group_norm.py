@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from tilewright.kernels.norm.layout import suggested_format
 from tilewright.kernels.norm_groups import launcher
-from tilewright.ops.checks import check_floats, is_integer
+from tilewright.ops.checks import as_int, check_floats, is_integer
 from tilewright.ops.library import define
 from tilewright.ops.norm_checks import checked_eps, result_dtype
 
@@ -24,7 +23,7 @@ def group_norm(
     dtype = result_dtype("group_norm", input, input.dtype, weight, bias)
     if not is_integer(num_groups):
         raise TypeError(f"group_norm: num_groups must be an int, not {type(num_groups).__name__}")
-    groups = num_groups if isinstance(num_groups, int | torch.SymInt) else operator.index(num_groups)
+    groups = as_int(num_groups)
     _check_shapes(list(input.shape), groups, weight, bias)
     # On a GPU, torch's result is always contiguous.
     channels_last = not input.is_cuda and suggested_format(input) != torch.contiguous_format

@@ -8,18 +8,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import _reduction
 
 from tilewright.kernels.cross_entropy import linear
 from tilewright.kernels.cross_entropy.linear import Gradients
 from tilewright.kernels.cross_entropy.tiles import chunk_rows
 from tilewright.ops.checks import autocast, autocast_dtype, check_floats, is_integer
-from tilewright.ops.cross_entropy import (
-    REDUCTIONS,
+from tilewright.ops.cross_entropy_checks import (
     check_companion,
     check_labels,
     check_probabilities,
     check_weight,
+    checked_reduction,
+    label_error,
     loss_dtype,
 )
 from tilewright.ops.epilogue import compute_copy
@@ -45,7 +45,7 @@ def linear_cross_entropy(
     options: Options | None = None,
 ) -> Tensor:
     """As `torch.nn.functional.linear_cross_entropy`, but in chunks of rows whatever the arguments."""
-    reduction = reduction if reduction in REDUCTIONS else REDUCTIONS[_reduction.get_enum(reduction)]
+    reduction = checked_reduction(reduction)
     if ignore_index is not None and not is_integer(ignore_index):
         raise TypeError(f"{_NAME}: ignore_index must be an int or None, not {type(ignore_index).__name__}")
     if label_smoothing > 1:
@@ -135,9 +135,7 @@ def _run(*args: Any) -> Gradients:
     try:
         return *linear.sweep(problem, sums), *_without_none(problem.x, sums)
     except KernelAssertionError:
-        labels, classes = problem.target.long(), len(problem.matrix)
-        wrong = labels[(labels != problem.ignore_index) & ((labels < 0) | (labels >= classes))]
-        raise IndexError(f"Target {int(wrong[0])} is out of bounds for {classes} classes") from None
+        raise label_error(problem.target, len(problem.matrix), problem.ignore_index) from None
 
 
 def _fake(x: Tensor, matrix: Tensor, *rest: Any) -> Gradients:

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from tilewright.ops.checks import autocast_dtype, check_floats
+from tilewright.ops.checks import NARROW_DTYPES, autocast_dtype, check_floats, device_mismatch
 
-_NARROW = (torch.bfloat16, torch.float16)
 # Autocast widens norms on a GPU, and leaves them alone on a CPU. Older versions have no rule for `rms_norm`.
 _WIDENED = tuple(
     name
@@ -26,10 +25,7 @@ def check_companion(function: str, name: str, tensor: Any, input: torch.Tensor) 
     """A float tensor on the input's device, whose dtype may be another."""
     check_floats(function, **{name: tensor})
     if tensor.device != input.device:
-        raise RuntimeError(
-            f"{function}: expected all tensors to be on the same device, "
-            f"but input is on {input.device} and {name} is on {tensor.device}"
-        )
+        raise device_mismatch(function, "input", input, name, tensor)
 
 
 def result_dtype(
@@ -37,18 +33,18 @@ def result_dtype(
 ) -> torch.dtype:
     """Check the parameters against `dtype`, that of the values to normalise. The kernels widen as they load."""
     widened = is_widened(function, input)
-    if widened and dtype in _NARROW:
+    if widened and dtype in NARROW_DTYPES:
         dtype = torch.float32
     dtypes = []
     for name, parameter in (("weight", weight), ("bias", bias)):
         if parameter is not None:
             check_companion(function, name, parameter, input)
-            dtypes.append(torch.float32 if widened and parameter.dtype in _NARROW else parameter.dtype)
+            dtypes.append(torch.float32 if widened and parameter.dtype in NARROW_DTYPES else parameter.dtype)
     # torch's `rms_norm` takes a weight of any dtype.
     if dtypes and function != "rms_norm":
         if dtypes[0] != dtypes[-1]:
             raise RuntimeError(f"{function}: weight and bias must have the same dtype, not {dtypes[0]} and {dtypes[1]}")
-        if dtypes[0] != dtype and not (dtype in _NARROW and dtypes[0] == torch.float32):
+        if dtypes[0] != dtype and not (dtype in NARROW_DTYPES and dtypes[0] == torch.float32):
             raise RuntimeError(
                 f"{function}: weight and bias must have the input's dtype, or float32 for a 16-bit input, "
                 f"but they are {dtypes[0]} and the input is {dtype}"

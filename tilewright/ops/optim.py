@@ -12,12 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.common.tensors import is_expanded
 from tilewright.kernels.optim.batches import Slot
 from tilewright.kernels.optim.launcher import adam_update, sgd_update
-from tilewright.ops.checks import FLOAT_DTYPES
+from tilewright.ops.checks import FLOAT_DTYPES, NARROW_DTYPES
 from tilewright.ops.library import define
-
-_NARROW = (torch.bfloat16, torch.float16)
 
 
 def _checked_slots(
@@ -27,7 +26,7 @@ def _checked_slots(
     if any(len(tensors) != len(params) for tensors in others):
         raise RuntimeError(f"{name}: expected a gradient and state for each of the {len(params)} parameters")
     slots = list(zip(params, *others, strict=True))
-    narrow = [number for number, param in enumerate(params) if param.dtype in _NARROW]
+    narrow = [number for number, param in enumerate(params) if param.dtype in NARROW_DTYPES]
     if len(masters) != len(narrow) or any(master.dtype != torch.float32 for master in masters):
         raise RuntimeError(f"{name}: expected a float32 master weight for each of the {len(narrow)} 16-bit parameters")
     for number, master in zip(narrow, masters, strict=True):
@@ -47,7 +46,7 @@ def _checked_slots(
 
 
 def _check_writable(name: str, tensor: Tensor) -> None:
-    if any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
+    if is_expanded(tensor):
         raise RuntimeError(f"{name}: more than one element of a tensor to update refers to a single memory location")
 
 

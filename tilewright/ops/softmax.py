@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tilewright.kernels.softmax import launcher
-from tilewright.ops.checks import autocast_dtype, check_floats, is_integer
+from tilewright.ops.checks import NARROW_DTYPES, autocast_dtype, check_floats, is_integer
 from tilewright.ops.library import define
 
 
@@ -41,7 +41,7 @@ def _normalize(
     if not -rank <= dim < rank:
         raise IndexError(f"{function}: dim must be in the range [{-rank}, {rank - 1}], but got {dim}")
 
-    is_narrow = input.dtype in (torch.bfloat16, torch.float16)
+    is_narrow = input.dtype in NARROW_DTYPES
     if dtype is None:
         # Autocast widens softmax on a GPU, and leaves it alone on a CPU.
         dtype = torch.float32 if is_narrow and input.is_cuda and autocast_dtype(input) is not None else input.dtype

@@ -15,10 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.common.tensors import is_expanded
 from tilewright.kernels.sizes import accumulator_dtype
 from tilewright.kernels.sparse_optim import formulas
 from tilewright.kernels.sparse_optim.launcher import update_rows
-from tilewright.ops.checks import check_floats, is_integer
+from tilewright.ops.checks import check_floats, device_mismatch, is_integer
 from tilewright.ops.library import define
 
 _NAME = "sparse_adam_"
@@ -87,17 +88,14 @@ def _check_tensors(weight: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, ids: Ten
             raise RuntimeError(f"{_NAME}: {name} must have shape {list(shape)}, not {list(tensor.shape)}")
     for name, tensor in (("exp_avg", exp_avg), ("ids", ids), ("grads", grads)):
         if tensor.device != weight.device:
-            raise RuntimeError(
-                f"{_NAME}: expected all tensors to be on the same device, "
-                f"but weight is on {weight.device} and {name} is on {tensor.device}"
-            )
+            raise device_mismatch(_NAME, "weight", weight, name, tensor)
 
 
 def _check_writable(tables: tuple[Tensor, ...]) -> None:
     if len({table.data_ptr() for table in tables}) < len(tables):
         raise RuntimeError(f"{_NAME}: weight, exp_avg and exp_avg_sq must not share memory")
     for table in tables:
-        if any(stride == 0 and size > 1 for size, stride in zip(table.shape, table.stride(), strict=True)):
+        if is_expanded(table):
             raise RuntimeError(f"{_NAME}: more than one element of a tensor to update refers to one memory location")
 
 

@@ -12,9 +12,10 @@ from tilewright.kernels.batch_norm import launcher
 from tilewright.kernels.batch_norm.formats import dense, dense_format
 from tilewright.kernels.batch_norm.launcher import RunningUpdate
 from tilewright.ops.batch_norm import checked_terms, transform_of
+from tilewright.ops.library import between_graphs
 
 
-@torch._disable_dynamo
+@between_graphs
 def sync_batch_norm(
     input: Tensor,
     running_mean: Tensor | None,

@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.common.state_names import MASTER, MOMENTS
 from tilewright.ops.optim import adam_
 from tilewright.optim.fused import FusedOptimizer, local_tensors, tensor_and_number
-from tilewright.optim.wide_state import MASTER, widened, zero_state
+from tilewright.optim.wide_state import widened, zero_state
 
-_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+_AMSGRAD_MOMENTS = (*MOMENTS, "max_exp_avg_sq")
 
 
 def _moments_in(group: dict[str, Any]) -> tuple[str, ...]:
-    return _MOMENTS if group.get("amsgrad") else _MOMENTS[:2]
+    return _AMSGRAD_MOMENTS if group.get("amsgrad") else MOMENTS
 
 
 def _first_state(param: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
@@ -33,7 +34,9 @@ class AdamUpdate(FusedOptimizer):
         grads = self._gradients(params)
         names = _moments_in(group)
         states = [self._state_of(param, names, group) for param in params]
-        moments = [local_tensors([state[name] for state in states]) if name in names else [] for name in _MOMENTS]
+        moments = [
+            local_tensors([state[name] for state in states]) if name in names else [] for name in _AMSGRAD_MOMENTS
+        ]
         tensors, numbers = zip(*map(tensor_and_number, (group["lr"], *group["betas"])), strict=True)
         adam_(
             local_tensors(params),

@@ -12,9 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tilewright.common.tensors import is_distributed
 from tilewright.kernels.clipping.launcher import dense_norm_parts, finish_norm, scale_tensors, sparse_norm_parts
 from tilewright.ops.checks import FLOAT_DTYPES
-from tilewright.optim.fused import is_distributed, local_tensors
+from tilewright.optim.fused import local_tensors
 from tilewright.optim.sparse_gradients import check_layout, ids_and_rows, shard_group_of
 from tilewright.tables.exchange import Purpose
 from tilewright.tables.registry import tables_by_weight

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.common.tensors import is_distributed
 from tilewright.optim.wide_state import drop_idle_master, masters_of, unrounded
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -25,10 +26,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     @torch._disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. `closure` is called first, and its result returned."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = loss_from(closure)
         # GradScaler sets these two around the step of an optimizer that was made with `fused=True`.
         scaling = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         with torch.no_grad():
@@ -91,6 +89,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         return grads
 
 
+def loss_from(closure: Callable[[], Any] | None) -> Any:
+    if closure is None:
+        return None
+    with torch.enable_grad():
+        return closure()
+
+
 def local_tensors(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Tensors about to be updated. A DTensor becomes this rank's shard, and a complex tensor its pairs of reals."""
     return [each if type(each) in _PLAIN and not each.is_complex() else _local(each, written=True) for each in tensors]
@@ -108,11 +113,6 @@ def _local(tensor: Any, written: bool = False) -> Tensor:
             torch.autograd.graph.increment_version(tensor)
         tensor = tensor.to_local()
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
-
-
-def is_distributed(tensor: Tensor) -> bool:
-    """Importing DTensor is slow, and fails on a build without torch.distributed."""
-    return hasattr(tensor, "placements") and hasattr(tensor, "to_local")
 
 
 def _placed_like(grad: Any, param: Any) -> Tensor:

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.common.state_names import MOMENTS
 from tilewright.kernels.sizes import accumulator_dtype
 from tilewright.ops.sparse_adam import reshaped_for_writing
 from tilewright.optim.adam import AdamUpdate
-from tilewright.optim.fused import tensor_and_number
+from tilewright.optim.fused import loss_from, tensor_and_number
 from tilewright.optim.sparse_gradients import Gradient, agree_across_shards, check_layout, ids_and_rows, shard_group_of
 from tilewright.runtime.pages import in_huge_pages
 from tilewright.tables.exchange import Purpose
@@ -20,7 +21,6 @@ from tilewright.tables.registry import tables_by_weight
 from tilewright.tables.table import KeyedTable
 from tilewright.tables.watchers import collect_gradients
 
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 _AS_ADAMW = {"amsgrad": False, "decoupled_weight_decay": True, "fused": None}
 
 
@@ -56,10 +56,8 @@ class SparseOptimizer(AdamUpdate):
     @torch._disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. `closure` is called first, and its result returned."""
-        loss = None
+        loss = loss_from(closure)
         if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
             collect_gradients(self._params(), Purpose.OPTIMIZER_STEP)
         tables, params = tables_by_weight(), self._params()
         agreed, overflowed = agree_across_shards(params, tables, bool(getattr(self, "found_inf", False)))
@@ -123,15 +121,15 @@ class SparseOptimizer(AdamUpdate):
             if not state:
                 table.clear_moments()
                 state["step"] = 0
-            return [table.moment(name) for name in _MOMENTS]
+            return [table.moment(name) for name in MOMENTS]
         dtype = accumulator_dtype(param.dtype)
         if not state:
-            moments = {name: in_huge_pages(torch.empty_like(param, dtype=dtype)).zero_() for name in _MOMENTS}
+            moments = {name: in_huge_pages(torch.empty_like(param, dtype=dtype)).zero_() for name in MOMENTS}
             state.update(step=0, **moments)
-        for name in _MOMENTS:
+        for name in MOMENTS:
             # Torch's optimizer, and a step on a dense gradient, keep the moments of a 16-bit table in 16 bits.
             state[name] = state[name].to(dtype)
-        return [state[name] for name in _MOMENTS]
+        return [state[name] for name in MOMENTS]
 
     def _state_of(self, param: Tensor, moments: tuple[str, ...], group: dict[str, Any]) -> dict[str, Tensor]:
         """A table's gradient turns dense when a tied layer uses it too."""

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-MASTER = "master_weight"
+from tilewright.common.state_names import MASTER
+
 _WIDER = {torch.bfloat16: torch.float32, torch.float16: torch.float32, torch.complex32: torch.complex64}
 
 States = Mapping[Tensor, dict[str, Any]]

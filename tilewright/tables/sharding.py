@@ -9,9 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tilewright.common.state_names import MOMENTS
 from tilewright.tables.exchange import exchange_of
 from tilewright.tables.shard import Shard
-from tilewright.tables.state import ADMITTED, MOMENTS, WAITING
+from tilewright.tables.state import ADMITTED, WAITING
 
 if TYPE_CHECKING:
     from tilewright.tables.table import KeyedTable

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
+from tilewright.common.state_names import MOMENTS
+
 # Each group is there whole or not at all, and its tensors have one entry for each key. Only the first must be there.
 ADMITTED = ("keys", "weight", "counts", "last_used")
 WAITING = ("waiting_keys", "waiting_counts", "waiting_last_used")

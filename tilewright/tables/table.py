@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from tilewright.common.state_names import MOMENTS
 from tilewright.kernels.sizes import accumulator_dtype
 from tilewright.ops.checks import FLOAT_DTYPES
 from tilewright.ops.hashing import initial_rows
@@ -22,9 +23,9 @@ from tilewright.tables.replay import Found, RecentLookups, is_recomputing
 from tilewright.tables.settings import INT64_MIN, checked_integer, checked_size
 from tilewright.tables.shard import Shard
 from tilewright.tables.sharding import owned_part, placement, problem_with_placement
-from tilewright.tables.state import MOMENTS, NAMES, REQUIRED, problem_with, problem_with_keys
+from tilewright.tables.state import BLOOM, NAMES, REQUIRED, WAITING, problem_with, problem_with_keys
 from tilewright.tables.streaming import are_tables_left_out
-from tilewright.tables.watchers import watch_ranks
+from tilewright.tables.watchers import watch_torch
 
 
 class Exported(NamedTuple):
@@ -232,7 +233,7 @@ class KeyedTable(torch.nn.Module):
             for name in ("weight", *(name for name in MOMENTS if name in state)):
                 target = self.weight.data if name == "weight" else self.moment(name)
                 target[rows] = state[name].detach().to(device, target.dtype)
-            self._admission.restore({name: state[name].to(device) for name in state if name.startswith(_ADMISSION)})
+            self._admission.restore({name: state[name].to(device) for name in (*WAITING, *BLOOM) if name in state})
 
     def extra_repr(self) -> str:
         options = {"padding_key": self.padding_key, "min_count": self.min_count or None, **vars(self.limits)}
@@ -241,7 +242,7 @@ class KeyedTable(torch.nn.Module):
 
     def _enrol(self) -> None:
         registry.register(self)
-        watch_ranks()
+        watch_torch()
         watch_weight(self)
 
     def _clear_reserved_rows(self) -> None:
@@ -366,6 +367,3 @@ class KeyedTable(torch.nn.Module):
             if self.weight.is_meta and local_metadata.get("assign_to_params_buffers"):
                 self.to_empty(device=state["weight"].device)
             self.restore(owned_part(self, state))
-
-
-_ADMISSION = ("waiting_", "bloom_")

@@ -1,9 +1,10 @@
-"""Hooks, through torch's own registries, by which tables learn of other ranks' wrappers and steps."""
+"""Hooks, through torch's own registries, by which tables learn of optimizers' steps and of DDP."""
 
 from __future__ import annotations
 
 import functools
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn.modules.module import register_module_module_registration_hook
@@ -14,9 +15,12 @@ from tilewright.tables.exchange import Purpose
 from tilewright.tables.registry import tables_by_weight
 from tilewright.tables.shard import Shard
 
+if TYPE_CHECKING:
+    from tilewright.tables.table import KeyedTable
+
 
 @functools.cache
-def watch_ranks() -> None:
+def watch_torch() -> None:
     register_module_module_registration_hook(_refuse_plain_ddp)
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
@@ -50,18 +54,36 @@ def _refuse_plain_ddp(parent: torch.nn.Module, name: str, child: torch.nn.Module
             )
 
 
+def _tables_of(optimizer: torch.optim.Optimizer) -> Iterator[tuple[KeyedTable, dict[str, Any]]]:
+    if tables := tables_by_weight():
+        for group in optimizer.param_groups:
+            yield from ((tables[id(param)], group) for param in group["params"] if id(param) in tables)
+
+
+def _refuse_state_by_row(optimizer: torch.optim.Optimizer) -> None:
+    """State of its own, by row number, would be left behind when the table grows or gives a row to another key."""
+    for table, group in _tables_of(optimizer):
+        if table.weight.requires_grad and not (type(optimizer) is torch.optim.SGD and not group["momentum"]):
+            raise RuntimeError(
+                f"{type(optimizer).__name__} cannot follow a {type(table).__name__}, which grows and reuses its rows. "
+                "Use tw.optim.SparseAdam, tw.optim.SparseAdamAsync, or torch.optim.SGD without momentum"
+            )
+
+
 @torch._disable_dynamo
 def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if not getattr(optimizer, "follows_tables", False):
+        _refuse_state_by_row(optimizer)
     if _shards():
-        parameters = (each for group in optimizer.param_groups for each in group["params"])
-        collect_gradients(parameters, Purpose.OPTIMIZER_STEP)
+        collect_gradients((table.weight for table, _group in _tables_of(optimizer)), Purpose.OPTIMIZER_STEP)
 
 
 @torch._disable_dynamo
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    if shards := _shards():
-        stepped = {id(each) for group in optimizer.param_groups for each in group["params"]}
-        for shard in shards:
-            # No optimizer may ever step a frozen table, which would keep its checkpointed lookups for good.
-            if id(shard.table.weight) in stepped or not shard.table.weight.requires_grad:
-                shard.end_step()
+    stepped = [table for table, _group in _tables_of(optimizer)]
+    for table in stepped:
+        table.end_step(skipped=getattr(optimizer, "skipped_last_step", False))
+    for shard in _shards():
+        # No optimizer may ever step a frozen table, which would keep its checkpointed lookups for good.
+        if shard.table in stepped or not shard.table.weight.requires_grad:
+            shard.end_step()

@@ -2,10 +2,10 @@ import random
 
 import pytest
 
-from tilewright.checkpoint.rules.matching import KeyPool, match_rule
+from tilewright.checkpoint.rules.matching import match_rule
 from tilewright.checkpoint.rules.parsing import parse_rules
 from tilewright.checkpoint.rules.patterns import Pattern
-from tilewright.checkpoint.rules.pool import MOST_HINTS
+from tilewright.checkpoint.rules.pool import MOST_HINTS, KeyPool
 
 
 def apply(text, keys, length=2):

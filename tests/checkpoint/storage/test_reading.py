@@ -15,9 +15,9 @@ from tilewright.checkpoint.boxes import Box
 from tilewright.checkpoint.contents import Opaque
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.storage import checksums
-from tilewright.checkpoint.storage.manifest import MAX_MANIFEST_BYTES
+from tilewright.checkpoint.storage.manifest import MAX_MANIFEST_BYTES, is_ours
 from tilewright.checkpoint.storage.mapped import Stored
-from tilewright.checkpoint.storage.reading import is_ours, read_checkpoint, verify_files
+from tilewright.checkpoint.storage.reading import read_checkpoint, verify_files
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures" / "version-1"
 

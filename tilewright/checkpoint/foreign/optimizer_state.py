@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Set
 from pathlib import Path
 from typing import Any
 
-from tilewright.checkpoint.contents import Group, OptimizerContents
+from tilewright.checkpoint.contents import Group, OptimizerContents, options_of
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.foreign.hints import ParamNames
 from tilewright.checkpoint.foreign.suffixes import MOMENTS, suffixed_state
@@ -127,13 +127,9 @@ class _SavedOptimizer:
             if values
         }
         groups = [
-            Group([names[str(key)] for key in group["params"]], as_opaque(_options(group))) for group in self.groups
+            Group([names[str(key)] for key in group["params"]], as_opaque(options_of(group))) for group in self.groups
         ]
         return OptimizerContents(state, groups)
-
-
-def _options(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in group.items() if name not in ("params", "param_names")}
 
 
 def _names_for_each(optimizers: list[_SavedOptimizer], given: Any, path: Path) -> list[dict[str, str] | None]:
@@ -177,7 +173,7 @@ def _unflattened(node: Mapping[str, Any], weights: Collection[str]) -> dict[str,
         (state if section == "state" else options).setdefault(owner, {})[name] = value
     groups: dict[str, dict[str, Any]] = {}
     for owner, unread in options.items():
-        own = _options(fresh_copy(unread))
+        own = options_of(fresh_copy(unread))
         groups.setdefault(_fingerprint(own.items()), own | {"params": []})["params"].append(owner)
     return {"state": state, "param_groups": list(groups.values())}
 

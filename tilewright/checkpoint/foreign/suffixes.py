@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tilewright.checkpoint.contents import Entry, OptimizerContents
 from tilewright.checkpoint.errors import CheckpointError
+from tilewright.common.state_names import MASTER
 
 # No module gives a parameter one of these names, so they show optimizer state wherever they stand.
 MOMENTS = frozenset(
@@ -21,8 +22,8 @@ _PADDLE = {
     "beta1_pow_acc_0": "beta1_pow_acc_0",
     "beta2_pow_acc_0": "beta2_pow_acc_0",
 }
-_SAME_NAME = MOMENTS | {"step", "sum", "row_var", "col_var", "variance", "mu_product", "master_weight"}
-_STATE_NAMES = {name: name for name in _SAME_NAME} | _PADDLE | {"w_0": "master_weight"}
+_SAME_NAME = MOMENTS | {"step", "sum", "row_var", "col_var", "variance", "mu_product", MASTER}
+_STATE_NAMES = {name: name for name in _SAME_NAME} | _PADDLE | {"w_0": MASTER}
 # Paddle also joins its accumulators to the parameter's name with an underscore.
 _UNDERSCORED = tuple(f"_{suffix}" for suffix in _PADDLE)
 

@@ -18,7 +18,6 @@ from tilewright.checkpoint.values import Values
 
 # These are counters even beside a weight that has no axes.
 _COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
-MASTER = "master_weight"
 REMEDY = "; reset_state=[...] starts it afresh"
 
 

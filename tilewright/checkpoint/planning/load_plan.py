@@ -10,7 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from tilewright.checkpoint.contents import Contents, Opaque
-from tilewright.checkpoint.live import LiveModel, identity, local_tensor
+from tilewright.checkpoint.live import LiveModel
 from tilewright.checkpoint.planning.optimizers import OptimizerPlan, OptimizerPlanner
 from tilewright.checkpoint.planning.transforms import Step
 from tilewright.checkpoint.planning.weights import WeightsPlan, plan_weights
@@ -20,6 +20,7 @@ from tilewright.checkpoint.rules.patterns import PatternSet
 from tilewright.checkpoint.rules.rule import Rule
 from tilewright.checkpoint.rules.suggestions import hint
 from tilewright.checkpoint.selection import Selection
+from tilewright.checkpoint.tensors import identity, local_tensor
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,15 @@ from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from tilewright.checkpoint.contents import Contents, Group
-from tilewright.checkpoint.live import LiveModel, is_distributed
-from tilewright.checkpoint.planning.following import MASTER, REMEDY, Form, SavedOptimizer, State, differing_options
+from tilewright.checkpoint.live import LiveModel
+from tilewright.checkpoint.planning.following import REMEDY, Form, SavedOptimizer, State, differing_options
 from tilewright.checkpoint.planning.rewriting import Whole
 from tilewright.checkpoint.planning.transforms import Step
 from tilewright.checkpoint.planning.weights import WeightsPlan
 from tilewright.checkpoint.rules.patterns import PatternSet
 from tilewright.checkpoint.selection import Selection, idle_patterns
+from tilewright.common.state_names import MASTER
+from tilewright.common.tensors import is_distributed
 
 # Older releases of torch lack these, so their absence does not mean another kind of optimizer.
 _LATER_OPTIONS = frozenset({"foreach", "fused", "capturable", "differentiable", "maximize", "decoupled_weight_decay"})

@@ -10,7 +10,8 @@ from tilewright.checkpoint.contents import Entry, Opaque
 from tilewright.checkpoint.planning import operations
 from tilewright.checkpoint.planning.operations import Misfit
 from tilewright.checkpoint.planning.transforms import Source, Step, sources_of
-from tilewright.checkpoint.rules.matching import KeyPool, match_rule
+from tilewright.checkpoint.rules.matching import match_rule
+from tilewright.checkpoint.rules.pool import KeyPool
 from tilewright.checkpoint.rules.rule import Kind, Match, Options, Rule
 
 

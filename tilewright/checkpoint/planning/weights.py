@@ -10,19 +10,19 @@ from typing import Any
 from torch import Tensor
 
 from tilewright.checkpoint.contents import Entry
-from tilewright.checkpoint.live import LiveModel, is_plain_entry, is_table, local_box
+from tilewright.checkpoint.live import LiveModel, is_plain_entry, is_table
 from tilewright.checkpoint.planning.plan import Deferred, Plan, Row
 from tilewright.checkpoint.planning.rewriting import Rewriting, Supply, Whole
 from tilewright.checkpoint.planning.transforms import Cast, Source, Step, can_cast
+from tilewright.checkpoint.rules.pool import MOST_HINTS
 from tilewright.checkpoint.rules.rule import Rule
 from tilewright.checkpoint.rules.suggestions import hint
 from tilewright.checkpoint.selection import Selection
 from tilewright.checkpoint.tables.comparing import table_difference
 from tilewright.checkpoint.tables.entries import Table
+from tilewright.checkpoint.tensors import local_box
 from tilewright.checkpoint.values import Values, same_bits
 from tilewright.runtime.dtypes import dtype_name
-
-_MOST_HINTS = 50
 
 
 @dataclass
@@ -190,11 +190,11 @@ def _mismatches(plan: Plan, rewriting: Rewriting, model_keys: Collection[str]) -
     """The likely partner of a missing key is an unexpected one, and the other way round."""
     problems = []
     for number, key in enumerate(plan.missing):
-        nearest = hint(key, plan.unexpected or rewriting.supplies) if number < _MOST_HINTS else ""
+        nearest = hint(key, plan.unexpected or rewriting.supplies) if number < MOST_HINTS else ""
         problems.append(f"missing: nothing in the checkpoint gives {key!r}{nearest}")
     for number, key in enumerate(plan.unexpected):
         supply = rewriting.supplies[key]
         origin = f", from {supply}" if supply.rules else ""
-        nearest = hint(key, plan.missing or model_keys) if number < _MOST_HINTS else ""
+        nearest = hint(key, plan.missing or model_keys) if number < MOST_HINTS else ""
         problems.append(f"unexpected: the model has no {key!r}{origin}{nearest}")
     return problems

@@ -10,8 +10,6 @@ from tilewright.checkpoint.rules.patterns import Captures, Pattern
 from tilewright.checkpoint.rules.pool import KeyPool
 from tilewright.checkpoint.rules.rule import Kind, Match, Rule
 
-__all__ = ["KeyPool", "match_rule"]
-
 _Group = tuple[tuple[str, ...], Captures]  # the sources of one match, and the values that name its targets
 
 

@@ -12,14 +12,12 @@ from tilewright.checkpoint.contents import Contents, Entry, Group, Opaque, Optim
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.storage.checksums import SummedFile
 from tilewright.checkpoint.storage.codec import Frozen
-from tilewright.checkpoint.storage.manifest import MANIFEST, is_ours, read_manifest
+from tilewright.checkpoint.storage.manifest import MANIFEST, read_manifest
 from tilewright.checkpoint.storage.mapped import Stored
 from tilewright.checkpoint.storage.safetensors_file import DTYPES, PAIRED_DTYPES, are_sizes
 from tilewright.checkpoint.tables.reading import read_keyed
 from tilewright.checkpoint.values import Patchwork, Values
 from tilewright.runtime.dtypes import dtype_name
-
-__all__ = ["is_ours", "read_checkpoint", "verify_files"]
 
 _DTYPES = {dtype_name(dtype): dtype for dtype in (*DTYPES.values(), *PAIRED_DTYPES)}
 

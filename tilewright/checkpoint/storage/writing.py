@@ -25,8 +25,6 @@ from tilewright.checkpoint.tables.writing import TableRecords, joined
 from tilewright.checkpoint.values import Values
 from tilewright.runtime.dtypes import dtype_name
 
-__all__ = ["Shard", "write_checkpoint"]
-
 T = TypeVar("T")
 Record = dict[str, Any]
 

@@ -15,7 +15,8 @@ from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.tables.entries import BLOOM, ROWS, USAGE, WAITING, Facts, Keyed, Part, Table
 from tilewright.checkpoint.tables.rows import Layer, RowType
 from tilewright.checkpoint.values import Held, Piece, Values
-from tilewright.tables.state import MOMENTS, NAMES, REQUIRED, problem_with_layout
+from tilewright.common.state_names import MOMENTS
+from tilewright.tables.state import NAMES, REQUIRED, problem_with_layout
 
 Members = dict[str, Values]
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tilewright.kernels.sparse_attention import launcher
 from tilewright.kernels.sparse_attention.layout import Sweep, sweeps_of
+from tilewright.ops.broadcasting import broadcasts_to
 from tilewright.ops.checks import autocast, autocast_dtype, check_floats
 from tilewright.ops.library import between_graphs, define
 from tilewright.ops.sparse.attention_layouts import held_layout, indices_of, layout_of, layout_of_indices
@@ -98,14 +99,10 @@ def _check_attn_mask(attn_mask: Tensor, q: Tensor, k: Tensor) -> None:
     if attn_mask.dtype not in (torch.bool, torch.float32, q.dtype):
         raise RuntimeError(f"attention: attn_mask must be bool, float32 or {q.dtype} like q, not {attn_mask.dtype}")
     scores = (*q.shape[:3], k.shape[2])
-    if not _broadcasts(attn_mask.shape, scores):
+    if not broadcasts_to(attn_mask.shape, scores):
         raise RuntimeError(f"attention: attn_mask {tuple(attn_mask.shape)} does not broadcast to the scores {scores}")
     if attn_mask.requires_grad and torch.is_grad_enabled():
         raise NotImplementedError("attention: attn_mask gets no gradient, which would be dense. Detach it")
-
-
-def _broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
-    return len(shape) <= len(to) and all(shape[-i] == 1 or shape[-i] == to[-i] for i in range(1, len(shape) + 1))
 
 
 def _read_masks(mask: Any, q: Tensor, k: Tensor) -> tuple[list[Any], int, list[int]]:
@@ -131,7 +128,7 @@ def _read_masks(mask: Any, q: Tensor, k: Tensor) -> tuple[list[Any], int, list[i
     leading = tuple(mask.shape[:-2])
     if leading == (batch * heads,):
         leading = (batch, heads)
-    if not _broadcasts(leading, (batch, heads)):
+    if not broadcasts_to(leading, (batch, heads)):
         raise RuntimeError(
             f"attention: a batch of masks {leading} must broadcast to (batch, heads) = {batch, heads}, "
             "or have one for each head of each sample"

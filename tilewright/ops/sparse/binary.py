@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.ops.broadcasting import broadcasts_to
 from tilewright.ops.sparse.entries import Entries, find, sample, unravel, with_sparse_dims
 from tilewright.ops.sparse.entries_formats import join, map_values, split
 from tilewright.ops.sparse.formats import Sparse, is_sparse
@@ -113,8 +114,7 @@ def _check_alike(function: str, x: Entries, y: Entries) -> None:
 def _checked_dense(function: str, dense: Any, sparse: Entries) -> Tensor:
     if not isinstance(dense, Tensor):
         raise TypeError(f"{function}: expected a tensor, not {type(dense).__name__}")
-    sizes = zip(reversed(dense.shape), reversed(sparse.shape), strict=False)
-    if dense.dim() > len(sparse.shape) or any(size not in (1, wanted) for size, wanted in sizes):
+    if not broadcasts_to(dense.shape, sparse.shape):
         raise RuntimeError(
             f"{function}: the dense shape {tuple(dense.shape)} does not broadcast to the sparse shape {sparse.shape}"
         )

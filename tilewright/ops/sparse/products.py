@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.ops.broadcasting import broadcasts_to
 from tilewright.ops.checks import autocast, autocast_dtype, check_floats
 from tilewright.ops.sparse import pattern_indices
 from tilewright.ops.sparse.binary import add
@@ -173,10 +174,7 @@ def _as_stored(sparse: Sparse, dense: Any) -> tuple[Pattern, Tensor] | None:
 
 
 def _expanded(function: str, addend: Tensor, shape: tuple[int, ...]) -> Tensor:
-    fits = addend.dim() <= len(shape)
-    for dim in range(-1, -addend.dim() - 1, -1):
-        fits = fits and (addend.shape[dim] == 1 or addend.shape[dim] == shape[dim])
-    if not fits:
+    if not broadcasts_to(addend.shape, shape):
         raise RuntimeError(
             f"{function}: input of shape {tuple(addend.shape)} does not broadcast to the result's {shape}"
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from types import ModuleType
 
 import torch
 import torch.nn.functional as F
@@ -15,8 +16,8 @@ from tilewright.verify.case import ALL_DTYPES, BFLOAT16, Case, Maker, Size
 _aligned = partial(Case, size=Size.ALIGNED, dtypes=BFLOAT16)
 
 
-def _named(module: object, name: str) -> Callable[..., torch.Tensor]:
-    return partial(getattr(module, "gelu"), approximate="tanh") if name == "gelu_tanh" else getattr(module, name)  # noqa: B009
+def _named(module: ModuleType, name: str) -> Callable[..., torch.Tensor]:
+    return partial(module.gelu, approximate="tanh") if name == "gelu_tanh" else getattr(module, name)
 
 
 def _swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:

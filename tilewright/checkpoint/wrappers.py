@@ -1,0 +1,65 @@
+"""Modules that wrap a model, such as DDP. They are recognised without being imported, and kept out of its keys."""
+
+from __future__ import annotations
+
+import sys
+
+from torch.nn import Module
+
+from tilewright.checkpoint.errors import CheckpointError
+
+_MIXED_PRECISION = ("tilewright.nn.mixed_precision", "MixedPrecision")
+# A wrapper's module and class, and the attribute that holds what it wraps. One that was never imported cannot be in
+# use, and some are slow to import.
+_WRAPPERS = (
+    (*_MIXED_PRECISION, "module"),
+    ("tilewright.nn.parallel", "BareReplica", "module"),
+    ("torch.nn.parallel.distributed", "DistributedDataParallel", "module"),
+    ("torch.nn.parallel.data_parallel", "DataParallel", "module"),
+    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
+    ("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper", "_checkpoint_wrapped_module"),
+)
+
+
+class KeyCleaner:
+    """Follows a key through the modules, so a child that merely has a wrapper's attribute as its name keeps it."""
+
+    def __init__(self, root: Module, of_state_dict: bool = False) -> None:
+        self._of_state_dict = of_state_dict
+        self._reached: dict[str, tuple[Module | None, str]] = {"": (root, "")}
+        self._wrappers = [(kind, inner) for module, name, inner in _WRAPPERS if (kind := _class_of(module, name))]
+
+    def clean(self, key: str) -> str:
+        cut = key.rfind(".") + 1
+        return self._walk(key[:cut])[1] + key[cut:]
+
+    def _walk(self, prefix: str) -> tuple[Module | None, str]:
+        """The module at a prefix that ends in a dot, and the prefix without wrappers."""
+        if prefix not in self._reached:
+            cut = prefix.rfind(".", 0, -1) + 1
+            self._reached[prefix] = self._step(*self._walk(prefix[:cut]), prefix[cut:-1])
+        return self._reached[prefix]
+
+    def _step(self, module: Module | None, cleaned: str, name: str) -> tuple[Module | None, str]:
+        while inner := next((inner for kind, inner in self._wrappers if isinstance(module, kind)), None):
+            # Some wrappers take their own name out of the state dict.
+            is_hidden = self._of_state_dict and is_instance(module, *_MIXED_PRECISION)
+            module = getattr(module, inner)
+            if name == inner and not is_hidden:
+                return module, cleaned
+        return None if module is None else module._modules.get(name), f"{cleaned}{name}."
+
+
+def refuse_fsdp1(model: Module) -> None:
+    kind = _class_of("torch.distributed.fsdp", "FullyShardedDataParallel")
+    if kind and any(isinstance(module, kind) for module in model.modules()):
+        raise CheckpointError("FullyShardedDataParallel flattens its parameters. Use FSDP2's fully_shard instead")
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    kind = _class_of(module, name)
+    return kind is not None and isinstance(value, kind)
+
+
+def _class_of(module: str, name: str) -> type | None:
+    return getattr(sys.modules.get(module), name, None)

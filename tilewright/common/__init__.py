@@ -1,0 +1,1 @@
+"""What several packages must agree on. Nothing here imports the rest of Tilewright."""

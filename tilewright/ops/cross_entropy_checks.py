@@ -1,0 +1,78 @@
+"""The checks that `cross_entropy` and `linear_cross_entropy` share."""
+
+from __future__ import annotations
+
+import torch
+from torch.nn import _reduction
+
+from tilewright.ops.checks import FLOAT_DTYPES, NARROW_DTYPES, autocast_dtype, device_mismatch
+
+_REDUCTIONS = ("none", "mean", "sum")
+
+
+def checked_reduction(reduction: str) -> str:
+    """Torch raises for an unknown name, and warns of an old one."""
+    return reduction if reduction in _REDUCTIONS else _REDUCTIONS[_reduction.get_enum(reduction)]
+
+
+def label_error(target: torch.Tensor, classes: int, ignore_index: int) -> IndexError:
+    labels = target.long()
+    wrong = labels[(labels != ignore_index) & ((labels < 0) | (labels >= classes))]
+    return IndexError(f"Target {int(wrong[0])} is out of bounds for {classes} classes")
+
+
+def loss_dtype(tensor: torch.Tensor) -> torch.dtype:
+    """Autocast asks for float32. The kernels widen what they load, so no input needs a copy."""
+    is_narrow = tensor.dtype in NARROW_DTYPES
+    return torch.float32 if is_narrow and autocast_dtype(tensor) is not None else tensor.dtype
+
+
+def check_companion(name: str, tensor: torch.Tensor, input: torch.Tensor) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"cross_entropy: {name} must be a Tensor, not {type(tensor).__name__}")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise NotImplementedError(f"cross_entropy: {name} must be a dense tensor, not a sparse or nested one")
+    if tensor.device != input.device:
+        raise device_mismatch("cross_entropy", "input", input, name, tensor)
+
+
+def check_probabilities(target: torch.Tensor, ignore_index: int) -> None:
+    if target.dtype not in FLOAT_DTYPES:
+        raise RuntimeError(
+            f"cross_entropy: a target of the input's shape holds probabilities and must be float, not {target.dtype}"
+        )
+    if ignore_index >= 0:
+        raise RuntimeError("cross_entropy: ignore_index is not supported for a target that holds probabilities")
+
+
+def check_labels(input: torch.Tensor, target: torch.Tensor) -> None:
+    shape, found = input.shape, target.shape
+    if len(shape) == 1:
+        if len(found) == 1 and found[0] != 1:
+            raise ValueError(f"cross_entropy: an unbatched input takes one target, but got {found[0]}")
+        fits = len(found) <= 1
+    else:
+        if not found or found[0] != shape[0]:
+            raise ValueError(f"cross_entropy: input has batch size {shape[0]}, but target has shape {list(found)}")
+        fits = found[1:] == shape[2:]
+    if not fits:
+        raise RuntimeError(f"cross_entropy: a target of shape {list(found)} does not fit an input of {list(shape)}")
+    if target.dtype != torch.int64 and (target.dtype != torch.uint8 or len(shape) > 2):
+        raise RuntimeError(f"cross_entropy: a target that holds class indices must be int64, not {target.dtype}")
+
+
+def check_weight(input: torch.Tensor, weight: torch.Tensor, has_probabilities: bool) -> None:
+    check_companion("weight", weight, input)
+    if weight.dim() != 1 or weight.shape[0] != input.shape[1]:
+        raise RuntimeError(
+            f"cross_entropy: weight needs a value for each of {input.shape[1]} classes, "
+            f"but has shape {list(weight.shape)}"
+        )
+    if has_probabilities:
+        return
+    if loss_dtype(weight) != loss_dtype(input):
+        raise RuntimeError(
+            f"cross_entropy: input and weight must have the same dtype, but got {input.dtype} and {weight.dtype}"
+        )
+    if weight.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError("cross_entropy: weight is not differentiable when the target holds class indices")
