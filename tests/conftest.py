@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -19,6 +20,11 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+def pytest_collection_finish():
+    """Torch and the collected tests last for the whole run. Each full garbage collection would walk them again."""
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

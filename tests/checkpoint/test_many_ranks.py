@@ -1,10 +1,4 @@
-"""One subprocess forks each group of ranks in turn, and each group runs several scenarios."""
-
-import os
-import subprocess
-import sys
-from datetime import timedelta
-from pathlib import Path
+"""Groups of ranks take turns, and each runs several scenarios."""
 
 import pytest
 import torch
@@ -16,11 +10,10 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from tests.checkpoint.support import assert_identical, flip_byte
+from tests.ranks import run_ranks
 from tilewright.checkpoint import CheckpointError, FlexCheckpoint
 
 pytestmark = pytest.mark.slow
-
-ROOT = str(Path(__file__).parents[2])
 
 
 def network(seed):
@@ -194,18 +187,14 @@ GROUPS = [
 ]
 
 
-def run_rank(rank, count, scenarios, folder):
-    torch.set_num_threads(1)
-    store = f"file://{folder}/store-{count}"
-    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=count, timeout=timedelta(seconds=120))
+def run_scenarios(rank, scenarios, folder):
     for scenario in scenarios:
         scenario(folder)
-    dist.barrier()
-    dist.destroy_process_group()
 
 
 def test_checkpoints_move_between_numbers_of_ranks(tmp_path):
-    subprocess.run([sys.executable, __file__, tmp_path], check=True, timeout=600, env=os.environ | {"PYTHONPATH": ROOT})
+    for count, scenarios in GROUPS:
+        run_ranks(count, run_scenarios, scenarios, tmp_path)
     (model, optimizer), (unbroken, unbroken_optimizer) = (
         (each, torch.optim.AdamW(each.parameters(), lr=lr)) for each, lr in ((network(2), 0.5), (network(0), 0.1))
     )
@@ -216,10 +205,3 @@ def test_checkpoints_move_between_numbers_of_ranks(tmp_path):
     next((tmp_path / "fsdp").glob("shards*")).unlink()
     with pytest.raises(CheckpointError, match="shards-"):
         FlexCheckpoint(tmp_path / "fsdp").load(model)
-
-
-if __name__ == "__main__":
-    for count, scenarios in GROUPS:
-        torch.multiprocessing.start_processes(
-            run_rank, (count, scenarios, Path(sys.argv[1])), count, start_method="fork"
-        )

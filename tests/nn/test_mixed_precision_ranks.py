@@ -1,18 +1,12 @@
-import os
-import subprocess
-import sys
-from datetime import timedelta
-from pathlib import Path
-
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 import tilewright as tw
+from tests.ranks import run_ranks
 
 pytestmark = pytest.mark.slow
 
@@ -77,18 +71,10 @@ def fsdp_accumulates_and_trains(_):
         assert abs(model(torch.ones(1, 3)) - (loss - 16)) < 0.2
 
 
-def run_rank(rank, store):
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=200), RANKS, rank)
+def run_rank(rank):
     for scenario in (ddp_accumulates, an_overflow_on_one_rank_skips_the_step_on_all, fsdp_accumulates_and_trains):
         scenario(rank)
-    dist.destroy_process_group()
 
 
-def test_two_ranks_accumulate_in_float32(tmp_path):
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
-    subprocess.run([sys.executable, __file__, tmp_path / "store"], check=True, timeout=600, env=environment)
-
-
-if __name__ == "__main__":
-    torch.multiprocessing.start_processes(run_rank, (sys.argv[1],), RANKS, start_method="fork")
+def test_two_ranks_accumulate_in_float32():
+    run_ranks(RANKS, run_rank)

@@ -1,11 +1,8 @@
-"""One subprocess forks the ranks and runs every scenario. Each compares its shard with a table that saw all batches."""
+"""One pair of ranks runs every scenario. Each compares its shard with a table that saw all batches."""
 
 import contextlib
 import copy
-import datetime
 import json
-import os
-import subprocess
 import sys
 import traceback
 from pathlib import Path
@@ -17,13 +14,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import tilewright as tw
+from tests.ranks import join_group, run_processes
 from tilewright.tables.ownership import owner_of
 
 pytestmark = pytest.mark.slow
 
 RANKS = 2
 DIM = 4
-ROOT = str(Path(tw.__file__).parents[1])
 SCENARIOS = {}
 
 
@@ -352,10 +349,8 @@ def ddp_options_are_passed_on(rank):
 
 
 def run_scenarios(rank, folder):
-    torch.set_num_threads(1)
     too_early = tw.nn.ShardedHashEmbedding(DIM)
-    timeout = datetime.timedelta(seconds=90)
-    dist.init_process_group("gloo", f"file://{folder}/store", timeout, RANKS, rank)
+    join_group(rank, RANKS, folder)
     with pytest.raises(RuntimeError, match="before init_process_group"):
         too_early(torch.arange(3))
     outcomes = {}
@@ -375,7 +370,9 @@ def run_scenarios(rank, folder):
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    subprocess.run([sys.executable, __file__, folder], timeout=600, env=os.environ | {"PYTHONPATH": ROOT})
+    # The files tell which scenario failed.
+    with contextlib.suppress(torch.multiprocessing.ProcessExitedException):
+        run_processes(RANKS, run_scenarios, folder)
     return [json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))]
 
 
@@ -401,7 +398,3 @@ def test_without_a_process_group_there_is_one_rank():
 def test_strided_keys_spread_evenly(ranks, stride):
     shares = owner_of(torch.arange(24000) * stride, ranks).bincount() * ranks / 24000
     assert len(shares) == ranks and (shares - 1).abs().max() < 0.07
-
-
-if __name__ == "__main__":
-    torch.multiprocessing.start_processes(run_scenarios, (sys.argv[1],), RANKS, start_method="fork")

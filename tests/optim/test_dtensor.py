@@ -1,24 +1,17 @@
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
-import torch.distributed as dist
 
 import tilewright as tw
+from tests.ranks import run_ranks
 
 pytestmark = pytest.mark.slow
 
 RANKS = 2
-ROOT = str(Path(tw.__file__).parents[1])
 
 
-def train_shards(rank, store):
+def train_shards(rank):
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=RANKS)
     mesh = init_device_mesh("cpu", (RANKS,))
     torch.manual_seed(0)
     # The shards of the first are uneven, and one rank holds nothing of the second.
@@ -53,15 +46,7 @@ def train_shards(rank, store):
             sharded.load_state_dict(sharded.state_dict())
         found = param.full_tensor(), sharded.state[param]["master_weight"].full_tensor()
         torch.testing.assert_close(found, (whole, alone.state[whole]["master_weight"]))
-    dist.destroy_process_group()
 
 
-@pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
-def test_two_ranks_match_one(tmp_path):
-    subprocess.run(
-        [sys.executable, __file__, tmp_path / "store"], check=True, timeout=300, env=os.environ | {"PYTHONPATH": ROOT}
-    )
-
-
-if __name__ == "__main__":
-    torch.multiprocessing.start_processes(train_shards, (sys.argv[1],), RANKS, start_method="fork")
+def test_two_ranks_match_one():
+    run_ranks(RANKS, train_shards)

@@ -1,8 +1,3 @@
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,11 +5,11 @@ from torch.testing import assert_close
 
 import tilewright as tw
 from tests.optim.sparse_support import WIDTH
+from tests.ranks import run_ranks
 
 pytestmark = pytest.mark.slow
 
 RANKS = 2
-ROOT = str(Path(tw.__file__).parents[1])
 # The keys of each rank in each step. None leaves it without a gradient.
 BATCHES = [([0, 2, 2], [1]), ([2], None), (None, None), ([], None), (None, [1, 3]), ([0], [1])]
 
@@ -71,10 +66,9 @@ def dtensors_are_clipped_as_a_whole():
     assert_close([each.grad.full_tensor() for each in params], [each.grad for each in whole])
 
 
-def run_rank(rank, store):
+def run_rank(rank):
     from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=RANKS)
     torch.manual_seed(0)
     tables_match_one_rank(rank, tw.optim.SparseAdam)
     tables_match_one_rank(rank, tw.optim.SparseAdamAsync)
@@ -82,15 +76,7 @@ def run_rank(rank, store):
         one_ranks_overflow_skips_the_step_on_all(rank, torch.amp.GradScaler("cpu"), False)
     assert one_ranks_overflow_skips_the_step_on_all(rank, ShardedGradScaler("cpu", init_scale=8), True) == 4
     dtensors_are_clipped_as_a_whole()
-    dist.destroy_process_group()
 
 
-@pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
-def test_two_ranks_match_one(tmp_path):
-    subprocess.run(
-        [sys.executable, __file__, tmp_path / "store"], check=True, timeout=300, env=os.environ | {"PYTHONPATH": ROOT}
-    )
-
-
-if __name__ == "__main__":
-    torch.multiprocessing.start_processes(run_rank, (sys.argv[1],), RANKS, start_method="fork")
+def test_two_ranks_match_one():
+    run_ranks(RANKS, run_rank)

@@ -1,18 +1,13 @@
 import argparse
-import os
 import pickle
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 
-import tilewright
+from tests.ranks import run_ranks
 from tilewright.checkpoint.boxes import Box
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.foreign import Hints, read_foreign
@@ -50,20 +45,16 @@ def test_numbered_state_and_a_scheduler(tmp_path, trained, order, assert_holds):
 def save_shards(rank, folder):
     from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
-    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
     mesh = init_device_mesh("cpu", (2,))
     model = {key: distribute_tensor(x, mesh, [Shard(int(key == "columns"))]) for key, x in WHOLE.items()}
     dcp.save({"model": model}, checkpoint_id=f"{folder}/together")
     dcp.save({"model": model}, checkpoint_id=f"{folder}/apart", use_collectives=False)
-    dist.barrier()
-    dist.destroy_process_group()
 
 
 @pytest.fixture(scope="module")
 def saves(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    env = os.environ | {"PYTHONPATH": str(Path(tilewright.__file__).parents[1])}
-    subprocess.run([sys.executable, __file__, folder], check=True, timeout=300, env=env)
+    run_ranks(2, save_shards, folder)
     return folder
 
 
@@ -108,7 +99,3 @@ def test_bad_metadata(sharded):
     file.unlink()
     with pytest.raises(CheckpointError, match=r"no \.metadata"):
         read_foreign(sharded, Hints())
-
-
-if __name__ == "__main__":
-    torch.multiprocessing.start_processes(save_shards, (sys.argv[1],), 2, start_method="fork")

@@ -1,4 +1,4 @@
-"""Saves that are killed, and saves from several ranks. Each test is one subprocess, which forks."""
+"""Saves that are killed, and saves from several ranks."""
 
 import dataclasses
 import itertools
@@ -7,21 +7,21 @@ import random
 import resource
 import shutil
 import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from tests.checkpoint.storage.samples import frozen, save, save_weights, stamp_of, stamped, strays
+from tests.ranks import run_processes, run_ranks
 from tilewright.checkpoint.boxes import Box
 from tilewright.checkpoint.contents import Contents, Group, OptimizerContents
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.ranks import Ranks
-from tilewright.checkpoint.storage.reading import is_ours, read_checkpoint, verify_files
-from tilewright.checkpoint.storage.writing import Shard, write_checkpoint
+from tilewright.checkpoint.storage.manifest import is_ours
+from tilewright.checkpoint.storage.reading import read_checkpoint, verify_files
+from tilewright.checkpoint.storage.shares import Shard
+from tilewright.checkpoint.storage.writing import write_checkpoint
 from tilewright.checkpoint.values import Held
 
 RANKS = 3
@@ -62,7 +62,7 @@ def stamp_if_any(path):
     return None
 
 
-def kill_everywhere(folder):
+def kill_everywhere(_, folder):
     path = folder / "checkpoint"
     for old in (None, 1):
         outcomes = []
@@ -149,33 +149,16 @@ def failures(path, ranks):
 
 
 def run_rank(rank, folder):
-    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=RANKS)
     torch.manual_seed(0)
     for scenario in (uneven_shards, pipeline_stages, failures):
         scenario(folder / "checkpoint", Ranks.of())
-    dist.destroy_process_group()
-
-
-def run(*arguments):
-    root = str(Path(__file__).parents[3])
-    subprocess.run(
-        [sys.executable, __file__, *arguments], check=True, timeout=300, env=os.environ | {"PYTHONPATH": root}
-    )
 
 
 @pytest.mark.slow
 def test_a_kill_at_any_system_call_leaves_old_or_new(tmp_path):
-    run("kill", tmp_path)
+    run_processes(1, kill_everywhere, tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
 def test_three_ranks(tmp_path):
-    run("ranks", tmp_path)
-
-
-if __name__ == "__main__":
-    if sys.argv[1] == "kill":
-        kill_everywhere(Path(sys.argv[2]))
-    else:
-        torch.multiprocessing.start_processes(run_rank, (Path(sys.argv[2]),), RANKS, start_method="fork")
+    run_ranks(RANKS, run_rank, tmp_path)

@@ -1,9 +1,4 @@
-"""One subprocess forks two ranks and then three. Every rank sees the whole batch, so averaging changes nothing."""
-
-import os
-import subprocess
-import sys
-from pathlib import Path
+"""Two ranks run, and then three. Every rank sees the whole batch, so averaging changes nothing."""
 
 import pytest
 import torch
@@ -12,7 +7,8 @@ import torch.distributed as dist
 import tilewright as tw
 from tests.checkpoint.support import assert_identical, flip_byte
 from tests.checkpoint.tables.recommenders import batch, fresh, trained
-from tests.checkpoint.test_many_ranks import ROOT, run_rank
+from tests.checkpoint.test_many_ranks import run_scenarios
+from tests.ranks import run_ranks
 from tilewright.checkpoint import CheckpointError, FlexCheckpoint
 from tilewright.checkpoint.foreign import Hints
 from tilewright.checkpoint.inspection import differences, entries
@@ -111,7 +107,8 @@ GROUPS = [
 
 
 def test_tables_move_from_two_ranks_to_three_to_one(tmp_path):
-    subprocess.run([sys.executable, __file__, tmp_path], check=True, timeout=600, env=os.environ | {"PYTHONPATH": ROOT})
+    for count, scenarios in GROUPS:
+        run_ranks(count, run_scenarios, scenarios, tmp_path)
     resumed, unbroken = fresh(2, **EXACT), fresh(0, **EXACT)
     FlexCheckpoint(tmp_path / "run").load(*resumed)
     run(*resumed, range(8, 10))
@@ -124,10 +121,3 @@ def test_tables_move_from_two_ranks_to_three_to_one(tmp_path):
     assert not torch.equal(first, second)
     assert_identical(model.table.state()["bloom_counters"], torch.maximum(first, second))
     assert not differing(tmp_path / "replica", tmp_path / "parts")
-
-
-if __name__ == "__main__":
-    for count, scenarios in GROUPS:
-        torch.multiprocessing.start_processes(
-            run_rank, (count, scenarios, Path(sys.argv[1])), count, start_method="fork"
-        )

@@ -1,9 +1,4 @@
 import copy
-import os
-import subprocess
-import sys
-from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +8,7 @@ from torch.testing import assert_close
 
 import tilewright as tw
 from tests.compare import assert_as_accurate
+from tests.ranks import run_ranks
 from tilewright.nn.sparse import BatchNorm, SyncBatchNorm, VoxelTensor
 
 RANKS, WIDTH = 2, 16
@@ -155,24 +151,14 @@ def converted_dense_layers_are_shared_too(rank):
     assert_close(*(each[own] for (each,) in gradients))
 
 
-def run_rank(rank, store):
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=200), RANKS, rank)
+def run_rank(rank):
     uneven_ranks_equal_one_process(rank, torch.float32, 0.1)
     uneven_ranks_equal_one_process(rank, torch.bfloat16, None)
     no_rank_has_a_site(rank)
     converted_dense_layers_are_shared_too(rank)
     evaluation_and_a_group_of_one_wait_for_nobody(rank)
-    dist.barrier()
-    dist.destroy_process_group()
 
 
 @pytest.mark.slow
-def test_two_ranks_give_the_statistics_and_gradients_of_one(tmp_path):
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[3])}
-    subprocess.run([sys.executable, __file__, tmp_path / "store"], check=True, timeout=600, env=environment)
-
-
-if __name__ == "__main__":
-    torch.multiprocessing.start_processes(run_rank, (sys.argv[1],), RANKS, start_method="fork")
+def test_two_ranks_give_the_statistics_and_gradients_of_one():
+    run_ranks(RANKS, run_rank)
