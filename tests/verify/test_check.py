@@ -41,6 +41,18 @@ def test_infinities_must_match_in_place_and_sign():
         assert measure(torch.tensor(wrong), exact.float(), exact).failure is not None
 
 
+@pytest.mark.parametrize("place", [0, 70_000, -1])
+@pytest.mark.parametrize("neighbour", [1, torch.inf])
+def test_one_wrong_element_of_a_large_result_is_found(place, neighbour):
+    theirs = torch.ones(100_001)
+    theirs[place + 1] = neighbour
+    ours = theirs.clone()
+    ours[place] = 1.5
+    assert measure(ours, theirs, theirs.double()).ours == 0.5
+    ours[place] = torch.nan
+    assert "NaN" in measure(ours, theirs, theirs.double()).failure
+
+
 def test_case_names_are_unique_and_select():
     names = [case.name for case in all_cases()]
     assert len(set(names)) == len(names)

@@ -33,9 +33,8 @@ def test_values_with_each_cards_tiles(name):
 
 @pytest.mark.parametrize("target", GPU_TARGETS)
 def test_the_cases_that_run_include_split_k_and_tma(target):
-    records = [
-        record for case in RUNNABLE.values() for record in record_case(case, case.dtypes[0], GPU_TARGETS[target])
-    ]
+    products = [case for case in RUNNABLE.values() if case.precision == "matmul"]
+    records = [record for case in products for record in record_case(case, case.dtypes[0], GPU_TARGETS[target])]
     assert any(record.name == "gemm_kernel" and record.arguments["splits"] > 1 for record in records)
     assert any(record.name == "persistent_gemm_kernel" for record in records) == (target in ("sm_90", "sm_100"))
 

@@ -18,7 +18,7 @@ from tilewright.runtime.audit.machine_code import MachineCode
 from tilewright.runtime.audit.records import Record
 from tilewright.runtime.dtypes import dtype_name
 from tilewright.runtime.errors import TilewrightError
-from tilewright.runtime.launch import observing
+from tilewright.runtime.launch import checked_mode, observing
 from tilewright.runtime.targets import GPU_TARGETS, Target, tiles_for
 from tilewright.verify.case import Case, Maker, Size, evaluate
 from tilewright.verify.cases import all_cases
@@ -60,7 +60,8 @@ class Plan:
 def record_case(case: Case, dtype: torch.dtype, target: Target) -> list[Record]:
     records: list[Record] = []
     make = Maker(torch.device("cpu"), dtype, blank=not case.reads_values)
-    with tiles_for(target), case.precision_settings():
+    # A case that `reads_values` runs once, so checked kernels suit it: they take less time to build.
+    with tiles_for(target), case.precision_settings(), checked_mode():
         with observing(lambda *launch: records.append(Record.of(*launch)), execute=case.reads_values):
             evaluate(case.ours, case.inputs(make), case.derivatives, make.like)
     return records
