@@ -1,34 +1,72 @@
 import re
+import shlex
 from pathlib import Path
 
 import pytest
+import torch
+
+import tilewright as tw
+from tilewright.bench import case, contenders
+from tilewright.bench.runner import Runner
+from tilewright.cli import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = {str(page.relative_to(ROOT)): page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+# These have tests of their own: the first in tests/ops/sparse/test_guide.py, and the others below.
+TESTED_APART = ["docs/sparse.md", "docs/checkpoints.md", "docs/benchmarks.md", "docs/tuning.md"]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/operators.md", "docs/embeddings.md", "docs/converting.md"])
-def test_the_example_computes_gradients(page):
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", PAGES[page].read_text(), re.DOTALL)[1], names)
-    trained = names["model"][-1].weight if "model" in names else names["x"]
-    assert trained.grad.abs().sum() > 0
+def blocks(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page].read_text(), re.DOTALL)
+
+
+def run_examples(page, **names):
+    for block in blocks(page):
+        exec(block, names)
+    return names
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page) and page not in TESTED_APART])
+def test_the_examples_compute_gradients(page):
+    names = run_examples(page)
+    trained = list(names["model"].parameters())[-1] if "model" in names else names["x"]
+    assert trained.grad.dtype == torch.float32 and trained.grad.abs().sum() > 0
+
+
+def test_the_checkpoint_examples_and_commands_run():
+    rules = run_examples("docs/checkpoints.md")["rules"]
+    assert Path("exported", "model.safetensors").exists()
+    Path("merge.rules").write_text("\n".join(rules))
+    (commands,) = blocks("docs/checkpoints.md", "sh")
+    for command in commands.splitlines():
+        with pytest.raises(SystemExit) as ending:
+            main(shlex.split(command, comments=True)[1:])
+        assert ending.value.code == 0, command
+
+
+def test_the_example_of_a_benchmark_case_runs():
+    names = run_examples("docs/benchmarks.md", **vars(contenders) | vars(case) | {"tw": tw, "torch": torch})
+    assert Runner(torch.device("cpu"), torch.float32, ["eager"], seconds=0).run(names["CASES"][0]).failure is None
+
+
+def test_the_example_of_a_tunable_choice_is_the_real_one():
+    (example,) = blocks("docs/tuning.md")
+    assert example.removesuffix(" ...\n") in (ROOT / "tilewright/kernels/pooling/tiles.py").read_text()
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"`[^`]*`", "", PAGES[page].read_text())
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
-    assert [target for target in targets if not (PAGES[page].parent / target).exists()] == []
-
-
-def test_the_mixed_precision_example_runs():
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", PAGES["docs/mixed-precision.md"].read_text(), re.DOTALL)[1], names)
-    assert names["model"].weight.grad.dtype == names["torch"].float32
-
-
-def test_the_checkpoint_examples_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    exec("".join(re.findall(r"```python\n(.*?)```", PAGES["docs/checkpoints.md"].read_text(), re.DOTALL)), {})
-    assert (tmp_path / "exported" / "model.safetensors").exists()
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = PAGES[page].parent / file if file else PAGES[page]
+        assert target.exists() and (not anchor or anchor in anchors(target)), (file, anchor)
