@@ -1,5 +1,5 @@
+import contextlib
 import errno
-import importlib
 import signal
 import subprocess
 import sys
@@ -44,40 +44,52 @@ def test_a_full_disk_is_one_line_and_a_bug_keeps_its_traceback(tilewright, monke
         tilewright("train", "mnist")
 
 
-SWALLOWS_CTRL_C = """
-import signal
-caught = 0
-for _ in range({presses}):
-    try:
-        signal.raise_signal(signal.SIGINT)
-    except KeyboardInterrupt:
-        caught += 1
-"""
-
-
 @pytest.fixture
-def careless_module(tmp_path, monkeypatch):
-    """Imports a module that, like torch, swallows a Ctrl-C. A shell starts background jobs with SIGINT ignored."""
+def interrupted(tilewright, monkeypatch):
+    """Runs a function as the command, and expects it to end as after Ctrl-C."""
 
-    def load(presses):
-        (tmp_path / "careless.py").write_text(SWALLOWS_CTRL_C.format(presses=presses))
-        importlib.invalidate_caches()
-        return importlib.import_module("careless")
+    def run(function):
+        monkeypatch.setattr(train_command, "_run", lambda *_: function())
+        assert tilewright("train", "mnist") == (130, "", "tilewright: interrupted\n")
 
-    monkeypatch.syspath_prepend(tmp_path)
+    # A shell starts background jobs with SIGINT ignored.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield load
-    del sys.modules["careless"]
+    yield run
     assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
-    assert signal.getsignal(signal.SIGALRM) is signal.SIG_DFL
+    assert (signal.getsignal(signal.SIGALRM), signal.getitimer(signal.ITIMER_REAL)) == (signal.SIG_DFL, (0, 0))
 
 
-def test_ctrl_c_during_an_import_is_not_lost(tilewright, monkeypatch, careless_module):
-    monkeypatch.setattr(train_command, "_run", lambda *_: (careless_module(presses=1), time.sleep(30)))
-    assert tilewright("train", "mnist") == (130, "", "tilewright: interrupted\n")
+def swallow_ctrl_c():
+    with contextlib.suppress(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGINT)
 
 
-def test_a_second_ctrl_c_does_not_wait_for_the_import(tilewright, monkeypatch, careless_module):
-    monkeypatch.setattr(train_command, "_run", lambda *_: careless_module(presses=2))
-    tilewright("train", "mnist")
-    assert sys.modules["careless"].caught == 1
+def test_a_swallowed_ctrl_c_still_stops_the_command(interrupted):
+    def go_on():
+        swallow_ctrl_c()
+        time.sleep(30)
+        print("went on")
+
+    interrupted(go_on)
+
+
+def test_an_error_that_ctrl_c_caused_is_not_shown(interrupted):
+    def fail():
+        swallow_ctrl_c()
+        raise ImportError("half imported")
+
+    interrupted(fail)
+
+
+def test_slow_cleanup_after_ctrl_c_is_finished(interrupted):
+    cleaned = []
+
+    def clean_up():
+        try:
+            signal.raise_signal(signal.SIGINT)
+        finally:
+            time.sleep(0.3)
+            cleaned.append(True)
+
+    interrupted(clean_up)
+    assert cleaned

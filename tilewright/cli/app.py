@@ -13,8 +13,6 @@ from tilewright.cli import audit, bench, check, ckpt, interrupts, train, tune
 from tilewright.cli.output import print_error
 from tilewright.runtime.errors import TilewrightError
 
-INTERRUPTED = 130
-
 # Without a markup mode, brackets in help texts and in users' arguments are shown as typed.
 app = typer.Typer(
     add_completion=False,
@@ -48,10 +46,10 @@ def _options(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
-        with interrupts.held_during_imports():
+        with interrupts.insisting():
             app(arguments, prog_name="tilewright")
     except SystemExit as ending:
-        if ending.code == INTERRUPTED:
+        if ending.code == interrupts.INTERRUPTED:
             print_error("interrupted")
         raise
     except (TilewrightError, OSError) as error:

@@ -4,49 +4,40 @@ from __future__ import annotations
 
 import contextlib
 import signal
+import sys
 import threading
-import traceback
 from collections.abc import Iterator
-from types import FrameType
 
-_RETRY_SECONDS = 0.05
+INTERRUPTED = 130
+_RETRY_SECONDS = 0.1
 
 
 @contextlib.contextmanager
-def held_during_imports() -> Iterator[None]:
-    """Ctrl-C waits for an import to end, since torch's can swallow it and let the run go on. A second does not wait."""
+def insisting() -> Iterator[None]:
+    """Ctrl-C is raised again until the block ends. Torch's import can swallow it, or turn it into another error."""
     is_ours = signal.getsignal(signal.SIGINT) is signal.default_int_handler
     if not is_ours or threading.current_thread() is not threading.main_thread():
         yield
         return
-    signal.signal(signal.SIGINT, _on_interrupt)
+    on_alarm = signal.getsignal(signal.SIGALRM)
+    signal.signal(signal.SIGINT, _interrupt)
     try:
         yield
     finally:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        _stop_waiting()
+        if signal.getsignal(signal.SIGALRM) is _interrupt_again:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            signal.signal(signal.SIGALRM, on_alarm)
+            raise SystemExit(INTERRUPTED)
 
 
-def _on_interrupt(_: int, frame: FrameType | None) -> None:
-    if _is_importing(frame) and signal.getsignal(signal.SIGALRM) is signal.SIG_DFL:
-        signal.signal(signal.SIGALRM, _on_retry)
-        signal.setitimer(signal.ITIMER_REAL, _RETRY_SECONDS, _RETRY_SECONDS)
-        return
-    _stop_waiting()
+def _interrupt(*_: object) -> None:
+    signal.signal(signal.SIGALRM, _interrupt_again)
+    signal.setitimer(signal.ITIMER_REAL, _RETRY_SECONDS, _RETRY_SECONDS)
     raise KeyboardInterrupt
 
 
-def _on_retry(_: int, frame: FrameType | None) -> None:
-    if not _is_importing(frame):
-        _stop_waiting()
+def _interrupt_again(*_: object) -> None:
+    # While an exception is being handled, this may be the cleanup after the first, which must finish.
+    if sys.exception() is None:
         raise KeyboardInterrupt
-
-
-def _stop_waiting() -> None:
-    if signal.getsignal(signal.SIGALRM) is _on_retry:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-
-
-def _is_importing(frame: FrameType | None) -> bool:
-    return any(each.f_code.co_filename == "<frozen importlib._bootstrap>" for each, _ in traceback.walk_stack(frame))
