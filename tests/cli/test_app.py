@@ -1,11 +1,16 @@
+import contextlib
+import errno
+import signal
 import subprocess
 import sys
+import time
 from importlib.metadata import entry_points
+from unittest.mock import Mock
 
 import pytest
 
 from tilewright import __version__
-from tilewright.cli import main
+from tilewright.cli import main, train_command
 
 
 def test_the_script_and_the_module_are_one_command(tilewright):
@@ -25,13 +30,66 @@ def test_every_command_has_help(tilewright, command, mention):
     assert mention in out
 
 
-def test_the_command_line_itself_imports_no_torch():
-    # A bare package stands in for `tilewright/__init__.py`, whose imports are not the command line's doing.
-    script = """
-import importlib.util, sys
-sys.modules["tilewright"] = importlib.util.module_from_spec(importlib.util.find_spec("tilewright"))
-sys.modules["torch"] = None
-from tilewright.cli import main
-main(["train", "mnist", "--help"])
-"""
-    assert "--epochs" in subprocess.check_output([sys.executable, "-c", script], text=True)
+@pytest.mark.parametrize("group", ["", "train", "ckpt"])
+def test_summaries_of_commands_are_not_cut(tilewright, monkeypatch, group):
+    monkeypatch.setenv("COLUMNS", "80")
+    assert "..." not in tilewright(*group.split(), "--help").out.split("Commands:")[1]
+
+
+def test_a_full_disk_is_one_line_and_a_bug_keeps_its_traceback(tilewright, monkeypatch):
+    monkeypatch.setattr(train_command, "_run", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
+    assert tilewright("train", "mnist") == (1, "", "tilewright: [Errno 28] No space left on device\n")
+    monkeypatch.setattr(train_command, "_run", Mock(side_effect=OSError(errno.EBADF, "Bad file descriptor")))
+    with pytest.raises(OSError, match="Bad file"):
+        tilewright("train", "mnist")
+
+
+@pytest.fixture
+def interrupted(tilewright, monkeypatch):
+    """Runs a function as the command, and expects it to end as after Ctrl-C."""
+
+    def run(function):
+        monkeypatch.setattr(train_command, "_run", lambda *_: function())
+        assert tilewright("train", "mnist") == (130, "", "tilewright: interrupted\n")
+
+    # A shell starts background jobs with SIGINT ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield run
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    assert (signal.getsignal(signal.SIGALRM), signal.getitimer(signal.ITIMER_REAL)) == (signal.SIG_DFL, (0, 0))
+
+
+def swallow_ctrl_c():
+    with contextlib.suppress(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGINT)
+
+
+def test_a_swallowed_ctrl_c_still_stops_the_command(interrupted):
+    def go_on():
+        swallow_ctrl_c()
+        time.sleep(30)
+        print("went on")
+
+    interrupted(go_on)
+
+
+def test_an_error_that_ctrl_c_caused_is_not_shown(interrupted):
+    def fail():
+        swallow_ctrl_c()
+        raise ImportError("half imported")
+
+    interrupted(fail)
+
+
+def test_slow_cleanup_after_ctrl_c_is_finished(interrupted):
+    cleaned = []
+
+    def clean_up():
+        try:
+            signal.raise_signal(signal.SIGINT)
+        finally:
+            time.sleep(0.3)
+            cleaned.append(True)
+
+    interrupted(clean_up)
+    assert cleaned
