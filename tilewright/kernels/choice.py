@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from tilewright.kernels import winners
 from tilewright.kernels.space import Space
+from tilewright.runtime import overrides
 from tilewright.runtime.targets import Target
 
 Tile = TypeVar("Tile")
@@ -49,19 +50,23 @@ class TileChoice(Generic[Tile]):
     def pinned(self, **fields: Any) -> Iterator[None]:
         """Override these fields of every answer."""
         previous, self._pinned = self._pinned, self._pinned | fields
+        overrides.note_change()
         try:
             yield
         finally:
             self._pinned = previous
+            overrides.note_change()
 
     @contextmanager
     def answering(self, answer: Callable[..., Tile]) -> Iterator[None]:
         """Ask `answer(target, *problem)` in place of `usual`, in all threads."""
         previous, self._answer = self._answer, answer
+        overrides.note_change()
         try:
             yield
         finally:
             self._answer = previous
+            overrides.note_change()
 
 
 def tunable(space: Space) -> Callable[[Callable[..., Tile]], TileChoice[Tile]]:
@@ -74,3 +79,4 @@ def reload_winners() -> None:
     winners.read_again()
     for choice in TUNABLE_CHOICES.values():
         choice.usual.cache_clear()
+    overrides.note_change()

@@ -7,7 +7,7 @@ from typing import Any
 from tilewright.kernels.space import WARPS, Space, holds, plane, powers
 from tilewright.runtime.targets import Target
 
-_DOT_SIDES = {"m": powers(16, 512), "n": powers(16, 512), "k": powers(16, 512)}
+_DOT_SIDES = {"m": powers(16, 512), "n": powers(16, 512), "k": powers(16, 1024)}
 _SPLITS = range(1, 1025)
 _STAGES = (2, 3, 4, 5)
 _LONGEST_GPU_SIDE = 256

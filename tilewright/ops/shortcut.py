@@ -21,6 +21,8 @@ from torch._C._autograd import _profiler_enabled
 from torch._C._dynamo import eval_frame
 from torch.autograd import forward_ad
 
+from tilewright.runtime.cpu.replay import Replays
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -48,12 +50,14 @@ _CONVERSIONS: dict[str, dict[type, Callable[[Any], Any] | None]] = {
 class _Plan(NamedTuple):
     tensors: list[int]
     conversions: list[tuple[int, Callable[[Any], Any]]]
+    run: Callable[..., Any]
 
 
-def _plan(schema: Any, types: tuple[type, ...]) -> _Plan | None:
+def _plan(schema: Any, run: Callable[..., Any], types: tuple[type, ...]) -> _Plan | None:
     if len(types) != len(schema.arguments):
         return None
-    plan = _Plan([], [])
+    plan = _Plan([], [], run)
+    frozen: list[tuple[int, Callable[[Any], Any]]] = []
     for position, (argument, given) in enumerate(zip(schema.arguments, types, strict=True)):
         declared = str(argument.real_type).replace("SymInt", "int")
         if declared.startswith("Optional["):
@@ -66,7 +70,10 @@ def _plan(schema: Any, types: tuple[type, ...]) -> _Plan | None:
             plan.tensors.append(position)
         elif convert := _CONVERSIONS[declared][given]:
             plan.conversions.append((position, convert))
-    return plan
+        if declared == "float" or declared.startswith("List"):
+            # As keys, floats would confuse 0.0 with -0.0.
+            frozen.append((position, float.hex if declared == "float" else tuple))
+    return plan if schema.is_mutable else plan._replace(run=Replays(run, plan.tensors, frozen).call)
 
 
 def hidden_from_dynamo(function: Function) -> Function:
@@ -79,7 +86,7 @@ def hidden_from_dynamo(function: Function) -> Function:
 def add_shortcut(operator: Any, run: Callable[..., Any], record: Callable[..., Any] | None) -> None:
     """`record(*args, run)` runs it under autograd. Tracers still see the operator itself."""
     dispatch = operator._op
-    plan_for = functools.lru_cache(maxsize=256)(functools.partial(_plan, operator._schema))
+    plan_for = functools.lru_cache(maxsize=256)(functools.partial(_plan, operator._schema, run))
 
     @hidden_from_dynamo
     def call(*args: Any, **keywords: Any) -> Any:
@@ -104,9 +111,9 @@ def add_shortcut(operator: Any, run: Callable[..., Any], record: Callable[..., A
             for position, convert in plan.conversions:
                 values[position] = convert(values[position])
         if not (needs_graph and torch.is_grad_enabled()):
-            return run(*values)
+            return plan.run(*values)
         if record is None or _dispatch_tls_is_dispatch_key_excluded(DispatchKey.AutogradFunctionality):
             return dispatch(*args)
-        return record(*values, run)
+        return record(*values, plan.run)
 
     operator._op = call

@@ -102,7 +102,7 @@ def flatten(values: Sequence[Any], kinds: list[Any], slots: list[Any], tensors: 
             slots.append(value)
         elif kind in _PLAIN_TENSORS or isinstance(value, torch.Tensor):
             kinds.append(value.dtype)
-            slots.append(_address(value))
+            slots.append(address_of(value))
             tensors.append(value)
         elif value is None:
             kinds.append(None)
@@ -138,7 +138,7 @@ def _wide_type(value: int) -> str:
     return "i64" if value < 2**63 else "u64"
 
 
-def _address(tensor: torch.Tensor) -> int:
+def address_of(tensor: torch.Tensor) -> int:
     try:
         address = tensor.data_ptr()
         if address < _SUSPECT_ADDRESSES and not tensor.untyped_storage().data_ptr():

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilewright.runtime import frontend
+from tilewright.runtime import frontend, overrides
 from tilewright.runtime.arguments import Binder, Specialization, flatten
-from tilewright.runtime.cpu import host
+from tilewright.runtime.cpu import host, recording
 from tilewright.runtime.cpu.checked.kernel import CheckedKernel
 from tilewright.runtime.cpu.compiled import CompiledKernel
 from tilewright.runtime.cpu.repeats import Repeats
 from tilewright.runtime.errors import LaunchError
+from tilewright.runtime.targets import is_pretending
 
 # A GPU's limits hold on a CPU too, so that a launch that passes here passes there.
 _GRID_LIMITS = (2**31 - 1, 65_535, 65_535)
@@ -41,8 +42,24 @@ _compiling = threading.Lock()
 def launch(kernel: frontend.Kernel, grid: Sequence[int], /, *args: Any, **keywords: Any) -> None:
     """Like `kernel[grid](*args, **keywords)`. Options that only concern a GPU, such as `num_warps`, may be given."""
     is_ordinary = _observer is None and _forced_instruction_set is None and not _checked
-    if is_ordinary and (repeats := _repeats.get(id(kernel))) and repeats.run(grid, args, keywords):
-        return
+    if recording.in_progress and (watcher := recording.in_progress.get(threading.get_ident())):
+        # A GPU's launches also depend on addresses and on torch's precision settings.
+        if not is_ordinary or is_pretending():
+            watcher.spoil()
+        with torch._C.DisableTorchFunction():
+            _launch(kernel, grid, args, keywords, is_ordinary, watcher)
+    elif not (is_ordinary and (repeats := _repeats.get(id(kernel))) and repeats.run(grid, args, keywords)):
+        _launch(kernel, grid, args, keywords, is_ordinary, None)
+
+
+def _launch(
+    kernel: frontend.Kernel,
+    grid: Sequence[int],
+    args: tuple[Any, ...],
+    keywords: dict[str, Any],
+    is_ordinary: bool,
+    watcher: recording.Recording | None,
+) -> None:
     x, y, z = _checked_grid(grid)
     if _observer is not None:
         _observer.see(kernel, (x, y, z), args, keywords)
@@ -51,6 +68,8 @@ def launch(kernel: frontend.Kernel, grid: Sequence[int], /, *args: Any, **keywor
     if not frontend.is_kernel(kernel):
         if not frontend.is_interpreted(kernel):
             raise LaunchError(f"A kernel is a function decorated with triton.jit alone, not a {type(kernel).__name__}")
+        if watcher is not None:
+            watcher.spoil()
         kernel[x, y, z](*args, **keywords)
         return
     # Hashing a kernel is slow. Its binder keeps it alive, so the id is never reused.
@@ -70,7 +89,9 @@ def launch(kernel: frontend.Kernel, grid: Sequence[int], /, *args: Any, **keywor
             binder.check(args, keywords)
             compiled = _compile(key, kernel, Specialization.of(binder, values))
         compiled.run((x, y, z), slots, tensors)
-        if is_ordinary and key[1:3] == (None, False):
+        if watcher is not None:
+            watcher.note_launch(compiled, compiled.words((x, y, z), slots, tensors), tensors)
+        elif is_ordinary and key[1:3] == (None, False):
             if id(kernel) not in _repeats:
                 _repeats[id(kernel)] = Repeats(binder.parameters)
             _repeats[id(kernel)].learn(compiled, args, keywords, slots)
@@ -118,10 +139,12 @@ def cpu_vectors(name: str) -> Iterator[None]:
     """Build CPU kernels with the vector width and register count of this instruction set."""
     global _forced_instruction_set
     previous, _forced_instruction_set = _forced_instruction_set, name
+    overrides.note_change()
     try:
         yield
     finally:
         _forced_instruction_set = previous
+        overrides.note_change()
 
 
 @contextmanager
@@ -129,10 +152,12 @@ def checked_mode(enabled: bool = True) -> Iterator[None]:
     """Check the memory accesses of CPU kernels, in all threads, or do not, whatever TILEWRIGHT_CHECKED says."""
     global _checked
     previous, _checked = _checked, enabled
+    overrides.note_change()
     try:
         yield
     finally:
         _checked = previous
+        overrides.note_change()
 
 
 @contextmanager
@@ -140,10 +165,12 @@ def observing(see: Callable[..., None], *, execute: bool = True) -> Iterator[Non
     """Call `see(kernel, grid, args, keywords)` before each launch, in all threads, or instead of it."""
     global _observer
     previous, _observer = _observer, _Observer(see, execute)
+    overrides.note_change()
     try:
         yield
     finally:
         _observer = previous
+        overrides.note_change()
 
 
 def _unlock_in_child() -> None:

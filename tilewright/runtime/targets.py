@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from tilewright.runtime import overrides
 from tilewright.runtime.cpu import host
 
 
@@ -68,6 +69,10 @@ def target_of(tensor: torch.Tensor) -> Target:
     return _gpu(tensor.get_device()) if tensor.is_cuda else _cpu(torch.get_num_threads())
 
 
+def is_pretending() -> bool:
+    return _pretended is not None
+
+
 def device_target(device: torch.device) -> Target:
     """The device itself, whatever is pretended."""
     if device.type != "cuda":
@@ -101,7 +106,9 @@ def tiles_for(target: Target | None) -> Iterator[None]:
     """Choose kernels and tiles as for `target`, in all threads, wherever the tensors are. Tuned tiles are not used."""
     global _pretended
     previous, _pretended = _pretended, target and target.anonymous()
+    overrides.note_change()
     try:
         yield
     finally:
         _pretended = previous
+        overrides.note_change()

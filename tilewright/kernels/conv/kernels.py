@@ -159,13 +159,22 @@ def _load_pixels_of_line(source, step):
     return _load_pixels(source, step, True)
 
 
+@triton.jit
+def _load_pixels_of_line_transposed(source, step):
+    grads, patches = _load_pixels(source, step, True)
+    return patches.T, grads.T
+
+
 @triton.jit(do_not_specialize=["pixels"])
 def weight_grad_kernel(
     x_ptr, grad_ptr, out_ptr, window, pixels, groups, depth, width, splits,
-    ADDS: tl.constexpr, MERGED: tl.constexpr, EIGHTS: tl.constexpr, PRECISION: tl.constexpr,
+    ADDS: tl.constexpr, MERGED: tl.constexpr, TRANSPOSED: tl.constexpr, EIGHTS: tl.constexpr, PRECISION: tl.constexpr,
     INDEX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """The output is a contiguous (splits, groups * width, tap rows, tap columns, depth)."""
+    """The output is a contiguous (splits, groups * width, tap rows, tap columns, depth).
+
+    With TRANSPOSED, which needs MERGED, the output channels are the product's columns.
+    """
     if EIGHTS is not None:
         depth, width = with_eights((depth, width), EIGHTS, 0)
     run = depth * window[1].taps if MERGED else depth
@@ -189,8 +198,13 @@ def weight_grad_kernel(
         tap_h, tap_w, offs_run, run, offs_m < width, tl.arange(0, BLOCK_K).to(INDEX),
     )  # fmt: skip
     first, stop = share_of_steps(cdiv(pixels, BLOCK_K), split, splits)
-    LOAD: tl.constexpr = _load_pixels_of_line if MERGED else _load_pixels_of_tap
-    acc = accumulate(zeros_for(x_ptr.dtype.element_ty, BLOCK_M, BLOCK_N), first, stop, LOAD, source, PRECISION)
+    dtype: tl.constexpr = x_ptr.dtype.element_ty
+    if TRANSPOSED:
+        acc = zeros_for(dtype, BLOCK_N, BLOCK_M)
+        acc = accumulate(acc, first, stop, _load_pixels_of_line_transposed, source, PRECISION).T
+    else:
+        LOAD: tl.constexpr = _load_pixels_of_line if MERGED else _load_pixels_of_tap
+        acc = accumulate(zeros_for(dtype, BLOCK_M, BLOCK_N), first, stop, LOAD, source, PRECISION)
     rows = ((split * groups * width + channel) * runs + tap) * run
     out_ptrs, mask = out_ptr + rows[:, None] + offs_run[None, :], (offs_m < width)[:, None] & (offs_run < run)[None, :]
     if ADDS:

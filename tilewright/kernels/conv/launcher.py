@@ -176,6 +176,7 @@ def weight_grad(grad: Tensor, x: Tensor, window: Window, groups: int, grad_weigh
             *(x, grad, partials, window, pixels, groups, depth, width, tile.splits),
             ADDS=adds and tile.splits == 1,
             MERGED=merged,
+            TRANSPOSED=merged and tiles.transposes_weight_grad(target, width, run),
             EIGHTS=eights(target, depth, width),
             PRECISION=dot_precision(target, x.dtype, "conv"),
             INDEX=index_type(x, grad, partials),

@@ -19,6 +19,11 @@ def merges_taps(target: Target, depth: int, padded: bool) -> bool:
     return target.is_cpu or (depth < SMALLEST and not (padded and target.name == "sm_100"))
 
 
+def transposes_weight_grad(target: Target, width: int, run: int) -> bool:
+    """A CPU's vectors lie along the product's columns, and a short run would leave much of them empty."""
+    return target.is_cpu and run < 4 * SMALLEST and run % SMALLEST != 0 and width % SMALLEST == 0
+
+
 def writes_planes(target: Target, plane: int) -> bool:
     """A tile is stored once for each image that it touches. On a GPU, such stores would rarely be aligned."""
     return target.is_cpu and plane >= 32

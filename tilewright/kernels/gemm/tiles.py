@@ -65,7 +65,11 @@ def gemm(target: Target, batch: int, m: int, n: int, k: int, dtype: torch.dtype,
     `aligned` are loaded an element at a time, each through a register and a pointer.
     """
     if target.is_cpu:
-        return cpu_tile(target, batch, m, n, k, may_split=True)
+        if max(m, n, k) <= 32 and batch > 1:
+            return DotTile(32, 32, 32)
+        tile = cpu_tile(target, batch, m, n, k, may_split=True)
+        # The dot packs nothing for so few rows, and only needs long runs of memory.
+        return tile._replace(m=SMALLEST, k=1024) if m <= 2 and k >= 1024 * tile.splits else tile
     if dtype.itemsize > 2:
         largest = wide_type_tile(dtype)
     elif not aligned:

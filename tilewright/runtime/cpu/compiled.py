@@ -24,6 +24,8 @@ from tilewright.runtime.cpu.parse import parse_module
 from tilewright.runtime.errors import KernelAssertionError
 
 OUT_OF_MEMORY = -1
+# The fields of `launch` in support.h, which the slots follow.
+HEADER_WORDS = 7
 _is_forked = False
 
 
@@ -74,18 +76,18 @@ class CompiledKernel:
             support.set_pointer(library, pointer, support.helper_address(pointer, instruction_set))
         self.program = support.address_of(library, "program")
         self.slots = specialization.slots
-        self._pointers = [number for number, slot in enumerate(self.slots) if slot.type.startswith("*")]
-        self._pack = struct.Struct("<7q" + "".join(slot.code for slot in self.slots)).pack
+        self.pointer_slots = [number for number, slot in enumerate(self.slots) if slot.type.startswith("*")]
+        self.pack = struct.Struct(f"<{HEADER_WORDS}q" + "".join(slot.code for slot in self.slots)).pack
         self._link(library, prepared)
 
     def _prepare(self, module: Module) -> Any:
         """Change the IR before it is lowered. The result is cached as JSON, and given to `_link`."""
 
     def _link(self, library: ctypes.CDLL, prepared: Any) -> None:
-        self._run_grid = support.grid_runner()
+        self.run_grid = support.grid_runner()
 
     def run(self, grid: Sequence[int], slots: Sequence[float], tensors: Sequence[torch.Tensor]) -> None:
-        if failure := self._run_grid(self._packed(grid, slots, tensors)):
+        if failure := self.run_grid(self._packed(grid, slots, tensors)):
             raise self.error(failure)
 
     def error(self, failure: int) -> Exception:
@@ -94,12 +96,15 @@ class CompiledKernel:
         check = self._checks[failure - 1]
         return KernelAssertionError(f"{check.message} (in the kernel {self.name}, at {check.location})")
 
-    def _packed(self, grid: Sequence[int], slots: Sequence[float], tensors: Sequence[torch.Tensor]) -> bytes:
+    def words(self, grid: Sequence[int], slots: Sequence[float], tensors: Sequence[torch.Tensor]) -> list[Any]:
         # A pointer that is given as a number could lead anywhere.
-        disjoint = bool(self.exclusive) and len(tensors) == len(self._pointers)
-        disjoint = disjoint and _are_disjoint(tensors, [self._pointers.index(slot) for slot in self.exclusive])
+        disjoint = bool(self.exclusive) and len(tensors) == len(self.pointer_slots)
+        disjoint = disjoint and _are_disjoint(tensors, [self.pointer_slots.index(slot) for slot in self.exclusive])
+        return [self.program, self.arena_bytes, thread_count(), disjoint, *grid, *slots]
+
+    def _packed(self, grid: Sequence[int], slots: Sequence[float], tensors: Sequence[torch.Tensor]) -> bytes:
         try:
-            return self._pack(self.program, self.arena_bytes, thread_count(), disjoint, *grid, *slots)
+            return self.pack(*self.words(grid, slots, tensors))
         except struct.error:
             self._refuse_misfit(slots)
             raise

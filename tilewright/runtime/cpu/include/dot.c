@@ -21,12 +21,14 @@ typedef struct {
    short chains keeps up with that, and a thin product waits for memory anyway. */
 static void multiply_in_short_chains(enum reading reading, const strip *whole, i32 rows, i32 vectors) {
   _Alignas(64) element sums[BAND * PANEL];
+  const element *starts[BAND];
   i32 numbers[BAND], chain = SHORT_CHAIN * (whole->k > 4 * SHORT_CHAIN ? 2 : 1) * (reading == PAIRS ? 2 : 1);
   if (whole->k <= chain) return multiply_strip(reading, whole, rows, vectors);
   for (i32 r = 0; r < rows; r += LANES) vput_i32(numbers + r, LANE_INDICES + r);
   for (i32 i = 0; i < rows * vectors; i++) put(sums + i * LANES, (vector){0});
+  for (i32 r = 0; r < rows && reading != COLUMNS; r++) starts[r] = whole->rows[whole->numbers[r]];
   strip s = *whole;
-  s.c = sums, s.numbers = numbers, s.c_stride = vectors * LANES;
+  s.c = sums, s.rows = starts, s.numbers = numbers, s.c_stride = vectors * LANES;
   for (; s.from < whole->k; s.from += chain, s.panel += chain * vectors * LANES) {
     s.k = min_i64(chain, whole->k - s.from);
     multiply_strip(reading, &s, rows, vectors);
@@ -50,16 +52,17 @@ static i32 number_live_rows(const product *p, i32 *restrict numbers) {
     return p->m;
   }
   i32 live = 0;
-  for (i32 i = 0; i < p->m; i++) {
-    numbers[live] = i;
-    live += p->a.firsts[i] < p->a.stops[i];
+  for (i32 i = 0; i < p->m; i += LANES) {
+    u32 bits = bits_of(vget_i32(p->a.firsts + i) < vget_i32(p->a.stops + i), p->m - i);
+    if (bits == (1u << LANES) - 1) vput_i32(numbers + live, LANE_INDICES + i), live += LANES;
+    else UNROLLED FOR_LANES numbers[live] = i + l, live += bits >> l & 1;
   }
   return live;
 }
 
 static const element *find_panels(const product *p, enum reading reading, element *scratch) {
   const element *panels = scratch;
-  if (p->b.along_k) WITH_FORMAT(p->b.format, pack_panels_transposing, scratch, &p->b, p->n, p->k);
+  if (p->b.along_k) WITH_FORMAT(p->b.format, pack_panels_transposing, scratch, &p->b, p->n, p->k, p->b_is_solid);
   else if (p->n <= PANEL && step_in_place(&p->b, p->k, p->b_is_solid) == p->n && p->n % LANES == 0) panels = (element *)p->b.starts[0];
   else WITH_FORMAT(p->b.format, pack_panels, scratch, &p->b, p->n, p->k, p->b_is_solid);
   if (reading != PAIRS) return panels;
@@ -71,7 +74,7 @@ static void multiply_panels(element *c, i64 c_stride, const product *p, element 
   const operand *a = &p->a;
   i32 m = p->m, n = p->n, k = p->k, numbers[ROUND_UP(m)], live = number_live_rows(p, numbers);
   enum reading reading = !a->along_k ? COLUMNS : IS_FLOAT32 && n <= LANES && k % 2 == 0 && k >= THIN ? PAIRS : ROWS;
-  const element *panels = find_panels(p, reading, scratch), *columns = (const element *)a->starts[0], *rows[BAND];
+  const element *panels = find_panels(p, reading, scratch), *columns = (const element *)a->starts[0];
   element *copies = scratch + (i64)ROUND_UP(n) * k, *slice = 0;
   i64 a_step = step_in_place(a, k, p->a_is_solid);
   if (reading == COLUMNS && (a_step <= 0 || a_step > CLOSE_LINES)) {
@@ -82,14 +85,14 @@ static void multiply_panels(element *c, i64 c_stride, const product *p, element 
     /* Several panels would each fetch a whole cache line for a few elements of every line of A. */
     if (n > PANEL) slice = copies + k * a_step + LANES;
   }
-  strip s = {.c_stride = c_stride, .a_step = slice ? MOST_ROWS : a_step, .k = k};
+  strip s = {.rows = (const element *const *)a->starts, .c_stride = c_stride, .a_step = slice ? MOST_ROWS : a_step, .k = k};
   for (i32 i = 0, count; i < live; i += count) {
     count = n > PANEL ? next_height(live - i, TALLEST(PANEL_VECTORS)) : min_i32(BAND, live - i);
-    s.numbers = numbers + i, s.rows = rows, s.columns = slice ? slice : columns + i;
+    s.numbers = numbers + i, s.columns = slice ? slice : columns + i;
     for (i32 at = 0; slice && at < k; at++)
       __builtin_memcpy(slice + at * MOST_ROWS, columns + at * a_step + i, MOST_ROWS * sizeof(element));
-    if (p->a_is_solid && a->format == FORMAT_REGISTER) s.rows = (const element *const *)a->starts + i;
-    else if (a->along_k) WITH_FORMAT(a->format, find_rows, rows, a, numbers + i, count, k, copies);
+    if (a->along_k && (!p->a_is_solid || a->format != FORMAT_REGISTER))
+      WITH_FORMAT(a->format, copy_awkward_rows, copies, a, numbers[i], numbers[i + count - 1] + 1, k);
     for (i32 j = 0; j < n; j += PANEL) {
       i32 vectors = min_i32(PANEL, ROUND_UP(n) - j) / LANES;
       s.c = c + j, s.panel = panels + (i64)j * k;

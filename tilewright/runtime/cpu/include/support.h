@@ -15,9 +15,10 @@ struct launch {
 enum format { FORMAT_REGISTER, FORMAT_F16, FORMAT_BF16 };
 
 /* An operand of a dot, as lines that are contiguous in memory. Element j of line i lies j elements after starts[i]
-   when firsts[i] <= j < stops[i], and is zero otherwise. Lines run along K, or there is one for each k. */
+   when firsts[i] <= j < stops[i], and is zero otherwise. Lines run along K, or there is one for each k.
+   The dot may overwrite `starts`, and read up to a vector past the end of each table. */
 typedef struct {
-  const i64 *starts;
+  i64 *starts;
   const i32 *firsts, *stops;
   enum format format;
   i32 along_k;

@@ -7,19 +7,26 @@
 #define SHORT_CHAIN 16
 
 /* A row of A times a B whose lines run along K: a sum in each lane for each line, and one transposition to add them up. */
-INLINE void row_times_columns(enum format format, element *c, const element *a, const operand *b, i32 j, i32 n, i32 k) {
+INLINE void row_times_columns(enum format format, element *c, const element *a, const operand *b, i32 j, i32 n, i32 k,
+                              i32 solid) {
   vector sums[LANES];
-  FOR_LANES {
-    line line = j + l < n ? line_of(b, j + l) : (struct line){0};
-    const char *next = (const char *)b->starts[min_i32(j + l + 2, n - 1)];
-    vector chains[4] = {0};
-    i32 i = 0;
-    for (; covers(line, i, i + 4 * LANES); i += 4 * LANES) UNROLLED for (int v = 0; v < 4; v++) {
-      chains[v] += get(a + i + v * LANES) * fetch_whole(format, line.start, i + v * LANES);
-      __builtin_prefetch(next + (i + v * LANES) * size_of(format), 0, 2);
+  if (solid && j + LANES <= n && k % (2 * LANES) == 0) {
+    /* Memory delivers several lines at once faster than one after the other. */
+    enum { TOGETHER = LANES < REGISTERS / 4 ? LANES : REGISTERS / 4 };
+    for (int first = 0; first < LANES; first += TOGETHER) {
+      vector chains[TOGETHER][2] = {0};
+      for (i32 i = 0; i < k; i += 2 * LANES) UNROLLED for (int l = 0; l < TOGETHER; l++) UNROLLED for (int v = 0; v < 2; v++)
+        chains[l][v] += get(a + i + v * LANES) * fetch_whole(format, b->starts[j + first + l], i + v * LANES);
+      UNROLLED for (int l = 0; l < TOGETHER; l++) sums[first + l] = chains[l][0] + chains[l][1];
     }
-    for (; i < k; i += LANES) chains[0] += get(a + i) * fetch(format, line, i);
-    sums[l] = (chains[0] + chains[1]) + (chains[2] + chains[3]);
+  } else FOR_LANES {
+    line line = j + l < n ? line_of(b, j + l) : (struct line){0};
+    vector chains[2] = {0};
+    for (i32 i = 0; i < k; i += LANES) {
+      vector sum = chains[0] + get(a + i) * fetch(format, line, i);
+      chains[0] = chains[1], chains[1] = sum;
+    }
+    sums[l] = chains[0] + chains[1];
   }
   transpose_block(sums);
   UNROLLED for (int half = LANES / 2; half; half /= 2) UNROLLED for (int l = 0; l < half; l++) sums[l] += sums[l + half];
@@ -47,7 +54,7 @@ INLINE void multiply_few_rows(enum format format, element *c, i64 c_stride, cons
                               i32 n, i32 k, i32 solid, element *sums) {
   if (b->along_k) {
     for (i32 j = 0; j < n; j += LANES)
-      for (i32 r = 0; r < m; r++) row_times_columns(format, c + r * c_stride, rows + r * ROUND_UP(k), b, j, n, k);
+      for (i32 r = 0; r < m; r++) row_times_columns(format, c + r * c_stride, rows + r * ROUND_UP(k), b, j, n, k, solid);
     return;
   }
   /* Sums of sums of short chains round as little as a BLAS library's. */

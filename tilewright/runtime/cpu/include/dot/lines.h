@@ -52,6 +52,21 @@ INLINE void copy_line(enum format format, element *to, line line, i32 first, i32
     for (i32 j = first; j < stop; j += LANES) put(to + j - first, fetch(format, line, j));
 }
 
+/* A bit for each lane of a mask, among the first `count`. */
+INLINE u32 bits_of(vi32 mask, i32 count) {
+  u32 bits = 0;
+#if defined(AVX512)
+  u16 lanes;
+  __asm__("vptestmd %1, %1, %0" : "=Yk"(lanes) : "v"(mask));
+  bits = lanes;
+#elif defined(AVX2)
+  __asm__("vmovmskps %1, %0" : "=r"(bits) : "x"(mask));
+#else
+  FOR_LANES bits |= (mask[l] & 1) << l;
+#endif
+  return count < LANES ? bits & ((1u << count) - 1) : bits;
+}
+
 /* The smallest corner of an operand that holds everything unmasked. It is `solid` if nothing in it is masked. */
 typedef struct {
   i32 lines, length, solid;
@@ -61,11 +76,14 @@ static corner measure(const operand *x, i32 lines) {
   while (lines && x->firsts[lines - 1] >= x->stops[lines - 1]) lines--;
   if (!lines) return (corner){0};
   i32 i = 0, length = x->stops[0], differs = 0;
-  vi32 differences = {0};
-  for (; i + LANES <= lines; i += LANES) differences |= vget_i32(x->firsts + i) | (vget_i32(x->stops + i) ^ length);
-  for (; i < lines; i++) differs |= x->firsts[i] | (x->stops[i] ^ length);
-  FOR_LANES differs |= differences[l];
-  for (i = 0; differs && i < lines; i++) length = max_i32(length, x->stops[i]);
+  vi32 differences = {0}, longest = {0};
+  for (; i + LANES <= lines; i += LANES) {
+    differences |= vget_i32(x->firsts + i) | (vget_i32(x->stops + i) ^ x->stops[0]);
+    longest = vmax_i32(longest, vget_i32(x->stops + i));
+  }
+  for (; i < lines; i++) differs |= x->firsts[i] | (x->stops[i] ^ x->stops[0]), length = max_i32(length, x->stops[i]);
+  differs |= bits_of(differences != 0, LANES);
+  if (differs) FOR_LANES length = max_i32(length, longest[l]);
   return (corner){lines, length, !differs};
 }
 

@@ -7,7 +7,7 @@
 #define MOST_ROWS 8
 #define TALLEST(vectors) ((vectors) == PANEL_VECTORS ? 6 : MOST_ROWS)
 
-/* Row r of the product is added to c + numbers[r] * c_stride. Element (r, i) of A is rows[r][from + i], or
+/* Row r of the product is added to c + numbers[r] * c_stride. Element (r, i) of A is rows[numbers[r]][from + i], or
    columns[r + (from + i) * a_step]. The k rows of the panel lie one after the other. */
 typedef struct {
   element *c;
@@ -36,7 +36,7 @@ INLINE void microkernel(const enum reading reading, const int height, const int 
   for (; first < stop; first += height) {
     vector sums[MOST_ROWS][PANEL_VECTORS];
     const element *row[MOST_ROWS], *panel = s->panel;
-    UNROLLED for (int r = 0; r < height; r++) row[r] = reading == COLUMNS ? s->columns + first + r : s->rows[first + r];
+    UNROLLED for (int r = 0; r < height; r++) row[r] = reading == COLUMNS ? s->columns + first + r : s->rows[s->numbers[first + r]];
     EACH_SUM sums[r][v] = (vector){0};
     i64 at = start;
     _Pragma("GCC unroll 2") do {

@@ -44,14 +44,16 @@ INLINE void pack_panels(enum format format, element *panels, const operand *b, i
   }
 }
 
-INLINE void pack_panels_transposing(enum format format, element *panels, const operand *b, i32 n, i32 k) {
+INLINE void pack_panels_transposing(enum format format, element *panels, const operand *b, i32 n, i32 k, i32 solid) {
   for (i32 j = 0; j < n; j += LANES) {
     i32 panel = j / PANEL * PANEL, width = min_i32(PANEL, ROUND_UP(n) - panel), whole = j + LANES <= n ? k : 0;
     element *to = panels + (i64)panel * k + j - panel;
-    for (i32 l = 0; l < LANES && whole; l++) whole = b->firsts[j + l] ? 0 : min_i32(whole, b->stops[j + l]);
+    for (i32 l = 0; l < LANES && whole && !solid; l++) whole = b->firsts[j + l] ? 0 : min_i32(whole, b->stops[j + l]);
     i32 i = 0, ahead = j + 2 * LANES <= n ? j + LANES : j;
     vector block[LANES];
-    for (; i + LANES <= whole; i += LANES) {
+    for (; i < whole && whole >= LANES; i += LANES) {
+      /* The last block may overlap the one before. */
+      i = min_i32(i, whole - LANES);
       UNROLLED FOR_LANES {
         block[l] = fetch_whole(format, b->starts[j + l], i);
         __builtin_prefetch((char *)b->starts[ahead + l] + i * size_of(format), 0, 2);
@@ -79,18 +81,15 @@ static void interleave_rows(element *to, const element *panel, i32 k) {
   }
 }
 
-/* Points each of the numbered rows of A to where it lies, or to a copy if it is narrow or partly masked. */
-INLINE void find_rows(enum format format, const element **rows, const operand *a, const i32 *numbers, i32 count, i32 k,
-                      element *restrict copies) {
-  i32 copied[count], missing = 0;
-  for (i32 r = 0; r < count; r++) {
-    line line = line_of(a, numbers[r]);
-    rows[r] = (const element *)line.start;
-    copied[missing] = r;
-    missing += (format != FORMAT_REGISTER) | (line.first > 0) | (line.stop < k);
-  }
-  for (i32 i = 0; i < missing; i++, copies += ROUND_UP(k) + LANES) {
-    copy_line(format, copies, line_of(a, numbers[copied[i]]), 0, k);
-    rows[copied[i]] = copies;
+/* Those of the rows [first, stop) of A that are narrow or partly masked are copied, and then start at their copies. */
+INLINE void copy_awkward_rows(enum format format, element *restrict copies, const operand *a, i32 first, i32 stop, i32 k) {
+  for (i32 i = first; i < stop; i += LANES) {
+    vi32 firsts = vget_i32(a->firsts + i), stops = vget_i32(a->stops + i), awkward = firsts < stops;
+    if (format == FORMAT_REGISTER) awkward &= (firsts > 0) | (stops < k);
+    for (u32 bits = bits_of(awkward, stop - i); bits; bits &= bits - 1, copies += ROUND_UP(k) + LANES) {
+      i32 row = i + __builtin_ctz(bits);
+      copy_line(format, copies, line_of(a, row), 0, k);
+      a->starts[row] = (i64)copies;
+    }
   }
 }
