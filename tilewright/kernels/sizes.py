@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+
 import torch
 import triton.language as tl
 
@@ -29,9 +31,7 @@ def index_type(*tensors: torch.Tensor | None) -> tl.dtype:
 
 
 def _span(tensor: torch.Tensor) -> int:
-    if tensor.is_contiguous() or tensor.untyped_storage().nbytes() <= _LARGEST_32_BIT:
-        return 0
-    return sum(size * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return 0 if tensor.is_contiguous() else sum(map(operator.mul, tensor.shape, tensor.stride()))
 
 
 def eights(target: Target, *values: int) -> tuple[bool, ...] | None:

@@ -11,8 +11,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from tilewright.kernels.elementwise.activations import ACTIVATIONS
 from tilewright.kernels.gemm import tiles
 from tilewright.kernels.gemm.kernels import gemm_kernel, persistent_gemm_kernel, sum_splits_kernel
+from tilewright.kernels.repack.launcher import transpose
 from tilewright.kernels.sizes import accumulator_dtype, cdiv, eights, index_type
 from tilewright.runtime.launch import launch
+from tilewright.runtime.pages import in_huge_pages
 from tilewright.runtime.targets import Target, target_of
 
 _TMA_ALIGNMENT = 16
@@ -67,6 +69,9 @@ def gemm(a: torch.Tensor, b: torch.Tensor, epilogue: Epilogue) -> None:
         return
     (batch, m, k), n = (1, *a.shape)[-3:], b.shape[-1]
     fused = epilogue.bias is not None or epilogue.activation is not None or out.dtype != a.dtype
+    if batch == 1 and a.mT.is_contiguous() and not a.is_contiguous() and tiles.transposes_first(target, m, n, k):
+        transpose(a, by_rows := in_huge_pages(a.new_empty(a.shape)), 1, k, m)
+        a = by_rows
     a_strides, b_strides = _matrix_strides(a), _matrix_strides(b)
     aligned = target.is_cpu or (_is_aligned(a, a_strides) and _is_aligned(b, b_strides))
     tile = tiles.gemm(target, batch, m, n, k, a.dtype, fused, aligned)

@@ -16,6 +16,8 @@ from tilewright.runtime.targets import Target
 SMALLEST = 16
 # Below this many multiply-adds, waking a second CPU thread costs more than it saves.
 _WORTH_A_THREAD = 2**18
+# In elements. Speed is not worth more memory than this.
+_LARGEST_COPY = 2**24
 # Where torch says whether an operator may use tf32. The older getters raise once a user has set these.
 PRECISION_SETTINGS: dict[str, Any] = {"matmul": torch.backends.cuda.matmul, "conv": torch.backends.cudnn.conv}  # type: ignore[attr-defined]
 _LARGE_16_BIT = {
@@ -85,6 +87,11 @@ def gemm(target: Target, batch: int, m: int, n: int, k: int, dtype: torch.dtype,
     stays = target.has_tma and dtype.itemsize == 2 and batch == 1 and tile.tiles_in(m, n) >= 2 * target.processors
     # Its output tile leaves through shared memory, in the place of a fourth stage.
     return tile._replace(persistent=True, stages=min(tile.stages, 3)) if stays and aligned and m > SMALLEST else tile
+
+
+def transposes_first(target: Target, m: int, n: int, k: int) -> bool:
+    """Whether to copy an A that is stored by columns into rows. On a CPU, each column of tiles would copy it again."""
+    return target.is_cpu and m >= 64 and n >= 1024 and m * k <= _LARGEST_COPY
 
 
 @tunable(plane({"m": powers(1, 256), "n": powers(16, 512)}))

@@ -26,10 +26,13 @@ static void multiply_in_short_chains(enum reading reading, const strip *whole, i
   if (whole->k <= chain) return multiply_strip(reading, whole, rows, vectors);
   for (i32 r = 0; r < rows; r += LANES) vput_i32(numbers + r, LANE_INDICES + r);
   for (i32 i = 0; i < rows * vectors; i++) put(sums + i * LANES, (vector){0});
-  for (i32 r = 0; r < rows && reading != COLUMNS; r++) starts[r] = whole->rows[whole->numbers[r]];
   strip s = *whole;
-  s.c = sums, s.rows = starts, s.numbers = numbers, s.c_stride = vectors * LANES;
-  for (; s.from < whole->k; s.from += chain, s.panel += chain * vectors * LANES) {
+  if (reading == ROWS || reading == PAIRS) {
+    for (i32 r = 0; r < rows; r++) starts[r] = whole->a_lines[whole->numbers[r]];
+    s.a_lines = starts;
+  }
+  s.c = sums, s.numbers = numbers, s.c_stride = vectors * LANES;
+  for (; s.from < whole->k; s.from += chain) {
     s.k = min_i64(chain, whole->k - s.from);
     multiply_strip(reading, &s, rows, vectors);
   }
@@ -40,17 +43,13 @@ static void multiply_in_short_chains(enum reading reading, const strip *whole, i
     }
 }
 
-/* The elements from each k to the next if the microkernel could read them where they lie, else 0. */
-static i64 step_in_place(const operand *x, i32 k, i32 solid) {
-  return solid && !x->along_k && x->format == FORMAT_REGISTER ? spacing(x, k) : 0;
+static void multiply(const product *p, enum reading reading, const strip *s, i32 rows, i32 columns) {
+  if (min_i32(p->m, p->n) < THIN) multiply_in_short_chains(reading, s, rows, ROUND_UP(columns) / LANES);
+  else multiply_strip(reading, s, rows, ROUND_UP(columns) / LANES);
 }
 
 /* Gathered rows are often absent, and those that remain close ranks. */
 static i32 number_live_rows(const product *p, i32 *restrict numbers) {
-  if (!p->a.along_k || p->a_is_solid) {
-    for (i32 i = 0; i < p->m; i += LANES) vput_i32(numbers + i, LANE_INDICES + i);
-    return p->m;
-  }
   i32 live = 0;
   for (i32 i = 0; i < p->m; i += LANES) {
     u32 bits = bits_of(vget_i32(p->a.firsts + i) < vget_i32(p->a.stops + i), p->m - i);
@@ -60,44 +59,75 @@ static i32 number_live_rows(const product *p, i32 *restrict numbers) {
   return live;
 }
 
-static const element *find_panels(const product *p, enum reading reading, element *scratch) {
-  const element *panels = scratch;
-  if (p->b.along_k) WITH_FORMAT(p->b.format, pack_panels_transposing, scratch, &p->b, p->n, p->k, p->b_is_solid);
-  else if (p->n <= PANEL && step_in_place(&p->b, p->k, p->b_is_solid) == p->n && p->n % LANES == 0) panels = (element *)p->b.starts[0];
-  else WITH_FORMAT(p->b.format, pack_panels, scratch, &p->b, p->n, p->k, p->b_is_solid);
-  if (reading != PAIRS) return panels;
-  interleave_rows(scratch, panels, p->k);
+static const element *find_panels(const product *p, element *scratch) {
+  const operand *b = &p->b;
+  if (b->along_k) WITH_FORMAT(b->format, pack_panels_transposing, scratch, b, p->n, p->k, p->b_is_solid);
+  else if (p->b_is_solid && b->format == FORMAT_REGISTER && p->n <= PANEL && p->n % LANES == 0 && are_adjacent(b, p->k, p->n))
+    return (const element *)b->starts[0];
+  else WITH_FORMAT(b->format, pack_panels, scratch, b, p->n, p->k, p->b_is_solid);
   return scratch;
 }
 
-static void multiply_panels(element *c, i64 c_stride, const product *p, element *scratch) {
+/* A's lines run along K. */
+static void multiply_rows(const product *p, strip *s, i32 *numbers, element *scratch) {
   const operand *a = &p->a;
-  i32 m = p->m, n = p->n, k = p->k, numbers[ROUND_UP(m)], live = number_live_rows(p, numbers);
-  enum reading reading = !a->along_k ? COLUMNS : IS_FLOAT32 && n <= LANES && k % 2 == 0 && k >= THIN ? PAIRS : ROWS;
-  const element *panels = find_panels(p, reading, scratch), *columns = (const element *)a->starts[0];
-  element *copies = scratch + (i64)ROUND_UP(n) * k, *slice = 0;
-  i64 a_step = step_in_place(a, k, p->a_is_solid);
-  if (reading == COLUMNS && (a_step <= 0 || a_step > CLOSE_LINES)) {
-    /* An odd number of vectors between lines spreads a column over the cache's sets. */
-    a_step = ROUND_UP(m) | LANES;
-    columns = copies;
-    WITH_FORMAT(a->format, copy_lines, copies, a_step, a, m, k, p->a_is_solid);
-    /* Several panels would each fetch a whole cache line for a few elements of every line of A. */
-    if (n > PANEL) slice = copies + k * a_step + LANES;
-  }
-  strip s = {.rows = (const element *const *)a->starts, .c_stride = c_stride, .a_step = slice ? MOST_ROWS : a_step, .k = k};
-  for (i32 i = 0, count; i < live; i += count) {
+  i32 n = p->n, k = p->k, live = p->a_is_solid ? p->m : number_live_rows(p, numbers);
+  enum reading reading = IS_FLOAT32 && n <= LANES && k % 2 == 0 && k >= THIN ? PAIRS : ROWS;
+  const element *panels = find_panels(p, scratch);
+  if (reading == PAIRS) interleave_rows(scratch, panels, k), panels = scratch;
+  element *c = s->c, *copies = scratch + (i64)ROUND_UP(n) * k;
+  for (i32 i = 0, count; i < live; i += count, s->numbers += count) {
     count = n > PANEL ? next_height(live - i, TALLEST(PANEL_VECTORS)) : min_i32(BAND, live - i);
-    s.numbers = numbers + i, s.columns = slice ? slice : columns + i;
-    for (i32 at = 0; slice && at < k; at++)
-      __builtin_memcpy(slice + at * MOST_ROWS, columns + at * a_step + i, MOST_ROWS * sizeof(element));
-    if (a->along_k && (!p->a_is_solid || a->format != FORMAT_REGISTER))
-      WITH_FORMAT(a->format, copy_awkward_rows, copies, a, numbers[i], numbers[i + count - 1] + 1, k);
+    if (!p->a_is_solid || a->format != FORMAT_REGISTER)
+      WITH_FORMAT(a->format, copy_awkward_lines, copies, ROUND_UP(k) + LANES, a, numbers[i], numbers[i + count - 1] + 1, k, 0);
     for (i32 j = 0; j < n; j += PANEL) {
-      i32 vectors = min_i32(PANEL, ROUND_UP(n) - j) / LANES;
-      s.c = c + j, s.panel = panels + (i64)j * k;
-      if (min_i32(m, n) < THIN) multiply_in_short_chains(reading, &s, count, vectors);
-      else multiply_strip(reading, &s, count, vectors);
+      s->c = c + j, s->panel = panels + (i64)j * k;
+      multiply(p, reading, s, count, min_i32(PANEL, n - j));
+    }
+  }
+}
+
+/* Lines that lie far apart are copied, since they would share a few of the cache's sets. */
+static void bring_lines_close(const operand *x, i32 length, i32 k, i32 solid, element *copies) {
+  i64 stride = ROUND_UP(length) > PANEL ? ROUND_UP(length) | LANES : ROUND_UP(length);
+  if ((u64)(x->starts[k - 1] - x->starts[0]) > k * CLOSE_LINES * sizeof(element)) {
+    WITH_FORMAT(x->format, copy_lines, copies, stride, x, length, k, solid);
+    for (i32 i = 0; i < k; i++) x->starts[i] = (i64)(copies + i * stride);
+  } else if (!solid || x->format != FORMAT_REGISTER) {
+    WITH_FORMAT(x->format, copy_awkward_lines, copies, stride, x, 0, k, length, 1);
+  }
+}
+
+/* A has a line for each k, and B is one panel wide. */
+static void multiply_lines(const product *p, strip *s, element *scratch) {
+  i32 n = p->n, k = p->k;
+  const element *packed[k];
+  s->b_lines = (const element *const *)p->b.starts;
+  if (p->b.along_k || n % LANES) {
+    const element *panel = find_panels(p, scratch);
+    for (i32 i = 0; i < k; i++) packed[i] = panel + i * ROUND_UP(n);
+    s->b_lines = packed;
+  } else {
+    bring_lines_close(&p->b, n, k, p->b_is_solid, scratch);
+  }
+  bring_lines_close(&p->a, p->m, k, p->a_is_solid, scratch + (i64)ROUND_UP(n) * k);
+  for (; s->first_row < p->m; s->first_row += BAND, s->numbers += BAND) multiply(p, LINES, s, min_i32(BAND, p->m - s->first_row), n);
+}
+
+/* A has a line for each k. Each of B's several panels would fetch a whole cache line for a few elements of it. */
+static void multiply_slices(const product *p, strip *s, element *scratch) {
+  i32 m = p->m, n = p->n, k = p->k;
+  const element *panels = find_panels(p, scratch);
+  /* An odd number of vectors between lines spreads a column over the cache's sets. */
+  i64 stride = ROUND_UP(m) | LANES;
+  element *c = s->c, *copies = scratch + (i64)ROUND_UP(n) * k, *slice = copies + k * stride + LANES;
+  WITH_FORMAT(p->a.format, copy_lines, copies, stride, &p->a, m, k, p->a_is_solid);
+  for (i32 i = 0, count; i < m; i += count, s->numbers += count) {
+    count = next_height(m - i, TALLEST(PANEL_VECTORS));
+    for (i32 at = 0; at < k; at++) __builtin_memcpy(slice + at * MOST_ROWS, copies + at * stride + i, MOST_ROWS * sizeof(element));
+    for (i32 j = 0; j < n; j += PANEL) {
+      s->c = c + j, s->slice = slice, s->panel = panels + (i64)j * k;
+      multiply(p, SLICE, s, count, min_i32(PANEL, n - j));
     }
   }
 }
@@ -111,8 +141,16 @@ void dot(element *c, i64 c_stride, operand a, operand b, i32 m, i32 n, i32 k, el
   k = max_i32(a_depth, b_depth);
   if (!m || !n) return;
   product p = {a, b, m, n, k, of_a.solid && a_depth == k, of_b.solid && b_depth == k};
-  if (m > FEW_ROWS || !a.along_k || k <= 4 * SHORT_CHAIN) return multiply_panels(c, c_stride, &p, scratch);
-  element *rows = scratch + FEW_ROWS * ROUND_UP(n);
-  for (i32 r = 0; r < m; r++) WITH_FORMAT(a.format, copy_line, rows + r * ROUND_UP(k), line_of(&a, r), 0, k);
-  WITH_FORMAT(b.format, multiply_few_rows, c, c_stride, rows, &b, m, n, k, p.b_is_solid, scratch);
+  if (a.along_k && m <= FEW_ROWS && k > 4 * SHORT_CHAIN) {
+    element *rows = scratch + FEW_ROWS * ROUND_UP(n);
+    for (i32 r = 0; r < m; r++) WITH_FORMAT(a.format, copy_line, rows + r * ROUND_UP(k), line_of(&a, r), 0, k);
+    WITH_FORMAT(b.format, multiply_few_rows, c, c_stride, rows, &b, m, n, k, p.b_is_solid, scratch);
+    return;
+  }
+  i32 numbers[ROUND_UP(m)];
+  for (i32 i = 0; i < m; i += LANES) vput_i32(numbers + i, LANE_INDICES + i);
+  strip s = {.c = c, .c_stride = c_stride, .numbers = numbers, .a_lines = (const element *const *)a.starts, .k = k};
+  if (a.along_k) multiply_rows(&p, &s, numbers, scratch);
+  else if (n <= PANEL) multiply_lines(&p, &s, scratch);
+  else multiply_slices(&p, &s, scratch);
 }

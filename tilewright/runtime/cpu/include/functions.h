@@ -90,6 +90,42 @@ INLINE vf32 vlog2_f32(vf32 x) {
   return with_log_limits(x, fraction * LOG2_E + exponent);
 }
 
+#ifdef AVX512
+/* A polynomial around the nearest of 16 points, whose coefficients one permutation each looks up. */
+INLINE vf32 verf_f32(vf32 x) {
+  static const vf32 coefficients[] = {
+    {1.12169459e-01f, 7.81190470e-02f, 2.96517322e-03f, -5.62072694e-02f, -6.75136521e-02f, -4.20899503e-02f,
+     -9.81300417e-03f, 9.02456231e-03f, 1.29277613e-02f, 9.37737431e-03f, 4.89979610e-03f, 2.01440789e-03f,
+     6.76038209e-04f, 1.88882463e-04f, 4.44642865e-05f, 8.88938030e-06f},
+    {0, 1.29193828e-01f, 1.81964472e-01f, 1.43637151e-01f, 5.87038584e-02f, -1.42513709e-02f,
+     -4.70773764e-02f, -4.58923690e-02f, -3.00880652e-02f, -1.58752035e-02f, -6.30147848e-03f, -2.26374785e-03f,
+     -9.95864859e-04f, -2.43981995e-04f, -3.33576667e-04f, -1.72171436e-04f},
+    {-3.76122206e-01f, -3.05160612e-01f, -1.35011405e-01f, 4.06106859e-02f, 1.46339238e-01f, 1.65879935e-01f,
+     1.30103171e-01f, 7.98619390e-02f, 4.01242189e-02f, 1.68635864e-02f, 6.00287179e-03f, 1.82396884e-03f,
+     4.75564448e-04f, 1.06795917e-04f, 2.07131889e-05f, 3.47691321e-06f},
+    {0, -2.72199601e-01f, -4.45974946e-01f, -4.79821265e-01f, -4.01753366e-01f, -2.76107162e-01f,
+     -1.59486979e-01f, -7.84141868e-02f, -3.30733247e-02f, -1.20123383e-02f, -3.78137734e-03f, -1.02882576e-03f,
+     -2.36408392e-04f, -4.83970143e-05f, -2.74464924e-06f, 2.05343304e-06f},
+    {1.28379166e-01f, 1.05581713e+00f, 8.64947140e-01f, 6.20379865e-01f, 3.89576793e-01f, 2.14188263e-01f,
+     1.03101633e-01f, 4.34512869e-02f, 1.60327125e-02f, 5.17939078e-03f, 1.46493257e-03f, 3.62763851e-04f,
+     7.86498422e-05f, 1.49292955e-05f, 2.48112451e-06f, 3.61015481e-07f},
+    {0, 2.84591436e-01f, 5.34123003e-01f, 7.25959837e-01f, 8.55271816e-01f, 9.31698084e-01f,
+     9.71302092e-01f, 9.89295900e-01f, 9.96463776e-01f, 9.98967111e-01f, 9.99733686e-01f, 9.99939442e-01f,
+     9.99987841e-01f, 9.99997854e-01f, 9.99999642e-01f, 9.99999940e-01f},
+  };
+  const f32 spacing = 33.f / 128;
+  vf32 size = vlower_f32(splat_f32(3.99f), vabs_f32(x)), rounded = size * (1 / spacing) + ROUNDER;
+  vf32 offset = size - (rounded - ROUNDER) * spacing, sum;
+  UNROLLED for (int i = 0; i < 6; i++) {
+    vf32 coefficient;
+    __asm__("vpermps %2, %1, %0" : "=v"(coefficient) : "v"(rounded), "vm"(coefficients[i]));
+    /* Around zero the polynomial is that of erf(x) - x, which rounds less. */
+    if (i == 5) coefficient = vselect_f32(rounded == ROUNDER, size, coefficient);
+    sum = i ? sum * offset + coefficient : coefficient;
+  }
+  return (vf32)((vu32)sum | ((vu32)x & 0x80000000u));
+}
+#else
 /* Below 1 an odd polynomial. Above it 1 - e^Q, where Q follows the logarithm of erfc until erf rounds to 1. */
 INLINE vf32 verf_f32(vf32 x) {
   vf32 size = vabs_f32(x), square = x * x, past_one = vlower_f32(size, splat_f32(4)) - 1;
@@ -101,6 +137,7 @@ INLINE vf32 verf_f32(vf32 x) {
   vf32 tail = (vf32)((vu32)exp_near_zero(q - (rounded - ROUNDER) * LN2) + ((vu32)rounded << 23));
   return vselect_f32(size >= 1, (vf32)((vu32)(1 - tail) | ((vu32)x & 0x80000000u)), near);
 }
+#endif
 
 BY_SPLAT(f32, exp, f32) BY_SPLAT(f32, exp2, f32) BY_SPLAT(f32, log, f32) BY_SPLAT(f32, log2, f32) BY_SPLAT(f32, erf, f32)
 

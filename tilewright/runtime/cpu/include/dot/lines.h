@@ -87,14 +87,10 @@ static corner measure(const operand *x, i32 lines) {
   return (corner){lines, length, !differs};
 }
 
-/* The elements from each line to the next if that is always the same, else 0. */
-static i64 spacing(const operand *x, i32 lines) {
-  i64 bytes = lines > 1 ? x->starts[1] - x->starts[0] : 0, differs = 0;
+/* Whether each line of `length` elements starts where the one before ends. */
+static i32 are_adjacent(const operand *x, i32 lines, i32 length) {
+  i64 bytes = length * sizeof(element), differs = 0;
   if (x->starts[lines - 1] - x->starts[0] != bytes * (lines - 1)) return 0;
-  i32 i = 1;
-  vi64 differences = {0};
-  for (; i + LANES <= lines; i += LANES) differences |= (vget_i64(x->starts + i) - vget_i64(x->starts + i - 1)) ^ bytes;
-  for (; i < lines; i++) differs |= (x->starts[i] - x->starts[i - 1]) ^ bytes;
-  FOR_LANES differs |= differences[l];
-  return differs ? 0 : bytes / (i64)sizeof(element);
+  for (i32 i = 1; i < lines; i++) differs |= (x->starts[i] - x->starts[i - 1]) ^ bytes;
+  return !differs;
 }

@@ -7,18 +7,23 @@
 #define MOST_ROWS 8
 #define TALLEST(vectors) ((vectors) == PANEL_VECTORS ? 6 : MOST_ROWS)
 
-/* Row r of the product is added to c + numbers[r] * c_stride. Element (r, i) of A is rows[numbers[r]][from + i], or
-   columns[r + (from + i) * a_step]. The k rows of the panel lie one after the other. */
+/* Where the microkernel finds element (r, i) of A. Row i of B lies in a panel, unless the reading says otherwise. */
+enum reading {
+  ROWS,  /* a_lines[numbers[r]][i] */
+  /* The same, two elements at once, for a panel in which each two rows are interleaved. With one vector of columns,
+     each multiplication would otherwise need a load of its own. */
+  PAIRS,
+  LINES, /* a_lines[i][first_row + r], and row i of B is b_lines[i] */
+  SLICE, /* slice[i * MOST_ROWS + r] */
+};
+
+/* For i in [from, from + k). Row r of the product is added to c + numbers[r] * c_stride. */
 typedef struct {
   element *c;
   const i32 *numbers;
-  const element *const *rows, *columns, *panel;
-  i64 c_stride, a_step, from, k;
+  const element *const *a_lines, *const *b_lines, *slice, *panel;
+  i64 c_stride, first_row, from, k;
 } strip;
-
-/* With one vector of columns, each multiplication would need a load of its own. PAIRS loads two elements of a row of A
-   at once, for a panel in which each two rows are interleaved. */
-enum reading { ROWS, COLUMNS, PAIRS };
 
 #define EVEN_LANE(odd, l) (2 * (l) + (odd))
 #define EACH_SUM UNROLLED for (int r = 0; r < height; r++) UNROLLED for (int v = 0; v < vectors; v++)
@@ -32,20 +37,22 @@ INLINE vector pair_in_every_lane(const element *pair) {
 
 /* Takes the rows [first, stop), `height` at a time. Sums start from zero, which keeps long reductions accurate. */
 INLINE void microkernel(const enum reading reading, const int height, const int vectors, const strip *s, i64 first, i64 stop) {
-  const i64 a_step = reading == COLUMNS ? s->a_step : 1, start = s->from * a_step, end = start + s->k * a_step;
+  const i64 start = s->from, end = start + s->k;
   for (; first < stop; first += height) {
     vector sums[MOST_ROWS][PANEL_VECTORS];
-    const element *row[MOST_ROWS], *panel = s->panel;
-    UNROLLED for (int r = 0; r < height; r++) row[r] = reading == COLUMNS ? s->columns + first + r : s->rows[s->numbers[first + r]];
+    const element *row[MOST_ROWS], *panel = s->panel + start * (reading == PAIRS ? 1 : vectors) * LANES;
+    if (reading == ROWS || reading == PAIRS) UNROLLED for (int r = 0; r < height; r++) row[r] = s->a_lines[s->numbers[first + r]];
     EACH_SUM sums[r][v] = (vector){0};
-    i64 at = start;
+    i64 i = start;
     _Pragma("GCC unroll 2") do {
       vector b[PANEL_VECTORS];
-      UNROLLED for (int v = 0; v < vectors; v++) b[v] = get(panel + v * LANES);
-      if (reading == PAIRS) EACH_SUM sums[r][v] += pair_in_every_lane(row[r] + at) * b[v];
-      else EACH_SUM sums[r][v] += row[r][at] * b[v];
-      panel += vectors * LANES, at += reading == PAIRS ? 2 : a_step;
-    } while (at < end);
+      UNROLLED for (int v = 0; v < vectors; v++) b[v] = get((reading == LINES ? s->b_lines[i] : panel) + v * LANES);
+      if (reading == ROWS) EACH_SUM sums[r][v] += row[r][i] * b[v];
+      if (reading == PAIRS) EACH_SUM sums[r][v] += pair_in_every_lane(row[r] + i) * b[v];
+      if (reading == LINES) EACH_SUM sums[r][v] += s->a_lines[i][s->first_row + first + r] * b[v];
+      if (reading == SLICE) EACH_SUM sums[r][v] += s->slice[i * MOST_ROWS + first + r] * b[v];
+      panel += vectors * LANES, i += reading == PAIRS ? 2 : 1;
+    } while (i < end);
     element *c = s->c;
     const i32 *numbers = s->numbers + first;
     const i64 c_stride = s->c_stride;
@@ -68,13 +75,14 @@ typedef void microkernel_function(const strip *, i64, i64);
 #define TALL(F, reading, vectors) SHORT(F, reading, vectors) F(reading, 8, vectors)
 #if PANEL_VECTORS == 4
 #define WIDTHS(F, reading) TALL(F, reading, 1) TALL(F, reading, 2) TALL(F, reading, 3) SHORT(F, reading, 4)
-#define SHAPES(F) WIDTHS(F, ROWS) WIDTHS(F, COLUMNS) TALL(F, PAIRS, 2)
+#define SHAPES(F) WIDTHS(F, ROWS) WIDTHS(F, LINES) TALL(F, PAIRS, 2) \
+  SHORT(F, SLICE, 1) SHORT(F, SLICE, 2) SHORT(F, SLICE, 3) SHORT(F, SLICE, 4)
 #else
 #define WIDTHS(F, reading) TALL(F, reading, 1) SHORT(F, reading, 2)
-#define SHAPES(F) WIDTHS(F, ROWS) WIDTHS(F, COLUMNS) SHORT(F, PAIRS, 2)
+#define SHAPES(F) WIDTHS(F, ROWS) WIDTHS(F, LINES) SHORT(F, PAIRS, 2) SHORT(F, SLICE, 1) SHORT(F, SLICE, 2)
 #endif
 SHAPES(DEFINE)
-static microkernel_function *const microkernels[PAIRS + 1][MOST_ROWS + 1][PANEL_VECTORS + 1] = {SHAPES(ENTRY)};
+static microkernel_function *const microkernels[SLICE + 1][MOST_ROWS + 1][PANEL_VECTORS + 1] = {SHAPES(ENTRY)};
 
 /* How many of the rows that are left to take next. One or two alone would wait for their own sums. */
 INLINE i32 next_height(i32 left, i32 tallest) {

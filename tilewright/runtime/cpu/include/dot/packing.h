@@ -81,15 +81,17 @@ static void interleave_rows(element *to, const element *panel, i32 k) {
   }
 }
 
-/* Those of the rows [first, stop) of A that are narrow or partly masked are copied, and then start at their copies. */
-INLINE void copy_awkward_rows(enum format format, element *restrict copies, const operand *a, i32 first, i32 stop, i32 k) {
+/* Copies those of the lines [first, stop) that are narrow or lack some of `length` elements, and points them to their
+   copies. Empty lines are left alone unless they are `needed`. */
+INLINE void copy_awkward_lines(enum format format, element *restrict copies, i64 stride, const operand *x, i32 first, i32 stop,
+                               i32 length, i32 needed) {
   for (i32 i = first; i < stop; i += LANES) {
-    vi32 firsts = vget_i32(a->firsts + i), stops = vget_i32(a->stops + i), awkward = firsts < stops;
-    if (format == FORMAT_REGISTER) awkward &= (firsts > 0) | (stops < k);
-    for (u32 bits = bits_of(awkward, stop - i); bits; bits &= bits - 1, copies += ROUND_UP(k) + LANES) {
-      i32 row = i + __builtin_ctz(bits);
-      copy_line(format, copies, line_of(a, row), 0, k);
-      a->starts[row] = (i64)copies;
+    vi32 firsts = vget_i32(x->firsts + i), stops = vget_i32(x->stops + i), awkward = (firsts < stops) | -needed;
+    if (format == FORMAT_REGISTER) awkward &= (firsts > 0) | (stops < length);
+    for (u32 bits = bits_of(awkward, stop - i); bits; bits &= bits - 1, copies += stride) {
+      i32 number = i + __builtin_ctz(bits);
+      copy_line(format, copies, line_of(x, number), 0, length);
+      x->starts[number] = (i64)copies;
     }
   }
 }
