@@ -6,6 +6,7 @@ from tilewright.nn.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from tilewright.nn.conv import Conv1d, Conv2d
 from tilewright.nn.conversion import Coverage, convert, coverage
 from tilewright.nn.embedding import Embedding, EmbeddingBag
+from tilewright.nn.flatten import Flatten
 from tilewright.nn.hash_embedding import HashEmbedding, HashEmbeddingBag
 from tilewright.nn.linear import Linear
 from tilewright.nn.linear_cross_entropy import LinearCrossEntropyLoss
@@ -32,6 +33,7 @@ __all__ = [
     "CrossEntropyLoss",
     "Embedding",
     "EmbeddingBag",
+    "Flatten",
     "GeGLU",
     "GroupNorm",
     "HashEmbedding",

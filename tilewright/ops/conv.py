@@ -10,10 +10,10 @@ import torch
 from tilewright.kernels.conv import geometry, launcher
 from tilewright.kernels.gemm.launcher import Epilogue
 from tilewright.kernels.layout import empty_in_format, prefers_channels_last
-from tilewright.kernels.repack.launcher import repack
 from tilewright.ops.checks import is_integer, pair
 from tilewright.ops.elementwise import sum_to_shape
 from tilewright.ops.epilogue import keeps_input, operands, saved_for_activation, through_activation
+from tilewright.ops.formats import to_channels_last
 from tilewright.ops.library import define
 from tilewright.ops.masters import gradient_to_add_to, note_master
 
@@ -180,7 +180,8 @@ def _differentiate_forward(ctx: Any, grad_out: Tensor | None, grad_pre: Tensor |
         ctx.activation, grad_out, grad_pre, saved, lambda: _plain(x, weight, bias, copy, ctx.settings)
     )
     if needs_x and needs_weight and not prefers_channels_last(grad):
-        grad = _to_channels_last(grad)
+        # Both gradients read it channels-last, so it is repacked once.
+        grad = to_channels_last(grad)
     if needs_weight and (total := gradient_to_add_to(ctx)) is not None and _is_dense(total):
         window = geometry.window(x.shape, weight.shape, *ctx.settings[:3])
         launcher.weight_grad(grad, x, window, ctx.settings[3], total, adds=True)
@@ -255,11 +256,6 @@ def _differentiate_weight_grad(ctx: Any, weight: Tensor) -> tuple[Tensor | None,
     )
 
 
-def _run_to_channels_last(x: Tensor) -> Tensor:
-    repack(x, out := empty_in_format(x, x.shape, True))
-    return out
-
-
 # With `keep`, the second result is the activation's input. `copy` is read in place of the weight.
 _forward = define(
     f"conv2d(Tensor x, Tensor weight, Tensor? bias, Tensor? copy, {_SETTINGS}, str? activation, bool keep, "
@@ -284,11 +280,4 @@ _weight_grad = define(
     fake=lambda grad, *rest: empty_in_format(grad, *rest[-3:]),
     save=_save_weight_grad,
     backward=_differentiate_weight_grad,
-)
-# Both gradients read the incoming one channels-last, so backward repacks it once.
-_to_channels_last = define(
-    "to_channels_last(Tensor x) -> Tensor",
-    run=_run_to_channels_last,
-    fake=lambda x: empty_in_format(x, x.shape, True),
-    backward=lambda ctx, grad: grad,
 )

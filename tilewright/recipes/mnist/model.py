@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
@@ -31,15 +32,16 @@ class MnistCnn(torch.nn.Module):
     ) -> None:
         super().__init__()
         height, width = image_size
-        linear = torch.nn.Linear if engine == Engine.TORCH else tw.nn.Linear
+        layers: Any = torch.nn if engine == Engine.TORCH else tw.nn
         self.conv1 = _conv_relu(engine, 1, 16)
         self.conv2 = _conv_relu(engine, 16, 32)
-        self.classifier = linear(32 * (height - 4) * (width - 4), classes)
+        self.flatten = layers.Flatten()
+        self.classifier = layers.Linear(32 * (height - 4) * (width - 4), classes)
         # An image of one channel is in both formats at once, so the weights decide the format of every feature map.
         self.to(memory_format=TORCH_MEMORY_FORMATS[memory_format])
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        return self.classifier(self.conv2(self.conv1(images)).flatten(1))
+        return self.classifier(self.flatten(self.conv2(self.conv1(images))))
 
 
 def _conv_relu(engine: Engine, in_channels: int, out_channels: int) -> torch.nn.Module:
