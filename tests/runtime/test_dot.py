@@ -203,3 +203,28 @@ def test_a_main_loop_keeps_all_bits_and_propagates_infinity_and_nan():
     a[3, 74], b[20, 7] = float("inf"), float("nan")
     launch(matmul, (1,), a, b, c, 75)
     assert_same(c, (a[:, :, None] * b).sum(1))
+
+
+@triton.jit
+def ragged_lines(a_ptr, b_ptr, c_ptr, spans_ptr, pitch, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr):
+    i, j, r = tl.arange(0, M), tl.arange(0, N), tl.arange(0, K)
+    firsts, stops = tl.load(spans_ptr + r)[:, None], tl.load(spans_ptr + K + r)[:, None]
+    across = tl.load(a_ptr + r[:, None] * pitch + i[None, :], (i[None, :] >= firsts) & (i[None, :] < stops), 0.0)
+    b = tl.load(b_ptr + r[:, None] * pitch + j[None, :], (j[None, :] >= firsts // 4) & (j[None, :] < 2 * stops), 0.0)
+    tl.store(c_ptr + i[:, None] * N + j[None, :], tl.dot(across.T, b, input_precision="ieee"))
+    whole = tl.load(b_ptr + i[:, None] * pitch + j[None, :])
+    tl.store(c_ptr + M * N + r[:, None] * N + j[None, :], tl.dot(across, whole, input_precision="ieee"))
+
+
+@pytest.mark.parametrize("n", [8, 16, 128])
+def test_many_lines_that_are_whole_partly_masked_or_absent(n, every_vector_width):
+    m, k = 64, 128
+    for pitch in (16, 200):
+        a, b = (guarded(integers(k * pitch + 128)) for _ in range(2))
+        spans = torch.tensor([[0, m], [0, m], [0, m], [0, 0], [5, m], [0, 9], [20, 41]])[torch.randint(7, (k,))]
+        firsts, stops, c = spans[:, :1], spans[:, 1:], torch.ones(m + k, n)
+        launch(ragged_lines, (1,), a, b, c, spans.T.int().contiguous(), pitch, m, n, k)
+        i, j, lines = torch.arange(m), torch.arange(n), b.as_strided((k, n), (pitch, 1))
+        across = a.as_strided((k, m), (pitch, 1)) * ((i >= firsts) & (i < stops))
+        masked = lines * ((j >= firsts // 4) & (j < 2 * stops))
+        assert torch.equal(c, torch.cat([across.T @ masked, across @ lines[:m]]))

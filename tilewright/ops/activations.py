@@ -85,7 +85,9 @@ def _unary(function: str, activation: str, x: Tensor, inplace: bool = False, par
     if can_overwrite(x):
         return overwrite(x, activation, parameter)
     # An exported program may be trained, whatever the mode in which it was traced.
-    is_saved = activation in _SAVE_INPUT and (torch.compiler.is_exporting() or (x.requires_grad and torch.is_grad_enabled()))
+    is_saved = activation in _SAVE_INPUT and (
+        torch.compiler.is_exporting() or (x.requires_grad and torch.is_grad_enabled())
+    )
     return x.copy_(activate(x.clone() if is_saved else x, None, None, activation, parameter))
 
 

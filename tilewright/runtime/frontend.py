@@ -1,4 +1,4 @@
-"""Triton's front end, run without a GPU. All use of Triton's private API is in this file."""
+"""Triton's front end, run without a GPU. Outside the audit, only this file uses Triton's private API."""
 
 from __future__ import annotations
 

@@ -11,6 +11,7 @@ from tilewright.kernels.sizes import power_of_two
 from tilewright.runtime.targets import Target
 
 _CACHED_ELEMENTS = 2**16
+_TALLEST = 512
 
 
 def merges_taps(target: Target, depth: int, padded: bool) -> bool:
@@ -49,6 +50,9 @@ def conv(
             target, _largest_gpu_tile(target, dtype, awkward), groups, pixels, width, run, dtype, may_split=False
         )
     tile = cpu_tile(target, groups, pixels, width, run * runs, may_split=False)
+    # Each step packs its weights again. A narrow tile leaves room in the cache for more pixels to share that.
+    if width <= 64 and groups == 1 and pixels >= 16 * _TALLEST * target.processors:
+        tile = tile._replace(m=_TALLEST)
     return tile._replace(
         n=power_of_two(width, SMALLEST, tile.n), k=SMALLEST if run <= SMALLEST else 64 if run <= 64 else 256
     )

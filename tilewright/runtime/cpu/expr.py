@@ -63,13 +63,18 @@ def read(buffer: str, type: str, offset: Expr) -> Expr:
     return node("read", type, offset, data=buffer)
 
 
-def borrowed(storage: str, size: int, type: str, row: Expr, axis: int, streams: bool) -> Expr:
+def borrowed(storage: str, size: int, type: str, row: Expr, axis: int, ahead: str) -> Expr:
     """Elements read where they lie in memory, in rows that start at the address `row` and run along `axis`."""
     address = binary("add", row, binary("mul", convert(index(axis), "i64"), size))
-    return node("borrowed", type, address, data=(storage, size, streams))
+    return node("borrowed", type, address, data=(storage, size, ahead))
 
 
-TRUE, FALSE = const(-1), const(0)
+def streamed(address: str, ahead: str) -> str:
+    """C for the address, which also prefetches what lies `ahead` bytes on, if that is given."""
+    return f"streamed({address}, {ahead})" if ahead else address
+
+
+TRUE = const(-1)
 _FOLDS: dict[str, Callable[[int, int], int]] = {
     "add": lambda a, b: a + b,
     "sub": lambda a, b: a - b,

@@ -45,8 +45,9 @@ class _Script:
                 words[position] = addresses[number] + offset
             if kernel.run_grid(kernel.pack(*words)):
                 return None
-        results = self._results
-        return made[results] if type(results) is int else tuple([made[number] for number in results])
+        if type(results := self._results) is int:
+            return made[results]
+        return tuple([None if number is None else made[number] for number in results])
 
 
 class Replays:
@@ -89,9 +90,14 @@ class Replays:
             return self._function(*args)
         returned = watched.watch(self._function, *args)
         numbers = {id(tensor): number for number, tensor in enumerate(watched.tensors[len(self._tensors) :])}
-        results = [numbers.get(id(result)) for result in (returned if type(returned) is tuple else [returned])]
-        if watched.is_spoilt or None in results:
+        results = returned if type(returned) is tuple else (returned,)
+        if (
+            watched.is_spoilt
+            or returned is None
+            or any(id(each) not in numbers for each in results if each is not None)
+        ):
             self._known[key] = _NEVER
         else:
-            self._known[key] = _Script(watched, self._tensors, results if type(returned) is tuple else results[0])
+            found = [numbers.get(id(result)) for result in results]
+            self._known[key] = _Script(watched, self._tensors, found if results is returned else found[0])
         return returned

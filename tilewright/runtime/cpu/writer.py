@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from tilewright.runtime.cpu.affine import step
-from tilewright.runtime.cpu.expr import Expr, at_start, const, substitute
+from tilewright.runtime.cpu.expr import Expr, at_start, const, streamed, substitute
 
 # In lines of C. Counting would be much of such a loop's work.
 _SHORT_LOOP = 8
@@ -157,12 +157,12 @@ class Writer:
         return f"vgather_{expr.type}({expr.data}, {self.value(offset)})"
 
     def _read_borrowed(self, expr: Expr, vector: bool) -> str:
-        (storage, size, streams), address, axis = expr.data, expr.args[0], self.vector_axis()
+        (storage, size, ahead), address, axis = expr.data, expr.args[0], self.vector_axis()
         if not vector or axis is None:
             return f"load_{storage}({self.scalar(address)})"
         if step(address, axis) == size:
             place = f"{self.scalar(at_start(address, axis))} + {self._counter(axis)} * {size}"
-            return f"vload_{storage}({'streamed' * streams}({place}))"
+            return f"vload_{storage}({streamed(place, ahead)})"
         return f"({{ v{expr.type} each; FOR_LANES each[l] = load_{storage}({self.value(address)}[l]); each; }})"
 
     def _counter(self, axis: int) -> str:

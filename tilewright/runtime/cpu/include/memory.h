@@ -8,8 +8,8 @@ INLINE vi32 lanes_between(i32 first, i32 stop) {
 }
 
 /* Asks for what lies ahead, so that arithmetic and memory overlap. The hardware stops at the end of each page. */
-INLINE i64 streamed(i64 address) {
-  __builtin_prefetch((char *)address + 4096, 0, 2);
+INLINE i64 streamed(i64 address, i64 ahead) {
+  __builtin_prefetch((char *)address + ahead, 0, 2);
   return address;
 }
 

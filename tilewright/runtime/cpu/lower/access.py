@@ -17,6 +17,7 @@ from tilewright.runtime.cpu.expr import (
     const,
     node,
     select,
+    streamed,
     subexpressions,
     variable,
 )
@@ -24,7 +25,7 @@ from tilewright.runtime.cpu.ir import Operation, Value
 from tilewright.runtime.cpu.lower.borrowing import hazards
 from tilewright.runtime.cpu.lower.context import Context, handles
 from tilewright.runtime.cpu.lower.policy import is_costly
-from tilewright.runtime.cpu.lower.streams import is_stream
+from tilewright.runtime.cpu.lower.streams import distance_ahead
 
 _WRITES = ("tt.store", "tt.atomic_rmw", "tt.atomic_cas", "tt.call")
 _LONG_EXPRESSION = 10
@@ -149,17 +150,18 @@ def _row_bounds(context: Context, rows: Rows, shape: tuple[int, ...]) -> list[Ex
 
 def _borrow_rows(context: Context, load: Operation, axes: list[int], rows: Rows, other: Expr, condition: str) -> Expr:
     """Note where each row lies, and copy only those that are partly masked."""
-    shape, element, streams = load.result.type.shape, load.result.type.element, is_stream(load)
+    shape, element = load.result.type.shape, load.result.type.element
     writer, extent, along = context.writer, shape[rows.axis], frozenset({rows.axis})
     name, size, outer = elements.storage(element), elements.size(element), [axis for axis in axes if axis != rows.axis]
     copies = context.buffers.reserve("char", math.prod(shape[axis] for axis in axes), size)
     table, bounds = context.buffers.allocate("i64", shape, outer), _row_bounds(context, rows, shape)
+    ahead = distance_ahead(context, load, bounds[0], rows.axis)
     with writer.nest(shape, outer):
         address, start, stop = map(writer.scalar, bounds)
         row = f"{table.data}[{writer.scalar(table.args[0])}]"
         writer.line(f"{row} = {address};")
         # The hardware follows a long row by itself, but cannot guess where the next short one starts.
-        for offset in range(0, min(extent * size, _PREFETCHED_BYTES) if outer and not streams else 0, CACHE_LINE):
+        for offset in range(0, min(extent * size, _PREFETCHED_BYTES) if outer and not ahead else 0, CACHE_LINE):
             writer.line(f"__builtin_prefetch((char *){address} + {offset});")
         with writer.block(f"if (!({condition} && {start} == 0 && {stop} == {extent}))"):
             copy = context.declare("i64", f"(i64){copies} + {writer.scalar(table.args[0])} * {extent * size}").data
@@ -170,7 +172,7 @@ def _borrow_rows(context: Context, load: Operation, axes: list[int], rows: Rows,
                 )
                 writer.line(f"vstore_{name}({copy} + {i} * {size}, {writer.value(loaded)});")
     first = table if outer else context.declare("i64", writer.scalar(table))
-    return borrowed(name, size, other.type, first, rows.axis, streams)
+    return borrowed(name, size, other.type, first, rows.axis, ahead)
 
 
 def _load_elements(context: Context, to: Tile, pointer: Expr, mask: Expr, other: Expr, element: str) -> None:
@@ -192,20 +194,21 @@ def _store(context: Context, op: Operation) -> None:
     with buffers.temporary():
         if rows and shape[rows.axis] >= writer.lanes:
             value = buffers.contiguous_along(Tile(value, shape), rows.axis)
-            bounds, streams = _row_bounds(context, rows, shape), is_stream(op)
-            with writer.nest(shape, [axis for axis in long_axes(shape) if axis != rows.axis]):
+            bounds, outer = _row_bounds(context, rows, shape), [axis for axis in long_axes(shape) if axis != rows.axis]
+            ahead = distance_ahead(context, op, bounds[0], rows.axis)
+            with writer.nest(shape, outer):
                 address, start, stop = map(writer.scalar, bounds)
                 # A loop of known length pays for its own copy of the code only if it is short and simple.
                 if is_short := shape[rows.axis] <= _SHORT_ROW and not is_costly(value):
                     with writer.block(f"if ({start} == 0 && {stop} == {shape[rows.axis]})"):
                         with writer.loop(rows.axis, shape[rows.axis], vector=True) as i:
-                            place = f"{'streamed' * streams}({address} + {i} * {size})"
+                            place = streamed(f"{address} + {i} * {size}", ahead)
                             writer.line(f"vstore_{name}({place}, {writer.value(value)});")
                 with (
                     writer.block("else" * is_short),
                     writer.loop(rows.axis, stop, start=f"{start} & -LANES", vector=True) as i,
                 ):
-                    place, stored = f"{'streamed' * streams}({address} + {i} * {size})", writer.value(value)
+                    place, stored = streamed(f"{address} + {i} * {size}", ahead), writer.value(value)
                     writer.line(f"vstore_some_{name}({place}, {stored}, {start} - {i}, {stop} - {i});")
             return
         if is_costly(value):
