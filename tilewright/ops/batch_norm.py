@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from tilewright.kernels.batch_norm import launcher
-from tilewright.kernels.batch_norm.formats import dense, dense_format
 from tilewright.kernels.batch_norm.launcher import RunningUpdate, Transform
+from tilewright.kernels.layout import memory_format, packs_channels_last
+from tilewright.kernels.repack.launcher import in_format
 from tilewright.kernels.sizes import accumulator_dtype
 from tilewright.ops.checks import check_activation, check_floats, device_mismatch
 from tilewright.ops.library import define
@@ -129,7 +130,7 @@ def transform_of(
 
 
 def _result_like(x: Tensor, *_: Any) -> Tensor:
-    return in_huge_pages(torch.empty_like(x, memory_format=dense_format(x)))
+    return in_huge_pages(torch.empty_like(x, memory_format=memory_format(packs_channels_last(x), x.dim())))
 
 
 def _channel_values(x: Tensor, wanted: bool = True) -> Tensor:
@@ -138,7 +139,7 @@ def _channel_values(x: Tensor, wanted: bool = True) -> Tensor:
 
 def _run_with_statistics(x: Tensor, *transform: Any) -> Tensor:
     y = _result_like(x)
-    launcher.normalize(dense(x, dense_format(x)), transform_of(*transform), y)
+    launcher.normalize(in_format(x, packs_channels_last(x)), transform_of(*transform), y)
     return y
 
 
@@ -150,7 +151,7 @@ def _run_of_batch(
     activation: str | None,
     update: RunningUpdate | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    y, x = _result_like(x), dense(x, dense_format(x))
+    y, x = _result_like(x), in_format(x, packs_channels_last(x))
     mean, variance = launcher.merge_moments(launcher.partial_moments(x), x.dtype, update)
     launcher.normalize(x, transform_of(weight, bias, mean, variance, eps, activation), y)
     return y, mean, variance
@@ -182,9 +183,9 @@ def _fake_of_batch(x: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
 def _run_backward(
     grad: Tensor, x: Tensor, of_batch: bool, for_input: bool, for_affine: bool, *terms: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    memory_format, transform = dense_format(x), transform_of(*terms)
+    channels_last, transform = packs_channels_last(x), transform_of(*terms)
     dx = _result_like(x) if for_input else x.new_empty(0)
-    grad, x = dense(grad, memory_format), dense(x, memory_format)
+    grad, x = in_format(grad, channels_last), in_format(x, channels_last)
     if of_batch or for_affine:
         sums = launcher.merge_gradient_sums(launcher.partial_gradient_sums(grad, x, transform), x.dtype)
     else:

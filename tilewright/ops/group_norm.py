@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.kernels.norm.layout import suggested_format
+from tilewright.kernels.layout import prefers_channels_last
 from tilewright.kernels.norm_groups import launcher
 from tilewright.ops.checks import as_int, check_floats, is_integer
 from tilewright.ops.library import define
@@ -26,7 +26,7 @@ def group_norm(
     groups = as_int(num_groups)
     _check_shapes(list(input.shape), groups, weight, bias)
     # On a GPU, torch's result is always contiguous.
-    channels_last = not input.is_cuda and suggested_format(input) != torch.contiguous_format
+    channels_last = not input.is_cuda and prefers_channels_last(input)
     return _group_norm(input, weight, bias, groups, checked_eps("group_norm", eps), channels_last, dtype)[0]
 
 

@@ -8,8 +8,8 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
+from tilewright.kernels.layout import memory_format, prefers_channels_last
 from tilewright.kernels.norm import launcher
-from tilewright.kernels.norm.layout import suggested_format
 from tilewright.kernels.sizes import accumulator_dtype
 from tilewright.ops.checks import check_floats, is_integer
 from tilewright.ops.library import define
@@ -80,7 +80,7 @@ def rms_norm(
     normed, summed = _normalize("rms_norm", input, residual, normalized_shape, weight, None, eps)
     # On a CPU, torch's result keeps a channels-last format.
     if input.dim() > 3 and input.is_cpu:
-        normed = normed.contiguous(memory_format=suggested_format(input))
+        normed = normed.contiguous(memory_format=memory_format(prefers_channels_last(input), input.dim()))
     return normed if residual is None else (normed, summed)
 
 

@@ -9,8 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tilewright.kernels.batch_norm import launcher
-from tilewright.kernels.batch_norm.formats import dense, dense_format
 from tilewright.kernels.batch_norm.launcher import RunningUpdate
+from tilewright.kernels.layout import packs_channels_last
+from tilewright.kernels.repack.launcher import in_format
 from tilewright.ops.batch_norm import checked_terms, transform_of
 from tilewright.ops.library import between_graphs
 
@@ -65,7 +66,7 @@ class _SyncBatchNorm(torch.autograd.Function):
         activation: str | None,
         group: Any,
     ) -> Tensor:
-        packed = dense(x, dense_format(x))
+        packed = in_format(x, packs_channels_last(x))
         moments = _of_all_ranks(launcher.combine_moments(launcher.partial_moments(packed)), group)
         mean, variance = launcher.merge_moments(moments, x.dtype, update)
         if update is not None:
@@ -81,8 +82,8 @@ class _SyncBatchNorm(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise NotImplementedError("SyncBatchNorm has no second derivative, so create_graph=True cannot pass it")
         x, count, *terms = ctx.saved_tensors
-        memory_format, transform = dense_format(x), transform_of(*terms, *ctx.options)
-        grad, x = dense(grad, memory_format), dense(x, memory_format)
+        channels_last, transform = packs_channels_last(x), transform_of(*terms, *ctx.options)
+        grad, x = in_format(grad, channels_last), in_format(x, channels_last)
         own = launcher.merge_gradient_sums(launcher.partial_gradient_sums(grad, x, transform), torch.float64)
         # Also where this rank's input needs no gradient, since another's may.
         sums = _of_all_ranks(torch.stack(own)[None], ctx.group)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from tilewright.kernels.layout import memory_format
 from tilewright.kernels.norm.launcher import affine_gradient, packed, sum_parts
 from tilewright.kernels.norm_groups import kernels, tiles
 from tilewright.kernels.norm_whole_groups.kernels import whole_group_backward, whole_group_forward
@@ -50,19 +51,9 @@ class _Plan:
         launch(kernel, (self._groups,), *tensors, *sizes, *numbers, *sides, self._index, num_warps=warps)
 
 
-def _format(x: Tensor, channels_last: bool) -> torch.memory_format:
-    if not channels_last:
-        return torch.contiguous_format
-    return torch.channels_last if x.dim() == 4 else torch.channels_last_3d
-
-
-def _dense(x: Tensor, channels_last: bool) -> Tensor:
-    return in_format(x, channels_last) if x.dim() == 4 else x.contiguous(memory_format=_format(x, channels_last))
-
-
 def forward_results(x: Tensor, channels_last: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Room for the norm, and for the statistics of each channel's group."""
-    y = in_huge_pages(torch.empty_like(x, dtype=dtype, memory_format=_format(x, channels_last)))
+    y = in_huge_pages(torch.empty_like(x, dtype=dtype, memory_format=memory_format(channels_last, x.dim())))
     return y, x.new_empty((3, *x.shape[:2]), dtype=accumulator_dtype(dtype))
 
 
@@ -78,7 +69,7 @@ def group_norm(
     y, statistics = forward_results(x, channels_last, dtype)
     if not x.numel():
         return y, statistics.zero_()
-    x = _dense(x, channels_last)
+    x = in_format(x, channels_last)
     plan = _Plan(x, groups, channels_last)
     if plan.by_whole_groups:
         plan.over_whole_groups(whole_group_forward, (x, packed(weight), packed(bias), statistics, y), eps)
@@ -94,7 +85,8 @@ def group_norm(
 def backward_results(
     x: Tensor, channels_last: bool, weight_dtype: torch.dtype | None, bias_dtype: torch.dtype | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dx, shape = in_huge_pages(torch.empty_like(x, memory_format=_format(x, channels_last))), x.shape[1:2]
+    dx = in_huge_pages(torch.empty_like(x, memory_format=memory_format(channels_last, x.dim())))
+    shape = x.shape[1:2]
     return dx, affine_gradient(x, shape, weight_dtype), affine_gradient(x, shape, bias_dtype)
 
 
@@ -111,7 +103,7 @@ def group_norm_backward(
     dx, dweight, dbias = backward_results(x, channels_last, weight_dtype, bias_dtype)
     if not x.numel():
         return dx, dweight.zero_(), dbias.zero_()
-    grad, x = _dense(grad, channels_last), _dense(x, channels_last)
+    grad, x = in_format(grad, channels_last), in_format(x, channels_last)
     weight, statistics = packed(weight), statistics.contiguous()
     plan = _Plan(x, groups, channels_last)
     parts = x.shape[0] if plan.by_whole_groups else plan.parts

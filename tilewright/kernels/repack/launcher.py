@@ -1,4 +1,4 @@
-"""Change the memory format of 4D tensors."""
+"""Change the memory format of a tensor. Images are transposed in tiles."""
 
 from __future__ import annotations
 
@@ -15,15 +15,18 @@ from tilewright.runtime.targets import target_of
 
 def in_format(x: torch.Tensor, channels_last: bool) -> torch.Tensor:
     """`x` itself if it is dense in that format, else a copy that is."""
-    if x.is_contiguous(memory_format=memory_format(channels_last)):
+    layout = memory_format(channels_last, x.dim())
+    if x.is_contiguous(memory_format=layout):
         return x
-    out = in_huge_pages(torch.empty_like(x, memory_format=memory_format(channels_last)))
+    if x.dim() != 4:
+        return x.contiguous(memory_format=layout)
+    out = in_huge_pages(torch.empty_like(x, memory_format=layout))
     repack(x, out)
     return out
 
 
 def repack(x: torch.Tensor, out: torch.Tensor, adds: bool = False) -> None:
-    """Copy into, or add to, a tensor that is dense in one of the two formats."""
+    """Copy into, or add to, images that are dense in one of the two formats."""
     to_planes = out.is_contiguous()
     if not x.is_contiguous(memory_format=memory_format(to_planes)) or x.is_contiguous() == to_planes:
         (out.add_ if adds else out.copy_)(x)
