@@ -26,6 +26,7 @@ from tilewright.ops.epilogue import compute_copy
 from tilewright.ops.library import define
 from tilewright.ops.linear_cross_entropy_options import Options, chunk_request, requested_rows
 from tilewright.runtime.errors import KernelAssertionError
+from tilewright.runtime.pages import in_huge_pages
 from tilewright.runtime.targets import target_of
 
 _NAME = "linear_cross_entropy"
@@ -168,7 +169,7 @@ def _backward(ctx: Any, grad: Tensor, *_: None) -> Gradients:
 
 def _empty_gradients(tensors: Sequence[Tensor | None], wanted: Sequence[bool]) -> Gradients:
     pairs = zip(tensors, wanted, strict=False)
-    return tuple(tensor.new_empty(tensor.shape) if want and tensor is not None else None for tensor, want in pairs)
+    return tuple(in_huge_pages(x.new_empty(x.shape)) if want and x is not None else None for x, want in pairs)
 
 
 def _fake_finish(grad: Tensor, x: Tensor, matrix: Tensor, bias: Tensor | None, _: Tensor, *sums: Any) -> Gradients:

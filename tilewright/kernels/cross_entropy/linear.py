@@ -18,6 +18,7 @@ from tilewright.kernels.elementwise.activations import Activation
 from tilewright.kernels.elementwise.launcher import map_into, sum_into
 from tilewright.kernels.gemm.launcher import Epilogue, gemm
 from tilewright.kernels.sizes import accumulator_dtype, cdiv
+from tilewright.runtime.pages import in_huge_pages
 
 # Scaled gradients of the logits stay below 2 to this power, which leaves float16 a little room.
 _FLOAT16_EXPONENT = 14
@@ -58,7 +59,8 @@ def empty_loss(x: Tensor, matrix: Tensor, reduction: str, dtype: torch.dtype) ->
 def empty_sums(x: Tensor, matrix: Tensor, wanted: Sequence[bool]) -> Gradients:
     """For the gradients of the input, the matrix and the bias."""
     shapes, dtype = (x.shape, matrix.shape, matrix.shape[:-1]), accumulator_dtype(x.dtype)
-    return tuple(x.new_empty(shape, dtype=dtype) if want else None for shape, want in zip(shapes, wanted, strict=True))
+    pairs = zip(shapes, wanted, strict=True)
+    return tuple(in_huge_pages(x.new_empty(shape, dtype=dtype)) if want else None for shape, want in pairs)
 
 
 def sweep(
@@ -104,7 +106,8 @@ def _chunks(problem: Problem) -> Iterator[_Chunk]:
     """Each chunk's logits, never rounded to 16 bits, take the place of the last one's."""
     x, columns = problem.x, problem.matrix.flatten(0, -2).t()
     bias = None if problem.bias is None else problem.bias.flatten()
-    space = x.new_empty((min(problem.chunk_rows, len(x)), columns.shape[1]), dtype=accumulator_dtype(x.dtype))
+    shape = min(problem.chunk_rows, len(x)), columns.shape[1]
+    space = in_huge_pages(x.new_empty(shape, dtype=accumulator_dtype(x.dtype)))
     for start in range(0, len(x), problem.chunk_rows):
         rows, flat = slice(start, start + problem.chunk_rows), space[: len(x) - start]
         gemm(x[rows], columns, Epilogue(flat, bias=bias))
@@ -129,7 +132,9 @@ def _add_layer_gradients(
     problem: Problem, chunk: _Chunk, grad: Tensor, dx: Tensor | None, dmatrix: Tensor | None, dbias: Tensor | None
 ) -> None:
     x = problem.x[chunk.rows]
-    dlogits = chunk.logits if chunk.logits.dtype == x.dtype else torch.empty_like(chunk.logits, dtype=x.dtype)
+    dlogits = chunk.logits
+    if dlogits.dtype != x.dtype:
+        dlogits = in_huge_pages(torch.empty_like(dlogits, dtype=x.dtype))
     _differentiate(problem, chunk, grad, (dlogits, None, None))
     if dx is not None:
         gemm(dlogits.flatten(1), problem.matrix.flatten(0, -2), Epilogue(dx[chunk.rows]))

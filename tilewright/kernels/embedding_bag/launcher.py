@@ -20,6 +20,7 @@ from tilewright.kernels.embedding_bag.tiles import BagTile, bag_tile
 from tilewright.kernels.segments.launcher import sum_rows_by_id
 from tilewright.kernels.sizes import accumulator_dtype, cdiv
 from tilewright.runtime.launch import launch
+from tilewright.runtime.pages import in_huge_pages
 from tilewright.runtime.targets import target_of
 
 CHUNK = 256
@@ -51,8 +52,8 @@ def empty_outputs(table: torch.Tensor, bags: Bags, mode: str) -> tuple[torch.Ten
     """The result, the position that gave each maximum, and each bag's count of ids other than padding."""
     number, width = bags.number, table.shape[1]
     return (
-        table.new_empty((number, width)),
-        table.new_empty((number if mode == "max" else 0, width), dtype=torch.int32),
+        in_huge_pages(table.new_empty((number, width))),
+        in_huge_pages(table.new_empty((number if mode == "max" else 0, width), dtype=torch.int32)),
         table.new_empty(number, dtype=torch.int64),
     )
 

@@ -12,6 +12,7 @@ from tilewright.kernels.sparse_attention import kernels
 from tilewright.kernels.sparse_attention.layout import Sweep
 from tilewright.kernels.sparse_attention.tiles import attention_tile
 from tilewright.runtime.launch import launch
+from tilewright.runtime.pages import in_huge_pages
 from tilewright.runtime.targets import target_of
 
 
@@ -31,7 +32,7 @@ class Problem(NamedTuple):
 
 def empty_results(q: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     largest, reciprocal = (q.new_empty(q.shape[:3], dtype=accumulator_dtype(q.dtype)) for _ in range(2))
-    return q.new_empty((*q.shape[:3], v.shape[3])), largest, reciprocal
+    return in_huge_pages(q.new_empty((*q.shape[:3], v.shape[3]))), largest, reciprocal
 
 
 def attention(problem: Problem, by_queries: Sweep) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -45,7 +46,7 @@ def attention_backward(
     problem: Problem, by_queries: Sweep, by_keys: Sweep, grad: torch.Tensor, *results: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     out, largest, reciprocal = (x.contiguous() for x in results)
-    dq, dk, dv = (x.new_empty(x.shape) for x in (problem.q, problem.k, problem.v))
+    dq, dk, dv = (in_huge_pages(x.new_empty(x.shape)) for x in (problem.q, problem.k, problem.v))
     problem, grad = _prepared(problem), _with_contiguous_rows(grad)
     statistics = largest, reciprocal, torch.empty_like(largest)
     _launch(kernels.attention_query_gradient_kernel, problem, by_queries, grad, *statistics, out, dq)

@@ -15,13 +15,14 @@ from tilewright.ops.epilogue import saved_for_activation, through_activation
 from tilewright.ops.library import define
 from tilewright.ops.masters import gradient_to_add_to, note_master
 from tilewright.ops.sparse.voxels.links import Wiring
+from tilewright.runtime.pages import in_huge_pages
 
 _WIRING = "Tensor[] table, Tensor[] reverse, Tensor[] pairs"
 
 
 def _allocate_outputs(x: Tensor, weight: Tensor, bias: Any, copy: Any, table: list[Tensor], *rest: Any) -> Any:
     size, keep = (Table(*table).order.shape[0], weight.shape[0]), rest[-1]
-    return x.new_empty(size), x.new_empty(size if keep else (0,))
+    return in_huge_pages(x.new_empty(size)), in_huge_pages(x.new_empty(size if keep else (0,)))
 
 
 def _run_forward(x: Tensor, weight: Tensor, bias: Any, copy: Any, table: list[Tensor], *rest: Any) -> Any:
