@@ -8,7 +8,6 @@ from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
-import triton.language as tl
 
 from tilewright.kernels.conv import kernels, tiles
 from tilewright.kernels.conv.geometry import Phase, Window, phases
@@ -16,7 +15,7 @@ from tilewright.kernels.depthwise import launcher as depthwise
 from tilewright.kernels.gemm.launcher import Epilogue, activation_constants, sum_splits
 from tilewright.kernels.gemm.tiles import dot_precision
 from tilewright.kernels.repack.launcher import in_format, repack, transpose
-from tilewright.kernels.sizes import accumulator_dtype, eights, index_type
+from tilewright.kernels.sizes import accumulator_dtype, eights, index_type, is_awkward
 from tilewright.runtime.launch import launch
 from tilewright.runtime.pages import in_huge_pages
 from tilewright.runtime.targets import Target, target_of
@@ -63,10 +62,6 @@ class _Weights(NamedTuple):
 
 def _is_depthwise(groups: int, depth: int, width: int) -> bool:
     return groups > 1 and depth == width == 1
-
-
-def _is_awkward(index: tl.dtype, depth: int, width: int) -> bool:
-    return index is tl.int64 or depth % 8 != 0 or width % 8 != 0
 
 
 def _runs(target: Target, window: Window, groups: int, depth: int) -> tuple[bool, int, int]:
@@ -136,7 +131,7 @@ def _convolve(x: Tensor, w: _Weights, window: Window, layout: tuple[int, ...], e
     target, pixels = target_of(x), x.shape[0] * window[0].positions * window[1].positions
     merged, run, runs = _runs(target, window, w.groups, w.depth)
     index = index_type(x, w.data, epilogue.out)
-    tile = tiles.conv(target, w.groups, pixels, w.width, run, runs, x.dtype, _is_awkward(index, w.depth, w.width))
+    tile = tiles.conv(target, w.groups, pixels, w.width, run, runs, x.dtype, is_awkward(index, w.depth, w.width))
     strides = (w.tap_row, w.tap_column, w.source_channel, w.output_channel, w.group)
     launch(
         kernels.conv_kernel,
@@ -164,7 +159,7 @@ def weight_grad(grad: Tensor, x: Tensor, window: Window, groups: int, grad_weigh
         return
     merged, run, runs = _runs(target, window, groups, depth)
     tile = tiles.conv_weight_grad(
-        target, groups, pixels, width, run, runs, x.dtype, _is_awkward(index_type(x, grad), depth, width)
+        target, groups, pixels, width, run, runs, x.dtype, is_awkward(index_type(x, grad), depth, width)
     )
     with _channels_last(grad_weight, adds) as out:
         partials, adds = out, adds and out is grad_weight

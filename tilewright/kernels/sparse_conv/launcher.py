@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import triton.language as tl
 from torch import Tensor
 
 from tilewright.kernels.gemm.launcher import Epilogue, activation_constants, sum_splits
 from tilewright.kernels.gemm.tiles import dot_precision
 from tilewright.kernels.neighbours.launcher import Pairs, Table
-from tilewright.kernels.sizes import accumulator_dtype, cdiv, eights, index_type, power_of_two
+from tilewright.kernels.sizes import accumulator_dtype, cdiv, eights, index_type, is_awkward, power_of_two
 from tilewright.kernels.sparse_conv import kernels, tiles
 from tilewright.runtime.launch import launch
 from tilewright.runtime.targets import target_of
-
-
-def _is_awkward(index: tl.dtype, depth: int, width: int) -> bool:
-    return index is tl.int64 or depth % 8 != 0 or width % 8 != 0
 
 
 def convolve(x: Tensor, weight: Tensor, table: Table, epilogue: Epilogue) -> None:
@@ -25,7 +20,7 @@ def convolve(x: Tensor, weight: Tensor, table: Table, epilogue: Epilogue) -> Non
         weight = weight.contiguous()
     x, bias = x.contiguous(), None if epilogue.bias is None else epilogue.bias.contiguous()
     index = index_type(x, weight, epilogue.out, table.sources)
-    tile = tiles.sparse_conv(target, height, width, depth, x.dtype, _is_awkward(index, depth, width))
+    tile = tiles.sparse_conv(target, height, width, depth, x.dtype, is_awkward(index, depth, width))
     launch(
         kernels.sparse_conv_kernel,
         (count * cdiv(width, tile.n),),
@@ -43,7 +38,7 @@ def weight_grad(grad: Tensor, x: Tensor, pairs: Pairs, out: Tensor, adds: bool =
     if not out.numel():
         return
     x, grad, target, (width, taps, depth) = x.contiguous(), grad.contiguous(), target_of(x), out.shape
-    awkward = _is_awkward(index_type(x, grad), depth, width)
+    awkward = is_awkward(index_type(x, grad), depth, width)
     tile = tiles.sparse_weight_grad(target, power_of_two(len(pairs.readers)), taps, width, depth, x.dtype, awkward)
     partials = out
     if adds or tile.splits > 1:
