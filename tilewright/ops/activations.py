@@ -5,13 +5,19 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tilewright.kernels.elementwise.activations import ACTIVATIONS
-from tilewright.ops.checks import FLOAT_DTYPES, autocast, autocast_dtype, check_activation, check_floats
+from tilewright.kernels.elementwise.activations import ACTIVATIONS, READ_THEIR_INPUT
+from tilewright.ops.checks import (
+    FLOAT_DTYPES,
+    autocast,
+    autocast_dtype,
+    check_activation,
+    check_floats,
+    device_mismatch,
+)
 from tilewright.ops.elementwise import activate, gated
 from tilewright.ops.inplace import can_overwrite, overwrite
 
 _DEFAULT_PARAMETERS = {name: activation.parameter for name, activation in ACTIVATIONS.items()}
-_SAVE_INPUT = tuple(name for name, activation in ACTIVATIONS.items() if not activation.saves_result)
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
@@ -85,7 +91,7 @@ def _unary(function: str, activation: str, x: Tensor, inplace: bool = False, par
     if can_overwrite(x):
         return overwrite(x, activation, parameter)
     # An exported program may be trained, whatever the mode in which it was traced.
-    is_saved = activation in _SAVE_INPUT and (
+    is_saved = activation in READ_THEIR_INPUT and (
         torch.compiler.is_exporting() or (x.requires_grad and torch.is_grad_enabled())
     )
     return x.copy_(activate(x.clone() if is_saved else x, None, None, activation, parameter))
@@ -105,7 +111,4 @@ def _check_operands(function: str, **tensors: Tensor) -> None:
     for name, tensor in tensors.items():
         check_floats(function, **{name: tensor})
         if tensor.device != first.device:
-            raise RuntimeError(
-                f"{function}: expected all tensors to be on the same device, "
-                f"but {first_name} is on {first.device} and {name} is on {tensor.device}"
-            )
+            raise device_mismatch(function, first_name, first, name, tensor)

@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from tilewright.kernels.elementwise import formulas
-from tilewright.kernels.elementwise.activations import ACTIVATIONS, Activation
+from tilewright.kernels.elementwise.activations import ACTIVATIONS, NO_ACTIVATION
 from tilewright.kernels.elementwise.launcher import map_into, sum_into
 from tilewright.ops.broadcasting import broadcasts_to, empty_result
 from tilewright.ops.library import define
 from tilewright.runtime.frontend import Kernel
 from tilewright.runtime.pages import in_huge_pages
 
-_IDENTITY = Activation(value=None, backward=None)
 Gradients = tuple[Tensor | None, ...]
 
 
@@ -93,7 +92,7 @@ def _define_map(
     def run(*args: Any) -> Any:
         inputs = tuple([tensor for tensor in args[:-2] if tensor is not None])
         results = allocate(inputs)
-        map_into(results, formula, inputs, _IDENTITY if args[-2] is None else ACTIVATIONS[args[-2]], args[-1])
+        map_into(results, formula, inputs, NO_ACTIVATION if args[-2] is None else ACTIVATIONS[args[-2]], args[-1])
         return results[0] if outputs == 1 else results
 
     def unbroadcast(ctx: Any, *grads: Tensor | None) -> Gradients:

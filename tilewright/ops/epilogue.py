@@ -6,17 +6,15 @@ from collections.abc import Callable
 
 import torch
 
-from tilewright.kernels.elementwise.activations import ACTIVATIONS
+from tilewright.kernels.elementwise.activations import READ_THEIR_INPUT
 from tilewright.ops.checks import autocast, autocast_dtype, check_activation, check_floats
 from tilewright.ops.elementwise import activation_backward
 from tilewright.ops.masters import lasting_copy
 
-_READ_THEIR_INPUT = tuple(name for name, activation in ACTIVATIONS.items() if not activation.saves_result)
-
 
 def keeps_input(activation: str | None, *tensors: torch.Tensor | None) -> bool:
     """Whether forward should also store the activation's input, because backward is going to read it."""
-    if activation not in _READ_THEIR_INPUT or not torch.is_grad_enabled():
+    if activation not in READ_THEIR_INPUT or not torch.is_grad_enabled():
         return False
     return any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
@@ -24,7 +22,7 @@ def keeps_input(activation: str | None, *tensors: torch.Tensor | None) -> bool:
 def saved_for_activation(
     activation: str | None, keep: bool, out: torch.Tensor, pre: torch.Tensor
 ) -> torch.Tensor | None:
-    if activation in _READ_THEIR_INPUT:
+    if activation in READ_THEIR_INPUT:
         return pre if keep else None
     return None if activation is None else out
 

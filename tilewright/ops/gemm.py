@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tilewright.kernels.gemm import launcher
+from tilewright.ops.broadcasting import broadcasts_to
 from tilewright.ops.checks import autocast, autocast_dtype, check_floats
 from tilewright.ops.elementwise import sum_to_shape
 from tilewright.ops.epilogue import keeps_input, operands, saved_for_activation, through_activation
@@ -108,10 +109,7 @@ def _check_inner_sizes(function: str, a: Tensor, b: Tensor) -> None:
 
 
 def _check_bias(function: str, bias: Tensor, shape: tuple[int, ...]) -> None:
-    trailing = shape[max(0, len(shape) - bias.dim()) :]
-    if bias.dim() > len(shape) or any(
-        size != full and size != 1 for size, full in zip(bias.shape, trailing, strict=True)
-    ):
+    if not broadcasts_to(bias.shape, shape):
         raise RuntimeError(f"{function}: cannot broadcast a bias of shape {tuple(bias.shape)} to the result's {shape}")
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tilewright.kernels.cross_entropy import kernels, launcher
-from tilewright.kernels.elementwise.activations import Activation
+from tilewright.kernels.elementwise.activations import NO_ACTIVATION
 from tilewright.kernels.elementwise.launcher import map_into, sum_into
 from tilewright.kernels.gemm.launcher import Epilogue, gemm
 from tilewright.kernels.sizes import accumulator_dtype, cdiv
@@ -23,7 +23,6 @@ from tilewright.runtime.pages import in_huge_pages
 # Scaled gradients of the logits stay below 2 to this power, which leaves float16 a little room.
 _FLOAT16_EXPONENT = 14
 _SMALLEST_BOUND = 2.0**-64
-_NO_ACTIVATION = Activation(value=None, backward=None)
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -99,7 +98,7 @@ def sweep(
 def rescale_into(out: Tensor, total: Tensor, factor: Tensor) -> None:
     """Finish a gradient from its sum. This is the only time that it is rounded to 16 bits."""
     if out.numel():
-        map_into((out,), kernels.rescaled, (total, factor), _NO_ACTIVATION)
+        map_into((out,), kernels.rescaled, (total, factor), NO_ACTIVATION)
 
 
 def _chunks(problem: Problem) -> Iterator[_Chunk]:

@@ -29,3 +29,6 @@ ACTIVATIONS = {
     "sigmoid": Activation(f.sigmoid, f.sigmoid_backward, f.sigmoid_curvature, saves_result=True),
     "tanh": Activation(f.tanh, f.tanh_backward, f.tanh_curvature, saves_result=True),
 }
+NO_ACTIVATION = Activation(value=None, backward=None)
+# The names of those whose backward reads the input.
+READ_THEIR_INPUT = tuple(name for name, activation in ACTIVATIONS.items() if not activation.saves_result)

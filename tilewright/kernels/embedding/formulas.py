@@ -44,7 +44,7 @@ def load_ids(ids_ptr, positions, present, table_rows):
 
 
 @triton.jit
-def prefetch_row(table, ids_ptr, position, count, column, PREFETCH: tl.constexpr):
+def prefetch_later_row(table, ids_ptr, position, count, column, PREFETCH: tl.constexpr):
     """Have a CPU start to fetch the row of a later id. PREFETCH is the distance, and the shape of what to fetch.
 
     A volatile load that nothing reads is a prefetch there. Its address is clamped to the table.

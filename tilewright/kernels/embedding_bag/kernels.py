@@ -10,7 +10,7 @@ ids other than padding, and the position of the first of those.
 import triton
 import triton.language as tl
 
-from tilewright.kernels.embedding.formulas import load_ids, load_rows, prefetch_row, program_share, row_layout
+from tilewright.kernels.embedding.formulas import load_ids, load_rows, prefetch_later_row, program_share, row_layout
 from tilewright.kernels.math import divide, widen
 
 _COUNTS = ["count", "table_rows", "padding", "offset_count", "bag_count"]
@@ -55,7 +55,7 @@ def _add_ids(state, table, ids, start, stop, column, MODE: tl.constexpr, PREFETC
     ROWS: tl.constexpr = value.shape[0]
     columns = column + tl.arange(0, value.shape[1])
     for position in range(start, stop, ROWS):
-        prefetch_row(table, ids_ptr, position, count, column, PREFETCH)
+        prefetch_later_row(table, ids_ptr, position, count, column, PREFETCH)
         positions = position + tl.arange(0, ROWS).to(tl.int64)
         present = positions < stop if ROWS > 1 else tl.full([1], True, tl.int1)
         rows, found = load_ids(ids_ptr, positions, present, table_rows)

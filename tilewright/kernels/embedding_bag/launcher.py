@@ -59,7 +59,7 @@ def empty_outputs(table: torch.Tensor, bags: Bags, mode: str) -> tuple[torch.Ten
 
 
 def _prefetch(table: torch.Tensor, tile: BagTile) -> tuple[int, int, int] | None:
-    """For `formulas.prefetch_row`."""
+    """For `formulas.prefetch_later_row`."""
     line = max(_SHORTEST_LINE, _LINE_BYTES // table.itemsize)
     lines = min(max(2, tile.columns // line), _MOST_LINES)
     has_room = table.stride(1) == 1 and table.stride(0) >= table.shape[1] and table.numel() >= lines * line

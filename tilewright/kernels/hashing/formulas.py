@@ -5,10 +5,16 @@ import triton.language as tl
 
 
 @triton.jit
+def stir(bits):
+    """The two multiplications of `mix`, which are enough where only the high half is wanted."""
+    bits = (bits ^ (bits >> 30)) * tl.full((), 0xBF58476D1CE4E5B9, tl.uint64)
+    return (bits ^ (bits >> 27)) * tl.full((), 0x94D049BB133111EB, tl.uint64)
+
+
+@triton.jit
 def mix(bits):
     """SplitMix64's finaliser: a bijection of uint64 in which each input bit reaches every output bit."""
-    bits = (bits ^ (bits >> 30)) * tl.full((), 0xBF58476D1CE4E5B9, tl.uint64)
-    bits = (bits ^ (bits >> 27)) * tl.full((), 0x94D049BB133111EB, tl.uint64)
+    bits = stir(bits)
     return bits ^ (bits >> 31)
 
 

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from tilewright.kernels.hashing.formulas import stir
 from tilewright.kernels.segments.kernels import (
     prefetch_row,
     prefetch_segment,
@@ -14,10 +15,8 @@ from tilewright.kernels.segments.kernels import (
 
 @triton.jit
 def _rounding_noise(keys, columns, salt):
-    """24 uniform bits an element, with no state to save. The mixers' constants are SplitMix64's and MurmurHash3's."""
-    seeds = keys.to(tl.uint64) + tl.cast(salt, tl.uint64)
-    seeds = (seeds ^ (seeds >> 30)) * 0xBF58476D1CE4E5B9
-    seeds = (seeds ^ (seeds >> 27)) * 0x94D049BB133111EB
+    """24 uniform bits an element, with no state to save. The second mixer's constants are MurmurHash3's."""
+    seeds = stir(keys.to(tl.uint64) + tl.cast(salt, tl.uint64))
     bits = (seeds >> 32).to(tl.uint32)[:, None] + (columns.to(tl.uint32) * 0x9E3779B9)[None, :]
     bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
     bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
