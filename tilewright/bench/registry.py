@@ -27,7 +27,7 @@ from tilewright.bench.cases import (
     sparse_optim,
     train,
 )
-from tilewright.runtime.selection import select_by_name
+from tilewright.common.selection import select_by_name
 
 FAMILIES = (
     train,

@@ -16,8 +16,8 @@ from tilewright.bench.ceilings import Ceilings
 from tilewright.bench.memory import extra_peak_bytes
 from tilewright.bench.report import CaseReport, Cost, Measurement
 from tilewright.bench.timing import stopwatch_for, time_in_turn, time_slow_calls
+from tilewright.common.dtypes import dtype_name
 from tilewright.recipes.devices import describe_hardware, make_current, versions
-from tilewright.runtime.dtypes import dtype_name
 
 
 @dataclass(frozen=True)

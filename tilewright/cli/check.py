@@ -71,7 +71,7 @@ def _describe_setting(device: torch.device) -> dict[str, str]:
 
 
 def _as_json(outcome: Outcome) -> dict[str, object]:
-    from tilewright.runtime.dtypes import dtype_name
+    from tilewright.common.dtypes import dtype_name
 
     ours, theirs = (outcome.accuracy.ours, outcome.accuracy.theirs) if outcome.accuracy else (None, None)
     names = {"case": outcome.case, "dtype": dtype_name(outcome.dtype), "aspect": outcome.aspect}

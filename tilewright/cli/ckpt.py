@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tilewright.cli.output import print_error, print_json, print_table
-from tilewright.runtime.text import printable
+from tilewright.common.text import printable
 
 if TYPE_CHECKING:
     from tilewright.checkpoint.contents import Contents, Entry
@@ -180,7 +180,7 @@ def _listing(contents: Contents, weights_only: bool) -> list[dict[str, Any]]:
     from tilewright.checkpoint.inspection import WEIGHTS, entries
     from tilewright.checkpoint.tables.entries import Keyed
     from tilewright.checkpoint.values import Values
-    from tilewright.runtime.dtypes import dtype_name
+    from tilewright.common.dtypes import dtype_name
 
     rows = []
     first_keys: dict[Entry, str] = {}

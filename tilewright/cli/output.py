@@ -13,7 +13,7 @@ from rich.live import Live
 from rich.progress import Progress
 from rich.text import Text
 
-from tilewright.runtime.text import format_table
+from tilewright.common.text import format_table
 
 
 def console(*, stderr: bool = False, quiet: bool = False) -> Console:

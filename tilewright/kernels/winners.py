@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, get_type_hints
 
 import torch
 
+from tilewright.common.dtypes import dtype_name
 from tilewright.kernels import winners_file
 from tilewright.kernels.sizes import power_of_two
 from tilewright.kernels.space import Fields, Space
 from tilewright.kernels.winners_file import WinnersError
-from tilewright.runtime.dtypes import dtype_name
 from tilewright.runtime.targets import Target
 
 _ENTRY_TYPES = {"hardware": str, "choice": str, "problem": dict, "tile": dict}

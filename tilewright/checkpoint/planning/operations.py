@@ -10,7 +10,7 @@ import torch
 from tilewright.checkpoint.boxes import Box, Shape
 from tilewright.checkpoint.planning.transforms import Assembled, Cast, Part, Permuted, Reshaped, Step, can_cast
 from tilewright.checkpoint.rules.rule import Kind, Match, Options, Rule
-from tilewright.runtime.dtypes import dtype_name
+from tilewright.common.dtypes import dtype_name
 
 # Reading recurses through the steps of a tensor.
 MOST_STEPS = 100

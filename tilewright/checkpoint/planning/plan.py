@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tilewright.runtime.text import format_table
+from tilewright.common.text import format_table
 
 
 class Row(NamedTuple):

@@ -22,7 +22,7 @@ from tilewright.checkpoint.tables.comparing import table_difference
 from tilewright.checkpoint.tables.entries import Table
 from tilewright.checkpoint.tensors import local_box
 from tilewright.checkpoint.values import Values, same_bits
-from tilewright.runtime.dtypes import dtype_name
+from tilewright.common.dtypes import dtype_name
 
 
 @dataclass

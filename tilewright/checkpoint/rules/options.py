@@ -12,7 +12,7 @@ from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.rules.arithmetic import parse_integer
 from tilewright.checkpoint.rules.patterns import Pattern, excerpt
 from tilewright.checkpoint.rules.rule import Kind, Options
-from tilewright.runtime.dtypes import dtype_name
+from tilewright.common.dtypes import dtype_name
 
 FLAGS = ("copy", "fused_qkv", "column_major")
 

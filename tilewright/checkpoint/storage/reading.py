@@ -17,7 +17,7 @@ from tilewright.checkpoint.storage.mapped import Stored
 from tilewright.checkpoint.storage.safetensors_file import DTYPES, PAIRED_DTYPES, are_sizes
 from tilewright.checkpoint.tables.reading import read_keyed
 from tilewright.checkpoint.values import Patchwork, Values
-from tilewright.runtime.dtypes import dtype_name
+from tilewright.common.dtypes import dtype_name
 
 _DTYPES = {dtype_name(dtype): dtype for dtype in (*DTYPES.values(), *PAIRED_DTYPES)}
 

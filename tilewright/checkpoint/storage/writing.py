@@ -23,7 +23,7 @@ from tilewright.checkpoint.tables.entries import Keyed
 from tilewright.checkpoint.tables.increments import stored_tables
 from tilewright.checkpoint.tables.writing import TableRecords, joined
 from tilewright.checkpoint.values import Values
-from tilewright.runtime.dtypes import dtype_name
+from tilewright.common.dtypes import dtype_name
 
 T = TypeVar("T")
 Record = dict[str, Any]

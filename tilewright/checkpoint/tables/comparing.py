@@ -6,7 +6,7 @@ import torch
 
 from tilewright.checkpoint.tables.entries import ROWS, USAGE, WAITING, Keyed, Table
 from tilewright.checkpoint.tables.rows import Rows, equal_rows
-from tilewright.runtime.dtypes import dtype_name
+from tilewright.common.dtypes import dtype_name
 
 
 def table_difference(first: Keyed, second: Keyed) -> str:

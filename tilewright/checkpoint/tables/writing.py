@@ -11,7 +11,7 @@ from tilewright.checkpoint.tables.entries import Keyed, Table, row_type
 from tilewright.checkpoint.tables.increments import layers_for
 from tilewright.checkpoint.tables.rows import Layer, resolve
 from tilewright.checkpoint.values import Values
-from tilewright.runtime.dtypes import dtype_name
+from tilewright.common.dtypes import dtype_name
 
 Record = dict[str, Any]
 

@@ -6,9 +6,9 @@ import torch
 from torch.nn import Module, functional
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from tilewright.common.dtypes import dtype_name
 from tilewright.nn.conversion import twins
 from tilewright.ops.checks import FLOAT_DTYPES
-from tilewright.runtime.dtypes import dtype_name
 
 _CALLED = ("forward", "_conv_forward", "__call__", "_call_impl")
 _DEVICES = ("cpu", "cuda", "meta")

@@ -11,9 +11,9 @@ import torch
 from torch.nn import Module
 from torch.nn.utils.parametrize import is_parametrized
 
+from tilewright.common.text import format_table
 from tilewright.nn.conversion import fusion
 from tilewright.nn.conversion.planning import Verdict, judge
-from tilewright.runtime.text import format_table
 
 Status = Literal["ours", "convertible", "left"]
 _STATUSES = ("ours", "convertible", "left")

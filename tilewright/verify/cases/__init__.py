@@ -6,7 +6,8 @@ import importlib
 import pkgutil
 from collections.abc import Sequence
 
-from tilewright.runtime.selection import select_by_name
+from tilewright.common.selection import select_by_name
+from tilewright.runtime.errors import TilewrightError
 from tilewright.verify.case import Case
 
 
@@ -16,4 +17,4 @@ def all_cases() -> list[Case]:
 
 
 def select_cases(patterns: Sequence[str]) -> list[Case]:
-    return select_by_name(all_cases(), patterns)
+    return select_by_name(all_cases(), patterns, TilewrightError)

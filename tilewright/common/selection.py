@@ -7,8 +7,6 @@ import fnmatch
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
-from tilewright.runtime.errors import TilewrightError
-
 
 class Named(Protocol):
     @property
@@ -18,9 +16,7 @@ class Named(Protocol):
 Case = TypeVar("Case", bound=Named)
 
 
-def select_by_name(
-    cases: Sequence[Case], patterns: Sequence[str], error: type[TilewrightError] = TilewrightError
-) -> list[Case]:
+def select_by_name(cases: Sequence[Case], patterns: Sequence[str], error: type[Exception]) -> list[Case]:
     """The cases that any pattern matches, in their own order. No pattern means all."""
     for pattern in patterns:
         if not any(_matches(case.name, pattern) for case in cases):
