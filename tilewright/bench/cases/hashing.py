@@ -9,7 +9,7 @@ import torch
 
 import tilewright as tw
 from tilewright.bench.case import EAGER, OURS, Call, Case, Contender, Setup, Workload
-from tilewright.bench.cases.sparse_optim import IDS, ROWS, WIDTH, Problem
+from tilewright.bench.lookups import IDS, ROWS, WIDTH, Problem
 
 # Odd, so that distinct rows get distinct keys, spread over all 64 bits.
 _SPREAD = 0x61C8864680B583EB

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import tilewright as tw
 from tilewright.bench.case import Setup, Workload, forward_and_backward
-from tilewright.bench.contenders import function_contenders
+from tilewright.bench.contenders import IMAGE_FORMATS, function_contenders
 
 # name: function, rows, columns
 ROWS = {
@@ -20,7 +20,6 @@ ROWS = {
     "rms-1024": ("rms_norm", 4096, 1024),
 }
 IMAGES, GROUPS = (8, 320, 32, 32), 32
-FORMATS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
 
 
 def row_norm(function: str, rows: int, columns: int, setup: Setup, grad: bool) -> Workload:
@@ -61,8 +60,12 @@ _BUILDERS: list[tuple[str, str, Callable[[Setup, bool], Workload]]] = [
     ),
     ("residual", "rms_norm of a sum, 4096 x 1024", residual_norm),
     *(
-        (f"group-{name}", f"group_norm of 8 x 320 x 32 x 32 in {GROUPS} groups", partial(group_norm, memory_format))
-        for name, memory_format in FORMATS.items()
+        (
+            f"group-{name.lower()}",
+            f"group_norm of 8 x 320 x 32 x 32 in {GROUPS} groups",
+            partial(group_norm, memory_format),
+        )
+        for name, memory_format in sorted(IMAGE_FORMATS.items())
     ),
 ]
 CASES = [case for name, summary, build in _BUILDERS for case in forward_and_backward(f"norm-{name}", summary, build)]
