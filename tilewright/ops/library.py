@@ -26,7 +26,11 @@ def define(
 
     `save(ctx, output, *args)` keeps what `backward(ctx, *grads)` needs. That returns the gradients of the leading
     arguments, and gets None for an output that was not used. An operator without `backward` raises an error when a
-    gradient reaches it. One whose name ends in `_` mutates, and stays out of autograd.
+    gradient reaches it. The schema marks the arguments that are mutated, and a name that ends in `_` also keeps the
+    operator out of autograd.
+
+    `run` must depend only on its arguments. Unless it mutates one, repeated calls on a CPU may replay its allocations
+    and launches without running its Python (runtime/cpu/replay.py).
     """
     if "[]" in schema.rpartition("->")[2]:
         raise ValueError(f"Autograd cannot see into a list of results. Return a tuple from {schema}")
@@ -43,7 +47,10 @@ def define(
 
 
 def between_graphs(run: Callable[..., Any]) -> Callable[..., Any]:
-    """Like `torch.compiler.disable`, which takes seconds to import Dynamo where nothing else has."""
+    """Like `torch.compiler.disable`, for code that may run before Dynamo is imported, which takes seconds.
+
+    Elsewhere use `torch._disable_dynamo`, which imports it on the first call but keeps a public function's signature.
+    """
     disabled = torch._disable_dynamo(run)
 
     def call(*args: Any) -> Any:
@@ -65,8 +72,8 @@ def _recorder(name: str, save: Callable[..., None] | None, backward: Callable[..
     def differentiate(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         if backward is None:
             raise NotImplementedError(
-                f"tilewright.{name} has no derivative. Second derivatives exist for matrix products, convolutions, "
-                "activations and average pooling."
+                f"tilewright.{name} has no derivative. Second derivatives exist for dense and sparse matrix "
+                "products, convolutions, activations, gates, average pooling and embedding."
             )
         found = backward(ctx, *grads) if any(grad is not None for grad in grads) else ()
         found = found if isinstance(found, tuple) else (found,)
