@@ -14,6 +14,7 @@ SAMPLE = [
     "train-mnist",
     "gemm-few-rows-tt",
     "gemm-bmm-small-nn",
+    "gemm16-bfloat16",
     "linear-gelu-fwd",
     "conv-mnist-1-fwdbwd",
     "elementwise-relu-small",

@@ -20,6 +20,7 @@ BLOCKWISE = "blockwise"
 CHUNKED = "chunked"
 DCP = "dcp"
 FBGEMM = "fbgemm"
+FLOAT32 = "float32"
 SPCONV = "spconv"
 
 # Does the work once, and returns the tensors on which all contenders must agree. Only the check iterates over them,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 from collections.abc import Sequence
 
-from tilewright.bench.case import BLOCKWISE, CHUNKED, COMPILE, DCP, EAGER, FBGEMM, SPCONV, BenchError, Case
+from tilewright.bench.case import BLOCKWISE, CHUNKED, COMPILE, DCP, EAGER, FBGEMM, FLOAT32, SPCONV, BenchError, Case
 from tilewright.bench.cases import (
     batch_norm,
     checkpoint,
@@ -13,6 +13,7 @@ from tilewright.bench.cases import (
     elementwise,
     embedding,
     gemm,
+    gemm16,
     hashing,
     linear,
     loss,
@@ -33,6 +34,7 @@ FAMILIES = (
     train,
     models,
     gemm,
+    gemm16,
     linear,
     conv,
     elementwise,
@@ -58,6 +60,7 @@ PEERS = {
     CHUNKED: "torch",
     BLOCKWISE: "torch",
     DCP: "torch",
+    FLOAT32: "torch",
     FBGEMM: "fbgemm_gpu",
     SPCONV: "spconv",
 }
