@@ -273,3 +273,10 @@ def test_compiles(training):
         return ops.batch_norm(x, mean, variance, weight, bias, training)
 
     assert_compiles(function, channels_last(3, 7, 2, 3, 4)[:, :5], *affine)
+
+
+def test_a_volume_of_one_strided_line_gets_torchs_strides():
+    x, statistics = torch.randn(2, 1, 4, 1, 1)[:, :, ::2], (torch.zeros(1), torch.ones(1))
+    found, expected = ops.batch_norm(x, *statistics), F.batch_norm(x, *statistics)
+    torch.testing.assert_close(found, expected)
+    assert found.stride() == expected.stride()
