@@ -76,7 +76,7 @@ def test_every_default_has_somewhere_to_climb(target):
 def test_neighbours_are_one_step_or_one_trade_away():
     start = {"m": 16, "n": 512, "k": 512, "splits": 3}
     found = GEMM.neighbours(TARGETS["cpu"], start, LARGE_PRODUCT | {"m": 64})
-    changes = [{"m": 32}, {"n": 256}, {"k": 256}, {"splits": 6}, {"splits": 1}, {"m": 32, "n": 256}]
+    changes = [{"m": 32}, {"n": 256}, {"k": 1024}, {"k": 256}, {"splits": 6}, {"splits": 1}, {"m": 32, "n": 256}]
     assert found == [start | change for change in changes]
 
 

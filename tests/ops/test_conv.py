@@ -10,6 +10,8 @@ from tests.compare import DTYPES, TORCH_ACTIVATIONS, assert_compiles, assert_mat
 from tilewright import ops
 from tilewright.kernels.conv import tiles
 from tilewright.kernels.depthwise.tiles import depthwise_weight_grad
+from tilewright.runtime.launch import observing
+from tilewright.runtime.targets import Target, tiles_for
 
 FORMATS = [torch.contiguous_format, torch.channels_last]
 
@@ -108,6 +110,23 @@ def test_split_weight_gradient(device):
     with tiles.conv_weight_grad.pinned(splits=3), depthwise_weight_grad.pinned(splits=3):
         for groups in (1, 6):
             check(*tensors((4, 6, 14, 14), (6, 6 // groups, 3, 3), device=device), groups=groups)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("splits", "dtype"), [(1, torch.float32), (3, torch.bfloat16)])
+def test_weight_gradient_of_few_input_channels_is_transposed(splits, dtype):
+    launches = []
+    with tiles.conv_weight_grad.pinned(splits=splits), observing(lambda *launch: launches.append(launch[3])):
+        check(*tensors((3, 3, 13, 14), (80, 3, 3, 7), dtype=dtype), padding=(1, 3))
+    assert any(constants.get("TRANSPOSED") for constants in launches)
+
+
+@pytest.mark.parametrize("memory_format", FORMATS)
+def test_many_pixels_of_few_channels_take_the_tallest_tile(memory_format):
+    launches = []
+    with tiles_for(Target("cpu", 1)), observing(lambda *launch: launches.append(launch[3])):
+        check(*tensors((37, 2, 15, 15), (3, 2, 3, 3), memory_format), padding=1)
+    assert [constants.get("BLOCK_M") for constants in launches].count(512) == 2
 
 
 @pytest.mark.parametrize(("activation", "groups"), [(None, 2), ("silu", 1), ("tanh", 1)])

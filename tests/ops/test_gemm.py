@@ -9,6 +9,7 @@ from tests.compare import DTYPES, TORCH_ACTIVATIONS, assert_compiles, assert_mat
 from tilewright import ops
 from tilewright.kernels.gemm import tiles
 from tilewright.runtime.launch import launch, observing
+from tilewright.runtime.targets import Target, tiles_for
 
 
 def matrix(rows, columns, transposed=False, **options):
@@ -63,6 +64,30 @@ def test_operands_and_gradients_with_any_strides(device):
 def test_bmm_with_more_matrices_than_a_grid_axis_holds(device):
     a, b = torch.randn(2, 65536, 2, 2, device=device)
     assert_matches_torch(ops.bmm, torch.bmm, a, b)
+
+
+def launches_of_product(a, b):
+    """The kernels' names and constants, once the product is known to be right."""
+    launches = []
+    with tiles_for(Target("cpu", 1)), observing(lambda *launch: launches.append((launch[0].__name__, launch[3]))):
+        assert_matches_torch(ops.bmm if a.dim() == 3 else ops.matmul, torch.matmul, a, b, backward=False)
+    return launches
+
+
+@pytest.mark.parametrize("batch", [(), (1,), (2,)], ids=str)
+def test_a_wide_product_transposes_a_lone_matrix_first(batch):
+    launches = launches_of_product(torch.randn(*batch, 19, 67).mT, torch.randn(*batch, 19, 1030))
+    assert [name for name, _ in launches] == ["transpose_kernel"] * (batch != (2,)) + ["gemm_kernel"]
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "tile"),
+    [((3, 32, 31), (3, 31, 17), (32, 32)), ((1, 1100), (1100, 37), (16, 1024)), ((2, 2050), (2050, 37), (16, 1024))],
+)
+def test_tiles_of_small_batches_and_of_few_rows(left, right, tile):
+    for b in (torch.randn(right), torch.randn(right).mT.contiguous().mT):
+        [(_, constants)] = launches_of_product(torch.randn(left), b)
+        assert (constants["BLOCK_M"], constants["BLOCK_K"]) == tile
 
 
 def test_offsets_beyond_32_bits():

@@ -1,5 +1,6 @@
 """From its fourth call of a kind, an operator's allocations and launches are replayed. Nobody must be able to tell."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,7 +10,9 @@ import triton.language as tl
 
 import tilewright as tw
 from tilewright.kernels.elementwise.tiles import map_tile
+from tilewright.recipes.devices import nan_in_empty_tensors
 from tilewright.runtime import overrides
+from tilewright.runtime.cpu import recording
 from tilewright.runtime.cpu.replay import CALLS_BEFORE_RECORDING, Replays, _Script
 from tilewright.runtime.errors import LaunchError
 from tilewright.runtime.launch import checked_mode, launch, observing
@@ -95,6 +98,54 @@ def test_anything_but_allocations_views_and_launches_is_run_each_time(name, play
     a, b = torch.arange(6.0), torch.arange(3.0, 7.0)
     assert torch.equal(call(a, b), UNREPEATABLE[name](a, b))
     assert not plays
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, n: difference(a.narrow(0, n, 6), a),
+        lambda a, n: difference(a.select(0, index=n).expand(6), a),
+        lambda a, n: a.new_empty((n, 0)),
+        lambda a, n: torch.empty(n, 0),
+    ],
+    ids=["start", "keyword", "size", "first argument"],
+)
+def test_a_tensor_that_stands_for_an_integer_is_read_each_time(function, plays):
+    call, values = Replays(function, [0, 1], []).call, torch.arange(12.0)
+    learn(call, values, torch.tensor(1))
+    call(values, torch.tensor(3))
+    assert not plays
+
+
+def test_deterministic_mode_fills_what_no_kernel_writes(plays):
+    call, x = Replays(lambda x: x.new_empty(64), [0], []).call, torch.ones(1)
+    learn(call, x)
+    with nan_in_empty_tensors():
+        assert call(x).isnan().all()
+    assert plays
+
+
+def test_an_interrupted_recording_leaves_nothing_behind(plays):
+    def interrupted(a, b):
+        if recording.in_progress and interruptions:
+            raise interruptions.pop()
+        return difference(a, b)
+
+    interruptions = [KeyboardInterrupt]
+    call, inputs = Replays(interrupted, [0, 1], []).call, (torch.ones(6), torch.ones(4))
+    with pytest.raises(KeyboardInterrupt):
+        learn(call, *inputs)
+    assert not recording.in_progress and not torch._C._is_torch_function_mode_enabled()
+    learn(call, *inputs)
+    assert plays
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_forgets_the_recordings_of_other_threads(monkeypatch):
+    monkeypatch.setitem(recording.in_progress, 0, recording.Recording([]))
+    if not (child := os.fork()):
+        os._exit(len(recording.in_progress))
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_strides_dtypes_and_the_sign_of_zero_make_another_kind():

@@ -42,6 +42,13 @@ def test_a_program_exported_without_gradients_trains_on_another_batch_size(model
     assert_same_function(exported(model).module(), model, torch.randn(5, 4))
 
 
+def test_an_activation_in_place_trains_after_an_export_without_gradients():
+    model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.SiLU(inplace=True), nn.Linear(4, 4))
+    program = exported(model)
+    assert "aten.silu" not in str(program.graph)
+    assert_same_function(program.module(), model, torch.randn(5, 4))
+
+
 LOAD_AND_RUN = """
 import tilewright
 import sys, torch

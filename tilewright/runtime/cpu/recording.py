@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -28,6 +29,8 @@ _MOST_BYTES = 2**27
 
 # By thread.
 in_progress: dict[int, Recording] = {}
+# The threads that would end their recordings do not exist after a fork.
+os.register_at_fork(after_in_child=in_progress.clear)
 
 
 class Launch(NamedTuple):
@@ -52,12 +55,17 @@ class Recording(TorchFunctionMode):
         self.inputs_share_memory = len(self._numbers) < len(inputs)
 
     def watch(self, function: Callable[..., Any], *args: Any) -> Any:
-        in_progress[threading.get_ident()] = self
+        """A `with` would enter and leave through Python functions, where Ctrl-C could leave the mode on for good."""
+        thread = threading.get_ident()
+        in_progress[thread] = self
         try:
-            with self:
-                return function(*args)
+            torch._C._push_on_torch_function_stack(self)
+            return function(*args)
         finally:
-            in_progress.pop(threading.get_ident(), None)
+            try:
+                torch._C._pop_torch_function_stack()
+            finally:
+                in_progress.pop(thread, None)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
@@ -67,6 +75,10 @@ class Recording(TorchFunctionMode):
         return result
 
     def _can_repeat(self, name: str, args: Any, kwargs: Any, result: Any) -> bool:
+        # A size or an index that is a tensor is read where no mode sees it.
+        subjects = 0 if name in ("empty", "empty_strided") else 2 if name == "expand_as" else 1
+        if _holds_tensor([*args[subjects:], *(kwargs or {}).values()]):
+            return False
         if name in _ALLOCATORS:
             self._numbers[_storage_of(result)] = len(self.tensors)
             self.tensors.append(result)
@@ -99,6 +111,10 @@ class Recording(TorchFunctionMode):
 
 def _storage_of(tensor: Tensor) -> int:
     return torch._C._storage_id(tensor)  # type: ignore[attr-defined]
+
+
+def _holds_tensor(value: Any) -> bool:
+    return any(map(_holds_tensor, value)) if isinstance(value, tuple | list) else isinstance(value, Tensor)
 
 
 def _is_plain_index(index: Any) -> bool:

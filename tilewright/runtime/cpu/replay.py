@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _get_deterministic_algorithms
 from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
 from tilewright.runtime import overrides
@@ -18,6 +19,11 @@ from tilewright.runtime.pages import HUGE_PAGE, in_huge_pages
 CALLS_BEFORE_RECORDING = 2
 _MOST_KINDS = 512
 _NEVER = object()
+
+
+def _filled(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """In deterministic mode torch fills new tensors, which its faster allocator does not."""
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
 
 
 class _Script:
@@ -34,7 +40,8 @@ class _Script:
 
     def play(self, args: Sequence[Any]) -> Any:
         """None if a kernel failed."""
-        made = [_empty_strided_cpu(*allocation) for allocation in self._allocations]
+        allocate = _filled if _get_deterministic_algorithms() else _empty_strided_cpu
+        made = [allocate(*allocation) for allocation in self._allocations]
         for number in self._large:
             in_huge_pages(made[number])
         addresses = [0 if position is None else address_of(args[position]) for position in self._inputs]

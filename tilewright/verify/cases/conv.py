@@ -48,6 +48,7 @@ CASES = [
     _conv("64-bit", (520, 64, 256, 256), 64, 3, {"padding": 1}, compile_only=True, **_ON_TENSOR_CORES),
     _conv("stem", (2, 3, 64, 64), 64, 7, {"stride": 2, "padding": 3}, size=Size.UNALIGNED, dtypes=BFLOAT16),
     _conv("odd", (2, 3, 7, 6), 5, 3, {"padding": 1}, planes=True, dtypes=ALL_DTYPES),
+    _conv("odd-stem", (2, 3, 7, 6), 16, 3, {"padding": 1}),
     _conv("odd-dilated", (2, 6, 9, 8), 4, 2, {"stride": 2, "dilation": 2, "groups": 2}),
     _conv("odd-depthwise", (2, 5, 7, 6), 5, 3, {"padding": 1, "groups": 5}),
 ]

@@ -49,6 +49,7 @@ CASES = [
     _matmul("tiny", "nn", 4, 3, 8, _case, dtypes=ALL_DTYPES),
     _matmul("one-by-one", "nn", 1, 1, 1, _case, derivatives=0),
     _matmul("long", "nt", 5, 9, 700, _case, derivatives=0),
+    _matmul("one-row", "nt", 1, 21, 1100, _case, derivatives=0),
     _linear_gelu("gelu", 4096, 128, 2560),
     _linear_gelu("gelu-odd", 19, 35, 21, build=_case, derivatives=2),
     _linear_gelu("small", 24, 40, 72, build=_case, derivatives=0),

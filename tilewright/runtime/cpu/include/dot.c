@@ -120,7 +120,8 @@ static void multiply_slices(const product *p, strip *s, element *scratch) {
   const element *panels = find_panels(p, scratch);
   /* An odd number of vectors between lines spreads a column over the cache's sets. */
   i64 stride = ROUND_UP(m) | LANES;
-  element *c = s->c, *copies = scratch + (i64)ROUND_UP(n) * k, *slice = copies + k * stride + LANES;
+  /* A slice is always MOST_ROWS wide, so the last one reads past the copies. */
+  element *c = s->c, *copies = scratch + (i64)ROUND_UP(n) * k, *slice = copies + k * stride + ROUND_UP(MOST_ROWS);
   WITH_FORMAT(p->a.format, copy_lines, copies, stride, &p->a, m, k, p->a_is_solid);
   for (i32 i = 0, count; i < m; i += count, s->numbers += count) {
     count = next_height(m - i, TALLEST(PANEL_VECTORS));

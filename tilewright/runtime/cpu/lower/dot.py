@@ -42,7 +42,8 @@ def _dot(context: Context, op: Operation) -> None:
     with buffers.temporary():
         a, b = (Tile(_readable_by_lines(context, tile, register), tile.shape) for tile in (a, b))
         panels = max(n, lanes) * k
-        copies = max(k * (max(m, lanes) + lanes + _MOST_ROWS) + 2 * lanes, min(m, _BAND) * (max(k, lanes) + lanes))
+        slices = k * (max(m, lanes) + lanes + _MOST_ROWS) + lanes + max(lanes, _MOST_ROWS)
+        copies = max(slices, min(m, _BAND) * (max(k, lanes) + lanes))
         scratch = buffers.reserve(register, panels + copies, REGISTER_BYTES[register])
         counter = writer.fresh("n")
         with writer.block(f"for (i32 {counter} = 0; {counter} < {batch[0] if batch else 1}; {counter}++)"):
