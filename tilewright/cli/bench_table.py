@@ -58,7 +58,7 @@ def _memory_figures(report: CaseReport) -> list[Text]:
 
 
 def _count(amount: float) -> str:
-    return f"{amount / 1e6:,.1f}M" if amount >= 1e6 else f"{amount:,.1f}"
+    return f"{amount / 1e6:,.1f}M" if amount >= 1e6 else f"{amount:,.{0 if amount >= 1e4 else 1}f}"
 
 
 def _megabytes(size: int) -> str:
@@ -66,7 +66,7 @@ def _megabytes(size: int) -> str:
 
 
 def _row(label: str, median: str, spread: str, ratio: Text, rate: str, share: str) -> Text:
-    row = Text.assemble(f"  {label:<18}{median:>10}{spread:>8}", _right(ratio, 8), f"{rate:>19}{share:>12}")
+    row = Text.assemble(f"  {label:<18}{median:>10}{spread:>8}", _right(ratio, 8), f" {rate:>18}{share:>12}")
     row.rstrip()
     return row
 

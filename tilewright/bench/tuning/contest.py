@@ -11,6 +11,7 @@ from tilewright.bench.agreement import find_disagreement
 from tilewright.bench.case import Call, Contender
 from tilewright.bench.timing import SAMPLE_SECONDS, Stopwatch, time_in_turn
 from tilewright.bench.tuning.trials import Trial
+from tilewright.runtime.cpu.replay import CALLS_BEFORE_RECORDING
 
 # A winner gains this much on average, and loses less than this on any one call.
 MARGIN = 1.03
@@ -92,6 +93,9 @@ class Contest:
         """Tiles are switched outside the timed region."""
         assert isinstance(call, _Entrant)
         with call.trial.applied():
+            # Switching forgets what was recorded, and recording again must not be timed.
+            for _ in range(CALLS_BEFORE_RECORDING if repeats > 1 else 0):
+                call.call()
             return self._stopwatch(call.call, repeats)
 
 
