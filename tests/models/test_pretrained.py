@@ -38,7 +38,7 @@ def resnet18():
     def batch(dtype=torch.float32):
         return torch.randn(8, 3, 64, 64, dtype=dtype), torch.randint(1000, (8,))
 
-    return Subject(model.train(), batch, lambda model, images: model(images), {"Identity", "Flatten"})
+    return Subject(model.train(), batch, lambda model, images: model(images), {"Identity"})
 
 
 def distilgpt2():

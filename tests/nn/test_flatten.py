@@ -10,7 +10,7 @@ def images(device, *shape):
 
 
 @pytest.mark.parametrize("dims", [(1, -1), (0, 3), (2, 3), (1, 2)], ids=str)
-@pytest.mark.parametrize("shape", [(3, 5, 7, 6), (3, 1, 4, 2), (0, 5, 7, 6)], ids=str)
+@pytest.mark.parametrize("shape", [(3, 5, 7, 6), (3, 1, 4, 2), (3, 4, 1, 1), (0, 5, 7, 6)], ids=str)
 def test_values_gradients_and_views_are_torchs(device, shape, dims):
     x = images(device, *shape).requires_grad_()
     ours, theirs = tw.nn.Flatten(*dims)(x), torch.nn.Flatten(*dims)(x)
@@ -26,5 +26,7 @@ def test_only_channels_last_floats_are_transposed_by_our_kernel(device):
     for other in (x.contiguous(), x.int(), x[0]):
         assert operators_of(flatten, other) == []
         assert torch.equal(flatten(other), other.flatten(1))
+    assert torch.equal(flatten(x[:, :3, ::2]), x[:, :3, ::2].flatten(1))
+    assert torch.equal(torch.vmap(flatten)(x[None]), x.flatten(1)[None])
     torch.library.opcheck(torch.ops.tilewright.to_planes.default, (x.requires_grad_(),))
     assert torch.equal(torch.compile(flatten, fullgraph=True, backend="aot_eager")(x), x.flatten(1))

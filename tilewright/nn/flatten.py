@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from tilewright.kernels.layout import prefers_channels_last
 from tilewright.ops.checks import FLOAT_DTYPES
 from tilewright.ops.formats import to_planes
 
@@ -14,7 +15,8 @@ class Flatten(torch.nn.Flatten):
 
     def forward(self, input: Tensor) -> Tensor:
         joins_channels = self.start_dim in (0, 1, -4, -3) and self.end_dim in (3, -1)
-        if joins_channels and input.dim() == 4 and input.dtype in FLOAT_DTYPES and input.layout == torch.strided:
-            if input.is_contiguous(memory_format=torch.channels_last) and not input.is_contiguous():
+        if joins_channels and not input.is_nested and input.layout == torch.strided and input.dtype in FLOAT_DTYPES:
+            # With one channel or one pixel, torch's result may be a view.
+            if prefers_channels_last(input) and input.shape[1] > 1 and input.shape[2] * input.shape[3] > 1:
                 input = to_planes(input)
         return super().forward(input)

@@ -26,7 +26,7 @@ class ZeroBias(nn.Linear):
 
 def small_cnn():
     features = nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.MaxPool2d(2))
-    return nn.Sequential(features, nn.Flatten(), nn.Linear(16, 5), nn.LogSoftmax(1))
+    return nn.Sequential(features, nn.Flatten(), nn.Linear(16, 5), nn.LogSoftmax(1), nn.Identity())
 
 
 def test_every_layer_that_has_a_twin_is_swapped():
@@ -38,7 +38,7 @@ def test_a_model_computes_the_same(device):
     model = small_cnn().to(device)
     ours = converted_copy(model)
     assert repr(ours) == repr(model)
-    assert tw.nn.coverage(ours).not_ours == {"1": "Tilewright has no such layer"}
+    assert tw.nn.coverage(ours).not_ours == {"4": "Tilewright has no such layer"}
     assert_same_function(ours, model, torch.randn(3, 2, 6, 6, device=device))
 
 

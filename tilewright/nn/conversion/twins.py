@@ -9,6 +9,7 @@ from tilewright.nn import (
     batch_norm,
     conv,
     embedding,
+    flatten,
     linear,
     linear_cross_entropy,
     loss,
@@ -31,6 +32,7 @@ ACTIVATIONS = (
 _OTHERS = (
     embedding.Embedding,
     embedding.EmbeddingBag,
+    flatten.Flatten,
     norm.LayerNorm,
     norm.RMSNorm,
     norm.GroupNorm,
