@@ -20,6 +20,11 @@ def test_values_gradients_and_views_are_torchs(device, shape, dims):
     assert torch.equal(*(torch.autograd.grad(each, x, grad)[0] for each in (ours, theirs)))
 
 
+def test_a_view_of_channels_last_volumes_stays_a_view(device):
+    x = torch.randn(2, 3, 4, 5, 6, device=device).contiguous(memory_format=torch.channels_last_3d)
+    assert tw.nn.Flatten(-3)(x).data_ptr() == x.data_ptr()
+
+
 def test_only_channels_last_floats_are_transposed_by_our_kernel(device):
     x, flatten = images(device, 3, 5, 7, 6), tw.nn.Flatten()
     assert operators_of(flatten, x) == ["to_planes"]

@@ -14,7 +14,7 @@ class Flatten(torch.nn.Flatten):
     """Where a channels-last batch has to be copied, a tiled transposition does it."""
 
     def forward(self, input: Tensor) -> Tensor:
-        joins_channels = self.start_dim in (0, 1, -4, -3) and self.end_dim in (3, -1)
+        joins_channels = input.dim() == 4 and self.start_dim in (0, 1, -4, -3) and self.end_dim in (3, -1)
         if joins_channels and not input.is_nested and input.layout == torch.strided and input.dtype in FLOAT_DTYPES:
             # With one channel or one pixel, torch's result may be a view.
             if prefers_channels_last(input) and input.shape[1] > 1 and input.shape[2] * input.shape[3] > 1:
