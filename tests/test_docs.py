@@ -13,7 +13,8 @@ from tilewright.cli import main
 ROOT = Path(__file__).parents[1]
 PAGES = {str(page.relative_to(ROOT)): page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 # These have tests of their own: the first in tests/ops/sparse/test_guide.py, and the others below.
-TESTED_APART = ["docs/sparse.md", "docs/checkpoints.md", "docs/benchmarks.md", "docs/tuning.md"]
+TESTED_APART = ["docs/sparse.md", "docs/benchmarks.md", "docs/tuning.md"]
+TESTED_APART += ["docs/checkpoints.md", "docs/checkpoint-importing.md", "docs/checkpoint-exporting.md"]
 
 
 def blocks(page, language="python"):
@@ -39,10 +40,13 @@ def test_the_examples_compute_gradients(page):
 
 
 def test_the_checkpoint_examples_and_commands_run():
-    rules = run_examples("docs/checkpoints.md")["rules"]
+    names = run_examples("docs/checkpoints.md")
+    rules = names["rules"]
+    run_examples("docs/checkpoint-importing.md", **names)
+    run_examples("docs/checkpoint-exporting.md", **names)
     assert Path("exported", "model.safetensors").exists()
     Path("merge.rules").write_text("\n".join(rules))
-    (commands,) = blocks("docs/checkpoints.md", "sh")
+    (commands,) = blocks("docs/checkpoint-exporting.md", "sh")
     for command in commands.splitlines():
         with pytest.raises(SystemExit) as ending:
             main(shlex.split(command, comments=True)[1:])

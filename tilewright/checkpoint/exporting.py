@@ -6,6 +6,8 @@ import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import torch
+
 from tilewright.checkpoint.contents import Contents, Entry
 from tilewright.checkpoint.errors import CheckpointError, refusal
 from tilewright.checkpoint.live import LiveModel, is_plain_entry
@@ -29,8 +31,16 @@ _COMPANIONS = ("*config.json", "tokenizer.*", "*.model", "vocab.*", "merges.txt"
 class Export:
     """`weights` is the plan by which `original` loads. `gather` is collective, and `write` is for the first rank."""
 
-    def __init__(self, path: Path, like: Path, model: LiveModel, original: Contents, weights: WeightsPlan) -> None:
-        self._like, self._original, self._model = like, original, model
+    def __init__(
+        self,
+        path: Path,
+        like: Path,
+        model: LiveModel,
+        original: Contents,
+        weights: WeightsPlan,
+        dtype: torch.dtype | None,
+    ) -> None:
+        self._like, self._original, self._model, self._dtype = like, original, model, dtype
         self._file = path if path.suffix == SUFFIX else path / _file_name(original)
         self._is_folder = self._file != path
         if weights.plan.problems:

@@ -8,6 +8,8 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from tilewright.checkpoint import background
 from tilewright.checkpoint.arguments import Device, Optimizers, Rules, load_request, optimizer_list, stateful_objects
 from tilewright.checkpoint.capture import Capture
@@ -166,10 +168,12 @@ class FlexCheckpoint:
         only: Patterns = None,
         skip: Patterns = None,
         strict: bool = True,
+        dtype: torch.dtype | None = None,
     ) -> Path:
         """Write `model` in the layout of `like`, which loads into it by `rules`, and return the file.
 
-        A path that ends in `.safetensors` becomes that file. Any other becomes a Hugging Face folder.
+        A path that ends in `.safetensors` becomes that file. Any other becomes a Hugging Face folder. Floating
+        weights take the dtypes that they have in `like`, or else `dtype` if it is given.
         """
         background.wait()
         ranks = self._ranks()
@@ -178,7 +182,7 @@ class FlexCheckpoint:
             source = like if isinstance(like, FlexCheckpoint) else FlexCheckpoint(like)
             original, live = source._open(Hints(), model=model), LiveModel(model)
             weights = plan_weights(original.weights, live, parse_rules(rules), Selection(only, skip), strict, cast=True)
-            return Export(self.path, source.path, live, original, weights)
+            return Export(self.path, source.path, live, original, weights, dtype)
 
         export = ranks.agree(prepare)
         export.gather(ranks)
