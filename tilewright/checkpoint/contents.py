@@ -55,6 +55,7 @@ class Contents:
     `optimizers` is called only when they are wanted. It may raise, as when integer keys lack `param_names`.
     `state` has one value for each name, or one for each rank where the ranks differed. `rng` has one for each rank.
     `files` are all that belong to the checkpoint, and `format` is its kind in a few words, for people.
+    `module_metadata` is the `_metadata` of a state dict that torch.save wrote: each module's version, by its name.
     """
 
     format: str
@@ -64,3 +65,4 @@ class Contents:
     rng: list[Opaque] = field(default_factory=list)
     extra: Opaque | None = None
     files: list[Path] = field(default_factory=list)
+    module_metadata: dict[str, dict[str, Any]] = field(default_factory=dict)

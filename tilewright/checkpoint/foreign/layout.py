@@ -34,8 +34,19 @@ def contents_of(root: Any, hints: Hints, path: Path, format: str, files: list[Pa
     state = {name: [tree.as_opaque(node)] for name, node in rest.items() if isinstance(node, Mapping)}
     extra = {name: node for name, node in rest.items() if name not in state}
     return Contents(
-        format, layout.weights, layout.optimizers, state, extra=tree.as_opaque(extra) if extra else None, files=files
+        format,
+        layout.weights,
+        layout.optimizers,
+        state,
+        extra=tree.as_opaque(extra) if extra else None,
+        files=files,
+        module_metadata=_module_metadata(tree.at(root, layout.place)),
     )
+
+
+def _module_metadata(state_dict: Any) -> dict[str, dict[str, Any]]:
+    metadata = getattr(state_dict, "_metadata", None)
+    return {str(name): dict(entry) for name, entry in children(metadata) if isinstance(entry, Mapping)}
 
 
 class _Layout:
