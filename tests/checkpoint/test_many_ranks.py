@@ -1,5 +1,7 @@
 """Groups of ranks take turns, and each runs several scenarios."""
 
+import signal
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+import tilewright as tw
 from tests.checkpoint.support import assert_identical, flip_byte
 from tests.ranks import run_ranks
 from tilewright.checkpoint import CheckpointError, FlexCheckpoint
@@ -125,6 +128,66 @@ def one_ranks_mistake_is_raised_on_all(folder):
         FlexCheckpoint(folder / "alone", collective=False).save(network(0))
 
 
+def what_differs_between_ranks_is_refused(folder):
+    rank, checkpoint = dist.get_rank(), FlexCheckpoint(folder / "differing")
+    model = nn.ModuleDict({"dense": network(0), "expert": nn.Linear(2, 2), "table": tw.nn.HashEmbedding(4, seed=1)})
+    model.table(torch.tensor([[1, 2], [2, 1]][rank]))
+    optimizer = torch.optim.SGD(model.dense.parameters(), lr=0, momentum=0.9)
+    checkpoint.save(model, optimizer, extra="old")
+    model.expert.bias.data[1] += rank
+    model.table(torch.tensor([10 + rank]))
+    train(model.dense[0], optimizer, [rank])
+    for save in (
+        lambda: checkpoint.save(model, optimizer),
+        lambda: checkpoint.save(model, optimizer, blocking=False).result(),
+    ):
+        with pytest.raises(CheckpointError, match="collective=False") as caught:
+            save()
+        moments = [f"the optimizer state 'momentum_buffer' of 'dense.0.{name}'" for name in ("weight", "bias")]
+        names = ["'expert.bias'", "'table'", *moments]
+        assert caught.value.problems == [f"{name} differs between ranks 0 and 1" for name in names]
+        assert checkpoint.extra() == "old"
+    checkpoint.save({f"experts.{rank}": model.expert.bias})
+    checkpoint.load(own := {f"experts.{rank}": torch.zeros(2)}, only=list(own))
+    assert_identical(own[f"experts.{rank}"], model.expert.bias.data)
+
+
+def buffers_are_those_of_the_first_rank(folder):
+    model, checkpoint = nn.parallel.DistributedDataParallel(nn.BatchNorm1d(2)), FlexCheckpoint(folder / "buffers")
+    model(torch.full((3, 2), 10.0 + dist.get_rank())).sum().backward()
+    for source in (model, model.module, model.module.state_dict()):
+        checkpoint.save(source)
+        checkpoint.load(loaded := nn.BatchNorm1d(2))
+        assert loaded.running_mean.tolist() == [1, 1]
+
+
+def ctrl_c_on_one_rank_ends_the_save_on_all(folder):
+    class Pressed(Position):
+        def state_dict(self):
+            if dist.get_rank() == 1:
+                signal.raise_signal(signal.SIGINT)
+            return {}
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    checkpoint = FlexCheckpoint(folder / "interrupted")
+    with pytest.raises(KeyboardInterrupt):
+        checkpoint.save(network(0), state={"key": Pressed(0)})
+    assert not checkpoint.exists()
+    dist.barrier()
+    checkpoint.save(network(0), extra=2)
+    assert checkpoint.extra() == 2
+
+
+def a_background_save_on_a_subgroup_leaves_later_groups_alone(folder):
+    pair = dist.new_group([0, 2])
+    if dist.get_rank() != 1:
+        checkpoint = FlexCheckpoint(folder / "pair", group=pair)
+        checkpoint.save({f"w{dist.get_rank()}": torch.ones(2)}, blocking=False).result()
+        assert checkpoint.plan({}).unexpected == ["w0", "w2"]
+    dist.all_reduce(count := torch.ones(()), group=dist.new_group([0, 1, 2]))
+    assert count == 3
+
+
 def tensor_parallel_under_fsdp(folder):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
 
@@ -181,9 +244,20 @@ GROUPS = [
             fused_weights_reach_their_ranks,
             a_rank_reads_only_its_slice_and_all_hear_of_its_damage,
             one_ranks_mistake_is_raised_on_all,
+            what_differs_between_ranks_is_refused,
+            buffers_are_those_of_the_first_rank,
+            ctrl_c_on_one_rank_ends_the_save_on_all,
         ],
     ),
-    (3, [fsdp_goes_on_from_meta, own_state_needs_the_same_ranks, load_into_every_layout]),
+    (
+        3,
+        [
+            fsdp_goes_on_from_meta,
+            own_state_needs_the_same_ranks,
+            load_into_every_layout,
+            a_background_save_on_a_subgroup_leaves_later_groups_alone,
+        ],
+    ),
 ]
 
 

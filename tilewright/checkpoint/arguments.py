@@ -75,6 +75,14 @@ def stateful_objects(state: Mapping[str, Any] | None) -> Mapping[str, Any]:
     return state or {}
 
 
+def named_devices(device: Device) -> list[torch.device]:
+    """The device, if it is one. `load_request` reports a wrong one, on all ranks."""
+    try:
+        return [] if device is None else [torch.device(device)]
+    except (RuntimeError, TypeError):
+        return []
+
+
 def _usable_device(device: Device) -> torch.device | None:
     if device is None:
         return None

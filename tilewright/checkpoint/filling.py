@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch import Tensor
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.tensors import check_dense, local_box, local_tensor
 from tilewright.checkpoint.values import Values
+from tilewright.checkpoint.workers import workers
 from tilewright.common.tensors import is_distributed, is_expanded
 
 
@@ -49,5 +50,6 @@ def verify_all(fills: Iterable[Fill]) -> None:
         for check in checks[start : start + size]:
             check()
 
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(run_batch, range(0, len(checks), size)))
+    with workers(threads) as hand_over:
+        for start in range(0, len(checks), size):
+            hand_over(partial(run_batch, start))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Mapping
 from concurrent.futures import Future
@@ -10,14 +11,22 @@ from typing import Any
 
 import torch
 
-from tilewright.checkpoint import background
-from tilewright.checkpoint.arguments import Device, Optimizers, Rules, load_request, optimizer_list, stateful_objects
+from tilewright.checkpoint import background, interrupts
+from tilewright.checkpoint.arguments import (
+    Device,
+    Optimizers,
+    Rules,
+    load_request,
+    named_devices,
+    optimizer_list,
+    stateful_objects,
+)
 from tilewright.checkpoint.capture import Capture
 from tilewright.checkpoint.contents import Contents
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.exporting import Export
 from tilewright.checkpoint.foreign.hints import Hints, ParamNames
-from tilewright.checkpoint.live import LiveModel, Model
+from tilewright.checkpoint.live import LiveModel, Model, devices_of
 from tilewright.checkpoint.loading import Load
 from tilewright.checkpoint.opening import holds_checkpoint, open_contents
 from tilewright.checkpoint.planning.load_plan import plan_load
@@ -81,19 +90,24 @@ class FlexCheckpoint:
 
         With `incremental`, hash tables add only what differs from the checkpoint that is there.
         """
-        background.wait()
-        ranks = self._ranks()
+        ranks = self._ranks(model)
 
-        def capture() -> Contents:
-            capturing = Capture(LiveModel(model), Selection(only, skip), snapshot=not blocking)
-            return capturing.contents(optimizer_list(optimizer), stateful_objects(state), rng, extra)
+        def capture() -> tuple[Contents, set[str]]:
+            background.wait()
+            live = LiveModel(model)
+            capturing = Capture(live, Selection(only, skip), snapshot=not blocking)
+            contents = capturing.contents(optimizer_list(optimizer), stateful_objects(state), rng, extra)
+            return contents, live.rank_local_keys() if ranks.count > 1 else set()
 
-        contents = ranks.agree(capture)
-        if blocking:
-            write_checkpoint(self.path, contents, ranks, incremental)
-            return None
-        side_ranks = background.side_ranks(ranks)
-        return background.start(self.path, lambda: write_checkpoint(self.path, contents, side_ranks, incremental))
+        with interrupts.held():
+            contents, may_differ = ranks.agree(capture)
+            if blocking:
+                write_checkpoint(self.path, contents, ranks, incremental, may_differ)
+                return None
+            aside = ranks.aside()
+            return background.start(
+                self.path, lambda: write_checkpoint(self.path, contents, aside, incremental, may_differ)
+            )
 
     def load(
         self,
@@ -119,14 +133,15 @@ class FlexCheckpoint:
         `device` gives memory to tensors on `meta`. Saved RNG state is restored unless `rng=False`; `rng=True` insists
         on it. `verify=False` skips the checksums.
         """
-        ranks = self._ranks()
+        ranks = self._ranks(model, device)
 
         def prepare() -> Load:
             request = load_request(model, optimizer, state, rules, only, skip, reset_state, strict, cast, device, rng)
             contents = self._open(Hints(weights_key, optimizer_key, param_names), verify, model)
             return Load(str(self.path), contents, request, ranks)
 
-        return ranks.agree(prepare).run()
+        with interrupts.held():
+            return ranks.agree(prepare).run()
 
     def plan(
         self,
@@ -152,7 +167,7 @@ class FlexCheckpoint:
         """
         request = load_request(model, optimizer, state, rules, only, skip, reset_state, strict, cast, device, rng)
         contents = self._open(Hints(weights_key, optimizer_key, param_names), model=model)
-        return plan_load(contents, request, self._ranks()).weights.plan
+        return plan_load(contents, request, self._ranks(model)).weights.plan
 
     def extra(self) -> Any:
         """What was saved as `extra`, or an empty dict. One rank may call this alone."""
@@ -176,7 +191,7 @@ class FlexCheckpoint:
         weights take the dtypes that they have in `like`, or else `dtype` if it is given.
         """
         background.wait()
-        ranks = self._ranks()
+        ranks = self._ranks(model)
 
         def prepare() -> Export:
             source = like if isinstance(like, FlexCheckpoint) else FlexCheckpoint(like)
@@ -188,8 +203,10 @@ class FlexCheckpoint:
         export.gather(ranks)
         return ranks.gather(lambda: export.write() if ranks.index == 0 else self.path)[0]
 
-    def _ranks(self) -> Ranks:
-        return Ranks.of(self._group) if self._collective else Ranks()
+    def _ranks(self, model: Model, device: Device = None) -> Ranks:
+        if not self._collective:
+            return Ranks()
+        return Ranks.of(self._group, itertools.chain(devices_of(model), named_devices(device)))
 
     def _open(self, hints: Hints, verify: bool = True, model: Model | None = None) -> Contents:
         given = {name: value for name, value in vars(hints).items() if value is not None}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from tilewright.tables.table import KeyedTable
 
 Model = Module | Mapping[str, Any]
+# A dict does not say which of its tensors are buffers. These are the ones of torch's norm layers.
+_RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 class LiveModel:
@@ -61,6 +63,18 @@ class LiveModel:
             return self.entries
         named = itertools.chain(self.module.named_parameters(), self.module.named_buffers())
         return {self._clean(name): tensor for name, tensor in named}
+
+    def rank_local_keys(self) -> set[str]:
+        """Buffers and extra state, which each rank of a data-parallel run updates from its own batches."""
+        if self.module is None:
+            return {key for key in self.entries if key.rpartition(".")[2] in _RUNNING_STATISTICS}
+        buffers = {self._clean(name) for name, _ in self.module.named_buffers(remove_duplicate=False)}
+        own = {identity(buffer) for buffer in self.module.buffers()}
+        return {
+            key
+            for key, value in self.entries.items()
+            if key not in self.tables and (key in buffers or not is_plain_entry(key, value) or identity(value) in own)
+        }
 
     def memory_of(self, keys: Iterable[str]) -> dict[str, Tensor]:
         """The tensors that loading these keys fills. That of a table is its weight."""
@@ -119,6 +133,16 @@ class LiveModel:
                         "modules, put them in a torch.nn.ModuleDict"
                     )
         return [[keys[identity(param)] for param in group["params"]] for group in optimizer.param_groups]
+
+
+def devices_of(model: object) -> Iterator[torch.device]:
+    """Where a model's tensors lie. This takes anything, since ranks must meet even to report a wrong argument."""
+    tensors: Iterable[object] = ()
+    if isinstance(model, Module):
+        tensors = itertools.chain(model.parameters(), model.buffers())
+    elif isinstance(model, Mapping):
+        tensors = model.values()
+    return (tensor.device for tensor in tensors if isinstance(tensor, Tensor))
 
 
 def is_plain_entry(key: str, value: object) -> bool:

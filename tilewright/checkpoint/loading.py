@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.modules.module import _IncompatibleKeys
 
-from tilewright.checkpoint import meta
+from tilewright.checkpoint import interrupts, meta
 from tilewright.checkpoint.contents import Contents
 from tilewright.checkpoint.errors import CheckpointError, refusal
 from tilewright.checkpoint.filling import Fill, verify_all
@@ -59,8 +59,10 @@ class Load:
         verify_all(self._fills)
 
     def run(self) -> Report:
-        self._load_objects()
-        self._ranks.agree(self._write)
+        """Ctrl-C waits for the end of this, since a model that is half written is of no use."""
+        with interrupts.held():
+            self._load_objects()
+            self._ranks.agree(self._write, interruptible=False)
         return self._report
 
     def _prepare_weights(self, values: dict[str, Any]) -> None:
@@ -98,8 +100,8 @@ class Load:
                     raise CheckpointError(f"{what} refused what was saved: {type(error).__name__}: {error}") from error
 
         try:
-            self._ranks.agree(load_each)
-        except CheckpointError:
+            self._ranks.agree(load_each, interruptible=False)
+        except BaseException:
             for target, state in reversed(undo):
                 # One that refuses its own state must not keep the others from theirs, nor hide the cause.
                 with contextlib.suppress(Exception):

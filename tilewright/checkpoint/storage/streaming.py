@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import operator
 import os
-import queue
-import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from tilewright.checkpoint.storage.crc import crc32
 from tilewright.checkpoint.storage.disk import start_write_back, write_all
 from tilewright.checkpoint.values import SLAB_BYTES, Values, as_bytes, slabs
+from tilewright.checkpoint.workers import workers
 
 CHUNK_BYTES = 1 << 20
 _SMALL_BYTES = 1 << 18
@@ -40,7 +37,7 @@ class ChunkSums:
 def stream(descriptor: int, tensors: Iterable[Values], sums: ChunkSums | None) -> None:
     """Appends the bytes of `tensors` to a file, and adds them to `sums`."""
     sent = position = os.lseek(descriptor, 0, os.SEEK_CUR)
-    with _helper(_BLOCKS_AHEAD) as summing, _helper(0) as flushing:
+    with workers(most_waiting=_BLOCKS_AHEAD) as summing, workers() as flushing:
         for block in _blocks(tensors):
             if sums is not None:
                 summing(functools.partial(sums.add, block))
@@ -51,34 +48,6 @@ def stream(descriptor: int, tensors: Iterable[Values], sums: ChunkSums | None) -
                 stop = position - position % CHUNK_BYTES
                 flushing(functools.partial(start_write_back, descriptor, sent, stop - sent))
                 sent = stop
-
-
-@contextlib.contextmanager
-def _helper(most_waiting: int) -> Iterator[Callable[[Callable[[], None]], None]]:
-    """Runs jobs in order on another thread. An executor would refuse them in a save that outlives the main thread."""
-    jobs: queue.Queue[Callable[[], None] | None] = queue.Queue(most_waiting)
-    errors: list[Exception] = []
-
-    def work() -> None:
-        while job := jobs.get():
-            try:
-                job()
-            except Exception as error:
-                errors.append(error)
-
-    thread = threading.Thread(target=work, daemon=True)
-    with contextlib.suppress(RuntimeError):
-        thread.start()
-    if not thread.is_alive():
-        yield operator.call
-        return
-    try:
-        yield jobs.put
-    finally:
-        jobs.put(None)
-        thread.join()
-    if errors:
-        raise errors[0]
 
 
 def _blocks(tensors: Iterable[Values]) -> Iterator[memoryview]:

@@ -11,6 +11,7 @@ import contextlib
 import fcntl
 import os
 import secrets
+import threading
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,8 @@ from tilewright.checkpoint.storage.manifest import (
     is_ours,
     manifest_bytes,
 )
+
+_this_thread = threading.local()
 
 
 class Transaction:
@@ -151,6 +154,11 @@ class Transaction:
 
     def _take_lock(self) -> None:
         """Waits for any other save to this folder. One that fails may take the folder away with it."""
+        # This thread's last save may still have its lock, if a signal handler broke into it to make this one.
+        process, last = getattr(_this_thread, "last", (None, self))
+        if process == os.getpid():
+            last._release_lock()
+        _this_thread.last = os.getpid(), self
         while True:
             self._new_folders += make_folder(self.folder)
             with contextlib.suppress(FileNotFoundError):
@@ -168,8 +176,8 @@ class Transaction:
             # Closing alone would leave the lock with any child that was forked meanwhile.
             with contextlib.suppress(OSError):
                 fcntl.flock(self._lock, fcntl.LOCK_UN)
-            os.close(self._lock)
-            self._lock = None
+            lock, self._lock = self._lock, None
+            os.close(lock)
 
     def _overtaken(self) -> CheckpointError:
         return CheckpointError(f"Another save to {self.folder} began during this one and took its place")

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, TypeVar
 
+from tilewright.checkpoint import interrupts
 from tilewright.checkpoint.contents import Contents
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.ranks import Ranks
@@ -15,6 +16,7 @@ from tilewright.checkpoint.storage.codec import Frozen
 from tilewright.checkpoint.storage.crc import crc32
 from tilewright.checkpoint.storage.disk import explained, write_all, writing
 from tilewright.checkpoint.storage.manifest import data_file_name
+from tilewright.checkpoint.storage.replicas import refuse_differences, replica_sums
 from tilewright.checkpoint.storage.safetensors_file import METADATA_KEY, lay_out
 from tilewright.checkpoint.storage.shares import Address, Division, Holdings, Shard
 from tilewright.checkpoint.storage.streaming import ChunkSums, stream
@@ -29,8 +31,14 @@ T = TypeVar("T")
 Record = dict[str, Any]
 
 
-def write_checkpoint(path: Path, contents: Contents, ranks: Ranks, incremental: bool = False) -> None:
-    """Every rank calls this. If it fails on one, all raise, and `path` keeps the checkpoint that it had."""
+@interrupts.held()
+def write_checkpoint(
+    path: Path, contents: Contents, ranks: Ranks, incremental: bool = False, may_differ: Collection[str] = ()
+) -> None:
+    """Every rank calls this. If it fails on one, all raise, and `path` keeps the checkpoint that it had.
+
+    Whatever several ranks hold must be equal, but for the weights that `may_differ`. Of those, the lowest rank's count.
+    """
     path = path.absolute()
     transaction = Transaction(path)
     held: list[Holdings] = []
@@ -46,10 +54,14 @@ def write_checkpoint(path: Path, contents: Contents, ranks: Ranks, incremental: 
         return held[0].offer
 
     def commit() -> None:
-        transaction.commit()
-        transaction.close()
+        with interrupts.held():
+            transaction.commit()
+            transaction.close()
 
-    division = Division(on_all(offer))
+    offers = on_all(offer)
+    division = Division(offers)
+    if ranks.count > 1:
+        refuse_differences(on_all(lambda: replica_sums(held[0], offers, may_differ)))
     share = _Share(path, ranks.index, incremental)
     try:
         try:
