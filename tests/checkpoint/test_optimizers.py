@@ -180,11 +180,11 @@ def test_a_flat_file_gives_state_to_an_optimizer(tmp_path):
     stored = tensors(fc__w=2, fc__w__moment1_0=2, fc__w__moment2_0=2)
     save_file(stored, file := tmp_path / "flat.safetensors")
     model, optimizer = trained(steps=0, net__fc__w=2)
-    with pytest.warns(UserWarning, match="no step count"):
-        FlexCheckpoint(file).load(model, optimizer, rules="** -> net.**")
-    state = optimizer.state[model.net.fc.w]
+    assert "no step count" in refused(FlexCheckpoint(file), model, optimizer, rules="** -> net.**")
     moments = {"exp_avg": stored["fc.w.moment1_0"], "exp_avg_sq": stored["fc.w.moment2_0"]}
-    assert_identical(state, moments | {"step": torch.tensor(0.0)})
+    save_file(stored | {"fc.w.step": torch.tensor(7.0)}, file)
+    FlexCheckpoint(file).load(model, optimizer, rules="** -> net.**")
+    assert_identical(optimizer.state[model.net.fc.w], moments | {"step": torch.tensor(7.0)})
     save_file(stored | {"fc.w.beta2_pow_acc_0": torch.tensor([0.999**41])}, file)
     FlexCheckpoint(file).load(model, optimizer, rules="** -> net.**")
     assert_identical(optimizer.state[model.net.fc.w], moments | {"step": torch.tensor(40.0)})

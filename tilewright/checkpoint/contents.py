@@ -49,13 +49,43 @@ class OptimizerContents:
 
 
 @dataclass(frozen=True)
+class OutlinedWeight:
+    """A live tensor under its `keys`, which rules fill by renaming the stored `origins`.
+
+    `decays` if Hugging Face's Trainer would give it weight decay. `group` numbers the live group that trains it.
+    """
+
+    keys: list[str]
+    origins: list[str]
+    decays: bool
+    group: int | None
+
+
+@dataclass(frozen=True)
+class Outline:
+    """A live model, with its parameters in order. `model_types` are those of its parts that come from transformers.
+
+    `groups_keep_order` if each group of the live optimizers lists its parameters in the model's order.
+    """
+
+    parameters: list[OutlinedWeight]
+    buffers: list[OutlinedWeight]
+    model_types: set[str]
+    group_sizes: list[int]
+    groups_keep_order: bool
+
+
+@dataclass(frozen=True)
 class Contents:
     """Making one reads no tensor. Tied weights are one object under several keys.
 
     `optimizers` is called only when they are wanted. It may raise, as when integer keys lack `param_names`.
+    `for_model` is there if a model's outline can stand in for those. It gives these contents with such `optimizers`.
     `state` has one value for each name, or one for each rank where the ranks differed. `rng` has one for each rank.
     `files` are all that belong to the checkpoint, and `format` is its kind in a few words, for people.
+    `damage` compares all the checksums of another library's files, also of what no entry leads to.
     `module_metadata` is the `_metadata` of a state dict that torch.save wrote: each module's version, by its name.
+    `inert_state` says why a dict of such a file is in `extra` and not in `state`, as in "holds a pickled ...".
     """
 
     format: str
@@ -66,3 +96,6 @@ class Contents:
     extra: Opaque | None = None
     files: list[Path] = field(default_factory=list)
     module_metadata: dict[str, dict[str, Any]] = field(default_factory=dict)
+    inert_state: dict[str, str] = field(default_factory=dict)
+    damage: Callable[[], list[str]] = list
+    for_model: Callable[[Outline], Contents] | None = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,9 @@ import torch
 from tilewright.checkpoint.contents import Contents, Entry, Group, Opaque
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.foreign import Hints
+from tilewright.checkpoint.foreign.copies import InertObjectError, described_copy
+from tilewright.checkpoint.foreign.damage import is_summed
+from tilewright.checkpoint.foreign.trainer_order import UnknownOrderError
 from tilewright.checkpoint.opening import open_contents, own_folder
 from tilewright.checkpoint.planning.weights import describe
 from tilewright.checkpoint.storage.codec import same_value
@@ -57,22 +61,36 @@ def entries(contents: Contents, weights_only: bool = False) -> dict[Place, Entry
 
 
 def find_damage(path: Path, hints: Hints, weights_only: bool) -> list[str]:
-    """Our own format has checksums. Of other formats, this can only show that every entry is there and reads."""
+    """Compares every checksum that the format has. Where it has none, this shows only that every entry reads."""
     if (folder := own_folder(path)) is not None and (problems := verify_files(folder)):
         return problems
-    problems = []
-    for place, entry in entries(open_contents(path, hints), weights_only).items():
+    contents = open_contents(path, hints)
+    try:
+        found = entries(contents, weights_only)
+    except (UnknownOrderError, InertObjectError):
+        # Neither is damage. The optimizer's checksums are compared by `damage`.
+        found = entries(replace(contents, optimizers=list))
+    problems = [] if weights_only else contents.damage()
+    for place, entry in found.items():
         try:
             if isinstance(entry, Keyed):
                 problems += _table_problems(place, entry)
             elif isinstance(entry, Opaque):
-                entry.read(True)
+                described_copy(entry)
             elif folder is None:
                 for box in slabs(entry):
                     entry.read(box)
         except CheckpointError as error:
             problems += error.problems
     return list(dict.fromkeys(problems))
+
+
+def has_checksums(path: Path, hints: Hints) -> bool:
+    """Whether `find_damage` would notice any change to a stored value."""
+    if own_folder(path) is not None:
+        return True
+    data_files = [file for file in open_contents(path, hints).files if not file.name.endswith((".json", ".metadata"))]
+    return all(map(is_summed, data_files))
 
 
 def differences(first: dict[Place, Entry], second: dict[Place, Entry]) -> Iterator[Difference]:
@@ -102,7 +120,7 @@ def _difference(first: Entry, second: Entry) -> str:
     if isinstance(first, Keyed) or isinstance(second, Keyed):
         return f"a hash table only in the {'first' if isinstance(first, Keyed) else 'second'}"
     if isinstance(first, Opaque) and isinstance(second, Opaque):
-        return _value_difference(first.read(True), second.read(True))
+        return _value_difference(described_copy(first), described_copy(second))
     if isinstance(first, Opaque) or isinstance(second, Opaque) or first.shape != second.shape:
         return f"{describe(first) or 'no tensor'} against {describe(second) or 'no tensor'}"
     gaps = [

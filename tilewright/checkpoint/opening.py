@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from tilewright.checkpoint import background
 from tilewright.checkpoint.contents import Contents
 from tilewright.checkpoint.foreign import Hints, read_foreign
-from tilewright.checkpoint.storage.manifest import MANIFEST, foreign_files, is_ours
+from tilewright.checkpoint.storage.manifest import MANIFEST, foreign_files, is_ours, saved_files
 from tilewright.checkpoint.storage.reading import read_checkpoint
 from tilewright.checkpoint.tables.state_dicts import with_tables
 
@@ -22,15 +23,19 @@ def own_folder(path: Path) -> Path | None:
 def open_contents(path: Path, hints: Hints, verify: bool = True, find_tables: bool = True) -> Contents:
     background.wait(path)
     if (folder := own_folder(path)) is None:
-        contents = read_foreign(path, hints)
+        contents = read_foreign(path, hints, verify)
     else:
         hints.refuse(path, "its manifest names everything", "weights_key", "optimizer_key", "param_names")
         contents = read_checkpoint(folder, verify)
-    return with_tables(contents) if find_tables else contents
+    if not find_tables:
+        return contents
+    if (for_model := contents.for_model) is not None:
+        contents = replace(contents, for_model=lambda model: with_tables(for_model(model)))
+    return with_tables(contents)
 
 
 def holds_checkpoint(path: Path) -> bool:
     background.wait(path)
     if (folder := own_folder(path)) is not None:
-        return os.path.lexists(folder / MANIFEST)
+        return os.path.lexists(folder / MANIFEST) or bool(saved_files(os.listdir(folder)))
     return bool(foreign_files(os.listdir(path))) if os.path.isdir(path) else os.path.exists(path)

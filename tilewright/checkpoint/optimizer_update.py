@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from tilewright.checkpoint.filling import Fill
 from tilewright.checkpoint.planning.following import Form, read_entry
-from tilewright.checkpoint.planning.optimizers import OptimizerPlan, ParameterPlan
+from tilewright.checkpoint.planning.optimizers import BETA2_POWER, OptimizerPlan, ParameterPlan
 from tilewright.checkpoint.planning.transforms import Step
 from tilewright.checkpoint.tensors import local_tensor
 from tilewright.checkpoint.values import Values
@@ -21,8 +20,7 @@ from tilewright.common.tensors import is_distributed
 
 # State that does not start at zero, and the option that it starts at: Adagrad's and Rprop's.
 _STARTS_AT = {"sum": "initial_accumulator_value", "step_size": "lr"}
-# Paddle keeps beta ** (step + 1) in place of a step count.
-_BETA_POWERS = ("beta1_pow_acc", "beta2_pow_acc")
+_BETA1_POWER = "beta1_pow_acc_0"
 
 
 class OptimizerUpdate:
@@ -32,14 +30,7 @@ class OptimizerUpdate:
         self._plan = plan
         self._homes = homes
         self.fills: list[Fill] = []
-        self._uncounted: list[str] = []
         self._states = [self._state_of(each) for each in plan.parameters]
-        if self._uncounted:
-            warnings.warn(
-                f"The checkpoint has moments but no step count for {len(self._uncounted)} parameters, such as "
-                f"{self._uncounted[0]!r}. Their counts start at 0",
-                stacklevel=1,
-            )
 
     def install(self) -> None:
         optimizer = self._plan.optimizer
@@ -75,10 +66,10 @@ class OptimizerUpdate:
                 state[name] = torch.empty(entry.shape, dtype=entry.dtype, device=weight.device)
             start = _fresh_rows(name, weight, group) if isinstance(entry, Step) and entry.has_gaps else None
             self.fills.append(Fill(f"{name} of {plan.key}", state[name], entry, start))
-        if "exp_avg" in state and "step" not in state and "betas" in group:
-            if (count := _step_from_powers(state, group["betas"])) is None:
-                self._uncounted.append(plan.key)
-            state["step"] = torch.tensor(count or 0.0, device=weight.device if _on_device("step", group) else "cpu")
+        if BETA2_POWER in state and "betas" in group:
+            state.pop(_BETA1_POWER, None)
+            count = _step_from_power(float(state.pop(BETA2_POWER)), float(group["betas"][1]))
+            state.setdefault("step", torch.tensor(count, device=weight.device if _on_device("step", group) else "cpu"))
         if not state and isinstance(optimizer, torch.optim.Adagrad) and "sum" in live:
             # Adagrad makes its state when it is built, and older releases never make it again.
             start_value = group["initial_accumulator_value"]
@@ -109,11 +100,9 @@ def _fresh_rows(name: str, weight: Tensor, group: dict[str, Any]) -> Callable[[T
     return lambda local: local.fill_(float(group.get(_STARTS_AT.get(name, ""), 0)))
 
 
-def _step_from_powers(state: dict[str, Any], betas: tuple[float, float]) -> float | None:
-    """The second power is the later to underflow. Once it has, bias correction is over."""
-    powers = [[state.pop(name) for name in list(state) if name.startswith(prefix)] for prefix in _BETA_POWERS]
-    for found, beta in zip(reversed(powers), reversed(betas), strict=True):
-        if found and 0 < beta < 1:
-            power = max(float(found[0]), torch.finfo(torch.float32).tiny)
-            return float(max(round(math.log(power) / math.log(beta)) - 1, 0))
-    return None
+def _step_from_power(power: float, beta: float) -> float:
+    """Once the power has underflowed, bias correction is over, and any large count serves."""
+    if not 0 < beta < 1:
+        return 0.0
+    power = max(power, torch.finfo(torch.float32).tiny)
+    return float(max(round(math.log(power) / math.log(beta)) - 1, 0))

@@ -56,7 +56,9 @@ class Values:
                 check()
         if len(pieces) == 1 and pieces[0].box == box:
             return pieces[0].read()
-        result = torch.zeros(box.size, dtype=self.dtype, device="cpu")
+        # Zeroed as bytes, since torch cannot fill a packed dtype such as float4.
+        result = torch.empty(box.size, dtype=self.dtype, device="cpu")
+        result.untyped_storage().fill_(0)
         for piece in pieces:
             piece.box.within(box).of(result).copy_(piece.read())
         return result

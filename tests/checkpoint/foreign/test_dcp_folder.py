@@ -5,15 +5,17 @@ import shutil
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.filesystem import SerializationFormat
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 
 from tests.ranks import run_ranks
 from tilewright.checkpoint.boxes import Box
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.foreign import Hints, read_foreign
+from tilewright.checkpoint.inspection import find_damage, has_checksums
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
-WHOLE = {"rows": torch.arange(15.0).view(5, 3), "columns": torch.arange(6).view(2, 3), "one": torch.ones(1, 4)}
+WHOLE = {"rows": torch.arange(15.0).view(5, 3), "columns": torch.arange(6.0).view(2, 3), "one": torch.ones(1, 4)}
 
 
 @pytest.mark.parametrize("flatten", [False, True])
@@ -36,8 +38,7 @@ def test_numbered_state_and_a_scheduler(tmp_path, trained, order, assert_holds):
     contents = read_foreign(tmp_path, Hints(param_names=order))
     assert_holds(contents, with_optimizer=True)
     assert contents.state["scheduler"][0].read(True) == scheduler.state_dict()
-    with pytest.raises(CheckpointError, match=r"'args'.*argparse\.Namespace.*weights_only"):
-        contents.extra.read(True)
+    assert contents.extra.read(True) == {"args": {"class": "argparse.Namespace"}}
     with pytest.raises(CheckpointError, match="param_names="):
         read_foreign(tmp_path, Hints()).optimizers()
 
@@ -49,6 +50,11 @@ def save_shards(rank, folder):
     model = {key: distribute_tensor(x, mesh, [Shard(int(key == "columns"))]) for key, x in WHOLE.items()}
     dcp.save({"model": model}, checkpoint_id=f"{folder}/together")
     dcp.save({"model": model}, checkpoint_id=f"{folder}/apart", use_collectives=False)
+    variant = dcp.FileSystemWriter(f"{folder}/variant", serialization_format=SerializationFormat.SAFETENSORS)
+    dcp.save({"model": model}, storage_writer=variant)
+    for name, joins in [("hub", False), ("joined", True)]:
+        writer = dcp.HuggingFaceStorageWriter(f"{folder}/{name}", save_distributed=True, enable_consolidation=joins)
+        dcp.save(model, storage_writer=writer)
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +69,7 @@ def sharded(saves, tmp_path):
     return shutil.copytree(saves / "together", tmp_path / "copy")
 
 
-@pytest.mark.parametrize("name", ["together", "apart"])
+@pytest.mark.parametrize("name", ["together", "apart", "variant", "hub", "joined", "joined/sharded"])
 def test_uneven_shards(saves, name):
     weights = read_foreign(saves / name, Hints()).weights
     torch.testing.assert_close({key: values.read() for key, values in weights.items()}, WHOLE, rtol=0, atol=0)
@@ -99,3 +105,34 @@ def test_bad_metadata(sharded):
     file.unlink()
     with pytest.raises(CheckpointError, match=r"no \.metadata"):
         read_foreign(sharded, Hints())
+
+
+def test_verify_false_skips_the_checksums_and_verifying_finds_them(sharded):
+    file = sharded / "__1_0.distcp"
+    assert find_damage(sharded, Hints(), weights_only=False) == []
+    assert has_checksums(sharded, Hints())
+    file.write_bytes(file.read_bytes().replace(WHOLE["rows"][3:].numpy().tobytes(), bytes(24)))
+    assert "checksum" in find_damage(sharded, Hints(), weights_only=False)[0]
+    assert not read_foreign(sharded, Hints(), verify=False).weights["rows"].read()[3:].any()
+
+
+def test_the_safetensors_variant_beside_other_items(tmp_path, trained, assert_holds):
+    writer = dcp.FileSystemWriter(tmp_path, serialization_format=SerializationFormat.SAFETENSORS)
+    dcp.save(dict(zip(["model", "optim"], get_state_dict(*trained), strict=True)) | {"epoch": 3}, storage_writer=writer)
+    contents = read_foreign(tmp_path, Hints())
+    assert_holds(contents, with_optimizer=True)
+    assert contents.extra.read(True) == {"epoch": 3}
+    assert not has_checksums(tmp_path, Hints())
+    file = tmp_path / "__0_0.distcp"
+    file.write_bytes(file.read_bytes()[:-1])
+    assert "truncated" in find_damage(tmp_path, Hints(), weights_only=False)[0]
+
+
+def test_one_ranks_safetensors_never_pass_for_the_whole(saves, tmp_path):
+    first, second = sorted(shutil.copytree(saves / "hub", tmp_path / "copy").iterdir())
+    for path in (first, shutil.copy(second, tmp_path / "model.safetensors")):
+        with pytest.raises(CheckpointError, match="one rank's part"):
+            read_foreign(path, Hints())
+    first.unlink()
+    with pytest.raises(CheckpointError, match="are missing"):
+        read_foreign(first.parent, Hints())

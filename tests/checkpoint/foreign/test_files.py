@@ -1,4 +1,3 @@
-import argparse
 import pickle
 from collections import Counter
 
@@ -68,8 +67,7 @@ def test_unusable_torch_files(saved, trained):
     loop = {"w": torch.ones(1)}
     loop["self"] = loop
     for root, message in [
-        ({"model": trained[0].state_dict(), "args": argparse.Namespace()}, r"argparse\.Namespace.*weights_only"),
-        (trained[0], "Sequential.*weights_only"),
+        (trained[0], "Sequential.*state_dict"),
         (torch.ones(2), "holds a Tensor"),
         (trained[1].state_dict(), "no weights"),
         ({"epoch": 3}, "no dict of weights"),

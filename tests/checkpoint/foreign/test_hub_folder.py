@@ -135,3 +135,15 @@ def test_an_index_that_is_not_json(tmp_path, text):
     for path in (tmp_path, tmp_path / INDEX):
         with pytest.raises(CheckpointError, match=f"{INDEX} is not valid JSON"):
             read_foreign(path, Hints())
+
+
+def test_the_total_size_of_an_index(tmp_path, write, trained, assert_holds):
+    write(SHARDS, INDEX)
+    index, size = json.loads((tmp_path / INDEX).read_text()), sum(x.nbytes for x in trained[0].parameters())
+    for right in (size, float(size), 0, sum((tmp_path / name).stat().st_size for name in SHARDS)):
+        (tmp_path / INDEX).write_text(json.dumps(index | {"metadata": {"total_size": right}}))
+        assert_holds(read_foreign(tmp_path, Hints()))
+    (tmp_path / INDEX).write_text(json.dumps(index | {"metadata": {"total_size": size + 4}}))
+    with pytest.raises(CheckpointError, match=f"total_size of {size + 4}"):
+        read_foreign(tmp_path, Hints())
+    assert_holds(read_foreign(tmp_path, Hints(), verify=False))

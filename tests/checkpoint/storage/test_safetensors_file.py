@@ -9,7 +9,7 @@ import torch
 from tilewright.checkpoint.boxes import Box
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.storage.safetensors_file import DTYPES, read_safetensors, write_safetensors
-from tilewright.checkpoint.values import Held, Piece, Values, same_bits
+from tilewright.checkpoint.values import Held, Patchwork, Piece, Values, same_bits
 
 
 def assorted():
@@ -68,32 +68,32 @@ def test_mapped_files_hold_no_descriptor_and_views_outlive_them(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("header", "message"),
+    "header",
     [
-        (b"{", "not a valid"),
-        (b"[" * 100_000, "not a valid"),
-        (b'{"x":1,"x":2}', "twice"),
-        ([], "not a JSON object"),
-        ({"__metadata__": {"a": 1}}, "metadata"),
-        ({"x": entry("F32", [-1], 0, 4)}, "valid dtype, shape"),
-        ({"x": entry("F7", [1], 0, 4)}, "F7"),
-        ({"x": entry("F32", [2], 0, 4)}, "needs 8 bytes"),
-        ({"x": entry("F32", [2], 0, 8)}, "header describes"),
-        ({"x": entry("U8", [2], 0, 2)}, "header describes"),
-        ({"x": entry("F32", [1], 0, 4), "y": entry("F32", [1], 0, 4)}, "starts at byte"),
+        b"{",
+        b"[" * 100_000,
+        b'{"x":1,"x":2}',
+        [],
+        {"__metadata__": {"a": 1}},
+        {"x": entry("F32", [-1], 0, 4)},
+        {"x": entry("F7", [1], 0, 4)},
+        {"x": entry("F4", [8, 1], 0, 4)},
+        {"x": entry("F32", [2], 0, 4)},
+        {"x": entry("F32", [2], 0, 8)},
+        {"x": entry("U8", [2], 0, 2)},
+        {"x": entry("F32", [1], 0, 4), "y": entry("F32", [1], 0, 4)},
     ],
-    ids=range(11),
+    ids=range(12),
 )
-def test_bad_headers(tmp_path, header, message):
-    with pytest.raises(CheckpointError, match=message):
+def test_bad_headers(tmp_path, header):
+    with pytest.raises(CheckpointError, match="/a is not a valid safetensors file"):
         read_safetensors(raw_file(tmp_path / "a", header, bytes(4)))
 
 
 def test_things_that_are_not_safetensors_files(tmp_path):
     (tmp_path / "empty").touch()
-    (tmp_path / "lfs").write_text("version https://git-lfs.github.com/spec/v1\n")
     os.mkfifo(tmp_path / "pipe")
-    for name, message in [("empty", "cut short"), ("lfs", "LFS"), ("pipe", "regular"), ("no", "missing"), (".", "dir")]:
+    for name, message in [("empty", "cut short"), ("pipe", "regular"), ("no", "missing"), (".", "dir")]:
         with pytest.raises(CheckpointError, match=message):
             read_safetensors(tmp_path / name)
 
@@ -120,3 +120,12 @@ def test_a_failed_write_leaves_the_old_file_alone(tmp_path):
         with pytest.raises(CheckpointError):
             write_safetensors(tmp_path / "a", tensors, {})
         assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_empty_and_pieced_float4_tensors(tmp_path):
+    packed = torch.arange(4, dtype=torch.uint8).view(2, 2).view(torch.float4_e2m1fn_x2)
+    halves = Patchwork.of_shards((2, 2), packed.dtype, [((0, 0), Held(packed[:1])), ((1, 0), Held(packed[1:]))])
+    write_safetensors(tmp_path / "a", {"empty": Held(packed[:0]), "halves": halves}, {})
+    tensors, _ = read_safetensors(tmp_path / "a")
+    assert same_bits(tensors["empty"].read(), packed[:0])
+    assert same_bits(tensors["halves"].read(), packed)

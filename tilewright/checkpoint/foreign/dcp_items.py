@@ -1,126 +1,125 @@
-"""The items of a torch.distributed.checkpoint folder. Each is a torch.save archive somewhere inside a larger file."""
+"""The items of a torch.distributed.checkpoint folder.
+
+Each is a torch.save archive somewhere inside a larger file. In the safetensors variant, the tensors of a file share one
+safetensors image instead, which follows its other items.
+"""
 
 from __future__ import annotations
 
+import functools
 import io
-import os
-import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from tilewright.checkpoint.boxes import Box
+from tilewright.checkpoint.boxes import Box, Shape
 from tilewright.checkpoint.errors import CheckpointError
+from tilewright.checkpoint.foreign.archive import ZIP_SIGNATURE
+from tilewright.checkpoint.foreign.damage import check_archive
+from tilewright.checkpoint.foreign.dcp_shards import saved_offsets
 from tilewright.checkpoint.foreign.signatures import first_bytes
-from tilewright.checkpoint.foreign.torch_file import load_safely
+from tilewright.checkpoint.foreign.torch_file import load_archive
+from tilewright.checkpoint.storage.mapped import map_whole
+from tilewright.checkpoint.storage.safetensors_file import read_embedded
 from tilewright.checkpoint.values import Piece, Values
-
-_BLOCK = 1 << 20
 
 
 @dataclass(frozen=True)
 class Item:
-    """`decode` undoes the compression or the like that the writer applied, if any."""
+    """`start` is a chunk's position in its tensor. `transforms` name the compression or the like, if any."""
 
     key: str
+    start: Shape
     file: Path
     offset: int
     length: int
-    decode: Callable[[IO[bytes]], IO[bytes]] | None
+    transforms: tuple[str, ...]
 
     @property
     def label(self) -> str:
         return f"{self.key!r} in {self.file}"
 
-    def load(self, verify: bool) -> Any:
-        first_bytes(self.file)
-        try:
-            with self.file.open("rb", buffering=0) as file:
-                size, end = os.fstat(file.fileno()).st_size, self.offset + self.length
-                if size < end:
-                    raise CheckpointError(f"{self.file} is truncated: it has {size} bytes; {self.key!r} ends at {end}")
-                stream: IO[bytes] = io.BufferedReader(_Window(file.fileno(), self.offset, self.length))
-                if self.decode:
-                    stream = io.BytesIO(self.decode(stream).read(-1))
-                if verify:
-                    _compare_checksums(stream)
-                return load_safely(stream, self.label)
-        except CheckpointError:
-            raise
-        except Exception as error:  # zipfile and the decoders have errors of many types.
-            raise CheckpointError(f"{self.label} is damaged or unreadable: {error}") from error
+
+class ItemReader:
+    """Opens each file once, when the first of its items is wanted."""
+
+    def __init__(self, verify: bool) -> None:
+        self._verify = verify
+        self._memory = functools.cache(_map)
+        self._image = functools.cache(_read_image)
+        # A split asks for one part of a chunk after another.
+        self.load_tensor = functools.lru_cache(maxsize=1)(self._load_tensor)
+
+    def load_object(self, item: Item, verify: bool = True) -> Any:
+        return load_archive(self._archive(item), item.label, verify and self._verify)
+
+    def check(self, item: Item) -> None:
+        if self._is_archive(item):
+            check_archive(self._archive(item), item.label)
+        else:
+            self._image(item.file, item.offset)
+
+    def _load_tensor(self, item: Item) -> Any:
+        if self._is_archive(item):
+            return self.load_object(item)
+        return self._image(item.file, item.offset).get((item.key, item.start))
+
+    def _is_archive(self, item: Item) -> bool:
+        """The metadata does not say which variant was saved."""
+        head = self._memory(item.file)[item.offset :][: len(ZIP_SIGNATURE)]
+        return bool(item.transforms) or ZIP_SIGNATURE.startswith(head)
+
+    def _archive(self, item: Item) -> memoryview:
+        memory, end = self._memory(item.file), item.offset + item.length
+        if len(memory) < end:
+            raise CheckpointError(f"{item.file} is truncated: it has {len(memory)} bytes; {item.key!r} ends at {end}")
+        return _decoded(item, memory[item.offset : end]) if item.transforms else memory[item.offset : end]
 
 
-def _compare_checksums(stream: IO[bytes]) -> None:
-    with zipfile.ZipFile(stream) as archive:
-        # torch can be told to compute none, and then writes zero.
-        for record in (record for record in archive.infolist() if record.CRC):
-            with archive.open(record) as data:
-                while data.read(_BLOCK):
-                    pass
-    stream.seek(0)
+def _map(file: Path) -> memoryview:
+    first_bytes(file)
+    return map_whole(file)
 
 
-class _Window(io.RawIOBase):
-    """A range of an open file, as a file of its own."""
-
-    def __init__(self, descriptor: int, offset: int, length: int) -> None:
-        self.descriptor, self.offset, self.length, self.position = descriptor, offset, length, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self.position = max(0, offset + (0, self.position, self.length)[whence])
-        return self.position
-
-    def readinto(self, buffer: Any) -> int:
-        view = memoryview(buffer).cast("B")[: max(0, self.length - self.position)]
-        count = os.preadv(self.descriptor, [view], self.offset + self.position)
-        self.position += count
-        return count
+def _read_image(file: Path, offset: int) -> dict[tuple[str, Shape], Values]:
+    tensors, metadata = read_embedded(file, offset)
+    return {(key, start): tensors[key] for key, start in saved_offsets(tensors, metadata, file).items()}
 
 
-class LastChunk:
-    """Keeps the chunk that was read last, since a split asks for one part of it after another."""
+def _decoded(item: Item, data: memoryview) -> memoryview:
+    # This import takes most of a second, and some builds of torch lack it.
+    from torch.distributed.checkpoint import FileSystemReader
 
-    held: tuple[Item, Tensor] | None = None
+    reader: Any = FileSystemReader(item.file.parent)
+    try:
+        stream = reader.transforms.transform_load_stream(None, item.transforms, io.BytesIO(data))
+        return memoryview(bytearray(stream.read(-1)))
+    except Exception as error:  # The decoders have errors of many types.
+        raise CheckpointError(f"{item.label} is damaged or unreadable: {error}") from error
 
 
 class Chunk(Values):
-    def __init__(self, shape: Sequence[int], dtype: torch.dtype, item: Item, last: LastChunk) -> None:
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype, item: Item, reader: ItemReader) -> None:
         super().__init__(shape, dtype)
-        self.item, self.last, self.checked = item, last, False
+        self._item, self._reader, self._checked = item, reader, False
 
     def pieces(self, box: Box) -> Iterator[Piece]:
-        yield Piece(box, lambda: box.of(self._tensor()), (self._check,))
+        yield Piece(box, lambda: self._stored().read(box, verify=False), (self._check,))
 
     def _check(self) -> None:
-        if not self.checked:
-            self._load(verify=True)
-            self.checked = True
+        if not self._checked:
+            for piece in self._stored().pieces(Box.whole(self.shape)):
+                for check in piece.checks:
+                    check()
+            self._checked = True
 
-    def _tensor(self) -> Tensor:
-        held = self.last.held
-        if held and held[0] is self.item:
-            return held[1]
-        del held
-        return self._load(verify=False)
-
-    def _load(self, *, verify: bool) -> Tensor:
-        self.last.held = None
-        tensor = self.item.load(verify)
-        if not isinstance(tensor, Tensor) or (tensor.shape, tensor.dtype) != (self.shape, self.dtype):
+    def _stored(self) -> Values:
+        stored = self._reader.load_tensor(self._item)
+        if not isinstance(stored, Values) or (stored.shape, stored.dtype) != (self.shape, self.dtype):
             raise CheckpointError(
-                f"{self.item.label} is not the {self.dtype} tensor of shape {self.shape} that the metadata describes"
+                f"{self._item.label} is not the {self.dtype} tensor of shape {self.shape} that the metadata describes"
             )
-        tensor = tensor.detach()
-        self.last.held = (self.item, tensor)
-        return tensor
+        return stored

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.checkpoint.errors import CheckpointError
+from tilewright.checkpoint.foreign.dcp_shards import RANK_FILE
 from tilewright.checkpoint.foreign.signatures import first_bytes, member
 from tilewright.checkpoint.foreign.tree import listed
 
@@ -23,22 +24,32 @@ _TRAINER_FILE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state
 
 @dataclass(frozen=True)
 class WeightFiles:
-    """`weight_map` is an index's word on which file has which key."""
+    """`weight_map` is an index's word on which file has which key, and `total_size` on their bytes.
+
+    With `by_rank`, each file has one rank's parts of the tensors.
+    """
 
     files: list[Path]
     index: Path | None = None
     weight_map: dict[str, Path] = field(default_factory=dict)
+    total_size: int | float | None = None
+    by_rank: bool = False
 
 
 def choose_files(folder: Path, names: list[str]) -> WeightFiles:
     # Shards, their index and the unsharded file all go by the name of the last.
     models: dict[tuple[str, str], list[str]] = {}
     for name in names:
+        if RANK_FILE.fullmatch(name):
+            continue
         if index := _INDEX.fullmatch(name):
             models.setdefault((index[1] + (index[3] or ""), index[2]), []).append(name)
         elif (match := _WEIGHTS.fullmatch(_SHARD.sub("", name))) and not _TRAINER_FILE.fullmatch(name):
             if not (folder / name).is_dir():
                 models.setdefault((match[1].removesuffix(f".{match[2]}"), match[2]), []).append(name)
+    of_ranks = [folder / name for name in names if RANK_FILE.fullmatch(name)]
+    if of_ranks and not any(stem.partition(".")[0] in _USUAL_STEMS for stem, _ in models):
+        return WeightFiles(of_ranks, by_rank=True)
     if not models:
         raise CheckpointError(f"{folder} holds no checkpoint. Its entries: {listed(names)}")
     ranks = {model: _rank(*model, files) for model, files in models.items()}
@@ -107,7 +118,12 @@ def read_index(path: Path) -> WeightFiles:
     files = {name: member(path.parent, name, path) for name in set(names.values())}
     if missing := sorted(name for name, file in files.items() if not file.exists()):
         raise CheckpointError(f"{path} names files that do not exist: {listed(missing)}")
-    return WeightFiles(sorted(set(files.values())), path, {key: files[name] for key, name in names.items()})
+    weight_map = {key: files[name] for key, name in names.items()}
+    match index:
+        # Tools that do not count write zero.
+        case {"metadata": {"total_size": int(total_size) | float(total_size)}} if 0 < total_size < 2**63:
+            return WeightFiles(sorted(set(files.values())), path, weight_map, total_size)
+    return WeightFiles(sorted(set(files.values())), path, weight_map)
 
 
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
-from tilewright.checkpoint.contents import Contents, Entry, OptimizerContents
+from tilewright.checkpoint.contents import Contents, Entry, Opaque, OptimizerContents
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.foreign import tree
+from tilewright.checkpoint.foreign.copies import described_copy, first_inert, why_inert
+from tilewright.checkpoint.foreign.damage import file_damage
 from tilewright.checkpoint.foreign.hints import Hints
 from tilewright.checkpoint.foreign.optimizer_state import is_optimizer, read_optimizers, shows_flattened_optimizer
+from tilewright.checkpoint.foreign.pickles import Inert, is_inert
 from tilewright.checkpoint.foreign.suffixes import owner_of, suffixed_state
+from tilewright.checkpoint.foreign.torch_tensors import Strided
 from tilewright.checkpoint.foreign.tree import Place, children, dotted, holds_tensors, is_tensor, listed
-from tilewright.checkpoint.values import Held
 
 _STATE_DICT_NAMES = frozenset("state_dict model_state_dict model_state model_dict net_state_dict".split())
 _WEIGHTS_NAMES = _STATE_DICT_NAMES | {"model", "module", "net", "network", "weights", "model_weights", "params"}
@@ -24,6 +26,7 @@ _OPTIMIZER_NAMES = frozenset(
     for stem in ("optimizer", "optimiser", "optim", "opt")
     for ending in ("", "s", "_state", "_states", "_dict", "_state_dict", "_state_dicts")
 )
+_SAVE_A_DICT = "Only its own code could give its weights: save its state_dict() instead"
 
 
 def contents_of(root: Any, hints: Hints, path: Path, format: str, files: list[Path]) -> Contents:
@@ -31,22 +34,26 @@ def contents_of(root: Any, hints: Hints, path: Path, format: str, files: list[Pa
     if not layout.chosen:
         hints.refuse(path, "it has no optimizer state that is keyed by integers", "param_names")
     rest = layout.rest()
-    state = {name: [tree.as_opaque(node)] for name, node in rest.items() if isinstance(node, Mapping)}
+    dicts = {name: node for name, node in rest.items() if isinstance(node, Mapping)}
+    inert = {name: why_inert(kind) for name, node in dicts.items() if (kind := first_inert(node))}
+    state = {name: [tree.as_opaque(node)] for name, node in dicts.items() if name not in inert}
     extra = {name: node for name, node in rest.items() if name not in state}
     return Contents(
         format,
         layout.weights,
         layout.optimizers,
         state,
-        extra=tree.as_opaque(extra) if extra else None,
+        extra=Opaque(partial(described_copy, extra)) if extra else None,
         files=files,
         module_metadata=_module_metadata(tree.at(root, layout.place)),
+        inert_state=inert,
+        damage=partial(file_damage, files),
     )
 
 
 def _module_metadata(state_dict: Any) -> dict[str, dict[str, Any]]:
     metadata = getattr(state_dict, "_metadata", None)
-    return {str(name): dict(entry) for name, entry in children(metadata) if isinstance(entry, Mapping)}
+    return {str(name): described_copy(dict(entry)) for name, entry in children(metadata) if isinstance(entry, Mapping)}
 
 
 class _Layout:
@@ -110,14 +117,23 @@ class _Layout:
     def _usual_place(self, node: Any, place: Place) -> Place:
         if place in self.candidates:
             raise CheckpointError(f"{self.path} holds an optimizer's state and no weights")
+        if is_inert(node):
+            raise CheckpointError(f"{self.path} holds a pickled {node.name!r}, not a dict of tensors. {_SAVE_A_DICT}")
         if not isinstance(node, Mapping):
             advice = "; select the weights by position, as in weights_key='0'" if isinstance(node, list | tuple) else ""
-            raise CheckpointError(f"{self.path} holds a {type(node).__name__}, not a dict of tensors{advice}")
+            kind = "Tensor" if is_tensor(node) else type(node).__name__
+            raise CheckpointError(f"{self.path} holds a {kind}, not a dict of tensors{advice}")
         nested = self._dicts_of_tensors(node, place)
         loose = [key for key, child in node.items() if is_tensor(child)]
         # A lone "loss" or "rng_state" beside a model is usual. A dotted key is a weight.
         is_state_dict = any("." in str(key) for key in loose)
         usual = [key for key in nested if _name((key,)) in _WEIGHTS_NAMES]
+        pickled = [key for key, child in node.items() if _name((key,)) in _WEIGHTS_NAMES and _is_module(child)]
+        if pickled and not usual and not is_state_dict:
+            raise CheckpointError(
+                f"{self.path} holds a pickled {node[pickled[0]].name!r} under {pickled[0]!r}, not a dict of tensors. "
+                f"{_SAVE_A_DICT}, or select other weights with weights_key=. {tree.top_level_keys(self.root)}"
+            )
         if not usual and (is_state_dict or (not nested and (loose or not node))):
             return place
         if len(only := usual or nested) == 1 and not is_state_dict:
@@ -187,6 +203,10 @@ def _name(place: Place) -> str:
     return str(place[-1]).lower() if place else ""
 
 
+def _is_module(node: Any) -> bool:
+    return isinstance(node, Inert) and isinstance(node.state, dict) and "_parameters" in node.state
+
+
 def _is_extra_state(key: Any) -> bool:
     return str(key).rpartition(".")[2] == "_extra_state"
 
@@ -212,8 +232,7 @@ def _with_ties(nodes: Mapping[str, Any]) -> dict[str, Entry]:
     weights: dict[str, Entry] = {}
     for key, node in nodes.items():
         entry = tree.as_entry(node)
-        if isinstance(node, Tensor) and isinstance(entry, Held) and node.numel():
-            view = (node.data_ptr(), node.dtype, node.shape, node.stride(), node.is_conj(), node.is_neg())
-            entry = views.setdefault(view, entry)
+        if isinstance(entry, Strided) and entry.nbytes:
+            entry = views.setdefault(entry.view, entry)
         weights[key] = entry
     return weights

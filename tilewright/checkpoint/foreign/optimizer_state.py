@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Set
 from pathlib import Path
 from typing import Any
 
-from tilewright.checkpoint.contents import Group, OptimizerContents, options_of
+from torch import Tensor
+
+from tilewright.checkpoint.contents import Group, Opaque, OptimizerContents, options_of
 from tilewright.checkpoint.errors import CheckpointError
+from tilewright.checkpoint.foreign.copies import fresh_copy
 from tilewright.checkpoint.foreign.hints import ParamNames
 from tilewright.checkpoint.foreign.suffixes import MOMENTS, suffixed_state
-from tilewright.checkpoint.foreign.tree import as_entry, as_opaque, children, fresh_copy, is_tensor, listed
+from tilewright.checkpoint.foreign.trainer_order import Slot, TrainerOrder, UnknownOrderError
+from tilewright.checkpoint.foreign.tree import as_entry, children, is_tensor, listed
+from tilewright.checkpoint.values import Values
 
 _FORMS_OF_NAMES = "param_names= must be a list of names, a list of such lists, or a mapping from numbers to names"
 _HOW_TO_NAME = "Pass param_names=, with the weights' keys in the order in which the optimizer was given them"
@@ -42,9 +48,9 @@ def _is_state_table(node: Any) -> bool:
 
 
 def read_optimizers(
-    node: Any, weights: Collection[str], param_names: ParamNames | None, path: Path
+    node: Any, weights: Collection[str], param_names: ParamNames | None, path: Path, order: TrainerOrder | None = None
 ) -> list[OptimizerContents]:
-    """`node` is the state dict of one optimizer, or a list or dict of them."""
+    """`node` is the state dict of one optimizer, or a list or dict of them. `order` can name a lone one's numbers."""
     if is_optimizer(node):
         saved = [node]
     else:
@@ -58,6 +64,8 @@ def read_optimizers(
             )
     optimizers = [_SavedOptimizer(one, weights, path) for one in saved]
     names = _names_for_each(optimizers, param_names, path)
+    if order is not None and names == [None] and optimizers[0].is_nameless and optimizers[0].groups:
+        names = [optimizers[0].worked_out(order)]
     return [optimizer.named(own, weights) for optimizer, own in zip(optimizers, names, strict=True)]
 
 
@@ -96,14 +104,31 @@ class _SavedOptimizer:
             )
         return dict(zip(self.ids, names, strict=True))
 
+    @property
+    def is_nameless(self) -> bool:
+        lists_names = all(len(group.get("param_names", ())) == len(group["params"]) for group in self.groups)
+        return self.numbered and not (self.groups and lists_names)
+
     def own_names(self) -> dict[str, str]:
+        if self.is_nameless:
+            raise UnknownOrderError(f"{self._numbering()}. {_HOW_TO_NAME}")
         if not self.numbered:
             return {key: key for key in self.ids}
-        if self.groups and all(len(group.get("param_names", ())) == len(group["params"]) for group in self.groups):
-            return self.by_position([name for group in self.groups for name in group.get("param_names", ())])
-        raise CheckpointError(
-            f"the optimizer in {self.path} keys its {len(self.ids)} parameters by integers. {_HOW_TO_NAME}"
-        )
+        return self.by_position([name for group in self.groups for name in group.get("param_names", ())])
+
+    def worked_out(self, order: TrainerOrder) -> dict[str, str]:
+        slots = [[self._slot(str(key)) for key in group["params"]] for group in self.groups]
+        try:
+            return order.names(slots, splits_by_decay=len(slots) == 2 and self.groups[1].get("weight_decay") == 0)
+        except UnknownOrderError as reason:
+            raise UnknownOrderError(f"{self._numbering()}, and {reason}. {_HOW_TO_NAME}") from None
+
+    def _slot(self, number: str) -> Slot:
+        state = children(self.state.get(number))
+        return Slot(number, tuple((str(name), value.shape) for name, value in state if isinstance(value, Values)))
+
+    def _numbering(self) -> str:
+        return f"the optimizer in {self.path} keys its {len(self.ids)} parameters by integers"
 
     def named(self, names: dict[str, str] | None, weights: Collection[str]) -> OptimizerContents:
         source = f"the optimizer in {self.path}" if names is None else f"param_names= for {self.path}"
@@ -126,10 +151,12 @@ class _SavedOptimizer:
             for key, values in self.state.items()
             if values
         }
-        groups = [
-            Group([names[str(key)] for key in group["params"]], as_opaque(options_of(group))) for group in self.groups
-        ]
+        groups = [Group([names[str(key)] for key in group["params"]], _options(group)) for group in self.groups]
         return OptimizerContents(state, groups)
+
+
+def _options(group: Mapping[str, Any]) -> Opaque:
+    return Opaque(lambda verify: copy.deepcopy(options_of(group)))
 
 
 def _names_for_each(optimizers: list[_SavedOptimizer], given: Any, path: Path) -> list[dict[str, str] | None]:
@@ -189,4 +216,4 @@ def _split_at_weight(key: str, weights: Collection[str]) -> tuple[str | int, str
 
 def _fingerprint(options: Iterable[tuple[str, Any]]) -> str:
     # A tensor prints rounded, and a learning rate may be one.
-    return repr(sorted((name, repr(value.tolist() if is_tensor(value) else value)) for name, value in options))
+    return repr(sorted((name, repr(value.tolist() if isinstance(value, Tensor) else value)) for name, value in options))

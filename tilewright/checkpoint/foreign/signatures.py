@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from tilewright.checkpoint.errors import CheckpointError
 
 # torch.save's older format begins with this number, pickled.
-_TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_TORCH_MAGIC = 0x1950A86A20F9469CFC6C
 _OTHER_FORMATS = {
     b"GGUF": "a GGUF file",
     b"\x89HDF": "an HDF5 file",
@@ -35,7 +35,9 @@ def kind_of(path: Path) -> Kind:
         return Kind.SAFETENSORS
     if head.startswith(b"PK\x03\x04"):
         return Kind.TORCH_ZIP
-    if head.startswith(b"\x80") and _TORCH_MAGIC in head[:32]:
+    if head.startswith(b"\x80") and _TORCH_MAGIC.to_bytes(10, "little") in head[:32]:
+        return Kind.TORCH_LEGACY
+    if head.startswith(b"L%dL" % _TORCH_MAGIC):  # Protocols 0 and 1 write it as text.
         return Kind.TORCH_LEGACY
     if _as_text(head).startswith(("{", "[")) or path.suffix == ".json":
         return Kind.JSON

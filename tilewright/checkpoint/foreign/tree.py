@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from tilewright.checkpoint.contents import Entry, Opaque
 from tilewright.checkpoint.errors import CheckpointError
-from tilewright.checkpoint.values import Held, Values
+from tilewright.checkpoint.foreign.copies import Unread
+from tilewright.checkpoint.foreign.torch_tensors import SpecialTensor
+from tilewright.checkpoint.values import Values
 
 Place = tuple[Any, ...]
 _MOST_LISTED = 20
@@ -25,7 +23,7 @@ def children(node: Any) -> Iterable[tuple[Any, Any]]:
 
 
 def is_tensor(node: Any) -> bool:
-    return isinstance(node, Values | Tensor)
+    return isinstance(node, Values | SpecialTensor)
 
 
 def holds_tensors(node: Any) -> bool:
@@ -73,30 +71,8 @@ def _find(node: Any, wanted: str) -> Place | None:
 
 
 def as_entry(node: Any) -> Entry:
-    if isinstance(node, Values | Opaque):
-        return node
-    if isinstance(node, Tensor) and node.layout == torch.strided and not (node.is_quantized or node.is_nested):
-        return Held(node)
-    return as_opaque(node)
+    return node if isinstance(node, Values | Opaque) else as_opaque(node)
 
 
 def as_opaque(node: Any) -> Opaque:
-    return Opaque(lambda verify: fresh_copy(node, verify))
-
-
-def fresh_copy(node: Any, verify: bool = True) -> Any:
-    """`node` with everything read, sharing no memory with a file or with another copy."""
-    if isinstance(node, Opaque):
-        return node.read(verify)
-    if isinstance(node, Values):
-        return node.read(verify=verify).clone()
-    if isinstance(node, Tensor):
-        return node.detach().clone()
-    if isinstance(node, dict):
-        result = copy.copy(node)
-        for key, child in node.items():
-            result[key] = fresh_copy(child, verify)
-        return result
-    if type(node) in (list, tuple):
-        return type(node)(fresh_copy(child, verify) for child in node)
-    return copy.deepcopy(node)
+    return Unread.of(lambda verify: node)

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tilewright.checkpoint.contents import Entry, Group, Opaque, OptimizerContents
+from tilewright.checkpoint.planning.fitting import Receiver, StateFit
 from tilewright.checkpoint.planning.plan import Deferred
 from tilewright.checkpoint.planning.rewriting import Whole
 from tilewright.checkpoint.planning.transforms import Source, Step, is_renamed_only, replay, sources_of
@@ -40,6 +41,7 @@ class SavedOptimizer:
         self.contents = contents
         self._states = {weights[key]: state for key, state in contents.state.items() if key in weights}
         self._groups = {weights[key]: group for group in contents.groups for key in group.keys if key in weights}
+        self._fit = StateFit(self._states, contents.kind)
         self._options: dict[int, dict[str, Any]] = {}
 
     def knows(self, step: Step | Whole) -> bool:
@@ -53,8 +55,15 @@ class SavedOptimizer:
             self._options[id(group)] = group.options.read(True)
         return self._options[id(group)]
 
-    def follow(self, key: str, step: Step | Whole, problems: list[str], deferred: list[Deferred]) -> dict[str, State]:
+    def follow(
+        self, key: str, step: Step | Whole, problems: list[str], deferred: list[Deferred], to: Receiver | None = None
+    ) -> dict[str, State]:
         """The state of the weight `key` that `step` makes. It is empty if none was saved, or after a problem."""
+        for origin in [step] if isinstance(step, Whole) else sources_of(step):
+            if misfit := next(self._fit.misfits(origin.key, origin.stored, to), None):
+                advice = "" if self.contents.kind else "; if you gave param_names=, check their order"
+                problems.append(f"the optimizer state {misfit}{advice}{REMEDY}")
+                return {}
         if isinstance(step, Whole):
             named = self._states.get(step.stored, {}).items()
             return {name: State(Form.BY_KEY if isinstance(e, Keyed) else Form.SCALAR, e) for name, e in named}

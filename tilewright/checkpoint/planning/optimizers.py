@@ -9,9 +9,11 @@ from typing import Any
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from tilewright.checkpoint.contents import Contents, Group
+from tilewright.checkpoint.contents import Contents, Group, OptimizerContents
 from tilewright.checkpoint.live import LiveModel
+from tilewright.checkpoint.planning.fitting import Receiver, is_torchs_kind
 from tilewright.checkpoint.planning.following import REMEDY, Form, SavedOptimizer, State, differing_options
+from tilewright.checkpoint.planning.outlining import outline
 from tilewright.checkpoint.planning.rewriting import Whole
 from tilewright.checkpoint.planning.transforms import Step
 from tilewright.checkpoint.planning.weights import WeightsPlan
@@ -22,6 +24,8 @@ from tilewright.common.tensors import is_distributed
 
 # Older releases of torch lack these, so their absence does not mean another kind of optimizer.
 _LATER_OPTIONS = frozenset({"foreach", "fused", "capturable", "differentiable", "maximize", "decoupled_weight_decay"})
+# Paddle keeps beta2 ** (step + 1) in place of a step count.
+BETA2_POWER = "beta2_pow_acc_0"
 # The options of these do not tell them apart.
 _SECOND_MOMENTS = {optim.Adamax: "exp_inf"} | dict.fromkeys(
     (optim.Adam, optim.AdamW, optim.NAdam, optim.RAdam), "exp_avg_sq"
@@ -66,12 +70,18 @@ class OptimizerPlanner:
         plan = self.weights.plan
         keys = [self.model.parameter_keys(optimizer) for optimizer in optimizers]
         carries = any(self._carried(tied) for groups in keys for group in groups for tied in group)
-        saved = [SavedOptimizer(each, self.contents.weights) for each in self.contents.optimizers()] if carries else []
+        saved = [SavedOptimizer(each, self.contents.weights) for each in self._saved(optimizers)] if carries else []
         for index, each in enumerate(saved):
             self._positions |= {id(group): (index, number) for number, group in enumerate(each.contents.groups)}
         if self.strict:
             plan.problems += idle_patterns(self.reset, "reset_state", self.model.entries)
         return [self._plan_one(index, *pair, saved) for index, pair in enumerate(zip(optimizers, keys, strict=True))]
+
+    def _saved(self, optimizers: Sequence[Optimizer]) -> list[OptimizerContents]:
+        for_model, module = self.contents.for_model, self.model.module
+        if for_model is None or module is None:
+            return self.contents.optimizers()
+        return for_model(outline(self.model, module, self.weights, optimizers)).optimizers()
 
     def _carried(self, tied: list[str]) -> list[Step | Whole]:
         """What a parameter is loaded from, unless its state is to be reset."""
@@ -95,7 +105,8 @@ class OptimizerPlanner:
                 wanted |= bool(steps)
                 if known := next(((each, step) for each in candidates for step in steps if each.knows(step)), None):
                     found, (origin, step) = True, known
-                    state = origin.follow(tied[0], step, plan.problems, self.weights.deferred)
+                    receiver = Receiver(optimizer, optimizer.state.get(param, {}))
+                    state = origin.follow(tied[0], step, plan.problems, self.weights.deferred, receiver)
                     if state.keys() == {MASTER} and _takes_any_state_as_whole(optimizer):
                         state = {}
                     for saved_group in origin.groups_of(step):
@@ -149,12 +160,25 @@ class OptimizerPlanner:
         if state.keys() - {MASTER} and (is_alien or (needed and needed not in state and "exp_avg" in state)):
             name = type(optimizer).__name__
             self.weights.plan.problems.append(f"the {name} cannot use the state {sorted(state)} of {key!r}{REMEDY}")
+        elif _lacks_step_count(optimizer, state, has_options):
+            self.weights.plan.problems.append(
+                f"the moments of {key!r} have no step count, without which their bias correction would be wrong; add "
+                f"it to the file, under the weight's key and '.step'{REMEDY}"
+            )
         for name, (form, _) in state.items():
             if form is Form.OTHER and is_distributed(param) and name not in live:
                 self.weights.plan.problems.append(
                     f"the optimizer state {name!r} of the sharded {key!r} is not shaped like its weight, so its "
                     "sharding is unknown; take one step before loading"
                 )
+
+
+def _lacks_step_count(optimizer: Optimizer, state: dict[str, State], has_options: bool) -> bool:
+    """Some optimizers of other libraries count in their groups, and some, such as Lion, need no count."""
+    needs_one = "betas" in optimizer.defaults and "exp_avg" in state and state.keys() & _SECOND_MOMENTS.values()
+    return (
+        bool(needs_one) and not state.keys() & {"step", BETA2_POWER} and (is_torchs_kind(optimizer) or not has_options)
+    )
 
 
 def _takes_any_state_as_whole(optimizer: Optimizer) -> bool:

@@ -94,7 +94,10 @@ def _check_file_names(files: Any) -> None:
 
 
 def files_in_use(folder: Path) -> set[str]:
-    """The data files that the manifest names, even if it is damaged. Raises if it cannot be opened, or is newer."""
+    """The data files that the manifest names, even if it is damaged.
+
+    Raises if a save must not replace it: it cannot be opened, is newer, or is somebody else's.
+    """
     if not os.path.lexists(folder / MANIFEST):
         return set()
     try:
@@ -103,7 +106,20 @@ def files_in_use(folder: Path) -> set[str]:
         raise
     except CheckpointError:
         with reading(folder / MANIFEST) as file:
-            return set(DATA_FILE.findall(file.read(MAX_MANIFEST_BYTES).decode("latin-1")))
+            data = file.read(MAX_MANIFEST_BYTES)
+    names = set(DATA_FILE.findall(data.decode("latin-1")))
+    if not names and not _MARK.search(data) and _is_document(data[:_HEAD_BYTES]):
+        raise CheckpointError(
+            f"{folder} holds a {MANIFEST} that Tilewright did not write, and a save would destroy it. Move it away, "
+            "or choose another folder"
+        )
+    return names
+
+
+def saved_files(names: list[str]) -> list[str]:
+    """The data files that a finished save left. Those of a save that was cut short still have their journal."""
+    unfinished = {match[1] for match in map(JOURNAL.fullmatch, names) if match}
+    return [name for name in filter(DATA_FILE.fullmatch, names) if Path(name).stem.rpartition("-")[2] not in unfinished]
 
 
 def foreign_files(names: list[str]) -> list[str]:
@@ -112,7 +128,7 @@ def foreign_files(names: list[str]) -> list[str]:
 
 
 def is_ours(path: Path) -> bool:
-    """Whether `path` is a folder with our manifest, whole or damaged, or with only the remains of one of our saves."""
+    """Whether `path` is a folder with our manifest or our data files, or with only the remains of a save."""
     try:
         names = os.listdir(path)
     except OSError:
@@ -123,7 +139,7 @@ def is_ours(path: Path) -> bool:
             head = file.read(_HEAD_BYTES)
     except CheckpointError:
         head = b""
-    if _MARK.search(head):
+    if _MARK.search(head) or saved_files(names):
         return True
     if not traces:
         return False
@@ -133,8 +149,10 @@ def is_ours(path: Path) -> bool:
 
 
 def _is_document(head: bytes) -> bool:
-    """Whether this looks like somebody's JSON with content, as opposed to the wreck of ours."""
+    """Whether this looks like somebody's JSON or notes, as opposed to the wreck of ours."""
     try:
         return bool(json.loads(head))
     except (ValueError, RecursionError):
-        return len(head) == _HEAD_BYTES and head.lstrip().startswith((b'{"', b"{\n", b"{\r", b"{ ", b"["))
+        text = head.decode("utf-8-sig", "replace").strip()
+        is_readable = "\0" not in text and "\ufffd" not in text[:-1]
+        return is_readable and not f'{{"format":"{FORMAT}"'.startswith("".join(text.split()))

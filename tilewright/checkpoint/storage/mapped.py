@@ -44,6 +44,11 @@ class MappedFile:
         return (self.check_header,)
 
 
+def map_whole(path: Path) -> memoryview:
+    with reading(path) as file:
+        return map_file(file, os.fstat(file.fileno()).st_size)
+
+
 class Stored(Values):
     """A row-major tensor that starts `offset` bytes into the data of `file`."""
 

@@ -1,4 +1,8 @@
-"""One safetensors file: eight bytes of length, a JSON header, then the tensors with no gaps."""
+"""One safetensors file: eight bytes of length, a JSON header, then the tensors with no gaps.
+
+The library parses headers. The bytes are ours to handle, since it neither writes a tensor slab by slab nor tells where
+one lies, which checksums of a slice need.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from safetensors import SafetensorError, safe_open
 
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.storage.disk import explained, make_folder, reading, sync_folder, write_all, writing
@@ -56,23 +61,42 @@ class Layout(NamedTuple):
 
 
 def read_safetensors(path: Path) -> tuple[dict[str, Values], dict[str, str]]:
-    """The tensors and the metadata. Only the header is read."""
-    with reading(path) as file:
-        status = os.fstat(file.fileno())
-        prefix = file.read(8)
-        length = int.from_bytes(prefix, "little")
-        if prefix == b"version " and file.read(15) == b"https://git-lfs":
-            raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`")
-        if length > min(MAX_HEADER_BYTES, status.st_size - 8):
-            raise CheckpointError(
-                f"{path} is not a safetensors file, or is cut short: it has {status.st_size:,} bytes and claims a "
-                f"header of {length:,} (the limit is {MAX_HEADER_BYTES:,})"
-            )
-        text = file.read(length)
-    try:
-        return _parse(text, _Unchanged(path, status, 8 + length))
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} is not a valid safetensors file: {error}") from error
+    """The tensors and the metadata. Only the header is read, which the library parses and checks."""
+    with reading(path) as stream:
+        file = _Unchanged(path, os.fstat(stream.fileno()), 8 + int.from_bytes(stream.read(8), "little"))
+        tensors: dict[str, Values] = {}
+        try:
+            # For torch, the library would also map the file in a way that reserves swap for all of it.
+            with safe_open(path, framework="numpy") as opened:
+                offset = 0
+                for name in opened.offset_keys():
+                    described = opened.get_slice(name)
+                    tensors[name] = _tensor(name, described.get_dtype(), described.get_shape(), file, offset)
+                    offset += tensors[name].nbytes
+                return tensors, opened.metadata() or {}
+        except (SafetensorError, ValueError) as error:
+            raise CheckpointError(f"{path} is not a valid safetensors file, or is cut short: {error}") from error
+
+
+def read_embedded(path: Path, start: int) -> tuple[dict[str, Values], dict[str, str]]:
+    """Likewise for an image from byte `start` to the end of a file, which the library could only read whole."""
+    with reading(path) as stream:
+        stream.seek(start)
+        length = int.from_bytes(stream.read(8), "little")
+        file = _Unchanged(path, os.fstat(stream.fileno()), start + 8 + length)
+        try:
+            header = json.loads(stream.read(length if length <= MAX_HEADER_BYTES else 0))
+            metadata, tensors, end = dict(header.pop(METADATA_KEY, {})), dict[str, Values](), 0
+            for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+                tensors[name] = _tensor(name, entry["dtype"], entry["shape"], file, end)
+                if entry["data_offsets"] != [end, end + tensors[name].nbytes]:
+                    raise ValueError(f"{name!r} is out of place")
+                end += tensors[name].nbytes
+            if file.data_start + end != file.size:
+                raise ValueError(f"it has {file.size:,} bytes, but its header describes {file.data_start + end:,}")
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise CheckpointError(f"{path} is truncated or damaged after byte {start:,}: {error}") from error
+    return tensors, metadata
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, Values], metadata: Mapping[str, str]) -> None:
@@ -150,44 +174,13 @@ class _Unchanged(MappedFile):
             raise CheckpointError(f"{self.path} changed while it was being read")
 
 
-def _parse(text: bytes, file: MappedFile) -> tuple[dict[str, Values], dict[str, str]]:
-    header = json.loads(text.decode(), object_pairs_hook=_without_repeats)
-    if not isinstance(header, dict):
-        raise ValueError("its header is not a JSON object")
-    metadata = header.pop(METADATA_KEY, None) or {}
-    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
-        raise ValueError("its metadata is not a map of strings")
-    tensors = {name: _tensor(name, entry, file) for name, entry in header.items()}
-    end = 0
-    for offset, nbytes, name in sorted((each.offset, each.nbytes, name) for name, each in tensors.items()):
-        if offset != end:
-            raise ValueError(f"{name!r} starts at byte {offset:,}, but the tensor before it ends at {end:,}")
-        end += nbytes
-    if file.data_start + end != file.size:
-        raise ValueError(f"it has {file.size:,} bytes, but its header describes {file.data_start + end:,}")
-    return dict(tensors), metadata
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found = {}
-    for key, value in pairs:
-        if key in found:
-            raise ValueError(f"its header has {key!r} twice")
-        found[key] = value
-    return found
-
-
-def _tensor(name: str, entry: Any, file: MappedFile) -> Stored:
-    match entry:
-        case {"dtype": str(code), "shape": shape, "data_offsets": [int(start), int(stop)]} if are_sizes(shape):
-            if code not in DTYPES:
-                raise ValueError(f"{name!r} has the dtype {code!r}, which torch lacks")
-            if code == "F4":
-                if not shape or shape[-1] % 2:
-                    raise ValueError(f"{name!r} is F4 of shape {shape}, and torch packs those in pairs")
-                shape[-1] //= 2
-            tensor = Stored(shape, DTYPES[code], file, start)
-            if stop - start != tensor.nbytes:
-                raise ValueError(f"{name!r} needs {tensor.nbytes:,} bytes and is given {stop - start:,}")
-            return tensor
-    raise ValueError(f"{name!r} lacks a valid dtype, shape or data_offsets")
+def _tensor(name: str, code: str, shape: list[int], file: MappedFile, offset: int) -> Stored:
+    if code not in DTYPES:
+        raise ValueError(f"{name!r} has the dtype {code!r}, which torch lacks")
+    if not are_sizes(shape):
+        raise ValueError(f"{name!r} has no valid shape")
+    if code == "F4":
+        if not shape or shape[-1] % 2:
+            raise ValueError(f"{name!r} is F4 of shape {shape}, and torch packs those in pairs")
+        shape = [*shape[:-1], shape[-1] // 2]
+    return Stored(shape, DTYPES[code], file, offset)

@@ -1,0 +1,81 @@
+"""Finds saved optimizer state that cannot belong to the weight that it is filed under."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, optim
+from torch.optim import Optimizer
+
+from tilewright.checkpoint.boxes import Shape
+from tilewright.checkpoint.contents import Entry, Opaque
+from tilewright.checkpoint.state_shapes import fits, is_layerwise
+from tilewright.checkpoint.tables.entries import Keyed
+from tilewright.checkpoint.values import Values
+
+
+class Receiver(NamedTuple):
+    """The live optimizer that is to get some state, and what it has for that parameter now."""
+
+    optimizer: Optimizer
+    state: Mapping[str, Any]
+
+
+class StateFit:
+    """`states` is one saved optimizer's, by stored weight. `kind` is its class, where the format records that."""
+
+    def __init__(self, states: Mapping[Entry, Mapping[str, Entry]], kind: str) -> None:
+        self._states = states
+        # Our own format files state by name, so what another library's optimizer left there is as it wants it.
+        self._is_as_made = bool(kind) and not hasattr(optim, kind)
+        self._shuffled = set() if kind else _shuffled_names(states)
+
+    def misfits(self, key: str, weight: Entry, receiver: Receiver | None) -> Iterator[str]:
+        for name, entry in self._states.get(weight, {}).items():
+            if (shape := _shape_of(entry)) is None:
+                continue
+            if isinstance(weight, Values):
+                is_misplaced = name in self._shuffled and shape != weight.shape
+                if is_misplaced or not (fits(name, shape, weight.shape) or self._is_its_way(name, shape, receiver)):
+                    yield f"{name!r} of shape {list(shape)} does not fit {key!r} of shape {list(weight.shape)}"
+            elif isinstance(weight, Keyed) and len(shape) > 0 and shape != (1,):
+                yield f"{name!r} of shape {list(shape)} does not fit the hash table {key!r}"
+
+    def _is_its_way(self, name: str, shape: Shape, receiver: Receiver | None) -> bool:
+        """Whether an optimizer of another library gives a usual name to state of an unusual shape."""
+        if receiver is not None and is_torchs_kind(receiver.optimizer):
+            return False
+        present = receiver.state.get(name) if receiver else None
+        return self._is_as_made or is_layerwise(name, shape) or (isinstance(present, Tensor) and present.shape == shape)
+
+
+def is_torchs_kind(optimizer: Optimizer) -> bool:
+    """Whether it is one of torch's optimizers or derives from one, as ours do."""
+    # Accelerate hands out a wrapper.
+    inner = getattr(optimizer, "optimizer", optimizer)
+    return any(kind is not Optimizer and kind.__module__.startswith("torch.optim.") for kind in type(inner).__mro__)
+
+
+def _shape_of(entry: Entry) -> Shape | None:
+    if isinstance(entry, Values):
+        return entry.shape
+    # A sparse gradient leaves a sparse momentum buffer.
+    value = entry.read(True) if isinstance(entry, Opaque) and not isinstance(entry, Keyed) else None
+    return tuple(value.shape) if isinstance(value, Tensor) else None
+
+
+def _shuffled_names(states: Mapping[Entry, Mapping[str, Entry]]) -> set[str]:
+    """State of any name whose shapes are those of the weights, but in another order."""
+    pairs: dict[str, list[tuple[Shape, Shape]]] = {}
+    for weight, state in states.items():
+        for name, entry in state.items():
+            if isinstance(weight, Values) and isinstance(entry, Values):
+                pairs.setdefault(name, []).append((entry.shape, weight.shape))
+    return {
+        name
+        for name, shapes in pairs.items()
+        if any(own != weight for own, weight in shapes)
+        and Counter(own for own, _ in shapes) == Counter(weight for _, weight in shapes)
+    }
