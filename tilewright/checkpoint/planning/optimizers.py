@@ -174,11 +174,13 @@ class OptimizerPlanner:
 
 
 def _lacks_step_count(optimizer: Optimizer, state: dict[str, State], has_options: bool) -> bool:
-    """Some optimizers of other libraries count in their groups, and some, such as Lion, need no count."""
-    needs_one = "betas" in optimizer.defaults and "exp_avg" in state and state.keys() & _SECOND_MOMENTS.values()
-    return (
-        bool(needs_one) and not state.keys() & {"step", BETA2_POWER} and (is_torchs_kind(optimizer) or not has_options)
-    )
+    """Some optimizers of other libraries count in their groups, and some, such as Lion, need no count.
+
+    A hash table's moments need none either: an optimizer that has not counted yet clears them.
+    """
+    names = {name for name, (form, _) in state.items() if form is not Form.BY_KEY}
+    is_adam = "betas" in optimizer.defaults and "exp_avg" in names and not names.isdisjoint(_SECOND_MOMENTS.values())
+    return is_adam and names.isdisjoint({"step", BETA2_POWER}) and (is_torchs_kind(optimizer) or not has_options)
 
 
 def _takes_any_state_as_whole(optimizer: Optimizer) -> bool:
