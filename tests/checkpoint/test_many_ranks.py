@@ -188,6 +188,20 @@ def a_background_save_on_a_subgroup_leaves_later_groups_alone(folder):
     assert count == 3
 
 
+def hooks_of_a_sharded_model_rename_and_compute(folder):
+    def migrate(_, state, prefix, *__):
+        state[f"{prefix}weight"], state[f"{prefix}bias"] = state.pop(f"{prefix}kernel"), -state[f"{prefix}bias"]
+
+    expected, model, checkpoint = network(0).state_dict(), sharded(network(1)), FlexCheckpoint(folder / "hooked")
+    old = expected | {"0.bias": -expected["0.bias"], "0.unknown": torch.ones(1)}
+    old["0.kernel"] = old.pop("0.weight")
+    checkpoint.save(old)
+    model[0].register_load_state_dict_pre_hook(migrate)
+    assert checkpoint.load(model, strict=False).unexpected == ["0.unknown"]
+    assert_identical(whole(model), expected)
+    assert_identical(model(inputs := torch.ones(1, 4).double()), network(0)(inputs))
+
+
 def tensor_parallel_under_fsdp(folder):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
 
@@ -246,6 +260,7 @@ GROUPS = [
             one_ranks_mistake_is_raised_on_all,
             what_differs_between_ranks_is_refused,
             buffers_are_those_of_the_first_rank,
+            hooks_of_a_sharded_model_rename_and_compute,
             ctrl_c_on_one_rank_ends_the_save_on_all,
         ],
     ),

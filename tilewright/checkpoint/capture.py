@@ -35,6 +35,7 @@ class Capture:
     def contents(self, optimizers: Sequence[Optimizer], state: Mapping[str, Any], rng: bool, extra: Any) -> Contents:
         if problems := self.selection.idle_only(self.model.entries):
             raise refusal("Nothing was saved", problems)
+        self.model.refuse_lazy(key for key in self.model.entries if key in self.selection)
         saved_optimizers = [self._optimizer(optimizer) for optimizer in optimizers]
         return Contents(
             "",
@@ -43,6 +44,7 @@ class Capture:
             {name: [self._frozen(each.state_dict(), f"state[{name!r}]")] for name, each in state.items()},
             [self._frozen(Generators().state_dict(), "the RNG state")] if rng else [],
             None if extra is None else self._frozen(extra, "extra"),
+            module_metadata=self.model.module_metadata,
         )
 
     def _weights(self) -> dict[str, Entry]:

@@ -26,11 +26,13 @@ from tilewright.checkpoint.contents import Contents
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.exporting import Export
 from tilewright.checkpoint.foreign.hints import Hints, ParamNames
+from tilewright.checkpoint.hooks.versions import SavedVersions
 from tilewright.checkpoint.live import LiveModel, Model, devices_of
 from tilewright.checkpoint.loading import Load
 from tilewright.checkpoint.opening import holds_checkpoint, open_contents
 from tilewright.checkpoint.planning.load_plan import plan_load
 from tilewright.checkpoint.planning.plan import Plan, Report
+from tilewright.checkpoint.planning.reversibility import refuse_irreversible
 from tilewright.checkpoint.planning.weights import plan_weights
 from tilewright.checkpoint.ranks import Ranks
 from tilewright.checkpoint.rules.parsing import parse_rules
@@ -196,7 +198,10 @@ class FlexCheckpoint:
         def prepare() -> Export:
             source = like if isinstance(like, FlexCheckpoint) else FlexCheckpoint(like)
             original, live = source._open(Hints(), model=model), LiveModel(model)
-            weights = plan_weights(original.weights, live, parse_rules(rules), Selection(only, skip), strict, cast=True)
+            selection, versions = Selection(only, skip), SavedVersions.of(original)
+            live.refuse_lazy(key for key in live.entries if key in selection)
+            weights = plan_weights(original.weights, live, parse_rules(rules), selection, strict, True, versions)
+            refuse_irreversible(weights)
             return Export(self.path, source.path, live, original, weights, dtype)
 
         export = ranks.agree(prepare)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from tilewright.checkpoint import interrupts
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.meta import derived_names
 from tilewright.checkpoint.tensors import identity
@@ -30,6 +31,7 @@ class LiveModel:
     """`entries` is the state dict, without wrappers in its keys. `raw_keys` leads back to the model's own spelling.
 
     A hash table is one entry, which is the module itself, under its path. Those entries are also in `tables`.
+    `clean_key` takes the wrappers out of a key of the state dict, and `clean_path` out of a path through the modules.
     """
 
     def __init__(self, model: Model) -> None:
@@ -38,37 +40,61 @@ class LiveModel:
         self.raw_keys: dict[str, str] = {}
         if isinstance(model, Module):
             refuse_fsdp1(model)
-            with tables_left_out():
+            with interrupts.held(), tables_left_out():
                 raw: Mapping[str, Any] = model.state_dict(keep_vars=True)
-            self._clean, clean_key = KeyCleaner(model).clean, KeyCleaner(model, of_state_dict=True).clean
+            self.clean_path, self.clean_key = KeyCleaner(model).clean, KeyCleaner(model, of_state_dict=True).clean
         elif isinstance(model, Mapping):
-            raw, self._clean, clean_key = model, _unchanged, _unchanged
+            raw, self.clean_path, self.clean_key = model, _unchanged, _unchanged
         else:
             raise CheckpointError(f"The model must be a module or a dict of tensors, not a {type(model).__name__}")
         for raw_key, value in raw.items():
             _check_entry(raw_key, value, tensors_only=self.module is None)
-            key = clean_key(raw_key)
+            key = self.clean_key(raw_key)
             if key in self.entries:
                 raise CheckpointError(f"{self.raw_keys[key]!r} and {raw_key!r} are one key without their wrappers")
             self.entries[key], self.raw_keys[key] = value, raw_key
         named = () if self.module is None else self.module.named_modules(remove_duplicate=False)
         self.tables: dict[str, KeyedTable] = {
-            self._clean(name and f"{name}.")[:-1]: module for name, module in named if is_table(module)
+            self.clean_path(name and f"{name}.")[:-1]: module for name, module in named if is_table(module)
         }
         self.entries |= self.tables
+        self._raw_metadata: Mapping[str, dict[str, Any]] = getattr(raw, "_metadata", {})
+
+    @functools.cached_property
+    def module_metadata(self) -> dict[str, dict[str, Any]]:
+        """What `state_dict()` notes of each module, above all its version. A wrapper yields to what it wraps."""
+        if self.module is None:
+            return dict(self._raw_metadata)
+        names = (name for name, _ in self.module.named_modules(remove_duplicate=False) if name in self._raw_metadata)
+        return {self.clean_path(name and f"{name}.")[:-1]: self._raw_metadata[name] for name in names}
+
+    @functools.cached_property
+    def made_by_hooks(self) -> set[str]:
+        """Tensors of the state dict that are not the model's own memory, so only its code knows where they go."""
+        own = {identity(tensor) for tensor in self.tensors().values()}
+        return {key for key, value in self.entries.items() if is_plain_entry(key, value) and identity(value) not in own}
+
+    @functools.cached_property
+    def keys_by_object(self) -> dict[int, str]:
+        return {id(value): key for key, value in self.entries.items()}
+
+    def refuse_lazy(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            if torch.nn.parameter.is_lazy(self.entries[key]):
+                raise CheckpointError(f"{key!r} has no shape yet. Run the lazy module once first")
 
     def tensors(self) -> dict[str, Tensor]:
         """The model's own memory, with the buffers that a state dict leaves out."""
         if self.module is None:
             return self.entries
         named = itertools.chain(self.module.named_parameters(), self.module.named_buffers())
-        return {self._clean(name): tensor for name, tensor in named}
+        return {self.clean_path(name): tensor for name, tensor in named}
 
     def rank_local_keys(self) -> set[str]:
         """Buffers and extra state, which each rank of a data-parallel run updates from its own batches."""
         if self.module is None:
             return {key for key in self.entries if key.rpartition(".")[2] in _RUNNING_STATISTICS}
-        buffers = {self._clean(name) for name, _ in self.module.named_buffers(remove_duplicate=False)}
+        buffers = {self.clean_path(name) for name, _ in self.module.named_buffers(remove_duplicate=False)}
         own = {identity(buffer) for buffer in self.module.buffers()}
         return {
             key
@@ -84,7 +110,7 @@ class LiveModel:
     def attributes(self) -> dict[str, Tensor]:
         """Tensors that modules keep without registering them, and do not compute anew."""
         return {
-            self._clean(prefix + name): value
+            self.clean_path(prefix + name): value
             for prefix, module in self._modules()
             for name, value in vars(module).items()
             if isinstance(value, Tensor) and name not in derived_names(module)
@@ -92,7 +118,7 @@ class LiveModel:
 
     def extra_state_owners(self) -> dict[str, Module]:
         return {
-            self._clean(f"{prefix}_extra_state"): module
+            self.clean_path(f"{prefix}_extra_state"): module
             for prefix, module in self._modules()
             if type(module).set_extra_state is not Module.set_extra_state
         }
@@ -163,5 +189,3 @@ def _check_entry(key: object, value: Any, tensors_only: bool) -> None:
         raise CheckpointError(f"The model's keys must be strings, and {key!r} is not")
     if tensors_only and not isinstance(value, Tensor):
         raise CheckpointError(f"{key!r} in the model is a {type(value).__name__}, not a tensor")
-    if torch.nn.parameter.is_lazy(value):
-        raise CheckpointError(f"{key!r} has no shape yet. Run the lazy module once first")

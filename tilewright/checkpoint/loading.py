@@ -8,12 +8,14 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.modules.module import _IncompatibleKeys
 
 from tilewright.checkpoint import interrupts, meta
 from tilewright.checkpoint.contents import Contents
 from tilewright.checkpoint.errors import CheckpointError, refusal
 from tilewright.checkpoint.filling import Fill, verify_all
+from tilewright.checkpoint.hooks.rehearsal import Migration
+from tilewright.checkpoint.hooks.replay import Replay
+from tilewright.checkpoint.hooks.stand_ins import without_memory
 from tilewright.checkpoint.live import is_plain_entry
 from tilewright.checkpoint.optimizer_update import OptimizerUpdate
 from tilewright.checkpoint.planning.following import read_entry
@@ -24,8 +26,6 @@ from tilewright.checkpoint.planning.weights import unwrapped
 from tilewright.checkpoint.ranks import Ranks
 from tilewright.checkpoint.schedules import regrouped
 from tilewright.checkpoint.tables.restoring import table_writes
-from tilewright.checkpoint.tensors import identity
-from tilewright.tables.streaming import tables_left_out
 
 
 class Load:
@@ -37,26 +37,33 @@ class Load:
         plan = planned.weights.plan
         if problems := [*plan.problems, *filter(None, (test() for test in planned.weights.deferred))]:
             raise refusal(f"{name} was not loaded", problems)
+        migration = planned.weights.migration
+        assert migration is not None
         self._fills: list[Fill] = []
         self._homes: dict[Tensor, Tensor] = {}
-        self._handed_over: dict[str, Any] = {}
-        self._prepare_weights(planned.weights.values)
+        # Of the modules that have no loading code of their own.
+        self._extra_states: dict[str, Any] = {}
+        replayed = self._prepare_weights(planned.weights.values, migration)
+        self._replay = Replay(migration)
         self._table_writes = table_writes(request.model, planned)
-        self._updates = [OptimizerUpdate(each, lambda key: self._homes.get(key, key)) for each in planned.optimizers]
+        future = self._homes | self._reshaped(migration)
+        self._updates = [OptimizerUpdate(each, lambda key: future.get(key, key)) for each in planned.optimizers]
         self._fills += [fill for update in self._updates for fill in update.fills]
         self._objects = [
             (what, target, regrouped(target, saved.read(True), planned.optimizers))
             for what, target, saved in planned.objects
         ]
         # Modules get their extra state again after their weights. This first time lets them refuse it.
+        extra_states = self._extra_states | migration.extra_states
+        self._owners = request.model.extra_state_owners() if extra_states else {}
         self._objects += [
-            (f"the module of {key!r}", _ExtraState(module), copy.deepcopy(self._handed_over[key]))
-            for key, module in (request.model.extra_state_owners() if self._handed_over else {}).items()
-            if key in self._handed_over
+            (f"the module of {key!r}", _ExtraState(module), copy.deepcopy(extra_states[key]))
+            for key, module in self._owners.items()
+            if key in extra_states
         ]
         extra = {} if contents.extra is None else contents.extra.read(True)
         self._report = Report(extra, plan.missing, plan.unexpected, plan.fresh, plan.on_meta)
-        verify_all(self._fills)
+        verify_all(self._fills + replayed)
 
     def run(self) -> Report:
         """Ctrl-C waits for the end of this, since a model that is half written is of no use."""
@@ -65,27 +72,37 @@ class Load:
             self._ranks.agree(self._write, interruptible=False)
         return self._report
 
-    def _prepare_weights(self, values: dict[str, Any]) -> None:
+    def _prepare_weights(self, values: dict[str, Any], migration: Migration) -> list[Fill]:
+        """Returns fills like those that the replay will run, to be verified."""
         model = self._request.model
-        own_memory = {identity(tensor) for tensor in model.tensors().values()}
-        done = set()
-        loaded = model.memory_of(values)
-        meta.check_swappable(model.module, {key: tensor for key, tensor in loaded.items() if tensor.is_meta})
+        done, replayed = set(), []
+        empty = {key: tensor for key, tensor in model.memory_of(values).items() if tensor.is_meta}
+        meta.check_swappable(model.module, empty)
+        for key, tensor in empty.items():
+            if tensor not in self._homes:
+                self._homes[tensor] = meta.with_memory(tensor, self._request.device)
+            if key in migration.computed:
+                # Code that keeps a tensor's own values must not find leftovers there.
+                self._homes[tensor].detach().zero_()
         for key, value in values.items():
             target = model.entries[key]
-            if key in model.tables:
-                if target.weight.is_meta and target.weight not in self._homes:
-                    self._homes[target.weight] = meta.with_memory(target.weight, self._request.device)
-            elif not (is_plain_entry(key, target) and isinstance(value, Step)):
-                self._handed_over[key] = read_entry(unwrapped(value))
+            if key in model.tables or key in migration.extra_states:
+                continue
+            if not (is_plain_entry(key, target) and isinstance(value, Step)):
+                self._extra_states[key] = read_entry(unwrapped(value))
+            elif key in migration.supplies:
+                replayed.append(Fill(key, migration.reshaped.get(key, target), value))
             elif (first := model.ties[key][0]) not in done:
                 done.add(first)
-                if identity(target) not in own_memory:
-                    # A hook of the module made this tensor, so only the module knows where its values go.
-                    self._handed_over[key] = target
-                if target.is_meta:
-                    self._homes[target] = meta.with_memory(target, self._request.device)
                 self._fills.append(Fill(key, self._homes.get(target, target), value))
+        return replayed
+
+    def _reshaped(self, migration: Migration) -> dict[Tensor, Tensor]:
+        """What optimizers must take for the tensors that a module's code will give another shape."""
+        tensors = {self._request.model.entries[key]: new for key, new in migration.reshaped.items()}
+        return {
+            old: without_memory(new.shape, new.dtype, self._homes.get(old, old).device) for old, new in tensors.items()
+        }
 
     def _load_objects(self) -> None:
         """Only an object can tell whether a state suits it, so these go first, and are put back if one refuses."""
@@ -119,7 +136,9 @@ class Load:
         for write in self._table_writes:
             write()
         try:
-            self._tell_module()
+            for key in filter(self._extra_states.__contains__, self._owners):
+                self._owners[key].set_extra_state(self._extra_states[key])
+            self._replay.run()
         except Exception as error:
             raise CheckpointError(
                 f"The checkpoint was loaded, but a load hook of the model failed: {type(error).__name__}: {error}"
@@ -127,22 +146,7 @@ class Load:
         finally:
             for update in self._updates:
                 update.install()
-
-    def _tell_module(self) -> None:
-        """Lets modules bring what they derive from their weights up to date, as after `load_state_dict`."""
-        model = self._request.model
-        if model.module is None:
-            return
-        if self._handed_over:
-            with tables_left_out():
-                state = model.module.state_dict()
-                state.update({model.raw_keys[key]: value for key, value in self._handed_over.items()})
-                model.module.load_state_dict(state)
-            return
-        # Torch's own way there takes time quadratic in the children of a module.
-        for module in reversed(list(model.module.modules())):
-            for hook in list(module._load_state_dict_post_hooks.values()):
-                hook(module, _IncompatibleKeys([], []))
+            self._replay.follow_replaced_parameters(self._request.optimizers)
 
 
 class _ExtraState:

@@ -19,6 +19,9 @@ class Selection:
     def __contains__(self, key: str) -> bool:
         return (self._only is None or self._only.matches(key)) and (self._skip is None or not self._skip.matches(key))
 
+    def skips(self, key: str) -> bool:
+        return self._skip is not None and self._skip.matches(key)
+
     def idle_only(self, keys: Collection[str]) -> list[str]:
         return idle_patterns(self._only, "only", keys)
 

@@ -22,6 +22,8 @@ def check_dense(tensor: Tensor, name: str) -> None:
 
 def identity(tensor: Tensor) -> object:
     """Equal for tied tensors, even after `state_dict()` has detached them."""
+    if torch.nn.parameter.is_lazy(tensor):
+        return id(tensor)
     if hasattr(tensor, "__tensor_flatten__") or tensor.layout != torch.strided or tensor.is_nested:
         return id(tensor)
     if tensor.is_meta or not tensor.numel():

@@ -9,6 +9,7 @@ from torch.nn import Module
 from tilewright.checkpoint.errors import CheckpointError
 
 _MIXED_PRECISION = ("tilewright.nn.mixed_precision", "MixedPrecision")
+_ACTIVATION_WRAPPER = ("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper")
 # A wrapper's module and class, and the attribute that holds what it wraps. One that was never imported cannot be in
 # use, and some are slow to import.
 _WRAPPERS = (
@@ -17,8 +18,9 @@ _WRAPPERS = (
     ("torch.nn.parallel.distributed", "DistributedDataParallel", "module"),
     ("torch.nn.parallel.data_parallel", "DataParallel", "module"),
     ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
-    ("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper", "_checkpoint_wrapped_module"),
+    (*_ACTIVATION_WRAPPER, "_checkpoint_wrapped_module"),
 )
+WRAPPER_NAMES = frozenset(inner for _, _, inner in _WRAPPERS)
 
 
 class KeyCleaner:
@@ -47,7 +49,33 @@ class KeyCleaner:
             module = getattr(module, inner)
             if name == inner and not is_hidden:
                 return module, cleaned
-        return None if module is None else module._modules.get(name), f"{cleaned}{name}."
+        return module._modules[name] if module is not None and name in module._modules else None, f"{cleaned}{name}."
+
+
+def spelled(module: Module | None, key: str) -> str:
+    """`key` as the state dict of `module` would have it, with the names of its wrappers."""
+    spelling = []
+    for name in key.split("."):
+        while module is not None and (inner := _wrapped_name(module)):
+            spelling += [] if hides_its_name(module) else [inner]
+            module = getattr(module, inner)
+        spelling.append(name)
+        module = module._modules[name] if module is not None and name in module._modules else None
+    return ".".join(spelling)
+
+
+def hides_its_name(module: Module) -> bool:
+    """Whether this is a wrapper whose state dict has the keys of what it wraps."""
+    return is_instance(module, *_MIXED_PRECISION) or is_instance(module, *_ACTIVATION_WRAPPER)
+
+
+def is_wrappers_hook(hook: object) -> bool:
+    """These load hooks only keep a wrapper's own books, or FSDP2's."""
+    return (getattr(hook, "__module__", None) or "").startswith(("torch.distributed.", _MIXED_PRECISION[0]))
+
+
+def _wrapped_name(module: Module) -> str | None:
+    return next((inner for home, name, inner in _WRAPPERS if is_instance(module, home, name)), None)
 
 
 def refuse_fsdp1(model: Module) -> None:

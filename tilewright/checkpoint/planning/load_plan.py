@@ -7,10 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from tilewright.checkpoint.contents import Contents, Opaque
+from tilewright.checkpoint.hooks.versions import SavedVersions
 from tilewright.checkpoint.live import LiveModel
+from tilewright.checkpoint.planning.following import REMEDY
 from tilewright.checkpoint.planning.optimizers import OptimizerPlan, OptimizerPlanner
 from tilewright.checkpoint.planning.transforms import Step
 from tilewright.checkpoint.planning.weights import WeightsPlan, plan_weights
@@ -50,15 +53,32 @@ class LoadPlan:
 
 def plan_load(contents: Contents, request: Request, ranks: Ranks) -> LoadPlan:
     model, selection, strict = request.model, request.selection, request.strict
-    weights = plan_weights(contents.weights, model, request.rules, selection, strict, request.cast)
+    versions = SavedVersions.of(contents)
+    weights = plan_weights(contents.weights, model, request.rules, selection, strict, request.cast, versions)
     _check_meta(request, weights)
-    optimizers = OptimizerPlanner(contents, model, weights, selection, request.reset_state, strict)
-    return LoadPlan(weights, optimizers.plan(request.optimizers), _plan_objects(contents, request, ranks, weights))
+    planner = OptimizerPlanner(contents, model, weights, selection, request.reset_state, strict)
+    optimizers = planner.plan(request.optimizers)
+    _check_computed(request, weights)
+    return LoadPlan(weights, optimizers, _plan_objects(contents, request, ranks, weights))
+
+
+def _check_computed(request: Request, weights: WeightsPlan) -> None:
+    """State cannot follow a weight through a module's own code, and must not get lost unsaid."""
+    computed = {} if weights.migration is None else weights.migration.computed
+    for key in weights.plan.fresh:
+        is_reset = request.reset_state is not None and any(map(request.reset_state.matches, request.model.ties[key]))
+        if computed.get(key) and not is_reset:
+            weights.plan.problems.append(
+                f"its module's loading code computes {key!r}, so its optimizer state cannot follow{REMEDY}"
+            )
 
 
 def _check_meta(request: Request, weights: WeightsPlan) -> None:
     model, plan = request.model, weights.plan
     loaded = model.memory_of(weights.values)
+    for key in [key for key, tensor in loaded.items() if is_lazy(tensor)]:
+        if loaded.pop(key).is_meta:
+            plan.problems.append(f"{key!r} is lazy and on the meta device. Build its module on a real device")
     empty = {key: weights.values[key] for key, tensor in loaded.items() if local_tensor(tensor).is_meta}
     if request.device is None:
         if empty:

@@ -10,7 +10,10 @@ from tilewright.common.text import format_table
 
 
 class Row(NamedTuple):
-    """One key. `action` is load, tied, keep, skip, missing, unexpected, drop or refused. `lines` are those of rules."""
+    """One key. `lines` are those of rules.
+
+    `action` is load, tied, keep, skip, missing, unexpected, drop, refused, or hook: a module's code deals with it.
+    """
 
     key: str
     action: str

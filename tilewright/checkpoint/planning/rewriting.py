@@ -43,13 +43,20 @@ class Supply(NamedTuple):
 
 
 class Rewriting:
-    """`shapes` has the model's keys, with None for entries that are no tensors. Without a model it is None itself."""
+    """`shapes` has the model's keys, with None for entries that are no tensors. Without a model it is None itself.
+
+    Rules know a stored key by its entry in `names`, if it has one.
+    """
 
     def __init__(
-        self, weights: Mapping[str, Entry], rules: Sequence[Rule], shapes: Mapping[str, Shape | None] | None
+        self,
+        weights: Mapping[str, Entry],
+        rules: Sequence[Rule],
+        shapes: Mapping[str, Shape | None] | None,
+        names: Mapping[str, str] | None = None,
     ) -> None:
         self.supplies = {
-            key: Supply(Whole(key, entry) if isinstance(entry, Opaque) else Source(key, entry))
+            (names or {}).get(key, key): Supply(Whole(key, entry) if isinstance(entry, Opaque) else Source(key, entry))
             for key, entry in weights.items()
         }
         self.dropped: dict[str, Rule] = {}
@@ -57,7 +64,7 @@ class Rewriting:
         self.problems: list[str] = []
         self._shapes = shapes or {}
         if rules:
-            self._pool, self._model_keys = KeyPool(weights), KeyPool(self._shapes)
+            self._pool, self._model_keys = KeyPool(self.supplies), KeyPool(self._shapes)
         for rule in rules:
             if shapes is not None or rule.kind is not Kind.KEEP:
                 self._run(rule)

@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+import operator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
+from tilewright.checkpoint.boxes import Shape
 from tilewright.checkpoint.contents import Entry
+from tilewright.checkpoint.hooks.handover import Handover, fitted
+from tilewright.checkpoint.hooks.rehearsal import Migration, rehearse
+from tilewright.checkpoint.hooks.versions import SavedVersions
+from tilewright.checkpoint.hooks.walking import overrides_load_state_dict
 from tilewright.checkpoint.live import LiveModel, is_plain_entry, is_table
 from tilewright.checkpoint.planning.plan import Deferred, Plan, Row
+from tilewright.checkpoint.planning.prefixes import without_wrappers
 from tilewright.checkpoint.planning.rewriting import Rewriting, Supply, Whole
 from tilewright.checkpoint.planning.transforms import Cast, Source, Step, can_cast
 from tilewright.checkpoint.rules.pool import MOST_HINTS
@@ -22,16 +30,28 @@ from tilewright.checkpoint.tables.comparing import table_difference
 from tilewright.checkpoint.tables.entries import Table
 from tilewright.checkpoint.tensors import local_box
 from tilewright.checkpoint.values import Values, same_bits
+from tilewright.checkpoint.wrappers import WRAPPER_NAMES
 from tilewright.common.dtypes import dtype_name
 
 
 @dataclass
 class WeightsPlan:
-    """`values` has an entry for each key that is loaded. Of tied keys, each that has a source of its own is there."""
+    """`values` has an entry for each key that is loaded. Of tied keys, each that has a source of its own is there.
+
+    Those that are `computed` in the `migration` have a shape and a dtype, and no values that could be read.
+    """
 
     plan: Plan = field(default_factory=Plan)
     values: dict[str, Step | Whole] = field(default_factory=dict)
     deferred: list[Deferred] = field(default_factory=list)
+    migration: Migration | None = None
+
+
+class _Reading(NamedTuple):
+    """One way to take a checkpoint. `unwrap` is when wrappers' names leave its keys, relative to the rules."""
+
+    unwrap: Literal["after", "before", "never"]
+    by_override: bool
 
 
 def plan_weights(
@@ -41,47 +61,144 @@ def plan_weights(
     selection: Selection,
     strict: bool,
     cast: bool,
+    versions: SavedVersions | None = None,
 ) -> WeightsPlan:
-    shapes = {key: tuple(value.shape) if is_plain_entry(key, value) else None for key, value in model.entries.items()}
-    rewriting = Rewriting(weights, rules, shapes)
-    result = WeightsPlan(Plan(problems=rewriting.problems))
-    plan = result.plan
-    # By the first key of a tie: the key that loads it, and the rule that keeps it.
-    twins = {model.ties[key][0]: key for key in reversed(shapes) if key in rewriting.supplies and key in selection}
-    keepers = {model.ties[key][0]: rule for key, rule in rewriting.left_alone.items()}
-    for key, tied in model.ties.items():
-        supply = rewriting.supplies.get(key)
-        layout = describe(model.entries[key]) if shapes[key] is not None or key in model.tables else ""
-        if key not in selection:
-            plan.rows.append(Row(key, "skip", layout))
-        elif supply is not None:
-            if key in rewriting.left_alone:
-                plan.problems.append(f"two sources for {key!r}: {supply}, and {rewriting.left_alone[key]}")
-            elif supply.value is not None:
-                _accept(result, key, supply, model.entries[key], cast)
-            plan.rows.append(supplied_row(key, "load" if key in result.values else "refused", layout, supply))
-        elif twin := twins.get(tied[0]):
-            plan.rows.append(Row(key, "tied", layout, (twin,)))
-        elif rule := keepers.get(tied[0]):
-            plan.rows.append(Row(key, "keep", layout, lines=(rule.line,)))
-        else:
-            plan.rows.append(Row(key, "missing", layout))
-            plan.missing.append(key)
-        if len(tied) > 1 and key == tied[-1]:
-            _check_tie(result, tied, model.entries[key], rewriting, selection)
-    for key, supply in rewriting.supplies.items():
-        if key not in shapes and key in selection and supply.value is not None:
-            plan.rows.append(supplied_row(key, "unexpected", describe(supply.value), supply))
-            plan.unexpected.append(key)
-    plan.rows += dropped_rows(rewriting)
+    """Rules apply first, then wrappers' names go, and then the modules' own loading code has its turn."""
+    best = None
+    for reading in _readings(weights, model, bool(rules)):
+        fit = _Fit(weights, model, rules, selection, cast, versions or SavedVersions(), reading)
+        if best is None or (fit.faults != best.faults and all(map(operator.le, fit.faults, best.faults))):
+            best = fit
+        if not any(best.faults):
+            break
+    assert best is not None
     if strict:
-        known = shapes | rewriting.supplies
-        plan.problems += [
-            *selection.idle_only(known),
-            *selection.idle_skip(known),
-            *_mismatches(plan, rewriting, shapes),
+        best.result.plan.problems += best.strict_problems()
+    return best.result
+
+
+def _readings(weights: Collection[str], model: LiveModel, has_rules: bool) -> Iterator[_Reading]:
+    """The usual one first. The others count only if they fit better."""
+    can_override = model.module is not None and "" not in model.tables and overrides_load_state_dict(model.module)
+    must_override = can_override and bool(model.made_by_hooks)
+    yield _Reading("after", must_override)
+    if any(not WRAPPER_NAMES.isdisjoint(key.split(".")) for key in weights):
+        if has_rules:
+            yield _Reading("before", must_override)
+        # A hook may know `module` as the former name of a child.
+        yield _Reading("never", must_override)
+    if can_override and not must_override:
+        yield _Reading("after", True)
+
+
+class _Fit:
+    """The plan by one reading. `faults` counts its problems, and the keys that are missing or unexpected."""
+
+    def __init__(
+        self,
+        weights: Mapping[str, Entry],
+        model: LiveModel,
+        rules: Sequence[Rule],
+        selection: Selection,
+        cast: bool,
+        versions: SavedVersions,
+        reading: _Reading,
+    ) -> None:
+        self._model, self._selection, self._cast = model, selection, cast
+        shapes = {key: _shape_of(key, value) for key, value in model.entries.items()}
+        tables = [key for key, entry in weights.items() if isinstance(entry, Table)]
+        names = self._unwrapped(weights, tables) if reading.unwrap == "before" else {}
+        self._rewriting = rewriting = Rewriting(weights, rules, shapes, names)
+        # Patterns may name a key as it is at any stage.
+        self._known = {**shapes, **rewriting.supplies}
+        supplies = {key: each for key, each in rewriting.supplies.items() if key in shapes or not selection.skips(key)}
+        rewriting.supplies = supplies = self._without_wrappers(supplies) if reading.unwrap == "after" else supplies
+        self._known |= supplies
+        spared = {key for key in shapes if key not in selection or key in rewriting.left_alone}
+        self._migration = migration = rehearse(Handover(model, supplies, spared, versions, reading.by_override))
+        rewriting.supplies = {key: each for key, each in supplies.items() if key not in migration.taken}
+        rewriting.supplies |= migration.supplies
+        self.result = WeightsPlan(Plan(problems=rewriting.problems + migration.problems), migration=migration)
+        self._plan_model_keys()
+        self._plan_other_keys()
+        plan = self.result.plan
+        self.faults = len(plan.problems), len(plan.missing) + len(plan.unexpected)
+
+    def strict_problems(self) -> list[str]:
+        return [
+            *self._selection.idle_only(self._known),
+            *self._selection.idle_skip(self._known),
+            *_mismatches(self.result.plan, self._rewriting, self._model.entries),
         ]
-    return result
+
+    def _unwrapped(self, keys: Collection[str], tables: Collection[str]) -> dict[str, str]:
+        model = self._model
+        return without_wrappers(keys, model.entries, {*tables, *model.tables}, only_matches=model.module is None)
+
+    def _without_wrappers(self, supplies: dict[str, Supply]) -> dict[str, Supply]:
+        """What a rule has brought to a key of the model stays there."""
+        settled = {key for key, supply in supplies.items() if supply.rules and key in self._model.entries}
+        tables = [key for key, (value, _) in supplies.items() if value and isinstance(unwrapped(value), Table)]
+        names = self._unwrapped([key for key in supplies if key not in settled], tables)
+        names = {key: name for key, name in names.items() if name not in settled}
+        return {names.get(key, key): supply for key, supply in supplies.items()}
+
+    def _plan_model_keys(self) -> None:
+        model, selection, rewriting, migration = self._model, self._selection, self._rewriting, self._migration
+        result, plan = self.result, self.result.plan
+        # By the first key of a tie: the key that loads it, and the rule that keeps it.
+        supplied = [key for key in model.entries if key in rewriting.supplies and key in selection]
+        twins = {model.ties[key][0]: key for key in reversed(supplied)}
+        keepers = {model.ties[key][0]: rule for key, rule in rewriting.left_alone.items()}
+        for key, tied in model.ties.items():
+            supply, target = rewriting.supplies.get(key), migration.reshaped.get(key, model.entries[key])
+            layout = describe(target) if _shape_of(key, target) is not None or key in model.tables else ""
+            if key not in selection:
+                plan.rows.append(Row(key, "skip", layout))
+            elif supply is not None:
+                if key in rewriting.left_alone:
+                    plan.problems.append(f"two sources for {key!r}: {supply}, and {rewriting.left_alone[key]}")
+                elif supply.value is not None:
+                    _accept(result, key, supply, target, self._cast or key in migration.converted)
+                if key in migration.computed and key in result.values:
+                    plan.rows.append(Row(key, "hook", layout))
+                else:
+                    plan.rows.append(supplied_row(key, "load" if key in result.values else "refused", layout, supply))
+            elif twin := twins.get(tied[0]):
+                plan.rows.append(Row(key, "tied", layout, (twin,)))
+            elif rule := keepers.get(tied[0]):
+                plan.rows.append(Row(key, "keep", layout, lines=(rule.line,)))
+            elif key in migration.excused:
+                plan.rows.append(Row(key, "hook" if key in migration.extra_states else "keep", layout))
+            else:
+                plan.rows.append(Row(key, "missing", layout))
+                plan.missing.append(key)
+            if len(tied) > 1 and key == tied[-1]:
+                _check_tie(
+                    result, [each for each in tied if each not in migration.computed], target, rewriting, selection
+                )
+
+    def _plan_other_keys(self) -> None:
+        plan, migration = self.result.plan, self._migration
+        for key, supply in self._rewriting.supplies.items():
+            if key not in self._model.entries and key in self._selection and supply.value is not None:
+                plan.rows.append(supplied_row(key, "unexpected", describe(supply.value), supply))
+                plan.unexpected.append(key)
+        for action, found, listed in (
+            ("missing", migration.missing, plan.missing),
+            ("unexpected", migration.unexpected, plan.unexpected),
+        ):
+            for key in filter(self._selection.__contains__, found):
+                plan.rows.append(Row(key, action))
+                listed.append(key)
+        for key, supply in migration.handover.given.items():
+            if key in migration.taken and key not in migration.used and key not in self._model.entries:
+                plan.rows.append(supplied_row(key, "hook", describe(supply.value), supply))
+        plan.rows += dropped_rows(self._rewriting)
+
+
+def _shape_of(key: str, value: Any) -> Shape | None:
+    return tuple(value.shape) if is_plain_entry(key, value) and not is_lazy(value) else None
 
 
 def plan_conversion(weights: Mapping[str, Entry], rules: Sequence[Rule]) -> WeightsPlan:
@@ -129,7 +246,9 @@ def _accept(result: WeightsPlan, key: str, supply: Supply, target: Any, cast: bo
         result.values[key] = value
     elif isinstance(value, Whole):
         problems.append(f"{key!r} is a tensor in the model, and {supply} is none")
-    elif value.shape != target.shape:
+    elif is_lazy(target):
+        problems.append(f"{key!r} has no shape yet. Run the lazy module once first")
+    elif (value := fitted(value, target.shape)).shape != target.shape:
         problems.append(f"wrong shape: {key!r} is {list(target.shape)}, and {supply} is {list(value.shape)}")
     elif value.dtype != target.dtype and not (cast and can_cast(value.dtype, target.dtype)):
         dtypes = f"{key!r} is {dtype_name(target.dtype)}, and {supply} is {dtype_name(value.dtype)}"
@@ -193,8 +312,8 @@ def _mismatches(plan: Plan, rewriting: Rewriting, model_keys: Collection[str]) -
         nearest = hint(key, plan.unexpected or rewriting.supplies) if number < MOST_HINTS else ""
         problems.append(f"missing: nothing in the checkpoint gives {key!r}{nearest}")
     for number, key in enumerate(plan.unexpected):
-        supply = rewriting.supplies[key]
-        origin = f", from {supply}" if supply.rules else ""
+        supply = rewriting.supplies.get(key)
+        origin = f", from {supply}" if supply and (supply.rules or supply.stored_keys != [key]) else ""
         nearest = hint(key, plan.missing or model_keys) if number < MOST_HINTS else ""
         problems.append(f"unexpected: the model has no {key!r}{origin}{nearest}")
     return problems

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 from collections.abc import Sequence
@@ -53,6 +54,7 @@ class Offer:
     state_digests: dict[str, str]
     has_rng: bool
     tables: dict[Address, Outline]
+    module_metadata: dict[str, dict[str, Any]]
 
 
 class Holdings:
@@ -84,6 +86,7 @@ class Holdings:
             {name: _digest(self.entries["state", name, 0]) if among_many else "" for name in contents.state},
             bool(contents.rng),
             {address: Outline.of(entry) for address, entry in entries.items() if isinstance(entry, Keyed)},
+            {name: _plain(notes) for name, notes in contents.module_metadata.items()},
         )
 
 
@@ -101,6 +104,7 @@ class Division:
         for address, ranks in holders.items():
             self._divide(address, ranks, offers)
         self.optimizers = [self._merge(number, offers) for number in range(max(len(o.optimizers) for o in offers))]
+        self.module_metadata = {name: notes for offer in offers for name, notes in offer.module_metadata.items()}
         names = dict.fromkeys(name for offer in offers for name in offer.state_digests)
         self.state_writers = {name: self._state_writers(name, offers) for name in names}
         if len({offer.has_rng for offer in offers}) > 1:
@@ -200,6 +204,15 @@ def _checked(address: Address, entry: Entry) -> Values | Frozen | Keyed:
     if isinstance(entry, Values | Frozen | Keyed):
         return entry
     return freeze(entry.read(True), describe(address), snapshot=False)
+
+
+def _plain(notes: dict[str, Any]) -> dict[str, Any]:
+    """What JSON can hold of a module's metadata, which is seldom more than its version."""
+    plain = {}
+    for name, value in notes.items():
+        with contextlib.suppress(TypeError, ValueError):
+            plain |= json.loads(json.dumps({name: value}, allow_nan=False))
+    return plain
 
 
 def _digest(state: Any) -> str:

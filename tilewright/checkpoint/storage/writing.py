@@ -196,4 +196,5 @@ def _sections(division: Division, written: list[tuple[Record, dict[Address, Reco
         "state": state,
         "rng": rng,
         "extra": records[0].get(("extra",)),
+        "modules": division.module_metadata,
     }
