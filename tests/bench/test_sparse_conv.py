@@ -26,6 +26,18 @@ def test_a_scan_is_read_from_the_named_file(tmp_path, monkeypatch):
         lidar_scan()
 
 
+@pytest.mark.parametrize("columns", [3, 5, 6])
+def test_a_scan_of_another_width_is_refused(tmp_path, monkeypatch, columns):
+    monkeypatch.delenv(SCAN_VARIABLE, raising=False)
+    scan, path = lidar_scan(), tmp_path / "scan.bin"
+    monkeypatch.setenv(SCAN_VARIABLE, str(path))
+    scan.numpy().tofile(path)
+    assert torch.equal(lidar_scan(), scan)
+    torch.cat([scan, scan[:, 3:], scan[:, 3:]], 1)[:, :columns].numpy().tofile(path)
+    with pytest.raises(BenchError, match=f"may have .*{columns}.*four float32"):
+        lidar_scan()
+
+
 def test_spconv_agrees_and_is_timed_on_one_thread_and_on_all():
     pytest.importorskip("spconv")
     threads = torch.get_num_threads()

@@ -50,6 +50,16 @@ def test_a_truncated_file_gives_one_line_with_its_path_as_typed(tilewright, fold
     assert err.startswith(f"tilewright: {damaged} is truncated")
 
 
+def test_the_columns_are_printed_first_and_last_and_names_stay_text(tilewright, tmp_path):
+    data, run = tmp_path / "log\x1b[2J.csv", tmp_path / "run\x1b[2J"
+    data.write_text("click,ad,user\n" + "".join(f"{n % 2},{n % 5},{n % 7}\n" for n in range(100)))
+    options = ("--engine", "torch", "--epochs", 1, "--checkpoint", run, "--resume")
+    status, out, err = tilewright("train", "recsys", "--data", data, *options)
+    columns = "user = column 3 'user', item = column 2 'ad', rating = column 1 'click'"
+    assert status == 0 and columns in out and columns in err.splitlines()[0]
+    assert "\x1b" not in out + err and out.count(r"\x1b[2J") == err.count(r"\x1b[2J") == 2
+
+
 def test_a_file_in_place_of_the_checkpoint_folder_is_refused(tilewright, folder):
     file = folder / NAMES[0]
     outcome = tilewright("train", "mnist", "--data", folder, "--checkpoint", file)
@@ -66,7 +76,7 @@ def test_a_model_too_large_for_memory_gives_advice(tilewright):
     ("option", "value", "message"),
     [
         ("--epochs", "0", "epochs must be at least 1, not 0"),
-        ("--batch-size", "-4", "batch size must be at least 1, not -4"),
+        ("--batch-size", "-4", "--batch-size must be at least 1, not -4"),
         ("--lr", "nan", "lr must be a finite number"),
         ("--lr", "1e39", "lr must be a finite number"),
         ("--momentum", "1", "momentum must be at least 0 and below 1"),
@@ -116,7 +126,7 @@ def test_ctrl_c_ends_every_process_without_a_traceback(folder, nproc):
         ("--resume", "--resume needs --checkpoint DIR"),
         ("--eval-only", "--eval-only needs --checkpoint DIR"),
         ("--checkpoint-every 5", "--checkpoint-every needs --checkpoint DIR"),
-        ("--checkpoint run --checkpoint-every 0", "checkpoint every must be at least 1, not 0"),
+        ("--checkpoint run --checkpoint-every 0", "--checkpoint-every must be at least 1, not 0"),
         ("--checkpoint run --eval-only --resume", "leave out --resume"),
     ],
 )

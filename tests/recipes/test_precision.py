@@ -47,5 +47,5 @@ def test_the_recommender_takes_both_flags(dtype, nproc):
 
 
 def test_more_parts_than_samples_are_refused(small):
-    with pytest.raises(ValueError, match="accumulate must be from 1 to the batch size"):
+    with pytest.raises(ValueError, match="--accumulate must be from 1 to --batch-size"):
         replace(small, accumulate=17)

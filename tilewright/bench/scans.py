@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from tilewright.bench.case import BenchError
+from tilewright.recipes.pointcloud.bin_file import FEWEST_TELLING_POINTS, KITTI_COLUMNS, read_bin
 
 SCAN_VARIABLE = "TILEWRIGHT_BENCH_SCAN"
-_POINT_BYTES = 16
+_WANTED = "write four float32 for each point: x, y, z and a reflectance from 0 to 1"
 _BEAMS, _COLUMNS, _OBSTACLES = 40, 396, 22
 _SENSOR_HEIGHT = 1.73
 
@@ -24,12 +25,17 @@ def lidar_scan() -> Tensor:
 
 def _read(path: Path) -> Tensor:
     try:
-        data = bytearray(path.read_bytes())
+        content = Path(os.path.expanduser(path)).read_bytes()
+        if not content:
+            raise ValueError("is empty")
+        # A handful of points cannot show its width, so there the variable's format is taken on trust.
+        is_tiny = len(content) < 4 * KITTI_COLUMNS * FEWEST_TELLING_POINTS
+        points = torch.tensor(read_bin(content, KITTI_COLUMNS if is_tiny else None))
     except OSError as error:
         raise BenchError(f"cannot read {SCAN_VARIABLE}={path}: {error.strerror}") from None
-    if not data or len(data) % _POINT_BYTES:
-        raise BenchError(f"{SCAN_VARIABLE}={path} does not hold points of four float32: x, y, z and reflectance")
-    return torch.frombuffer(data, dtype=torch.float32).view(-1, 4)
+    except ValueError as error:
+        raise BenchError(f"{SCAN_VARIABLE}={path} {error}; {_WANTED}") from None
+    return points[:, :KITTI_COLUMNS]
 
 
 def _generate() -> Tensor:

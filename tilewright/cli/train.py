@@ -17,11 +17,12 @@ add_recipe(
     app,
     MnistSettings,
     "Train a small CNN on handwritten digits. Reports its test accuracy and speed.",
-    Wording(samples="images", metrics={"accuracy": ("Test accuracy", ".2%")}),
-    data="An MNIST-format folder. Left out: the 5,000 shipped digits.",
+    Wording(samples="images", metrics={"accuracy": ("Test accuracy", ".2%")}, data_metavar="PATH"),
+    data="A folder of MNIST's IDX or CSV files, or one CSV file. Left out: the 5,000 shipped digits.",
     lr="The first learning rate. It falls in a line to zero.",
     momentum="SGD's momentum.",
     memory_format="Layout of the feature maps, on either engine.",
+    label_column="Where a row of a CSV file has its label. Left out: where the header or the values show it.",
 )
 
 add_recipe(
@@ -35,6 +36,7 @@ add_recipe(
     dim="Factors for each user and item.",
     threshold="The least rating that counts as positive. Left out: 4, or 1 if all are 0 or 1.",
     columns="The columns to read, by name or by number from 1. Left out: found by the header, or the first three.",
+    decimal="The ratings' decimal mark; the other then sets thousands apart. Needed where 1,234 is ambiguous.",
 )
 
 add_recipe(
@@ -58,8 +60,8 @@ add_recipe(
     PointCloudSettings,
     "Train a sparse ResNet to classify point clouds. Reports its test accuracy and speed.",
     Wording(samples="clouds", metrics={"accuracy": ("Test accuracy", ".2%")}),
-    data="A folder with a subfolder of .npy or .bin clouds for each class. Left out: the shipped digits, in 3D.",
+    data="A folder with a subfolder of .npy, .bin, .off or .ply files for each class. Left out: the shipped digits.",
     lr="The first learning rate. It falls in a line to zero.",
     resolution="Voxels along the longest side of each cloud.",
-    bin_columns="The float32 values for each point of a .bin file. Left out: 4, as in KITTI.",
+    bin_columns="The float32 values for each point of a .bin file. Left out: 4, as in KITTI, if the files show it.",
 )

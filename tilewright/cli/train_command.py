@@ -10,6 +10,7 @@ import typer
 
 from tilewright.cli.output import print_json
 from tilewright.cli.train_output import Wording, print_result, progress_display
+from tilewright.common.text import printable
 from tilewright.recipes.settings import Settings, flag
 
 SHARED_HELP = {
@@ -38,7 +39,7 @@ def add_recipe(app: typer.Typer, kind: type[Settings], summary: str, wording: Wo
         try:
             settings = kind(**values)
         except ValueError as error:
-            raise typer.BadParameter(str(error)) from None
+            raise typer.BadParameter(printable(str(error))) from None
         _run(settings, wording, as_json)
 
     types, helps = get_type_hints(kind), SHARED_HELP | own_help

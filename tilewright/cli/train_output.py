@@ -10,7 +10,8 @@ import rich.progress
 from rich.text import Text
 
 from tilewright.cli.output import console
-from tilewright.recipes.events import Event, Listener, Result, Resumed
+from tilewright.common.text import printable
+from tilewright.recipes.events import Event, Listener, Loaded, Result, Resumed
 from tilewright.recipes.settings import Settings
 
 
@@ -42,10 +43,15 @@ def progress_display(settings: Settings, *, quiet_in_logs: bool) -> Iterator[Lis
 
     def show(event: Event) -> None:
         nonlocal epochs_logged
+        if isinstance(event, Loaded):
+            # At once, so that nobody waits for a run on the wrong columns.
+            if screen.is_interactive or not quiet_in_logs:
+                screen.print(printable(f"read {event.description}"))
+            return
         epochs_done = event.step * epochs // event.steps
         if isinstance(event, Resumed):
             epochs_logged = epochs_done
-            screen.print(_resumption(event, settings))
+            screen.print(printable(_resumption(event, settings)))
             return
         status = f"epoch {event.epoch}/{epochs}  loss {event.loss:.4f}"
         bar.update(task, description=status, completed=event.step, total=event.steps)
@@ -76,7 +82,7 @@ def print_result(result: Result, settings: Settings, wording: Wording) -> None:
         work = f"Tested the weights of step {result.loaded_steps:,}"
     screen.print(f"{work} with {engine} on {result.device} ({result.hardware}{ranks})")
     if result.data_description:
-        screen.print(Text(f"Data           {result.data_description}"))
+        screen.print(Text(f"Data           {printable(result.data_description)}"))
     for name, value in result.metrics.items():
         label, spec = wording.metrics[name]
         figure = (format(value, spec), "bold green")
@@ -86,4 +92,6 @@ def print_result(result: Result, settings: Settings, wording: Wording) -> None:
         timing = f" ({result.seconds:.1f} s, after {result.warm_up_seconds:.1f} s of warm-up)"
         screen.print(Text.assemble("Speed          ", speed, timing))
     if trained and settings.checkpoint:
-        screen.print(f"Checkpoint     {settings.checkpoint} ({result.checkpoint_seconds:.1f} s of saving)")
+        screen.print(
+            f"Checkpoint     {printable(str(settings.checkpoint))} ({result.checkpoint_seconds:.1f} s of saving)"
+        )

@@ -7,6 +7,13 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class Loaded:
+    """The user's data is read. `description` says what was made of it."""
+
+    description: str
+
+
+@dataclass(frozen=True)
 class Resumed:
     """`step` steps were done before. None were if there was no checkpoint to resume."""
 
@@ -24,7 +31,7 @@ class Progress:
     loss: float
 
 
-Event = Resumed | Progress
+Event = Loaded | Resumed | Progress
 Listener = Callable[[Event], None]
 
 

@@ -69,7 +69,7 @@ class Settings(ABC):
     def __post_init__(self) -> None:
         for name, is_valid, requirement in self.requirements():
             if not is_valid:
-                raise ValueError(f"{name.replace('_', ' ')} must be {requirement}, not {getattr(self, name)}")
+                raise ValueError(f"{flag(name)} must be {requirement}, not {getattr(self, name)}")
         for name in ("checkpoint_every", "resume", "eval_only"):
             if getattr(self, name) and self.checkpoint is None:
                 raise ValueError(f"{flag(name)} needs --checkpoint DIR")
@@ -86,7 +86,7 @@ class Settings(ABC):
         yield "batch_size", self.batch_size >= 1, "at least 1"
         yield "lr", 0 <= self.lr <= FLOAT32_MAX, "a finite number in float32, 0 or more"
         yield "seed", 0 <= self.seed < 2**64, "from 0 to 2**64 - 1"
-        yield "accumulate", 1 <= self.accumulate <= self.batch_size, "from 1 to the batch size"
+        yield "accumulate", 1 <= self.accumulate <= self.batch_size, "from 1 to --batch-size"
         yield "nproc", self.nproc >= 1, "at least 1"
         yield "checkpoint_every", self.checkpoint_every is None or self.checkpoint_every >= 1, "at least 1"
 

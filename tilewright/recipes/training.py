@@ -12,7 +12,7 @@ from tilewright.recipes.checkpoints import RunCheckpoint
 from tilewright.recipes.devices import describe_hardware, make_current, synchronize
 from tilewright.recipes.digest import digest_of
 from tilewright.recipes.errors import TrainingError
-from tilewright.recipes.events import Listener, Progress, Result, Resumed
+from tilewright.recipes.events import Listener, Loaded, Progress, Result, Resumed
 from tilewright.recipes.precision import in_dtype
 from tilewright.recipes.ranks import Rank
 from tilewright.recipes.recipe import Batch, Recipe
@@ -31,6 +31,8 @@ def train_rank(settings: Settings, rank: Rank, listener: Listener) -> Result:
     make_current(device)
     try:
         recipe = settings.load_recipe(device)
+        if settings.data and recipe.data_description:
+            listener(Loaded(recipe.data_description))
         with rank.joined(device):
             return _Run(settings, recipe, rank, device, listener).complete()
     except (MemoryError, RuntimeError) as error:

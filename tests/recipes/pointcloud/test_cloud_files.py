@@ -1,11 +1,14 @@
 import io
+import sys
 
 import numpy as np
 import pytest
 
 from tilewright.recipes.errors import DataError
 from tilewright.recipes.pointcloud.cloud_file import read_cloud
+from tilewright.recipes.pointcloud.data import load_clouds
 from tilewright.recipes.pointcloud.folder import list_clouds
+from tilewright.recipes.pointcloud.settings import PointCloudSettings
 
 # 60 points fill a file evenly at every usual width.
 POINTS = np.random.default_rng(0).integers(0, 50, (60, 3)) + np.array([0.0, 100.0, 300.0])
@@ -21,7 +24,28 @@ def raw(points=POINTS, extra=1, dtype="<f4"):
     return np.hstack([points, EXTRA[:, :extra]]).astype(dtype).tobytes()
 
 
+def lines(points=POINTS):
+    return "".join(" ".join(map(str, point)) + "\n" for point in points)
+
+
+def ply(body, form="ascii", faces=0):
+    axes = "".join(f"property float {axis}\n" for axis in "zyx")
+    polygons = f"element face {faces}\nproperty list uchar int vertex_indices\n" if faces else ""
+    return f"ply\nformat {form} 1.0\nelement vertex 60\n{axes}{polygons}end_header\n".encode() + body
+
+
+OFF = f"OFF\n60 2 0\n{lines()}3 0 1 2\n4 0 1 2 3\n"
+REVERSED = POINTS[:, ::-1]
 READABLE = {
+    "mesh.off": OFF.encode(),
+    "modelnet.OFF": OFF.replace("OFF\n", "OFF").encode(),
+    "no-faces.off": f"OFF\n60 0 0\n{lines()}".encode(),
+    "colours.off": f"COFF\n60 0 0\n{lines(np.hstack([POINTS, EXTRA]))}".encode(),
+    "notepad.off": ("# OFF 1 2 by José\n" + OFF).replace("\n", "\r\n").encode("utf-16"),
+    "text.ply": ply(lines(REVERSED).encode()),
+    "mesh.ply": ply(f"{lines(REVERSED)}3 0 1 2\n".encode(), faces=1),
+    "little.ply": ply(REVERSED.astype("<f4").tobytes(), "binary_little_endian"),
+    "big.ply": ply(REVERSED.astype(">f4").tobytes(), "binary_big_endian"),
     "float64.npy": npy(POINTS),
     "half.npy": npy(POINTS.astype(np.float16)),
     "integers.npy": npy(POINTS.astype(np.uint16)),
@@ -37,6 +61,14 @@ READABLE = {
     "saved-by-numpy.bin": npy(POINTS),
 }
 UNREADABLE = {
+    "cut.off": (OFF[:200].encode(), "cut short"),
+    "lost-vertex.off": (f"OFF\n60 1 0\n{lines(POINTS[1:])}3 0 1 2\n".encode(), "promises 1 faces"),
+    "page.off": (b"<html>Not found</html>", "does not start with OFF"),
+    "cut-text.ply": (ply(lines(POINTS[:50]).encode()), "promises 60 vertices, and it has 50"),
+    "cut-binary.ply": (ply(raw(extra=0)[:-12], "binary_little_endian"), "cut short"),
+    "times.bin": (raw(np.hstack([POINTS, EXTRA[:, :2], np.full((60, 1), 1e15)]), extra=0), "--bin-columns"),
+    "seven.bin": (raw(np.hstack([POINTS, EXTRA])), "may have .*7.*--bin-columns"),
+    "eight.bin": (raw(np.hstack([POINTS + 9, EXTRA]), extra=2), "may have 8.*--bin-columns"),
     "empty.bin": (b"", "is empty"),
     "objects.npy": (npy(np.array([{"points": POINTS}])), "never unpickled"),
     "archive.npy": (npy(POINTS, np.savez), "zip archive"),
@@ -53,14 +85,14 @@ UNREADABLE = {
     "float64.bin": (raw(POINTS / 7, dtype="<f8"), "astype"),
     "three.bin": (raw(extra=0), "may have 3.*--bin-columns"),
     "centred.bin": (raw(EXTRA - 0.5, extra=0), "may have 3.*--bin-columns"),
-    "nuscenes.bin": (raw(extra=2), "may have 5.*--bin-columns"),
+    "nuscenes.bin": (raw(extra=2), "may have 3 or 5.*--bin-columns"),
 }
 
 
 @pytest.mark.parametrize("name", READABLE)
 def test_a_cloud_is_the_same_however_it_was_saved(name, tmp_path):
     (tmp_path / name).write_bytes(READABLE[name])
-    points = read_cloud(tmp_path / name)
+    points = read_cloud(tmp_path / name).points
     assert points.dtype == np.float64 and np.array_equal(points, POINTS)
 
 
@@ -75,7 +107,40 @@ def test_a_bad_file_is_named_with_its_cause(name, tmp_path):
 @pytest.mark.parametrize("extra", [0, 2])
 def test_the_width_of_a_bin_file_can_be_given(extra, tmp_path):
     (tmp_path / "scan.bin").write_bytes(raw(extra=extra))
-    assert np.array_equal(read_cloud(tmp_path / "scan.bin", 3 + extra), POINTS)
+    assert np.array_equal(read_cloud(tmp_path / "scan.bin", 3 + extra).points, POINTS)
+
+
+def test_a_mesh_without_trimesh_names_the_extra(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "trimesh.exchange.off", None)
+    (tmp_path / "chair.off").write_text(OFF)
+    with pytest.raises(DataError, match=r"chair.off needs trimesh.*tilewright\[meshes\]"):
+        read_cloud(tmp_path / "chair.off")
+
+
+def description_of(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
+    return load_clouds(PointCloudSettings(data=folder), "cpu").description
+
+
+def test_the_columns_and_the_points_left_out_are_told(tmp_path):
+    names = ("a/mesh.off", "a/no-returns.npy", "b/kitti.BIN", "b/big.ply")
+    description = description_of(tmp_path, {name: READABLE[name[2:]] for name in names})
+    assert {
+        "x, y, z = the vertices in 2 files",
+        "x, y, z = the first 3 of 3 columns in 1 file",
+        "x, y, z = the first 3 of 4 columns in 1 file",
+        "points left out as not finite: 2",
+    } <= set(description.split("; "))
+
+
+def test_the_sizes_of_all_files_can_settle_the_width(tmp_path):
+    noise = np.random.default_rng(2).random((61, 4), np.float32)
+    files = {f"{name}.bin": noise[:60].tobytes() for name in ("a/0", "a/1", "b/0", "b/1")}
+    with pytest.raises(DataError, match="may have 3"):
+        description_of(tmp_path, files)
+    assert "of 4 columns in 5 files" in description_of(tmp_path, {"b/2.bin": noise.tobytes()})
 
 
 def listing_of(folder, names):
@@ -116,6 +181,12 @@ def test_without_splits_a_fifth_of_each_class_is_held_out(tmp_path):
     assert [each.path.name for each in listing.test] == [each.path.name for each in moved.test]
 
 
+def test_a_mesh_gives_way_to_its_converted_copy(tmp_path):
+    listing = listing_of(tmp_path, ["a/0.off", "a/0.npy", "a/1.off", "b/0.off", "b/1.off", "b/1.ply"])
+    used = {str(each.path.relative_to(tmp_path)) for each in listing.train + listing.test}
+    assert used == {"a/0.npy", "a/1.off", "b/0.off", "b/1.off"} and "2 other files are not used" in listing.remarks
+
+
 def test_links_are_followed_but_not_in_circles(tmp_path):
     listing_of(tmp_path, ["a/0.npy", "a/1.npy", "b/0.npy", "b/1.npy"])
     (tmp_path / "c").symlink_to("b")
@@ -128,8 +199,8 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
     ("names", "cause"),
     [
         ([], "does not exist"),
-        (["0.npy", "1.npy"], "a subfolder of .npy or .bin clouds for each class"),
-        (["a/0.ply", "b/0.ply"], "a subfolder of .npy or .bin clouds"),
+        (["0.npy", "1.npy"], "a subfolder of clouds .* for each class"),
+        (["a/0.las", "b/0.las"], r"clouds \(.npy, .bin, .off, .ply\)"),
         (["train/a/0.npy", "test/a/0.npy"], "at least two classes"),
         (["train/a/0.npy", "test/b/0.npy"], "no training clouds of the class 'b'"),
         (["a/0.npy", "b/0.npy"], "none to test on"),

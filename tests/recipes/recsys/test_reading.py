@@ -6,6 +6,7 @@ import pytest
 
 from tilewright.recipes.errors import DataError
 from tilewright.recipes.recsys.reading import key_of, read_ratings
+from tilewright.recipes.recsys.settings import DecimalMark
 
 ROWS = [("007", "10", 4.5), ("7", "b-1", 1.0), ("José", "10", 3.0), ("#9", "242", 5.0)]
 
@@ -31,6 +32,10 @@ FORMS = {
     "joined": CLEAN.replace("José", "\ufeffuser,item,rating\nJosé"),
     "trailing commas": written("{u}, {i}, {r},", "user,item,rating\n"),
     "float ids": CLEAN.replace("10,", "10.0,"),
+    "header in a comment": written("{u} {i} 881250949 {r}", "# user item timestamp rating\n"),
+    "lists in a field": written("{u},{i},{r},1;2;3", "Kunde,Ware,Note,Verlauf\n"),
+    "prose over lines": written('{u}\t{i}\t{r}\t"seen 2 times, or 3, ok\nand 5 more, 6, 7\nfine"'),
+    "quote in a field": written('{u}\t{i}\t{r}\t"Best" on a 12" disc'),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r").strip(),
     **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")},
@@ -38,10 +43,10 @@ FORMS = {
 }
 
 
-def read(tmp_path, content, columns=None):
+def read(tmp_path, content, columns=None, decimal=None):
     path = tmp_path / "ratings"
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return list(zip(*(each.tolist() for each in read_ratings(path, columns)), strict=True))
+    return list(zip(*(each.tolist() for each in read_ratings(path, columns, decimal)[:3]), strict=True))
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -54,6 +59,85 @@ def test_columns_can_be_chosen(tmp_path, columns):
     assert read(tmp_path, written("{i},{r},{u}", "was,Note,wer\n"), columns) == read(tmp_path, CLEAN)
 
 
+def log_of(template, header=""):
+    rows = ({"n": n, "u": n % 30, "i": n % 47, "r": n % 5 + 1} for n in range(100))
+    return header + "".join(template.format(**each) + "\n" for each in rows)
+
+
+@pytest.mark.parametrize(
+    ("template", "header", "columns"),
+    [
+        ("{n},{u},{i},{r}", "nr,kunde,ware,note\n", "2,3,4"),
+        ("{n},{u},{i},{r}", "", "2,3,4"),
+        ("{u} {i} 8812509{n} {r}", "", "1,2,4"),
+        ("{r},{u},{i}", "note,kunde,ware\n", "kunde,ware,note"),
+        ("{u},{r},{i}", "", "1,3,2"),
+        ("{u},{i},{n},{r}", "user,song,video,rating\n", "user,song,rating"),
+        ("{u},{i},{r},1", "user,item,score,click\n", "user,item,score"),
+    ],
+)
+def test_ambiguous_columns_must_be_chosen(tmp_path, template, header, columns):
+    with pytest.raises(DataError, match="--columns"):
+        read(tmp_path, log_of(template, header))
+    assert read(tmp_path, log_of(template, header), columns.split(",")) == read(tmp_path, log_of("{u},{i},{r}"))
+
+
+@pytest.mark.parametrize("template", ["{n},{u},{r}", "{u},{i},88125090{n}"])
+def test_row_numbers_are_no_users_and_times_are_no_ratings(tmp_path, template):
+    with pytest.raises(DataError, match="--columns"):
+        read(tmp_path, log_of(template))
+
+
+@pytest.mark.parametrize(
+    ("spelled", "decimal", "value"),
+    [
+        ("1,234", "point", 1234),
+        ("1,234", "comma", 1.234),
+        ("1.234", "point", 1.234),
+        ("1.234", "comma", 1234),
+        ("1,234.5", "point", 1234.5),
+        ("-1.234,5", "comma", -1234.5),
+        ("1\N{NO-BREAK SPACE}234,5", "comma", 1234.5),
+    ],
+)
+def test_an_ambiguous_number_needs_its_decimal_mark(tmp_path, spelled, decimal, value):
+    content = f"a;b;7\nc;d;{spelled}\n"
+    with pytest.raises(DataError, match=r"line 2: .*--decimal"):
+        read(tmp_path, content)
+    assert [row[2] for row in read(tmp_path, content, decimal=DecimalMark(decimal))] == [7, value]
+
+
+@pytest.mark.parametrize("content", ["a;b;4,5\nc;d;1,234", "a,b,4.500\nc,d,1.234", "a\tb\t4.500\nc\td\t1.234"])
+def test_the_rest_of_a_file_can_settle_the_decimal_mark(tmp_path, content):
+    assert [row[2] for row in read(tmp_path, content)] == [4.5, 1.234]
+
+
+def test_an_empty_id_is_one_more_id(tmp_path):
+    rows = read(tmp_path, "label\tC1\tC2\n1\t\tx\n0\ty\t\n1\t\t\n", ["C1", "C2", "label"])
+    assert rows == [(key_of(""), key_of("x"), 1), (key_of("y"), key_of(""), 0), (key_of(""), key_of(""), 1)]
+
+
+def test_the_columns_and_every_skipped_line_are_told(tmp_path):
+    (tmp_path / "log").write_text("Export\n\nstars,movie,user\n4,a,b\n# 5,c,d\nstars,movie,user\n1,,b\n")
+    assert read_ratings(tmp_path / "log").remarks == [
+        "user = column 3 'user', item = column 2 'movie', rating = column 1 'stars'",
+        "skipped as a title, comment or repeated header: lines 1, 5, 6",
+        "an empty user or item is one more id, in 1 row",
+    ]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_first_accent_may_come_late(tmp_path, encoding):
+    content = ("a,b,1," + "x" * 1000 + "\n") * 300 + "José,b,2,x\n"
+    assert read(tmp_path, content.encode(encoding))[-1][0] == key_of("José")
+
+
+@pytest.mark.parametrize("encoding", ["gbk", "shift_jis", "cp1251"])
+def test_ids_in_another_legacy_encoding_stay_apart(tmp_path, encoding):
+    first, second, third = (row[0] for row in read(tmp_path, "Юля,b,1\nЯна,b,2\nЮля,c,3\n".encode(encoding)))
+    assert first == third != second
+
+
 def test_keys_are_stable_and_ids_are_text():
     assert key_of("7") == -9038873097560174361 != key_of("007")
 
@@ -62,22 +146,29 @@ def test_keys_are_stable_and_ids_are_text():
     ("content", "message"),
     [
         ("", "it is empty"),
-        ("user,item,rating\n", "no ratings below the header on line 1"),
-        ("1,2\n3,4\n", "line 1: expected a user, an item and a rating"),
+        ("user,item,rating\n", "it holds no ratings"),
+        ("1,2\n3,4\n", "expected three or more fields.*'1,2'"),
         (CLEAN + "\n1,2,nan\n", "line 7: the rating 'nan' is not a number"),
         (CLEAN + "1,2\n", "line 6: expected 3 fields, and found 2"),
         (CLEAN + "1,2,4,5\n", "line 6: expected 3 fields, and found 4"),
-        (CLEAN + "1,,4\n", "line 6: the item is missing"),
+        (CLEAN + "Total,,13.5\n", "line 6 sums up the rows above"),
+        ("user,item,rating\n" + "a,b,2\n" * 20 + "Summe,x,40\n", "line 22 sums up the rows above"),
+        (CLEAN + "1,9.78006E+12,4\n", "line 6: a spreadsheet has rounded the id"),
+        ("1 2 3 881250949\n1 4 881250949\n1 2 3 881250949\n", "line 2: expected 4 fields, and found 3"),
+        ('user\titem\trating\ttext\n1\t2\t3\t"Best\n4\t5\t1\tfine\n', "line 2: a quote is left open"),
+        ('user,item,rating,text\n1,2,3,"Best\n4,5,1,a\n6,7,2,ever"\n8,9,3,b\n', "line 2: a quote is left open"),
+        ("1,2,3\n" + CLEAN, "line 1 holds a rating, but the header comes on line 2"),
+        (CLEAN.encode() + "José,1,2\n".encode("cp1252"), "'José' is written both in UTF-8 and in Windows-1252"),
         (CLEAN + '1,"2,4\n1,2,3\n', "line 6: a quote is left open"),
         ("1,2,n/a\n1,2,3\n", "line 1: the rating 'n/a'"),
         ("u1,i2,n/a\nu1,i2,3\n", "line 1: the rating 'n/a'"),
         ("ann,book,\nbob,book,3\n", "line 1: the rating is missing"),
-        ("user,item,timestamp\n1,2,881250949\n", "which of .* is the rating column"),
-        ("rating,who,what\n1,2,3\n", "which of .* is the user or item column"),
+        ("user,item,timestamp\n1,2,881250949\n", "which of .*--columns"),
+        ("rating,who,what\n1,2,3\n", "which of .*--columns"),
         (",who,what,grade\n0,1,2,3\n", "first column has no name"),
         ("user,item,rating\n0,1,2,3\n", "3 names and the rows 4 fields"),
-        ("user,item,rating,rating\n0,1,2,3\n", "two columns are named 'rating'"),
-        (b"PK\x03\x04", "a zip archive"),
+        ("user,item,rating,rating\n0,1,2,3\n", "column 3 'rating' or column 4 'rating'.*--columns"),
+        (b"PK\x03\x04", "zip, not text"),
         (gzip.compress(CLEAN.encode())[:-9], "cannot read"),
     ],
 )

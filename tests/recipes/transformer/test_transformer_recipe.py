@@ -84,6 +84,9 @@ def test_any_bytes_are_text_and_the_end_is_held_out(tmp_path):
     batches = [[x.tolist() for x in part.batch(torch.tensor([0]))] for part in (train_part, test_part)]
     assert batches == [[[[0, 255]], [[255, 128]]], [[[128, 10]], [[10, 13]]]]
     assert description == f"{path}: 5 bytes"
+    assert load_split(path, 1, CPU)[2] == description
+    path.write_bytes(b"x" * 20)
+    assert load_split(path, 8, CPU)[2].endswith("too few for a sequence: 3")
     assert load_split(None, 512, CPU)[2] == "generated stories: 200,000 bytes"
 
 
@@ -101,5 +104,5 @@ def test_a_bad_file_is_named(tmp_path, name, message):
 
 @pytest.mark.parametrize("option", [{"heads": 0}, {"dim": 30}, {"window": 0}, {"global_tokens": 513}], ids=str)
 def test_bad_options_are_refused(option):
-    with pytest.raises(ValueError, match=f"{next(iter(option)).replace('_', ' ')} must be"):
+    with pytest.raises(ValueError, match=f"--{next(iter(option)).replace('_', '-')} must be"):
         TransformerSettings(**option)

@@ -1,4 +1,4 @@
-"""Finds the four files of an MNIST-format folder, however they were spelled and unpacked."""
+"""Finds the four IDX files of an MNIST-format folder, or its CSV files, however they were spelled and unpacked."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ FILE_NAME = re.compile(
     r"([-_.]idx\d?)?([-_.]ubyte)?(\.gz|\.gzip)*",
     re.IGNORECASE,
 )
+CSV_NAME = re.compile(r"[^.].*\.(csv|tsv)(\.(gz|bz2|xz|zst))?", re.IGNORECASE)
 USUAL_NAMES = {
     ("train", "images"): "train-images-idx3-ubyte",
     ("train", "labels"): "train-labels-idx1-ubyte",
@@ -31,6 +32,11 @@ class DataFiles(NamedTuple):
     test_labels: Path
 
 
+class CsvFiles(NamedTuple):
+    train_images: Path
+    test_images: Path | None
+
+
 class _Candidate(NamedTuple):
     path: Path
     role: tuple[str, str]
@@ -38,16 +44,23 @@ class _Candidate(NamedTuple):
     source: tuple[Path, str]
 
 
-def find_data_files(folder: Path) -> DataFiles:
+def find_data_files(folder: Path) -> DataFiles | CsvFiles:
+    """`folder` may also be one CSV file."""
     try:
+        if not folder.exists():
+            raise DataError(f"{folder} does not exist")
         if not folder.is_dir():
-            raise DataError(f"{folder} is not a folder" if folder.exists() else f"{folder} does not exist")
+            if FILE_NAME.fullmatch(folder.name):
+                raise DataError(f"{folder} is not a folder; name the one that holds all four IDX files")
+            return CsvFiles(folder, None)
         candidates = _nearest_candidates(folder)
     except OSError as error:
         raise DataError(f"{folder} cannot be read: {error.strerror}") from None
     by_role = {role: [each for each in candidates if each.role == role] for role in USUAL_NAMES}
     if missing := [USUAL_NAMES[role] for role, found in by_role.items() if not found]:
-        raise DataError(f"{folder} lacks {', '.join(missing)} (gzipped or not)")
+        if not candidates and (tables := _nearest_tables(folder)):
+            return _csv_files(folder, tables)
+        raise DataError(f"{folder} lacks {', '.join(missing)} (gzipped or not){'' if candidates else ', or CSV files'}")
     _require_one_source(folder, candidates)
     return DataFiles(*(min((each.path for each in found), key=_preference) for found in by_role.values()))
 
@@ -62,6 +75,27 @@ def _nearest_candidates(folder: Path) -> list[_Candidate]:
         if {each.role for each in candidates} == USUAL_NAMES.keys():
             break
     return candidates
+
+
+def _nearest_tables(folder: Path) -> list[Path]:
+    for depth in range(MAX_DEPTH + 1):
+        level = sorted(folder.glob("*/" * depth + "*"))
+        if tables := [each for each in level if CSV_NAME.fullmatch(each.name) and not each.is_dir()]:
+            return [each for each in tables if each.with_suffix("") not in tables]
+    return []
+
+
+def _csv_files(folder: Path, tables: list[Path]) -> CsvFiles:
+    names = {each: str(each.relative_to(folder)) for each in tables}
+    train, test = ([each for each in tables if re.search(word, names[each], re.I)] for word in ("train", "test|t10k"))
+    if len(tables) == 1:
+        return CsvFiles(tables[0], None)
+    if len(train) != 1 or len(test) > 1 or train == test:
+        raise DataError(
+            f"{folder} holds {', '.join(names.values())}; give --data one CSV file, "
+            "or a folder that has one with `train` in its name and one with `test`"
+        )
+    return CsvFiles(train[0], test[0] if test else None)
 
 
 def _as_candidate(path: Path) -> _Candidate | None:

@@ -12,7 +12,8 @@ from tilewright.recipes.recipe import Batch, Forward, Recipe
 
 class MnistRecipe(Recipe):
     def __init__(self, settings: MnistSettings, device: torch.device) -> None:
-        dataset = load_dataset(settings.data)
+        dataset = load_dataset(settings.data, settings.label_column)
+        self.data_description = dataset.description
         self.train, self.test = dataset.train.to(device), dataset.test.to(device)
         self._image_size, self._classes = dataset.image_size, dataset.classes
         self._criterion = summed_loss(settings.engine)

@@ -20,13 +20,19 @@ class MemoryFormat(StrEnum):
     CONTIGUOUS = "contiguous"
 
 
+class LabelColumn(StrEnum):
+    FIRST = "first"
+    LAST = "last"
+
+
 @dataclass(frozen=True, kw_only=True)
 class MnistSettings(Settings):
     recipe_name = "mnist"
-    incidental = Settings.incidental | {"memory_format"}
+    incidental = Settings.incidental | {"memory_format", "label_column"}
 
     momentum: float = 0.9
     memory_format: MemoryFormat = MemoryFormat.CHANNELS_LAST
+    label_column: LabelColumn | None = None
 
     def requirements(self) -> Iterator[Requirement]:
         yield from super().requirements()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +16,9 @@ from torch import Tensor
 
 from tilewright.ops.sparse.voxels import voxelize
 from tilewright.recipes.mnist.data import load_dataset
+from tilewright.recipes.pointcloud.bin_file import shared_width
 from tilewright.recipes.pointcloud.cloud_file import read_cloud
-from tilewright.recipes.pointcloud.folder import list_clouds
+from tilewright.recipes.pointcloud.folder import CloudFile, list_clouds
 from tilewright.recipes.pointcloud.settings import PointCloudSettings
 
 # A voxel has the mean position of its points, and a 1 that says it is there.
@@ -77,18 +79,29 @@ def load_clouds(settings: PointCloudSettings, device: torch.device) -> Dataset:
         )
         return Dataset(train, test, digits.classes, "the shipped digits, lifted into 3D")
     listing = list_clouds(Path(os.path.expanduser(settings.data)))
+    bin_columns = settings.bin_columns or shared_width(each.path for each in (*listing.train, *listing.test))
+    columns: Counter[str] = Counter()
+    left_out = 0
+
+    def points_of(file: CloudFile) -> np.ndarray:
+        nonlocal left_out
+        cloud = read_cloud(file.path, bin_columns)
+        columns[cloud.columns] += 1
+        left_out += cloud.left_out
+        return cloud.points
+
     train, test = (
-        Split(
-            (read_cloud(each.path, settings.bin_columns) for each in files),
-            torch.tensor([each.label for each in files]),
-            settings.resolution,
-            device,
-        )
+        Split(map(points_of, files), torch.tensor([each.label for each in files]), settings.resolution, device)
         for files in (listing.train, listing.test)
     )
+    remarks = [f"x, y, z = {where} in {count:,} file{'s' * (count > 1)}" for where, count in columns.most_common()]
+    if left_out:
+        remarks.append(f"points left out as not finite: {left_out:,}")
     classes = listing.classes
     names = ", ".join([*classes[:_NAMES_SHOWN], *(["..."] if len(classes) > _NAMES_SHOWN else [])])
-    return Dataset(train, test, len(classes), "; ".join([f"{len(classes)} classes ({names})", *listing.remarks]))
+    return Dataset(
+        train, test, len(classes), "; ".join([f"{len(classes)} classes ({names})", *listing.remarks, *remarks])
+    )
 
 
 def lifted(image: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from tilewright.recipes.errors import DataError
 from tilewright.recipes.pointcloud.cloud_file import SUFFIXES
+from tilewright.recipes.pointcloud.mesh_file import MESH_SUFFIXES
 
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -41,10 +42,11 @@ def list_clouds(folder: Path) -> Listing:
         files = list(_visible_files(folder, frozenset()))
     except OSError as error:
         raise DataError(f"{error.filename or folder} cannot be read: {error.strerror}") from None
-    places = _places(folder, [each for each in files if each.suffix.lower() in SUFFIXES])
+    places = _places(folder, _clouds_among(files))
     classes = sorted({name for name, _ in places.values()})
     if len(classes) < 2:
-        raise DataError(f"{folder} needs a subfolder of .npy or .bin clouds for each class, and at least two classes")
+        kinds = ", ".join(SUFFIXES)
+        raise DataError(f"{folder} needs a subfolder of clouds ({kinds}) for each class, and at least two classes")
     labels = {name: label for label, name in enumerate(classes)}
     splits: dict[str, list[CloudFile]] = {name: [] for name in _SPLITS.values()}
     for path, (name, split) in places.items():
@@ -67,6 +69,20 @@ def _visible_files(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
         if not path.name.startswith(".") and path.name != "__MACOSX":
             yield from _visible_files(path, above | {real}) if path.is_dir() else [path]
+
+
+def _clouds_among(files: list[Path]) -> list[Path]:
+    """A mesh is left out where a copy of it was converted, or it could be both trained and tested on."""
+    clouds = [each for each in files if each.suffix.lower() in SUFFIXES]
+    suffixes = defaultdict(list)
+    for each in clouds:
+        suffixes[each.parent.name, each.stem].append(each.suffix.lower())
+    return [
+        each
+        for each in clouds
+        if each.suffix.lower() not in MESH_SUFFIXES
+        or each.suffix.lower() == min(suffixes[each.parent.name, each.stem], key=SUFFIXES.index)
+    ]
 
 
 def _places(folder: Path, clouds: list[Path]) -> dict[Path, tuple[str, str]]:

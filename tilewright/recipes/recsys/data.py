@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -36,8 +38,9 @@ def load_split(settings: RecsysSettings, device: torch.device) -> tuple[Interact
     if settings.data is None:
         source, ratings = "generated, not real", generate_clicks()
     else:
-        source, ratings = str(settings.data), read_ratings(settings.data.expanduser(), settings.column_names())
-    labels, meaning = _labels_of(ratings.values, settings.threshold, source)
+        source = str(settings.data)
+        ratings = read_ratings(Path(os.path.expanduser(source)), settings.column_names(), settings.decimal)
+    labels, meaning = _labels_of(ratings, settings.threshold, source)
     # Not the generator that orders the batches, which has the same seed.
     generator = torch.Generator().manual_seed(key_of(f"split {settings.seed}"))
     order = torch.randperm(len(labels), generator=generator)
@@ -50,7 +53,7 @@ def load_split(settings: RecsysSettings, device: torch.device) -> tuple[Interact
     whole = Interactions(ratings.users, ratings.items, labels)
     first, second = (Interactions(*(each.to(device) for each in whole.batch(part))) for part in (train, test))
     counts = f"{len(whole.users.unique()):,} users, {len(whole.items.unique()):,} items"
-    return first, second, f"{source}: {counts}, {labels.mean():.1%} {meaning}"
+    return first, second, "; ".join([f"{source}: {counts}, {labels.mean():.1%} {meaning}", *ratings.remarks])
 
 
 def generate_clicks() -> Ratings:
@@ -66,7 +69,8 @@ def generate_clicks() -> Ratings:
     return Ratings(keys[0][users], keys[1][items], clicks.double())
 
 
-def _labels_of(values: torch.Tensor, threshold: float | None, source: str) -> tuple[torch.Tensor, str]:
+def _labels_of(ratings: Ratings, threshold: float | None, source: str) -> tuple[torch.Tensor, str]:
+    values = ratings.values
     if threshold is None and ((values == 0) | (values == 1)).all():
         labels, meaning = values == 1, "clicked"
     else:
@@ -77,6 +81,6 @@ def _labels_of(values: torch.Tensor, threshold: float | None, source: str) -> tu
         remedy = "the file needs both kinds" if low == high else "choose a --threshold between them"
         raise DataError(
             f"{source}: {'every' if labels.any() else 'no'} sample is {meaning}, so there is nothing to learn; "
-            f"the values run from {low:g} to {high:g}, and {remedy}"
+            f"the values run from {low:g} to {high:g}, and {'; '.join([remedy, *ratings.remarks])}"
         )
     return labels.float(), meaning

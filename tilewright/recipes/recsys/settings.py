@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import TYPE_CHECKING
 
 from tilewright.recipes.settings import Requirement, Settings
@@ -15,11 +16,16 @@ if TYPE_CHECKING:
     from tilewright.recipes.recipe import Recipe
 
 
+class DecimalMark(StrEnum):
+    POINT = "point"
+    COMMA = "comma"
+
+
 @dataclass(frozen=True, kw_only=True)
 class RecsysSettings(Settings):
     recipe_name = "recsys"
     # The engines store different things: rows by key, or by a number that only this data gives meaning to.
-    incidental = (Settings.incidental - {"engine"}) | {"columns"}
+    incidental = (Settings.incidental - {"engine"}) | {"columns", "decimal"}
     # Another seed would split the data anew, and test on samples that were trained on.
     binding_in_tests = frozenset(("engine", "dim", "seed"))
 
@@ -29,6 +35,7 @@ class RecsysSettings(Settings):
     dim: int = 32
     threshold: float | None = None
     columns: str | None = None
+    decimal: DecimalMark | None = None
 
     def requirements(self) -> Iterator[Requirement]:
         yield from super().requirements()

@@ -42,7 +42,10 @@ def load_split(path: Path | None, context: int, device: torch.device) -> tuple[S
         )
     rows = torch.frombuffer(bytearray(text), dtype=torch.uint8).to(device).unfold(0, context + 1, context)
     held_out = max(1, int(len(rows) * _TEST_SHARE))
-    return Sequences(rows[:-held_out]), Sequences(rows[-held_out:]), f"{source}: {len(text):,} bytes"
+    description = f"{source}: {len(text):,} bytes"
+    if path is not None and (unused := (len(text) - 1) % context):
+        description += f"; left out at the end, as too few for a sequence: {unused:,}"
+    return Sequences(rows[:-held_out]), Sequences(rows[-held_out:]), description
 
 
 def _read(path: Path) -> bytes:

@@ -33,9 +33,9 @@ class TransformerSettings(Settings):
         yield from super().requirements()
         for name in ("context", "window", "layers", "heads"):
             yield name, getattr(self, name) >= 1, "at least 1"
-        yield "global_tokens", 0 <= self.global_tokens <= self.context, "from 0 to the context"
+        yield "global_tokens", 0 <= self.global_tokens <= self.context, "from 0 to --context"
         # Rotary positions turn a head's features in pairs.
-        yield "dim", self.dim >= 1 and self.dim % (2 * self.heads) == 0, "a positive multiple of twice the heads"
+        yield "dim", self.dim >= 1 and self.dim % (2 * self.heads) == 0, "a positive multiple of twice --heads"
 
     def load_recipe(self, device: torch.device) -> Recipe:
         from tilewright.recipes.transformer.recipe import TransformerRecipe
