@@ -134,7 +134,7 @@ def test_the_first_accent_may_come_late(tmp_path, encoding):
 
 @pytest.mark.parametrize("encoding", ["gbk", "shift_jis", "cp1251"])
 def test_ids_in_another_legacy_encoding_stay_apart(tmp_path, encoding):
-    first, second, third = (row[0] for row in read(tmp_path, "Юля,b,1\nЯна,b,2\nЮля,c,3\n".encode(encoding)))
+    first, second, third = (row[0] for row in read(tmp_path, "Юля,b,1\nЯшя,b,2\nЮля,c,3\n".encode(encoding)))
     assert first == third != second
 
 
