@@ -68,7 +68,7 @@ UNREADABLE = {
     "cut-binary.ply": (ply(raw(extra=0)[:-12], "binary_little_endian"), "cut short"),
     "times.bin": (raw(np.hstack([POINTS, EXTRA[:, :2], np.full((60, 1), 1e15)]), extra=0), "--bin-columns"),
     "seven.bin": (raw(np.hstack([POINTS, EXTRA])), "may have .*7.*--bin-columns"),
-    "eight.bin": (raw(np.hstack([POINTS + 9, EXTRA]), extra=2), "may have 8.*--bin-columns"),
+    "eight.bin": (raw(np.hstack([POINTS + 9, EXTRA]), extra=2), "may have .*8.*--bin-columns"),
     "empty.bin": (b"", "is empty"),
     "objects.npy": (npy(np.array([{"points": POINTS}])), "never unpickled"),
     "archive.npy": (npy(POINTS, np.savez), "zip archive"),

@@ -82,7 +82,7 @@ def test_ambiguous_columns_must_be_chosen(tmp_path, template, header, columns):
     assert read(tmp_path, log_of(template, header), columns.split(",")) == read(tmp_path, log_of("{u},{i},{r}"))
 
 
-@pytest.mark.parametrize("template", ["{n},{u},{r}", "{u},{i},88125090{n}"])
+@pytest.mark.parametrize("template", ["{n},{u},{i},{r}000", "{u},{i},88125090{n}"])
 def test_row_numbers_are_no_users_and_times_are_no_ratings(tmp_path, template):
     with pytest.raises(DataError, match="--columns"):
         read(tmp_path, log_of(template))

@@ -48,14 +48,15 @@ def _starts_with_its_count(content: bytes, columns: int) -> bool:
 
 def _rival_widths(table: np.ndarray) -> list[int]:
     """The other widths that suit the size of `table`, which is cut into fours, and that its values do not rule out."""
+    others = [each for each in _OTHER_COLUMNS if table.size % each == 0]
     # Cut into fours, points of 8, 12 or 16 values have their x in every second, third or fourth row only.
     for step in (2, 3, 4):
         # Every file of a folder must pass, so chance is given less room here.
         is_telling = len(table) >= 2 * step * FEWEST_TELLING_POINTS
         if is_telling and len(table) % step == 0 and _differ(table[::step, 0], table[1::step, 0]):
-            return [KITTI_COLUMNS * step]
+            return sorted([*others, KITTI_COLUMNS * step])
     # And points of any other width put the same mix of their columns in the second place as in the fourth.
-    return [] if _differ(table[:, 1], table[:, 3]) else [each for each in _OTHER_COLUMNS if table.size % each == 0]
+    return [] if _differ(table[:, 1], table[:, 3]) else others
 
 
 def _differ(first: np.ndarray, second: np.ndarray) -> bool:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from tilewright.recipes.errors import DataError
-from tilewright.recipes.recsys.columns import CHOOSE, Columns, find_columns
+from tilewright.recipes.recsys.columns import CHOOSE, ROLES, Columns, find_columns
 from tilewright.recipes.recsys.settings import DecimalMark
 from tilewright.recipes.recsys.values import require_plain_marks, value_of, why_no_value
 from tilewright.recipes.table import Row, Table, open_table
@@ -49,7 +49,7 @@ def read_ratings(path: Path, wanted: Sequence[str] | None = None, decimal: Decim
         columns = find_columns(table, wanted)
         ratings = _collect(table, columns, decimal)
         if columns.assumed:
-            _require_likely_roles(ratings)
+            _require_likely_roles(ratings, columns.width)
     remarks = [str(columns), *table.remarks()]
     if empty := int(((ratings.users == key_of("")) | (ratings.items == key_of(""))).sum()):
         remarks.append(f"an empty user or item is one more id, in {empty:,} row{'s' * (empty > 1)}")
@@ -112,9 +112,9 @@ def _require_one_encoding(ids: Collection[str], encoding: str) -> None:
             raise DataError(f"the id {name!r} is written both in UTF-8 and in {encoding}; save it all as UTF-8")
 
 
-def _require_likely_roles(ratings: Ratings) -> None:
+def _require_likely_roles(ratings: Ratings, width: int) -> None:
     users, items, values = (len(each.unique()) for each in (ratings.users, ratings.items, ratings.values))
-    if users == len(ratings.users) > 2 * _FEW_VALUES:
+    if width > len(ROLES) and users == len(ratings.users) > 2 * _FEW_VALUES:
         raise DataError(f"no user in column 1 occurs twice, so it may hold row numbers; {CHOOSE}")
     is_like_ids = min(users, items) <= _FEW_VALUES < values and not ratings.values.frac().any()
     if is_like_ids or ratings.values.min() >= _EARLIEST_TIMESTAMP:
