@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tilewright.checkpoint.contents import Contents, Entry, Group, OptimizerContents
 from tilewright.checkpoint.errors import refusal
-from tilewright.checkpoint.exporting import SUFFIX, write_weights
+from tilewright.checkpoint.exporting import is_file_target, write_weights
 from tilewright.checkpoint.planning.following import SavedOptimizer, differing_options
 from tilewright.checkpoint.planning.transforms import Source
 from tilewright.checkpoint.planning.weights import plan_conversion, unwrapped
@@ -29,7 +29,8 @@ class Conversion:
         self, source: Contents, target: Path, rules: Sequence[Rule], reset: PatternSet | None, weights_only: bool
     ) -> None:
         self._source, self._target, self._reset = source, target, reset
-        self.weights_only = weights_only or target.suffix == SUFFIX
+        self._is_file = is_file_target(target)
+        self.weights_only = weights_only or self._is_file
         self._weights = plan_conversion(source.weights, rules)
         self.plan = self._weights.plan
         self.plan.problems += idle_patterns(reset, "--reset-state", self._weights.values)
@@ -42,7 +43,7 @@ class Conversion:
     def write(self) -> None:
         if problems := [*self.plan.problems, *filter(None, (test() for test in self._weights.deferred))]:
             raise refusal("Nothing was converted", problems)
-        if self._target.suffix == SUFFIX:
+        if self._is_file:
             write_weights(self._target, self._entries, self._source.files)
             return
         base = Contents("", {}) if self.weights_only else self._source

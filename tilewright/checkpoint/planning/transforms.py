@@ -129,7 +129,12 @@ class Assembled(Step):
     def __init__(self, shape: Sequence[int], dtype: torch.dtype, parts: Sequence[Part]) -> None:
         super().__init__(shape, dtype, [source for source, _, _ in parts])
         self._patchwork = Patchwork(shape, dtype, [Patch(*part) for part in parts])
-        self.has_gaps |= sum(taken.volume for _, taken, _ in parts) < math.prod(shape)
+        self.adds_rows = sum(taken.volume for _, taken, _ in parts) < math.prod(shape)
+        self.has_gaps |= self.adds_rows
+        # All of one input comes first, and any rest is new.
+        self.only_appends = len(parts) == 1 and all(
+            taken.size == each.shape and not any(at) for each, taken, at in parts
+        )
 
     def pieces(self, box: Box) -> Iterator[Piece]:
         return self._patchwork.pieces(box)
@@ -146,6 +151,9 @@ class Assembled(Step):
         return Assembled(self.shape, inputs[0].dtype, parts)
 
     def undone(self, result: Step) -> Iterator[tuple[Step, Patch]]:
+        if self.only_appends:
+            yield self.inputs[0], whole_patch(result)
+            return
         for source, patch in zip(self.inputs, self._patchwork.patches, strict=True):
             yield source, Patch(result, patch.placed, patch.taken.start)
 
@@ -189,6 +197,13 @@ def replay(result: Step, substitute: Callable[[Source], Values]) -> Step:
 
 def is_renamed_only(result: Step) -> bool:
     while isinstance(result, Cast):
+        result = result.inputs[0]
+    return isinstance(result, Source)
+
+
+def keeps_layout(result: Step) -> bool:
+    """Whether this is one stored tensor, at most cast or given new rows."""
+    while isinstance(result, Cast) or (isinstance(result, Assembled) and result.only_appends):
         result = result.inputs[0]
     return isinstance(result, Source)
 

@@ -1,0 +1,225 @@
+"""A model of the transformers library, which is recognised without being imported, and carries its configuration."""
+
+from __future__ import annotations
+
+import copy
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from tilewright.checkpoint.exporting.original import CONFIG, Original
+from tilewright.checkpoint.exporting.weights import Exported, differ, is_buffer
+from tilewright.checkpoint.live import LiveModel
+from tilewright.checkpoint.planning.transforms import Step, keeps_layout, sources_of
+from tilewright.checkpoint.values import Values
+from tilewright.checkpoint.wrappers import KeyCleaner, is_instance
+
+GENERATION_CONFIG = "generation_config.json"
+DTYPE_FIELDS = ("dtype", "torch_dtype")
+# These say where a configuration comes from, and not what the model computes.
+BOOKKEEPING = frozenset({*DTYPE_FIELDS, "architectures", "transformers_version", "_name_or_path", "_from_model_config"})
+
+
+class Blueprint:
+    """What `from_pretrained` would build from the model's configuration, and where it would look for each weight.
+
+    `inner` is the transformers model, whose keys in `model` start with `prefix`.
+    """
+
+    def __init__(self, model: LiveModel, inner: Any, prefix: str, original: Original) -> None:
+        self._model, self._inner, self._prefix, self._original = model, inner, prefix, original
+        self._stored = original.contents.weights
+        file = original.file(CONFIG)
+        self._original_config = None if file is None else type(inner.config).from_json_file(file)
+        self._build(inner.config)
+
+    @classmethod
+    def of(cls, model: LiveModel, original: Original, loaded: Mapping[str, Step]) -> Blueprint | None:
+        """None unless the original is in the layout of the model's own class."""
+        found = [each for each in _transformers_models(model) if any(key.startswith(each[1]) for key in loaded)]
+        if len(found) != 1 or original.is_adapter:
+            return None
+        inner, prefix = found[0]
+        if original.config is not None and original.config.get("model_type") != inner.config.model_type:
+            return None
+        if getattr(inner.config, "quantization_config", None):
+            return None
+        try:
+            blueprint = cls(model, inner, prefix, original)
+        except Exception:
+            # A subclass may need more than a configuration, and may fail in any way without it.
+            return None
+        is_own_layout = all(blueprint._is_in_place(key, step) for key, step in loaded.items())
+        return blueprint if original.config is not None or is_own_layout else None
+
+    def name_of(self, key: str) -> str:
+        """The loader takes a name with or without the prefix of the base model."""
+        name, base = key.removeprefix(self._prefix), f"{self._inner.base_model_prefix}."
+        other = name.removeprefix(base) if name.startswith(base) else base + name
+        is_other = name not in self._stored and other in self._stored and self._prefix + other not in self._shapes
+        return other if is_other else name
+
+    def twins_of(self, key: str) -> list[str]:
+        return self._ties.get(key, self._model.ties[key])
+
+    def copies(self, loaded: Mapping[str, Step]) -> set[str]:
+        """Keys that began as copies of another, such as an untied head, and have a name of their own to go under."""
+        taken = {self.name_of(key) for key, step in loaded.items() if self._is_in_place(key, step)}
+        return {
+            key
+            for key, step in loaded.items()
+            if key in self._shapes and keeps_layout(step) and not self._is_in_place(key, step)
+            if sources_of(step)[0].key in taken
+        }
+
+    def shrunken(self, weights: Exported) -> list[tuple[str, str]]:
+        """The keys, with their names, whose exported shape is wrong, although that in the model is right."""
+        return [
+            (key, name)
+            for key, name, entry in self._placed(weights)
+            if key in weights.givers.get(name, ())
+            and entry.shape != self._shapes[key] == self._model.entries[key].shape
+        ]
+
+    def problems(self, weights: Exported) -> list[str]:
+        """Why `from_pretrained` would not give the model back. Where the model has untied weights, this follows it."""
+        problems = self._untie(weights)
+        kind = self._class_name
+        for key in weights.added:
+            if key not in self._shapes and not is_buffer(self._model, key):
+                problems.append(f"a {kind} made from the model's configuration has no {key!r}; {remedy_for_added(key)}")
+        exported = weights.keys
+        for key, name, entry in self._placed(weights):
+            if entry.shape != self._shapes[key]:
+                problems.append(
+                    f"{name!r} would be {list(entry.shape)}, and the model's configuration makes it "
+                    f"{list(self._shapes[key])}; bring model.config up to date, and do not skip that key"
+                )
+            elif key in exported and weights.givers.get(name, set()).isdisjoint(self._model.ties[key]):
+                problems.append(
+                    f"the rules put {key!r} under another name, and a {kind} would load other values from {name!r}; "
+                    "use model.save_pretrained, or export model.state_dict() to keep the original's configuration"
+                )
+        return problems + self._removed_layers(weights)
+
+    def config(self, weights: Exported) -> dict[str, Any]:
+        """The original's own wording wherever the model agrees with it, since older libraries can read that too."""
+        written, own = self._original.config or {}, _fields(self._config)
+        before = {} if self._original_config is None else _fields(self._original_config)
+        config = copy.deepcopy(written)
+        if _essence(own) != _essence(before):
+            config = json.loads(self._config.to_json_string())
+            agreed = [name for name in written if name in config and own.get(name) == before.get(name)]
+            config |= {name: copy.deepcopy(written[name]) for name in agreed}
+        is_other_class = any(not is_buffer(self._model, key) for key in weights.added)
+        if is_other_class or not written:
+            config["architectures"] = [self._class_name]
+        elif "architectures" in written:
+            config["architectures"] = written["architectures"]
+        return config
+
+    def generation_config(self) -> dict[str, Any] | None:
+        """The original's, with the model's settings. One that was made from a configuration alone has only defaults."""
+        if (own := getattr(self._inner, "generation_config", None)) is None:
+            return None
+        written = self._original.read_json(GENERATION_CONFIG)
+        defaults = _fields(type(own).from_model_config(self._original_config or self._config))
+        settings = {name: value for name, value in _essence(_fields(own)).items() if value != defaults.get(name)}
+        if written is None and not settings:
+            return None
+        return (json.loads(own.to_json_string()) if written is None else written) | settings
+
+    def _build(self, config: Any) -> None:
+        with torch.random.fork_rng(devices=[]), torch.device("meta"):
+            built = type(self._inner)(copy.deepcopy(config))
+        self._config, self._class_name = config, type(built).__name__
+        tensors = {self._prefix + key: tensor for key, tensor in built.state_dict(keep_vars=True).items()}
+        self._shapes = {key: tuple(tensor.shape) for key, tensor in tensors.items()}
+        ties: dict[int, list[str]] = {}
+        for key, tensor in tensors.items():
+            ties.setdefault(id(tensor), []).append(key)
+        self._ties = {key: tie for tie in ties.values() for key in tie}
+
+    def _is_in_place(self, key: str, step: Step) -> bool:
+        return [source.key for source in sources_of(step)] == [self.name_of(key)]
+
+    def _placed(self, weights: Exported) -> Iterator[tuple[str, str, Values]]:
+        """Each key that the loader would find in the export, with its name and values there."""
+        for key in self._shapes:
+            if isinstance(entry := weights.entries.get(name := self.name_of(key)), Values):
+                yield key, name, entry
+
+    def _removed_layers(self, weights: Exported) -> list[str]:
+        """The loader would bring them back, with the original's values."""
+
+        def layers(keys: Iterable[str]) -> set[str]:
+            return {match[1] for key in keys if (match := re.match(r"(.*?\.[0-9]+)\.", key))}
+
+        given = [key for key in self._shapes if self.name_of(key) in weights.givers]
+        return [
+            f"the model's configuration has the layer {layer!r}, and the model does not; bring model.config up to date"
+            for layer in sorted(layers(self._shapes) - layers(given) - layers(self._model.entries))
+        ]
+
+    def _parted(self, weights: Exported) -> list[str]:
+        """Keys that the configuration ties, and whose exported values differ."""
+        firsts: dict[str, Values] = {}
+        return [
+            key
+            for key, _, entry in self._placed(weights)
+            if (first := firsts.setdefault(self._ties[key][0], entry)) is not entry and differ(first, entry)
+        ]
+
+    def _untie(self, weights: Exported) -> list[str]:
+        if not self._parted(weights):
+            return []
+        untied = copy.deepcopy(self._config)
+        for each in (untied, untied.get_text_config()):
+            each.tie_word_embeddings = False
+        if type(untied).from_dict(untied.to_dict()).tie_word_embeddings:
+            # Such a class, as T5's is, always asks for the tie, and its loader decides by the values.
+            return []
+        # In a model with an encoder, that one flag may also untie other weights, or change how the output is scaled.
+        if not getattr(untied, "is_encoder_decoder", False):
+            self._build(untied)
+        return [
+            f"the model's configuration ties {key!r} to other weights, whose values differ; "
+            "tie them again, or bring model.config up to date"
+            for key in self._parted(weights)
+        ]
+
+
+def _transformers_models(model: LiveModel) -> list[tuple[Any, str]]:
+    """The outermost ones, each with the prefix of its keys."""
+
+    def search(module: Module, path: str) -> Iterator[tuple[Module, str]]:
+        if is_instance(module, "transformers.modeling_utils", "PreTrainedModel"):
+            yield module, path
+        else:
+            for name, child in module.named_children():
+                yield from search(child, f"{path}{name}.")
+
+    if model.module is None:
+        return []
+    cleaner = KeyCleaner(model.module)
+    return [(module, cleaner.clean(path)) for module, path in search(model.module, "")]
+
+
+def remedy_for_added(key: str) -> str:
+    if ".lora_" in key:
+        return "export model.merge_and_unload(), or give an adapter's folder as like="
+    return "export to a .safetensors file, which has no configuration, or leave it out with skip=[...]"
+
+
+def _fields(config: Any) -> dict[str, Any]:
+    return json.loads(config.to_json_string(use_diff=False))
+
+
+def _essence(fields: Any) -> Any:
+    if not isinstance(fields, dict):
+        return fields
+    return {name: _essence(value) for name, value in fields.items() if name not in BOOKKEEPING}
