@@ -80,7 +80,7 @@ def test_convert_reads_a_torch_file_and_writes_safetensors(tilewright, run, rule
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, file := tmp_path / "a.pt")
     assert "only the weights" in tilewright("ckpt", "convert", file, tmp_path / "a.safetensors", "--rules", rules).out
     assert_identical(load_file(tmp_path / "a.safetensors"), {"qk": torch.cat([model.q, model.k])})
-    assert "param_names" in tilewright("ckpt", "convert", file, tmp_path / "whole").err
+    assert "--param-names, " in tilewright("ckpt", "convert", file, tmp_path / "whole").err
     (tmp_path / "names").write_text("q\r\nk\r\n\r\n", encoding="utf-16")
     assert tilewright("ckpt", "convert", file, tmp_path / "whole", "--param-names", tmp_path / "names").status == 0
     rows = json.loads(tilewright("ckpt", "diff", tmp_path / "whole", checkpoint.path, "--json").out)["differences"]

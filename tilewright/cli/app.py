@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import errno
+import sys
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import tilewright
 from tilewright.cli import audit, bench, check, ckpt, interrupts, train, tune
-from tilewright.cli.output import print_error
+from tilewright.cli.output import plain_notices, print_error, print_exception
+from tilewright.common.text import printable
 from tilewright.runtime.errors import TilewrightError
+
+# Typer exports only this subclass of it.
+_UsageError: Any = typer.BadParameter.__base__
 
 # Without a markup mode, brackets in help texts and in users' arguments are shown as typed.
 app = typer.Typer(
@@ -46,15 +51,26 @@ def _options(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
-        with interrupts.insisting():
-            app(arguments, prog_name="tilewright")
+        with interrupts.insisting(), plain_notices():
+            raise SystemExit(_run(sys.argv[1:] if arguments is None else arguments))
     except SystemExit as ending:
         if ending.code == interrupts.INTERRUPTED:
             print_error("interrupted")
         raise
     except (TilewrightError, OSError) as error:
         # Anything else is a bug, and its traceback belongs in the report.
-        if isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if isinstance(error, OSError) and error.filename is None and error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
-        print_error(str(error))
+        print_exception(error)
         raise SystemExit(1) from None
+
+
+def _run(arguments: Sequence[str]) -> int:
+    try:
+        return app(arguments, prog_name="tilewright", standalone_mode=False) or 0
+    except _UsageError as error:
+        # The help of a command that got no arguments comes this way too, and must keep its lines.
+        if not all(map(str.isprintable, arguments)):
+            error.message = printable(error.message)
+        error.show()
+        return error.exit_code

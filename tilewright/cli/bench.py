@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tilewright.cli.output import console, passing_note, print_error, print_json
+from tilewright.common.text import printable
 
 if TYPE_CHECKING:
     from tilewright.bench.case import Case
@@ -40,7 +41,7 @@ def bench(
 ) -> None:
     """Time Tilewright against its peers. They run in turn, after a check that their results agree."""
     if not 0 <= seconds < math.inf:
-        raise typer.BadParameter(f"seconds must be a finite number, 0 or more, not {seconds}")
+        raise typer.BadParameter(f"--seconds must be a finite number, 0 or more, not {seconds}")
 
     import torch
 
@@ -70,7 +71,7 @@ def list_cases(cases: Sequence[Case], as_json: bool) -> None:
         return
     width = max(len(case.name) for case in cases)
     for case in cases:
-        print(f"{case.name:<{width}}  {case.summary}")
+        print(f"{case.name:<{width}}  {printable(case.summary)}")
 
 
 def _run_cases(runner: Runner, cases: Sequence[Case], as_json: bool) -> list[CaseReport]:

@@ -10,6 +10,7 @@ from rich.text import Text
 from tilewright.bench.case import OURS
 from tilewright.bench.report import CaseReport, FamilySummary, Measurement
 from tilewright.bench.runner import Environment
+from tilewright.common.text import printable
 
 
 def print_heading(screen: Console, environment: Environment) -> None:
@@ -20,15 +21,15 @@ def print_heading(screen: Console, environment: Environment) -> None:
 
 
 def print_case(screen: Console, report: CaseReport) -> None:
-    screen.print(Text.assemble((report.case.name, "bold"), "  ", (report.case.summary, "dim")))
+    screen.print(Text.assemble((report.case.name, "bold"), "  ", (printable(report.case.summary), "dim")))
     for measurement in report.fastest_variants.values():
         screen.print(_measurement_row(report, measurement))
     if memory := _memory_figures(report):
         screen.print(Text.assemble("  extra memory: ", Text("; ").join(memory)))
     for label, reason in report.skipped.items():
-        screen.print(f"  {label} could not run: {reason}", style="yellow")
+        screen.print(f"  {label} could not run: {printable(reason)}", style="yellow")
     if report.failure:
-        screen.print(f"  failed: {report.failure}", style="red")
+        screen.print(f"  failed: {printable(report.failure)}", style="red")
 
 
 def print_families(screen: Console, families: Sequence[FamilySummary]) -> None:

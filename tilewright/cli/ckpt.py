@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tilewright.cli.output import print_error, print_json, print_table
+from tilewright.cli.flags import naming_flags
+from tilewright.cli.output import print_exception, print_json, print_table
 from tilewright.common.text import printable
 
 if TYPE_CHECKING:
@@ -31,6 +33,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 
 @app.command()
 def inspect(
+    context: typer.Context,
     path: Source,
     weights_only: WeightsOnly = False,
     weights_key: WeightsKey = None,
@@ -43,11 +46,13 @@ def inspect(
     from tilewright.checkpoint.inspection import WEIGHTS
     from tilewright.checkpoint.opening import open_contents
 
-    contents = open_contents(path, _hints(weights_key, optimizer_key, param_names))
+    with naming_flags(context, path):
+        contents = open_contents(path, _hints(weights_key, optimizer_key, param_names))
     try:
-        listing, note = _listing(contents, weights_only), None
+        with naming_flags(context, path):
+            listing, failure = _listing(contents, weights_only), None
     except CheckpointError as error:
-        listing, note = _listing(contents, weights_only=True), f"only the weights are listed: {error}"
+        listing, failure = _listing(contents, weights_only=True), error
     own = [row for row in listing if row["section"] == WEIGHTS and row["shape"] is not None and not row["tied_to"]]
     elements, size = sum(math.prod(row["shape"]) for row in own), sum(row["bytes"] for row in own)
     if as_json:
@@ -55,12 +60,13 @@ def inspect(
     else:
         print(f"{contents.format}: {len(own):,} weights with {elements:,} elements, {size / 1e6:,.1f} MB")
         print_table(["section", "key", "name", "dtype", "shape", ""], [_cells(row) for row in listing])
-    if note:
-        print_error(note)
+    if failure:
+        print_exception(failure, "only the weights are listed: ")
 
 
 @app.command()
 def verify(
+    context: typer.Context,
     path: Source,
     weights_only: WeightsOnly = False,
     weights_key: WeightsKey = None,
@@ -72,7 +78,8 @@ def verify(
     from tilewright.checkpoint.inspection import find_damage
     from tilewright.checkpoint.opening import own_folder
 
-    problems = find_damage(path, _hints(weights_key, optimizer_key, param_names), weights_only)
+    with naming_flags(context, path) as reword:
+        problems = list(map(reword, find_damage(path, _hints(weights_key, optimizer_key, param_names), weights_only)))
     has_checksums = own_folder(path) is not None
     if as_json:
         print_json({"problems": problems, "checksums": has_checksums})
@@ -86,6 +93,7 @@ def verify(
 
 @app.command()
 def diff(
+    context: typer.Context,
     first: Source,
     second: Source,
     weights_only: WeightsOnly = False,
@@ -97,9 +105,10 @@ def diff(
     """Compare two checkpoints, of any formats, bit by bit. Exits with status 1 if they differ."""
     from tilewright.checkpoint.inspection import differences, entries
 
-    hints = _hints(weights_key, optimizer_key, param_names)
-    both = [entries(contents, weights_only) for contents in _open_pair(first, second, hints)]
-    found = list(differences(*both))
+    with naming_flags(context, first, second):
+        hints = _hints(weights_key, optimizer_key, param_names)
+        both = [entries(contents, weights_only) for contents in _open_pair(first, second, hints)]
+        found = list(differences(*both))
     if as_json:
         print_json({"differences": [each.place._asdict() | {"difference": each.what} for each in found]})
     elif found:
@@ -111,6 +120,7 @@ def diff(
 
 @app.command()
 def convert(
+    context: typer.Context,
     source: Source,
     target: Annotated[Path, typer.Argument(help="A FlexCheckpoint folder, or a .safetensors file for the weights.")],
     rules: Annotated[Path | None, typer.Option(metavar="FILE", help="Rules, one a line.")] = None,
@@ -131,15 +141,18 @@ def convert(
     from tilewright.checkpoint.rules.parsing import parse_rules
     from tilewright.checkpoint.rules.patterns import PatternSet
 
-    contents = open_contents(source, _hints(weights_key, optimizer_key, param_names))
-    reset = PatternSet(reset_state, "--reset-state") if reset_state else None
-    conversion = Conversion(contents, target, parse_rules(rules), reset, weights_only)
-    if dry_run:
-        print(conversion.plan)
-        raise typer.Exit(1 if conversion.plan.problems else 0)
-    if holds_checkpoint(target) and not overwrite:
-        raise CheckpointError(f"{target} exists. Choose a new path, or pass --overwrite")
-    conversion.write()
+    # The errors of these two repeat the user's own lines, which must not be reworded.
+    parsed, reset = parse_rules(rules), PatternSet(reset_state, "--reset-state") if reset_state else None
+    with naming_flags(context, source, target) as reword:
+        contents = open_contents(source, _hints(weights_key, optimizer_key, param_names))
+        conversion = Conversion(contents, target, parsed, reset, weights_only)
+        if dry_run:
+            problems = [printable(reword(problem)) for problem in conversion.plan.problems]
+            print(dataclasses.replace(conversion.plan, problems=problems))
+            raise typer.Exit(1 if problems else 0)
+        if holds_checkpoint(target) and not overwrite:
+            raise CheckpointError(f"{target} exists. Choose a new path, or pass --overwrite")
+        conversion.write()
     print(printable(f"wrote {'only the weights to ' if conversion.weights_only else ''}{target}"))
 
 

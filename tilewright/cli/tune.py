@@ -10,6 +10,7 @@ import typer
 
 from tilewright.cli.bench import Dtype
 from tilewright.cli.output import console, passing_note, print_error, print_json, print_table
+from tilewright.common.text import printable
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -48,7 +49,7 @@ def tune(
 ) -> None:
     """Find the fastest tiles for this device. The winners are stored for later runs."""
     if not 0 < minutes < math.inf:
-        raise typer.BadParameter(f"minutes must be a finite number above 0, not {minutes}")
+        raise typer.BadParameter(f"--minutes must be a finite number above 0, not {minutes}")
     if list_only + show + forget > 1:
         raise typer.BadParameter("give only one of --list, --show and --forget")
     if (show or forget) and (patterns or matmul or linear or conv):
@@ -107,9 +108,9 @@ def _print_search(screen: Console, search: Search) -> None:
         change = f"{_spelled(search.start)} -> {_spelled(search.tile)}"
         screen.print(f"  {change}: {search.speedup:.2f}x ({count})", style="green")
     for tile, reason in search.skipped:
-        screen.print(f"  skipped {_spelled(tile)}: {reason}", style="yellow")
+        screen.print(f"  skipped {_spelled(tile)}: {printable(reason)}", style="yellow")
     if search.failure:
-        screen.print(f"  failed: {search.failure}", style="red")
+        screen.print(f"  failed: {printable(search.failure)}", style="red")
 
 
 def _print_ending(screen: Console, tuner: Tuner) -> None:
@@ -118,9 +119,10 @@ def _print_ending(screen: Console, tuner: Tuner) -> None:
         if search.tried or search.tile != search.start:
             _print_search(screen, search)
     for name, failure in tuner.failures.items():
-        screen.print(f"{name} failed: {failure}", style="red")
+        screen.print(f"{name} failed: {printable(failure)}", style="red")
     changed = sum(search.tile != search.start for search in tuner.searches.values())
-    screen.print(f"\nTiles changed: {changed} of {len(tuner.searches)}" + (f", in {tuner.path}" if changed else ""))
+    place = printable(f", in {tuner.path}") if changed else ""
+    screen.print(f"\nTiles changed: {changed} of {len(tuner.searches)}{place}")
     if unfinished or tuner.unreached:
         screen.print(
             f"Stopped early. Searches unfinished: {len(unfinished)}; cases not reached: {len(tuner.unreached)}. "
@@ -135,12 +137,12 @@ def _show(target: Target, as_json: bool) -> None:
     entries = review(path := required_location(), target)
     if as_json:
         # A hand-edited entry may hold NaN, which JSON cannot.
-        printable = json.loads(json.dumps(entries), parse_constant=str)
-        print_json({"file": path, "hardware": target.hardware, "winners": printable})
+        winners = json.loads(json.dumps(entries), parse_constant=str)
+        print_json({"file": path, "hardware": target.hardware, "winners": winners})
     elif not entries:
-        print(f"No tuned tiles in {path}")
+        print(printable(f"No tuned tiles in {path}"))
     else:
-        print(f"{path}\nThis device: {target.hardware}")
+        print(f"{printable(str(path))}\nThis device: {target.hardware}")
         for hardware in dict.fromkeys(_spelled(entry["hardware"]) for entry in entries):
             print(f"\n{hardware}")
             columns = ("choice", "problem", "tile", "status")
@@ -158,7 +160,7 @@ def _forget(target: Target, as_json: bool) -> None:
     if as_json:
         print_json({"file": path, "hardware": target.hardware, "forgotten": count})
     else:
-        print(f"Forgot {count} tuned tile{'s' * (count != 1)} of {target.hardware} in {path}")
+        print(printable(f"Forgot {count} tuned tile{'s' * (count != 1)} of {target.hardware} in {path}"))
 
 
 def _spelled(value: Any) -> str:

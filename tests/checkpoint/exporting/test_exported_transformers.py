@@ -53,6 +53,7 @@ def written(like, name="config.json"):
 
 
 def test_a_configuration_that_fits_is_copied_as_it_is(like):
+    (like / "generation_config.json").write_text('{"eos_token_id": 2}')
     round_trip(transformers.LlamaForCausalLM.from_pretrained(like), like)
     for name in ("config.json", "generation_config.json"):
         assert (like.parent / "out" / name).read_bytes() == (like / name).read_bytes()

@@ -65,6 +65,8 @@ def test_other_peoples_files_are_never_written_to(tmp_path):
 def test_rules_that_do_not_load_do_not_export(tmp_path):
     with pytest.raises(CheckpointError, match=r"missing.*'b'"):
         FlexCheckpoint(tmp_path / "out").export(tensors(b=2), like=original(tmp_path, tensors(a=2)))
+    with pytest.raises(CheckpointError, match="no key of"):
+        FlexCheckpoint(tmp_path / "out").export(tensors(b=2), like=tmp_path / "original", strict=False)
 
 
 def test_what_the_model_lacks_is_not_rounded_by_a_cast(tmp_path):

@@ -43,6 +43,8 @@ class Export:
             raise refusal(
                 f"Nothing was exported, because {like} does not load. {_LOADING_REMEDY}", weights.plan.problems
             )
+        if {row.action for row in weights.plan.rows} == {"missing", "unexpected"}:
+            raise CheckpointError(f"Nothing was exported, because no key of {like} fits the model. {_LOADING_REMEDY}")
         self._path, self._model, self._dtype = path, model, dtype
         self._is_file = is_file_target(path)
         self._original = Original(like, original)
@@ -56,7 +58,7 @@ class Export:
         if self._is_file:
             write_weights(self._path, self._weights.exported(None).entries, original.contents.files)
             return self._path
-        blueprint = Blueprint.of(self._model, original, self._weights.loaded)
+        blueprint = Blueprint.of(self._model, original, self._weights)
         weights = self._weights.exported(blueprint)
         configuration = changed_configuration(self._model, original, weights, blueprint, self._dtype)
         file = self._path / original.weights_name

@@ -12,7 +12,7 @@ import torch
 from torch.nn import Module
 
 from tilewright.checkpoint.exporting.original import CONFIG, Original
-from tilewright.checkpoint.exporting.weights import Exported, differ, is_buffer
+from tilewright.checkpoint.exporting.weights import Exported, ModelWeights, differ, is_buffer
 from tilewright.checkpoint.live import LiveModel
 from tilewright.checkpoint.planning.transforms import Step, keeps_layout, sources_of
 from tilewright.checkpoint.values import Values
@@ -38,9 +38,9 @@ class Blueprint:
         self._build(inner.config)
 
     @classmethod
-    def of(cls, model: LiveModel, original: Original, loaded: Mapping[str, Step]) -> Blueprint | None:
+    def of(cls, model: LiveModel, original: Original, weights: ModelWeights) -> Blueprint | None:
         """None unless the original is in the layout of the model's own class."""
-        found = [each for each in _transformers_models(model) if any(key.startswith(each[1]) for key in loaded)]
+        found = [each for each in _transformers_models(model) if any(key.startswith(each[1]) for key in weights.keys)]
         if len(found) != 1 or original.is_adapter:
             return None
         inner, prefix = found[0]
@@ -53,7 +53,7 @@ class Blueprint:
         except Exception:
             # A subclass may need more than a configuration, and may fail in any way without it.
             return None
-        is_own_layout = all(blueprint._is_in_place(key, step) for key, step in loaded.items())
+        is_own_layout = all(blueprint._is_in_place(key, step) for key, step in weights.loaded.items())
         return blueprint if original.config is not None or is_own_layout else None
 
     def name_of(self, key: str) -> str:
@@ -128,7 +128,11 @@ class Blueprint:
             return None
         written = self._original.read_json(GENERATION_CONFIG)
         defaults = _fields(type(own).from_model_config(self._original_config or self._config))
-        settings = {name: value for name, value in _essence(_fields(own)).items() if value != defaults.get(name)}
+        settings = {
+            name: value
+            for name, value in _essence(_fields(own)).items()
+            if value not in (defaults.get(name), (written or {}).get(name))
+        }
         if written is None and not settings:
             return None
         return (json.loads(own.to_json_string()) if written is None else written) | settings
@@ -210,7 +214,7 @@ def _transformers_models(model: LiveModel) -> list[tuple[Any, str]]:
 
 
 def remedy_for_added(key: str) -> str:
-    if ".lora_" in key:
+    if re.search(r"\.(lora_\w+|base_layer|modules_to_save)\.", key):
         return "export model.merge_and_unload(), or give an adapter's folder as like="
     return "export to a .safetensors file, which has no configuration, or leave it out with skip=[...]"
 

@@ -47,7 +47,7 @@ class Exported:
 
 
 class ModelWeights:
-    """`loaded` are the keys that come from the original, with the steps by which they do."""
+    """`keys` are those to export. `loaded` are the ones that come from the original, each with its steps."""
 
     def __init__(self, model: LiveModel, original: Original, plan: WeightsPlan, dtype: torch.dtype | None) -> None:
         self._model, self._stored, self._dtype = model, original.contents.weights, dtype
@@ -74,12 +74,12 @@ class ModelWeights:
             _check_exportable(key, model)
         firsts = {model.ties[key][0] for key in written}
         self._tied = [key for key, tie in model.ties.items() if tie[0] in firsts and key not in written]
-        self._keys = [*written, *self._tied]
+        self.keys = [*written, *self._tied]
         self._live: dict[str, Held] = {}
 
     def gather(self, ranks: Ranks) -> None:
         by_tie: dict[str, Held] = {}
-        for key in self._keys:
+        for key in self.keys:
             if (first := self._model.ties[key][0]) not in by_tie:
                 tensor = self._model.entries[key].detach()
                 if is_distributed(tensor):
