@@ -1,6 +1,7 @@
 """Modules' own loading code. The reference is what torch's `load_state_dict` makes of the same state dict."""
 
 import copy
+import json
 import types
 
 import pytest
@@ -214,6 +215,19 @@ def test_current_keys_without_versions_are_not_taken_for_old_ones(tmp_path):
     FlexCheckpoint(tmp_path / "observer.safetensors").load(observer := quantization.MinMaxObserver())
     assert observer.eps == 0.25
     saved(tmp_path, old_batch_norm()).load(nn.BatchNorm1d(2))
+
+
+def test_a_users_hook_is_told_no_version_where_torch_tells_none(tmp_path):
+    model, told = nn.Linear(2, 2), []
+    model.register_load_state_dict_pre_hook(lambda _, state, prefix, metadata, *rest: told.append(metadata))
+    torch_file(tmp_path, dict(model.state_dict())).load(model)
+    assert told == [{}, {}]
+
+
+def test_a_save_records_the_versions_of_modules(tmp_path):
+    checkpoint = saved(tmp_path, nn.DataParallel(nn.Sequential(torch.compile(Flipped(2, 2)))))
+    manifest = json.loads((checkpoint.path / "manifest.json").read_text())
+    assert manifest["modules"] == {"": {"version": 1}, "0": {"version": 2}}
 
 
 def test_what_torch_refuses_is_refused(tmp_path):

@@ -35,7 +35,7 @@ class Versions:
 
     But many take no version for their oldest, and would convert values that are up to date: torch's observers reset
     their `eps`. So where the keys look current, a module gets its own version if a rule has done the converting, or
-    if nothing was saved and the checkpoint is ours or the code is torch's.
+    if nothing was saved and the checkpoint is ours or the module is one of torch's for quantization.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class Versions:
     def of(self, name: str, module: Module) -> dict[str, Any]:
         """`name` is the module's, without wrappers."""
         saved = self._saved.metadata.get(self._stored_names.get(name, name))
-        is_trusted = self._saved.is_ours or type(module)._load_from_state_dict.__module__.startswith("torch.")
+        is_trusted = self._saved.is_ours or type(module)._load_from_state_dict.__module__.startswith("torch.ao.")
         if name not in self._look_old and (name in self._converted or (saved is None and is_trusted)):
             saved = self._model.module_metadata.get(name)
         return copy.deepcopy(saved or {})

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
@@ -16,10 +16,10 @@ from tilewright.checkpoint.contents import Entry
 from tilewright.checkpoint.hooks.handover import Handover, fitted
 from tilewright.checkpoint.hooks.rehearsal import Migration, rehearse
 from tilewright.checkpoint.hooks.versions import SavedVersions
-from tilewright.checkpoint.hooks.walking import overrides_load_state_dict
 from tilewright.checkpoint.live import LiveModel, is_plain_entry, is_table
 from tilewright.checkpoint.planning.plan import Deferred, Plan, Row
 from tilewright.checkpoint.planning.prefixes import without_wrappers
+from tilewright.checkpoint.planning.readings import Reading, readings
 from tilewright.checkpoint.planning.rewriting import Rewriting, Supply, Whole
 from tilewright.checkpoint.planning.transforms import Cast, Source, Step, can_cast
 from tilewright.checkpoint.rules.pool import MOST_HINTS
@@ -30,7 +30,6 @@ from tilewright.checkpoint.tables.comparing import table_difference
 from tilewright.checkpoint.tables.entries import Table
 from tilewright.checkpoint.tensors import local_box
 from tilewright.checkpoint.values import Values, same_bits
-from tilewright.checkpoint.wrappers import WRAPPER_NAMES
 from tilewright.common.dtypes import dtype_name
 
 
@@ -47,13 +46,6 @@ class WeightsPlan:
     migration: Migration | None = None
 
 
-class _Reading(NamedTuple):
-    """One way to take a checkpoint. `unwrap` is when wrappers' names leave its keys, relative to the rules."""
-
-    unwrap: Literal["after", "before", "never"]
-    by_override: bool
-
-
 def plan_weights(
     weights: Mapping[str, Entry],
     model: LiveModel,
@@ -65,7 +57,7 @@ def plan_weights(
 ) -> WeightsPlan:
     """Rules apply first, then wrappers' names go, and then the modules' own loading code has its turn."""
     best = None
-    for reading in _readings(weights, model, bool(rules)):
+    for reading in readings(weights, model, bool(rules)):
         fit = _Fit(weights, model, rules, selection, cast, versions or SavedVersions(), reading)
         if best is None or (fit.faults != best.faults and all(map(operator.le, fit.faults, best.faults))):
             best = fit
@@ -75,20 +67,6 @@ def plan_weights(
     if strict:
         best.result.plan.problems += best.strict_problems()
     return best.result
-
-
-def _readings(weights: Collection[str], model: LiveModel, has_rules: bool) -> Iterator[_Reading]:
-    """The usual one first. The others count only if they fit better."""
-    can_override = model.module is not None and "" not in model.tables and overrides_load_state_dict(model.module)
-    must_override = can_override and bool(model.made_by_hooks)
-    yield _Reading("after", must_override)
-    if any(not WRAPPER_NAMES.isdisjoint(key.split(".")) for key in weights):
-        if has_rules:
-            yield _Reading("before", must_override)
-        # A hook may know `module` as the former name of a child.
-        yield _Reading("never", must_override)
-    if can_override and not must_override:
-        yield _Reading("after", True)
 
 
 class _Fit:
@@ -102,7 +80,7 @@ class _Fit:
         selection: Selection,
         cast: bool,
         versions: SavedVersions,
-        reading: _Reading,
+        reading: Reading,
     ) -> None:
         self._model, self._selection, self._cast = model, selection, cast
         shapes = {key: _shape_of(key, value) for key, value in model.entries.items()}

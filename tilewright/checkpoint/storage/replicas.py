@@ -13,24 +13,29 @@ from tilewright.checkpoint.storage.shares import Address, Holdings, Offer, Shard
 from tilewright.checkpoint.tables.entries import SHEETS, Keyed, Table
 from tilewright.checkpoint.values import Values, as_bytes, slabs
 
-# An entry, and which part of it a rank holds.
+# An entry, and which of its parts a rank holds if it is a table.
 Replica = tuple[Address, object]
 
 _REMEDY = (
     "Only one rank's copy would be kept. If they should be equal, seed the ranks alike or broadcast them. To keep "
-    "each rank's own, give them keys that no other rank has, make them DTensors or sharded tables, or let each rank "
+    "each rank's own, give them keys that no other rank has, shard them (DTensors, sharded tables), or let each rank "
     "save to a path of its own with collective=False"
 )
 
 
 def replica_sums(holdings: Holdings, offers: Sequence[Offer], may_differ: Collection[str]) -> dict[Replica, int]:
-    """A checksum of all that this rank has in common with another, but for the weights that `may_differ`."""
+    """A checksum of all that this rank has in common with another, but for the weights that `may_differ`.
+
+    A DTensor is taken at its word that its replicas are equal.
+    """
     holders = Counter(replica for offer in offers for replica in _replicas(offer))
     sums: dict[Replica, int] = {}
     by_entry: dict[object, int] = {}
     for address, part in _replicas(holdings.offer):
-        if holders[address, part] > 1 and not (address[0] == "weights" and address[1] in may_differ):
-            if (entry := holdings.entries[address]) not in by_entry:
+        entry = holdings.entries[address]
+        is_exempt = isinstance(entry, Shard) or (address[0] == "weights" and address[1] in may_differ)
+        if holders[address, part] > 1 and not is_exempt:
+            if entry not in by_entry:
                 by_entry[entry] = _checksum(entry)
             sums[address, part] = by_entry[entry]
     return sums
@@ -50,10 +55,7 @@ def refuse_differences(sums_by_rank: Sequence[dict[Replica, int]]) -> None:
 
 
 def _replicas(offer: Offer) -> list[Replica]:
-    return [
-        (address, offer.tables[address].held if address in offer.tables else form and form.box)
-        for address, form in offer.forms.items()
-    ]
+    return [(address, offer.tables[address].held if address in offer.tables else None) for address in offer.forms]
 
 
 def _checksum(entry: Values | Frozen | Keyed) -> int:
@@ -61,7 +63,7 @@ def _checksum(entry: Values | Frozen | Keyed) -> int:
         return _table_checksum(entry)
     if isinstance(entry, Frozen):
         return _continued(crc32(json.dumps(entry.tree).encode()), entry.tensors)
-    return _continued(0, [entry.values if isinstance(entry, Shard) else entry])
+    return _continued(0, [entry])
 
 
 def _table_checksum(table: Keyed) -> int:
