@@ -1,5 +1,4 @@
 import copy
-import inspect
 from functools import partial
 
 import pytest
@@ -63,18 +62,8 @@ def test_activation():
 def test_torchs_conversion_is_refused_only_if_it_would_drop_an_activation(name):
     convert, kind = torch.nn.SyncBatchNorm.convert_sync_batchnorm, getattr(nn, name)
     assert type(convert(kind(5))) is torch.nn.SyncBatchNorm
-    with pytest.raises(TypeError, match=f"{name} with a layer that has no activation='relu'"):
+    with pytest.raises(TypeError, match=f"{name}Act cannot be replaced .* has no activation='relu'"):
         convert(torch.nn.Sequential(kind(5, activation="relu")))
-
-
-@pytest.mark.parametrize("kind", [nn.BatchNorm1d, nn.sparse.BatchNorm])
-def test_the_guard_against_torchs_conversion_is_hidden_from_others(kind):
-    layer = copy.deepcopy(kind(5, activation="relu"))
-    assert not hasattr(layer, "qconfig") and "weight" in dict(inspect.getmembers(layer))
-    layer.qconfig = "any"
-    assert copy.deepcopy(layer).qconfig == "any"
-    del layer.qconfig
-    assert getattr(layer, "qconfig", None) is None
 
 
 @pytest.mark.parametrize("momentum", [0.1, None])

@@ -21,8 +21,8 @@ def test_layer_replaces_its_twin(device, name, args, keywords, shape):
     ours = getattr(tw.nn, name)(*args, device=device, **keywords, activation="tanh")
     ours.load_state_dict(theirs.state_dict())
     x = torch.randn(shape, device=device)
-    assert isinstance(ours, type(theirs))
-    assert repr(ours) == repr(theirs)[:-1] + ", activation='tanh')"
+    assert isinstance(getattr(tw.nn, name)(*args, **keywords), type(theirs))
+    assert repr(ours) == repr(theirs)[:-1].replace("(", "Act(", 1) + ", activation='tanh')"
     for layer in (ours, copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
         torch.testing.assert_close(layer(x), theirs(x).tanh())
 

@@ -1,18 +1,19 @@
 import copy
+import functools
+import gc
 import io
+import weakref
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import tilewright as tw
 from tilewright.kernels.conv import tiles as conv_tiles
 from tilewright.kernels.gemm import tiles as gemm_tiles
 from tilewright.nn import MixedPrecision
-from tilewright.ops.gemm import linear_transposed
-from tilewright.ops.masters import lasting_copy
 from tilewright.runtime.launch import observing
 from tilewright.runtime.targets import GPU_TARGETS, tiles_for
 
@@ -50,7 +51,9 @@ def test_512_micro_batches_of_gradient_1_give_512(dtype):
     }
     expected = {key: None if key.startswith(("frozen", "unused")) else [512] for key in found}
     assert found == expected | {"twice": [513], "tied.weight": [1024]}
-    assert {p.dtype for p in model.parameters()} | {model.linear.weight.grad.dtype} == {torch.float32}
+    assert {p.dtype for p in model.parameters() if p.requires_grad} | {model.linear.weight.grad.dtype} == {
+        torch.float32
+    }
 
 
 def summed_gradient_error(layer, shape, micro_batches, dtype=torch.bfloat16):
@@ -77,54 +80,30 @@ def test_a_conv_weights_gradient_is_never_rounded(groups, memory_format, splits)
         assert summed_gradient_error(layer, (2, 6, 9, 8), 4) < 1e-6
 
 
-def test_conv1d_and_transposed_weights_are_masters_too():
+def test_conv1d_and_transposed_weights_are_never_rounded_either():
     class Transposed(nn.Linear):
         def forward(self, x):
-            return x @ self.weight if x.dtype == torch.float64 else linear_transposed(x, self.weight, None)
+            return x @ self.weight if x.dtype == torch.float64 else tw.ops.linear(x, self.weight.t())
 
     for layer, shape in [(nn.Conv1d(6, 6, 3), (2, 6, 9)), (Transposed(24, 40), (18, 40))]:
         assert summed_gradient_error(layer, shape, 4) < 1e-6
-        model = MixedPrecision(layer)
-        assert kernel_writes_gradient(layer, model(torch.randn(shape)).sum().backward)[0]
 
 
 @pytest.mark.parametrize("pins", [{"splits": 2}, {"persistent": True}])
-def test_split_and_persistent_products_add_too(pins):
+def test_split_and_persistent_products_do_not_round_either(pins):
     with torch.device("cpu"), tiles_for(GPU_TARGETS["sm_90"]), gemm_tiles.gemm.pinned(**pins):
         assert summed_gradient_error(nn.Linear(72, 136), (200, 72), 3) < 1e-6
 
 
-def kernel_writes_gradient(layer, backward):
-    pointers = set()
-    with observing(lambda _, __, args, ___: pointers.update(x.data_ptr() for x in args if torch.is_tensor(x))):
-        result = backward()
-    return layer.weight.grad.data_ptr() in pointers, result
-
-
-@pytest.mark.filterwarnings("ignore:grad and param do not obey")
 @pytest.mark.parametrize("make", [lambda: nn.Linear(3, 3), lambda: nn.Conv2d(3, 3, 2)], ids=["linear", "conv"])
-def test_a_kernel_adds_to_the_gradient_only_where_nobody_could_tell(make):
-    model, x = MixedPrecision(layer := make()), torch.ones(1, 3, 3, 3, requires_grad=True)
+def test_a_pre_hook_on_the_accumulator_sees_and_changes_every_gradient(make):
+    model, x = MixedPrecision(layer := make()), torch.ones(1, 3, 3, 3)
     model(x).sum().backward()
-    once, seen = layer.weight.grad.clone(), []
-
-    def passes(backward):
-        """Whether a kernel had `.grad`, how many passes that holds afterwards, and what the call returned."""
-        is_direct, result = kernel_writes_gradient(layer, lambda: backward(model(x).sum()))
-        return is_direct, (layer.weight.grad / once).unique().item(), result
-
-    assert passes(lambda loss: loss.backward()) == (True, 2, None)
-    assert passes(lambda loss: loss.backward(inputs=[layer.weight])) == (True, 3, None)
-    assert passes(lambda loss: loss.backward(inputs=[x])) == (False, 3, None)
-    assert passes(lambda loss: len(torch.autograd.grad(loss, x))) == (False, 3, 1)
-    assert passes(lambda loss: torch.autograd.grad(loss, layer.weight)[0].equal(once)) == (False, 3, True)
-    with layer.weight.register_hook(lambda grad: 2 * grad):
-        assert passes(lambda loss: loss.backward()) == (False, 5, None)
-    with layer.weight.register_post_accumulate_grad_hook(seen.append):
-        assert passes(lambda loss: loss.backward()) == (False, 6, None)
-    assert len(seen) == 1
-    layer.weight.grad = layer.weight.grad.mT.contiguous().mT
-    assert passes(lambda loss: loss.backward()) == (False, 7, None)
+    once = layer.weight.grad.clone()
+    accumulator = torch.autograd.graph.get_gradient_edge(layer.weight).node
+    accumulator.register_prehook(lambda grads: (2 * grads[0],))
+    model(x).sum().backward()
+    assert torch.equal(layer.weight.grad, 3 * once)
 
 
 def test_a_hook_on_a_view_of_a_weight_sees_its_gradient():
@@ -139,53 +118,48 @@ def test_a_hook_on_a_view_of_a_weight_sees_its_gradient():
     assert not model.weight.grad.any()
 
 
-def copies_used(model, x):
-    found = []
-    with observing(lambda _, __, args, ___: found.append(args[1])):
-        model(x)
-    return found[0]
+CHANGES = {
+    "data": lambda layer: layer.weight.data.add_(1),
+    "numpy": lambda layer: layer.weight.detach().cpu().numpy().fill(3),
+    "initialiser": lambda layer: nn.init.normal_(layer.weight),
+    "new data": lambda layer: setattr(layer.weight, "data", torch.randn(3, 3)),
+    "new parameter": lambda layer: setattr(layer, "weight", nn.Parameter(torch.randn(3, 3))),
+    "fused optimizer": lambda layer: torch.optim.AdamW(layer.parameters(), 0.5, fused=True).step(),
+    "our optimizer": lambda layer: tw.optim.AdamW(layer.parameters(), 0.5).step(),
+}
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [
-        torch.optim.SGD,
-        lambda params, lr: torch.optim.AdamW(params, lr, fused=True),
-        tw.optim.AdamW,
-        tw.optim.SparseAdam,
-    ],
-)
-def test_copies_are_made_once_a_step(kind):
-    model, x = MixedPrecision(nn.Linear(3, 3)), torch.ones(1, 3)
-    optimizer, first = kind(model.parameters(), lr=0.5), copies_used(model, x)
-    model(x).sum().backward()
-    assert copies_used(model, x).data_ptr() == first.data_ptr()
-    optimizer.step()
-    assert not torch.equal(first.t(), model.weight.bfloat16())
-    assert torch.equal(copies_used(model, x).t(), model.weight.bfloat16())
+@pytest.mark.parametrize("change", CHANGES)
+def test_every_write_to_a_weight_is_seen_by_the_next_call(change):
+    model, identity = MixedPrecision(layer := nn.Linear(3, 3, bias=False)), torch.eye(3)
+    model(identity).sum().backward()
+    with model.autocast():
+        layer(identity)
+        CHANGES[change](layer)
+        assert torch.equal(layer(identity).t(), layer.weight.bfloat16())
+    assert torch.equal(model(identity).t(), layer.weight.bfloat16())
 
 
-def test_no_change_of_a_weight_leaves_a_stale_copy(tmp_path):
-    model, x = MixedPrecision(layer := nn.Linear(3, 3)), torch.ones(1, 3)
-    (stored := tw.checkpoint.FlexCheckpoint(tmp_path)).save(nn.Linear(3, 3))
+def test_no_16_bit_copy_outlives_its_pass():
+    model, copies = MixedPrecision(nn.Linear(3, 5, bias=False)), []
 
-    def through_data():
-        layer.weight.data.add_(1)
-        model.refresh()
+    def note(_, __, args, ___):
+        copies.extend(weakref.ref(x.untyped_storage()) for x in args if torch.is_tensor(x) and x.shape == (3, 5))
 
-    for change in [
-        through_data,
-        lambda: nn.init.normal_(layer.weight),
-        lambda: setattr(layer.weight, "data", torch.randn(3, 3)),
-        lambda: setattr(layer, "weight", nn.Parameter(torch.randn(3, 3))),
-        lambda: model.load_state_dict(nn.Linear(3, 3).state_dict()),
-        lambda: stored.load(model),
-    ]:
-        with torch.inference_mode():
-            before = copies_used(model, x)
-        change()
-        assert not torch.equal(before.t(), layer.weight.bfloat16())
-        assert torch.equal(copies_used(model, x).t(), layer.weight.bfloat16())
+    with observing(note):
+        loss = model(torch.ones(1, 3, requires_grad=True)).sum()
+    assert copies and all(each() is not None for each in copies)
+    loss.backward()
+    gc.collect()
+    assert all(each() is None for each in copies)
+
+
+def test_selective_checkpointing_that_keeps_casts_changes_no_bit():
+    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten._to_copy.default])
+    found = gradients(
+        MixedPrecision(network()), functools.partial(checkpoint, use_reentrant=False, context_fn=contexts)
+    )
+    torch.testing.assert_close(found, gradients(MixedPrecision(network())), rtol=0, atol=0)
 
 
 def network():
@@ -277,13 +251,6 @@ def test_what_it_cannot_wrap_is_refused():
         MixedPrecision(nn.Linear(1, 1), torch.float32)
     with pytest.raises(ValueError, match="'weight' is float64"):
         MixedPrecision(nn.Linear(1, 1).double())
-
-
-def test_other_methods_share_one_copy_before_any_forward():
-    model = MixedPrecision(nn.Linear(4, 4))
-    with model.autocast():
-        first, second = (lasting_copy(model.weight, torch.bfloat16) for _ in range(2))
-    assert first is second and torch.equal(first, model.weight.bfloat16())
 
 
 @pytest.mark.parametrize("wraps", [(True, False), (False, True), (True, True)])

@@ -71,7 +71,31 @@ def fsdp_accumulates_and_trains(_):
         assert abs(model(torch.ones(1, 3)) - (loss - 16)) < 0.2
 
 
+def a_frozen_base_stays_narrow(rank):
+    def build():
+        model = Model().bfloat16()
+        model.conv.requires_grad_(False)
+        return tw.nn.MixedPrecision(model)
+
+    unfrozen = DistributedDataParallel(unfreeze(build()))
+    (unfrozen(torch.ones(1, 3)) * (1 + rank / 128)).backward()
+    assert values(unfrozen) == [1 + 1 / 256]
+
+    sharded = fully_shard(build(), mesh=init_device_mesh("cpu", (RANKS,)))
+    sharded(torch.ones(1, 3)).backward()
+    assert (sharded.conv.weight.dtype, sharded.linear.weight.grad.dtype) == (torch.bfloat16, torch.float32)
+    unfreeze(sharded)
+    with pytest.raises(RuntimeError, match="was sharded in 16 bits and now trains"):
+        sharded(torch.ones(1, 3))
+
+
+def unfreeze(model):
+    model.conv.requires_grad_()
+    return model
+
+
 def run_rank(rank):
+    a_frozen_base_stays_narrow(rank)
     for scenario in (ddp_accumulates, an_overflow_on_one_rank_skips_the_step_on_all, fsdp_accumulates_and_trains):
         scenario(rank)
 

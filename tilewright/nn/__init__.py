@@ -1,14 +1,21 @@
-"""Layers. One that has a twin in `torch.nn` subclasses it, so constructors and state dicts match."""
+"""Layers. One that computes what its twin in `torch.nn` does subclasses it, so constructors and state dicts match."""
 
 from tilewright.nn import sparse
 from tilewright.nn.activation import GELU, BiasAct, GeGLU, LeakyReLU, ReLU, ReLU6, Sigmoid, SiLU, SwiGLU, Tanh
-from tilewright.nn.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d
-from tilewright.nn.conv import Conv1d, Conv2d
+from tilewright.nn.batch_norm import (
+    BatchNorm1d,
+    BatchNorm1dAct,
+    BatchNorm2d,
+    BatchNorm2dAct,
+    BatchNorm3d,
+    BatchNorm3dAct,
+)
+from tilewright.nn.conv import Conv1d, Conv1dAct, Conv2d, Conv2dAct
 from tilewright.nn.conversion import Coverage, convert, coverage
 from tilewright.nn.embedding import Embedding, EmbeddingBag
 from tilewright.nn.flatten import Flatten
 from tilewright.nn.hash_embedding import HashEmbedding, HashEmbeddingBag
-from tilewright.nn.linear import Linear
+from tilewright.nn.linear import Linear, LinearAct
 from tilewright.nn.linear_cross_entropy import LinearCrossEntropyLoss
 from tilewright.nn.loss import CrossEntropyLoss
 from tilewright.nn.mixed_precision import MixedPrecision
@@ -24,11 +31,16 @@ __all__ = [
     "AdaptiveAvgPool2d",
     "AvgPool2d",
     "BatchNorm1d",
+    "BatchNorm1dAct",
     "BatchNorm2d",
+    "BatchNorm2dAct",
     "BatchNorm3d",
+    "BatchNorm3dAct",
     "BiasAct",
     "Conv1d",
+    "Conv1dAct",
     "Conv2d",
+    "Conv2dAct",
     "Coverage",
     "CrossEntropyLoss",
     "Embedding",
@@ -41,6 +53,7 @@ __all__ = [
     "LayerNorm",
     "LeakyReLU",
     "Linear",
+    "LinearAct",
     "LinearCrossEntropyLoss",
     "LinearCrossEntropyOptions",
     "LogSoftmax",

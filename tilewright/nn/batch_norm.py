@@ -2,40 +2,17 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import torch
 
+from tilewright.nn.batch_norm_handle import NormWithHandle
+from tilewright.nn.fused_activation import Twin, WithActivation
 from tilewright.ops.batch_norm import batch_norm
-from tilewright.ops.checks import check_activation
 
 
-class _ConversionGuard:
-    """Torch's `convert_sync_batchnorm` offers no hook, but asks for `qconfig` just before it discards a layer.
-
-    To any other caller the attribute is simply absent until it is set.
-    """
-
-    def __get__(self, layer: _BatchNorm | None, owner: type) -> Any:
-        is_converting = sys._getframe(1).f_code.co_name == "convert_sync_batchnorm"
-        if is_converting and layer is not None and (loss := layer._lost_in_torchs_layer()):
-            raise TypeError(
-                f"convert_sync_batchnorm would replace this {owner.__name__} with a layer that {loss}. "
-                "Use tw.nn.sparse.SyncBatchNorm.convert_sync_batchnorm, which converts dense layers too"
-            )
-        raise AttributeError("qconfig")
-
-
-class _BatchNorm(torch.nn.modules.batchnorm._BatchNorm):
-    activation: str | None = None
-    qconfig = _ConversionGuard()
-
-    def __init__(self, num_features: int, *args: Any, activation: str | None = None, **options: Any) -> None:
-        """The other arguments are torch's, which differ between its versions."""
-        check_activation(type(self).__name__, activation)
-        super().__init__(num_features, *args, **options)
-        self.activation = activation
+class _Normalising(torch.nn.modules.batchnorm._NormBase):
+    activation: str | None
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return self.activated(input, self.activation)
@@ -49,9 +26,6 @@ class _BatchNorm(torch.nn.modules.batchnorm._BatchNorm):
             input, mean, variance, self.weight, self.bias, of_batch, momentum, self.eps, activation=activation
         )
 
-    def extra_repr(self) -> str:
-        return super().extra_repr() + (f", activation={self.activation!r}" if self.activation else "")
-
     def _count_batch(self) -> tuple[torch.Tensor | None, torch.Tensor | None, float | torch.Tensor]:
         """The running mean and variance that this call reads or moves, and its momentum."""
         momentum: float | torch.Tensor = self.momentum or 0.0
@@ -64,17 +38,50 @@ class _BatchNorm(torch.nn.modules.batchnorm._BatchNorm):
                 momentum = batches.double().reciprocal()
         return self.running_mean, self.running_var, momentum
 
-    def _lost_in_torchs_layer(self) -> str | None:
-        return f"has no activation={self.activation!r}" if self.activation else None
+
+class BatchNormAct(WithActivation, NormWithHandle, _Normalising):
+    def _check_input_dim(self, input: torch.Tensor) -> None:
+        self._twin._check_input_dim(self, input)  # type: ignore[attr-defined]
 
 
-class BatchNorm1d(_BatchNorm, torch.nn.BatchNorm1d):
-    """`torch.nn.BatchNorm1d`, with an optional activation fused into it."""
+class _PlainBatchNorm(Twin, _Normalising, torch.nn.modules.batchnorm._BatchNorm):
+    def __init__(self, *args: Any, device: Any = None, activation: str | None = None, **options: Any) -> None:
+        """The arguments are torch's, which differ between its versions. `skip_init` looks for `device`."""
+        super().__init__(*args, **(options if device is None else options | {"device": device}))
+        self.activation = activation
 
 
-class BatchNorm2d(_BatchNorm, torch.nn.BatchNorm2d):
-    """`torch.nn.BatchNorm2d`, with an optional activation fused into it."""
+class BatchNorm1dAct(BatchNormAct):
+    """A batch norm with an activation fused into it. It is what `BatchNorm1d(..., activation=...)` gives."""
+
+    _twin = torch.nn.BatchNorm1d
 
 
-class BatchNorm3d(_BatchNorm, torch.nn.BatchNorm3d):
-    """`torch.nn.BatchNorm3d`, with an optional activation fused into it."""
+class BatchNorm2dAct(BatchNormAct):
+    """A batch norm with an activation fused into it. It is what `BatchNorm2d(..., activation=...)` gives."""
+
+    _twin = torch.nn.BatchNorm2d
+
+
+class BatchNorm3dAct(BatchNormAct):
+    """A batch norm with an activation fused into it. It is what `BatchNorm3d(..., activation=...)` gives."""
+
+    _twin = torch.nn.BatchNorm3d
+
+
+class BatchNorm1d(_PlainBatchNorm, torch.nn.BatchNorm1d):
+    """`torch.nn.BatchNorm1d`. With an activation, the result is a `BatchNorm1dAct`."""
+
+    _sibling = BatchNorm1dAct
+
+
+class BatchNorm2d(_PlainBatchNorm, torch.nn.BatchNorm2d):
+    """`torch.nn.BatchNorm2d`. With an activation, the result is a `BatchNorm2dAct`."""
+
+    _sibling = BatchNorm2dAct
+
+
+class BatchNorm3d(_PlainBatchNorm, torch.nn.BatchNorm3d):
+    """`torch.nn.BatchNorm3d`. With an activation, the result is a `BatchNorm3dAct`."""
+
+    _sibling = BatchNorm3dAct

@@ -6,14 +6,33 @@ from typing import Any
 
 import torch
 
-from tilewright.ops.checks import check_activation
+from tilewright.nn.fused_activation import Twin, WithActivation
 from tilewright.ops.gemm import linear
 
 
-class Linear(torch.nn.Linear):
-    """`torch.nn.Linear`, with an optional activation fused into it."""
+class _Product(torch.nn.Module):
+    activation: str | None
+    weight: torch.Tensor
+    bias: torch.Tensor
 
-    activation: str | None = None
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return self.activated(input, self.activation)
+
+    def activated(self, input: torch.Tensor, activation: str | None) -> torch.Tensor:
+        """The layer with this activation in place of its own."""
+        return linear(input, self.weight, self.bias, activation=activation)
+
+
+class LinearAct(_Product, WithActivation):
+    """A linear layer with an activation fused into it. It is what `Linear(..., activation=...)` gives."""
+
+    _twin = torch.nn.Linear
+
+
+class Linear(_Product, Twin, torch.nn.Linear):
+    """`torch.nn.Linear`. With an activation, the result is a `LinearAct`."""
+
+    _sibling = LinearAct
 
     def __init__(
         self,
@@ -25,16 +44,5 @@ class Linear(torch.nn.Linear):
         *,
         activation: str | None = None,
     ) -> None:
-        check_activation("Linear", activation)
         super().__init__(in_features, out_features, bias, device, dtype)
         self.activation = activation
-
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return self.activated(input, self.activation)
-
-    def activated(self, input: torch.Tensor, activation: str | None) -> torch.Tensor:
-        """The layer with this activation in place of its own."""
-        return linear(input, self.weight, self.bias, activation=activation)
-
-    def extra_repr(self) -> str:
-        return super().extra_repr() + (f", activation={self.activation!r}" if self.activation else "")

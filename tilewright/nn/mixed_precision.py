@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
+from tilewright.nn import widening
 from tilewright.nn.conversion import convert_products
 from tilewright.ops.checks import NARROW_DTYPES
-from tilewright.ops.masters import Master
+from tilewright.ops.library import between_graphs
 
 
 class MixedPrecision(torch.nn.Module):
-    """Runs `module` in `dtype`, while its parameters and their gradients are float32.
+    """Runs `module` in `dtype`, while the parameters that train and their gradients are float32.
 
-    The module is changed in place: its 16-bit parameters are widened, and its linear and conv layers become ours.
-    State dicts have the module's own keys.
+    The module is changed in place: its 16-bit parameters are widened unless they are frozen, and its linear and conv
+    layers become ours. State dicts have the module's own keys.
     """
+
+    _left_narrow: Sequence[widening.Place] = ()
 
     def __init__(self, module: torch.nn.Module, dtype: torch.dtype = torch.bfloat16) -> None:
         super().__init__()
@@ -28,15 +32,15 @@ class MixedPrecision(torch.nn.Module):
         for name, param in module.named_parameters():
             if param.dtype == torch.float64:
                 raise ValueError(f"{name!r} is float64, which autocast leaves alone. Call float() on the model first")
-        self.module = convert_products(module._apply(lambda x: x.float() if x.dtype in NARROW_DTYPES else x))
+        widening.widen(module, list(module.modules()))
+        widening.adapt_frozen_norms(module)
+        self.module = convert_products(module)
         self.compute_dtype = dtype
-        self._masters: list[Master] = []
+        self._left_narrow = widening.left_narrow(module)
+        self.register_state_dict_pre_hook(_widen_before_saving)
         self.register_state_dict_post_hook(_drop_own_name)
         self.register_load_state_dict_pre_hook(_add_own_name)
         self.register_load_state_dict_post_hook(_report_without_own_name)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_masters": []}
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -52,26 +56,30 @@ class MixedPrecision(torch.nn.Module):
 
     def autocast(self) -> torch.autocast:
         """The region that `forward` runs in, for other methods of the module, such as `generate`."""
-        if not torch.compiler.is_compiling():
-            self._enrol()
+        self._widen_unfrozen()
+        widening.refuse_unfrozen_shards(self._left_narrow)
         is_cuda = any(param.is_cuda for param in self.module.parameters())
         # With torch's cache of casts, two uses of one weight would add their gradients in 16 bits.
         return torch.autocast("cuda" if is_cuda else "cpu", self.compute_dtype, cache_enabled=False)
 
-    def refresh(self) -> None:
-        """Call this after writing to a weight through `.data`. Optimizer steps and other writes are noticed."""
-        for master in self._masters:
-            master.forget_copy()
+    def named_modules(self, *args: Any, **keywords: Any) -> Iterator[tuple[str, torch.nn.Module]]:
+        """DDP, FSDP and optimizers find the parameters through this, and must not bind to ones about to be widened."""
+        self._widen_unfrozen()
+        return super().named_modules(*args, **keywords)
 
     def extra_repr(self) -> str:
         return f"dtype={self.compute_dtype}"
 
-    def _enrol(self) -> None:
-        """In each call, since parameters can be replaced. FSDP2 does so in every pass, and must keep no copies."""
-        modules = list(self.modules())
-        is_sharded = any(hasattr(type(module), "reshard") for module in modules)
-        params = [] if is_sharded else [param for module in modules for param in module._parameters.values()]
-        self._masters = [Master.of(param) for param in params if type(param) is torch.nn.Parameter]
+    def _widen_unfrozen(self) -> None:
+        """Parameters can be unfrozen or added at any time, and nothing announces it."""
+        if layers := widening.layers_to_widen(self.module):
+            _widen(self, layers)
+
+
+@between_graphs
+def _widen(wrapper: MixedPrecision, layers: list[torch.nn.Module]) -> None:
+    widening.widen(wrapper.module, layers)
+    wrapper._left_narrow = widening.left_narrow(wrapper.module)
 
 
 def _renamed(state: dict[str, Any], old: str, new: str) -> None:
@@ -81,10 +89,14 @@ def _renamed(state: dict[str, Any], old: str, new: str) -> None:
 
 
 def _copy_metadata(state: dict[str, Any], old: str, new: str) -> None:
-    """It has modules' versions and tells which shard a table is. Torch looks it up by a module's real path."""
+    """It has modules' versions. Torch looks it up by a module's real path."""
     metadata = getattr(state, "_metadata", {})
     paths = {f"{name}." if name else "": entry for name, entry in metadata.items()}
     metadata.update({(new + key.removeprefix(old))[:-1]: entry for key, entry in paths.items() if key.startswith(old)})
+
+
+def _widen_before_saving(wrapper: MixedPrecision, *_: Any) -> None:
+    wrapper._widen_unfrozen()
 
 
 def _drop_own_name(_: MixedPrecision, state: OrderedDict[str, Any], prefix: str, __: Any) -> None:
@@ -93,6 +105,7 @@ def _drop_own_name(_: MixedPrecision, state: OrderedDict[str, Any], prefix: str,
 
 
 def _add_own_name(wrapper: MixedPrecision, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    wrapper._widen_unfrozen()
     _renamed(state, prefix, prefix + "module.")
     if prefix + "module" not in getattr(state, "_metadata", ()):
         _copy_metadata(state, prefix, prefix + "module.")
@@ -100,7 +113,6 @@ def _add_own_name(wrapper: MixedPrecision, state: dict[str, Any], prefix: str, *
 
 
 def _report_without_own_name(wrapper: MixedPrecision, incompatible: Any) -> None:
-    wrapper.refresh()
     prefix = vars(wrapper).pop("_loading_prefix", "")
     for keys in incompatible:
         keys[:] = [key.replace(prefix + "module.", prefix, 1) if key.startswith(prefix) else key for key in keys]

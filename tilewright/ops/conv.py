@@ -15,7 +15,6 @@ from tilewright.ops.elementwise import sum_to_shape
 from tilewright.ops.epilogue import keeps_input, operands, saved_for_activation, through_activation
 from tilewright.ops.formats import to_channels_last
 from tilewright.ops.library import define
-from tilewright.ops.masters import gradient_to_add_to, note_master
 
 Tensor = torch.Tensor
 # Stride, padding (top, bottom, left, right), dilation and groups.
@@ -169,7 +168,6 @@ def _run_forward(x: Tensor, weight: Tensor, bias: Tensor | None, copy: Tensor | 
 def _save_forward(ctx: Any, output: tuple[Tensor, Tensor], *args: Any) -> None:
     x, weight, bias, copy, *ctx.settings, ctx.activation, keep, _ = args
     saved = saved_for_activation(ctx.activation, keep, *output)
-    note_master(ctx, weight, copy)
     ctx.save_for_backward(x, weight, bias if ctx.activation and saved is None else None, copy, saved)
 
 
@@ -182,19 +180,11 @@ def _differentiate_forward(ctx: Any, grad_out: Tensor | None, grad_pre: Tensor |
     if needs_x and needs_weight and not prefers_channels_last(grad):
         # Both gradients read it channels-last, so it is repacked once.
         grad = to_channels_last(grad)
-    if needs_weight and (total := gradient_to_add_to(ctx)) is not None and _is_dense(total):
-        window = geometry.window(x.shape, weight.shape, *ctx.settings[:3])
-        launcher.weight_grad(grad, x, window, ctx.settings[3], total, adds=True)
-        needs_weight = False
     return (
         _grad_of_input(grad, weight, copy, x, ctx.settings) if needs_x else None,
         _grad_of_weight(grad, x, weight, ctx.settings) if needs_weight else None,
         sum_to_shape(grad, (weight.shape[0], 1, 1)).view(-1) if needs_bias else None,
     )
-
-
-def _is_dense(weight: Tensor) -> bool:
-    return weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last)
 
 
 def _plain(x: Tensor, weight: Tensor, bias: Tensor | None, copy: Tensor | None, settings: Settings) -> Tensor:

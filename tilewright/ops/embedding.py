@@ -77,7 +77,7 @@ def _backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
     _, by_frequency, sparse = ctx.options
     check_gradient_options("embedding", by_frequency, sparse)
     (ids,) = ctx.saved_tensors
-    return _embedding_backward(grad, ids, ctx.rows, *ctx.options)
+    return (_any_backward if sparse else _dense_backward)(grad, ids, ctx.rows, *ctx.options)
 
 
 def _save_second(ctx: Any, output: torch.Tensor, grad: torch.Tensor, ids: torch.Tensor, *options: Any) -> None:
@@ -94,6 +94,17 @@ def _second_backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
     return rows.masked_fill((ids == ctx.padding).unsqueeze(-1), 0)
 
 
+def _define_backward(name: str, reads_back: bool) -> Any:
+    return define(
+        f"{name}(Tensor grad, Tensor ids, SymInt rows, SymInt padding, bool by_frequency, bool sparse) -> Tensor",
+        run=launcher.lookup_gradient,
+        fake=lambda grad, ids, rows, padding, by_frequency, sparse: empty_table_gradient(grad, rows, sparse),
+        save=_save_second,
+        backward=_second_backward,
+        reads_back=reads_back,
+    )
+
+
 _embedding = define(
     "embedding(Tensor weight, Tensor ids, SymInt padding, bool by_frequency, bool sparse) -> Tensor",
     run=_run,
@@ -101,14 +112,9 @@ _embedding = define(
     save=_save,
     backward=_backward,
 )
-_embedding_backward = define(
-    "embedding_backward(Tensor grad, Tensor ids, SymInt rows, SymInt padding, bool by_frequency, "
-    "bool sparse) -> Tensor",
-    run=launcher.lookup_gradient,
-    fake=lambda grad, ids, rows, padding, by_frequency, sparse: empty_table_gradient(grad, rows, sparse),
-    save=_save_second,
-    backward=_second_backward,
-)
+# A sparse gradient waits for its number of entries. The dense one is an operator apart, so CUDA graphs can hold it.
+_any_backward = _define_backward("embedding_backward", reads_back=True)
+_dense_backward = _define_backward("embedding_dense_backward", reads_back=False)
 _renorm = define(
     "embedding_renorm_(Tensor(a!) weight, Tensor ids, float max_norm, float norm_type) -> ()",
     run=_run_renorm,

@@ -153,12 +153,24 @@ def _backward(ctx: Any, grad: torch.Tensor, *_: None) -> tuple[torch.Tensor | No
     dweight = dsample_weights = None
     if ctx.needs_input_grad[0]:
         check_gradient_options("embedding_bag", by_frequency, sparse)
-        dweight = _table_backward(
+        dweight = (_any_backward if sparse else _dense_backward)(
             grad, ids, offsets, closed, sample_weights, winners, sizes, ctx.rows, mode, padding, by_frequency, sparse
         )
     if ctx.needs_input_grad[1]:
         dsample_weights = _sample_weights_backward(grad, weight, ids, offsets, closed, padding)
     return dweight, dsample_weights
+
+
+def _define_backward(name: str, reads_back: bool) -> Any:
+    return define(
+        f"{name}(Tensor grad, Tensor ids, Tensor? offsets, bool closed, Tensor? sample_weights, Tensor winners, "
+        "Tensor sizes, SymInt rows, str mode, SymInt padding, bool by_frequency, bool sparse) -> Tensor",
+        run=lambda grad, ids, offsets, closed, *rest: launcher.table_gradient(grad, Bags(ids, offsets, closed), *rest),
+        fake=lambda grad, ids, offsets, closed, weights, winners, sizes, rows, *rest: empty_table_gradient(
+            grad, rows, sparse=rest[-1]
+        ),
+        reads_back=reads_back,
+    )
 
 
 _embedding_bag = define(
@@ -169,14 +181,9 @@ _embedding_bag = define(
     save=_save,
     backward=_backward,
 )
-_table_backward = define(
-    "embedding_bag_backward(Tensor grad, Tensor ids, Tensor? offsets, bool closed, Tensor? sample_weights, "
-    "Tensor winners, Tensor sizes, SymInt rows, str mode, SymInt padding, bool by_frequency, bool sparse) -> Tensor",
-    run=lambda grad, ids, offsets, closed, *rest: launcher.table_gradient(grad, Bags(ids, offsets, closed), *rest),
-    fake=lambda grad, ids, offsets, closed, weights, winners, sizes, rows, *rest: empty_table_gradient(
-        grad, rows, sparse=rest[-1]
-    ),
-)
+# A sparse gradient waits for its number of entries. The dense one is an operator apart, so CUDA graphs can hold it.
+_any_backward = _define_backward("embedding_bag_backward", reads_back=True)
+_dense_backward = _define_backward("embedding_bag_dense_backward", reads_back=False)
 _sample_weights_backward = define(
     "embedding_bag_sample_weights_backward(Tensor grad, Tensor weight, Tensor ids, Tensor? offsets, bool closed, "
     "SymInt padding) -> Tensor",

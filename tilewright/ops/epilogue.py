@@ -9,7 +9,6 @@ import torch
 from tilewright.kernels.elementwise.activations import READ_THEIR_INPUT
 from tilewright.ops.checks import autocast, autocast_dtype, check_activation, check_floats
 from tilewright.ops.elementwise import activation_backward
-from tilewright.ops.masters import lasting_copy
 
 
 def keeps_input(activation: str | None, *tensors: torch.Tensor | None) -> bool:
@@ -60,6 +59,6 @@ def compute_copy(weight: torch.Tensor, dtype: torch.dtype | None) -> torch.Tenso
     """Under autocast the weight itself receives the gradient, which is then never rounded to 16 bits."""
     if dtype is None or not isinstance(weight, torch.Tensor):
         return None
-    if (copy := lasting_copy(weight, dtype)) is None:
-        copy = autocast(weight.detach(), dtype)
+    # In every call, because nothing reveals a write through `.data` or by a fused optimizer.
+    copy = autocast(weight.detach(), dtype)
     return None if copy.dtype == weight.dtype else copy

@@ -13,7 +13,6 @@ from tilewright.ops.checks import autocast, autocast_dtype, check_floats
 from tilewright.ops.elementwise import sum_to_shape
 from tilewright.ops.epilogue import keeps_input, operands, saved_for_activation, through_activation
 from tilewright.ops.library import define
-from tilewright.ops.masters import gradient_to_add_to, note_master
 from tilewright.runtime.pages import in_huge_pages
 
 Tensor = torch.Tensor
@@ -67,16 +66,6 @@ def addmm(
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None) -> Tensor:
     """As `torch.nn.functional.linear`, followed by the activation of that name."""
     x, copy, bias = operands("linear", input, weight, bias, activation)
-    return _linear(x, weight, copy, bias, activation)
-
-
-def linear_transposed(input: Tensor, weight: Tensor, bias: Tensor | None, *, activation: str | None = None) -> Tensor:
-    """`linear` for a weight that is stored as (inputs, outputs). Unlike its transpose, that can be a master weight."""
-    x, copy, bias = operands("linear", input, weight, bias, activation)
-    return _linear(x, weight.t(), None if copy is None else copy.t(), bias, activation)
-
-
-def _linear(x: Tensor, weight: Tensor, copy: Tensor | None, bias: Tensor | None, activation: str | None) -> Tensor:
     if x.dim() == 0 or weight.dim() not in (1, 2):
         raise RuntimeError(
             f"linear: input must be at least 1D and weight 1D or 2D, but got {_size(x)} and {_size(weight)}"
@@ -178,7 +167,6 @@ def _save(ctx: Any, output: tuple[Tensor, Tensor], *args: Any) -> None:
     recomputes = ctx.activation is not None and saved is None
     ctx.bias_shape, ctx.a_dtype, ctx.b_dtype = None if bias is None else bias.shape, a.dtype, b.dtype
     ctx.b_is_transposed = b.stride(-1) != 1
-    note_master(ctx, b, copy)
     # As in torch, a tensor that backward will not read may be freed or changed meanwhile.
     b, copy = (b, copy) if needs_a or recomputes else (None, None)
     ctx.save_for_backward(a if needs_b or recomputes else None, b, bias if recomputes else None, copy, saved)
@@ -196,12 +184,8 @@ def _backward(ctx: Any, grad_out: Tensor | None, grad_pre: Tensor | None) -> tup
     if ctx.needs_input_grad[1]:
         # A weight's gradient comes out in the weight's own layout, which saves autograd a copy.
         left, right = (grad.mT, a) if ctx.b_is_transposed else (a.mT, grad)
-        total = gradient_to_add_to(ctx)
-        if total is not None and (total := total.mT if ctx.b_is_transposed else total).is_contiguous():
-            launcher.gemm(left, right, launcher.Epilogue(total, bias=total, alpha=alpha))
-        else:
-            grad_b = _product(left, right, None, alpha, ctx.b_dtype)
-            grad_b = grad_b.mT if ctx.b_is_transposed else grad_b
+        grad_b = _product(left, right, None, alpha, ctx.b_dtype)
+        grad_b = grad_b.mT if ctx.b_is_transposed else grad_b
     if ctx.needs_input_grad[2]:
         grad_bias = sum_to_shape(grad, ctx.bias_shape)
         grad_bias = grad_bias if beta == 1 else grad_bias * beta

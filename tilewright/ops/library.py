@@ -21,20 +21,22 @@ def define(
     fake: Callable[..., Any],
     save: Callable[..., None] | None = None,
     backward: Callable[..., Any] | None = None,
+    reads_back: bool = False,
 ) -> Any:
     """Define an operator whose arguments are all positional, with no defaults.
 
     `save(ctx, output, *args)` keeps what `backward(ctx, *grads)` needs. That returns the gradients of the leading
     arguments, and gets None for an output that was not used. An operator without `backward` raises an error when a
     gradient reaches it. The schema marks the arguments that are mutated, and a name that ends in `_` also keeps the
-    operator out of autograd.
+    operator out of autograd. One that `reads_back` a value from a GPU is kept out of Inductor's CUDA graphs.
 
     `run` must depend only on its arguments. Unless it mutates one, repeated calls on a CPU may replay its allocations
     and launches without running its Python (runtime/cpu/replay.py).
     """
     if "[]" in schema.rpartition("->")[2]:
         raise ValueError(f"Autograd cannot see into a list of results. Return a tuple from {schema}")
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    tags = [torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe] if reads_back else [torch.Tag.pt2_compliant_tag]
+    name = _library.define(schema, tags=tags)
     operator = getattr(torch.ops.tilewright, name).default
     _library.impl(name, hidden_from_dynamo(lambda *args: run(*args)), "CompositeExplicitAutograd")
     torch.library.register_fake(operator, fake, lib=_library)

@@ -183,6 +183,7 @@ def _define(name: str, formula: Any, rate_factor: Callable[[int, float, float], 
         "float eps, float weight_decay, float grad_factor) -> ()",
         run=partial(_run, formula, rate_factor),
         fake=lambda *_: None,
+        reads_back=True,
     )
 
 

@@ -131,6 +131,9 @@ def _launch_on_gpu(
     if all(grid):
         # Triton launches on the current device, in that device's current stream.
         with torch.cuda.device(device):
+            # The guard does nothing if the device is current, and a new thread then has no CUDA context. Triton
+            # binds one only after it has encoded the TMA descriptors, which needs it.
+            torch.cuda.set_device(device)
             kernel[grid](*args, **keywords)
 
 

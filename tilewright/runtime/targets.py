@@ -44,6 +44,10 @@ class Target:
         return self.name.startswith("gfx")
 
     @property
+    def has_tf32(self) -> bool:
+        return self.name.startswith("sm_") and int(self.name.removeprefix("sm_")) >= 80
+
+    @property
     def has_tma(self) -> bool:
         """Whether it is one of the data-centre cards on which copying tiles with the tensor memory accelerator pays."""
         return self.name in ("sm_90", "sm_100")

@@ -168,7 +168,7 @@ def _load_pixels_of_line_transposed(source, step):
 @triton.jit(do_not_specialize=["pixels"])
 def weight_grad_kernel(
     x_ptr, grad_ptr, out_ptr, window, pixels, groups, depth, width, splits,
-    ADDS: tl.constexpr, MERGED: tl.constexpr, TRANSPOSED: tl.constexpr, EIGHTS: tl.constexpr, PRECISION: tl.constexpr,
+    MERGED: tl.constexpr, TRANSPOSED: tl.constexpr, EIGHTS: tl.constexpr, PRECISION: tl.constexpr,
     INDEX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """The output is a contiguous (splits, groups * width, tap rows, tap columns, depth).
@@ -207,6 +207,4 @@ def weight_grad_kernel(
         acc = accumulate(zeros_for(dtype, BLOCK_M, BLOCK_N), first, stop, LOAD, source, PRECISION)
     rows = ((split * groups * width + channel) * runs + tap) * run
     out_ptrs, mask = out_ptr + rows[:, None] + offs_run[None, :], (offs_m < width)[:, None] & (offs_run < run)[None, :]
-    if ADDS:
-        acc += tl.load(out_ptrs, mask, other=0)
     tl.store(out_ptrs, acc, mask)

@@ -78,14 +78,14 @@ def _runs(target: Target, window: Window, groups: int, depth: int) -> tuple[bool
 
 
 @contextmanager
-def _channels_last(out: Tensor, adds: bool = False) -> Iterator[Tensor]:
-    """A channels-last tensor to write to, whose values end up in `out`. `adds` concerns only a staged one."""
+def _channels_last(out: Tensor) -> Iterator[Tensor]:
+    """A channels-last tensor to write to, whose values end up in `out`."""
     if out.is_contiguous(memory_format=torch.channels_last):
         yield out
     else:
         staging = in_huge_pages(torch.empty_like(out, memory_format=torch.channels_last))
         yield staging
-        repack(staging, out, adds)
+        repack(staging, out)
 
 
 def _writes_planes(out: Tensor, w: _Weights) -> bool:
@@ -147,29 +147,27 @@ def _convolve(x: Tensor, w: _Weights, window: Window, layout: tuple[int, ...], e
     )
 
 
-def weight_grad(grad: Tensor, x: Tensor, window: Window, groups: int, grad_weight: Tensor, adds: bool = False) -> None:
-    """With `adds`, the last kernel to write `grad_weight` adds to it."""
+def weight_grad(grad: Tensor, x: Tensor, window: Window, groups: int, grad_weight: Tensor) -> None:
     if not grad_weight.numel():
         return
     x, grad, target = in_format(x, True), in_format(grad, True), target_of(x)
     outputs, depth, rows, columns = grad_weight.shape
     pixels, width = x.shape[0] * window[0].positions * window[1].positions, outputs // groups
     if _is_depthwise(groups, depth, width):
-        depthwise.weight_grad(grad, x, window, grad_weight, adds)
+        depthwise.weight_grad(grad, x, window, grad_weight)
         return
     merged, run, runs = _runs(target, window, groups, depth)
     tile = tiles.conv_weight_grad(
         target, groups, pixels, width, run, runs, x.dtype, is_awkward(index_type(x, grad), depth, width)
     )
-    with _channels_last(grad_weight, adds) as out:
-        partials, adds = out, adds and out is grad_weight
+    with _channels_last(grad_weight) as out:
+        partials = out
         if tile.splits > 1:
             partials = x.new_empty((1, tile.splits, outputs, rows * columns * depth), dtype=accumulator_dtype(x.dtype))
         launch(
             kernels.weight_grad_kernel,
             (tile.splits * groups * runs * tile.tiles_in(width, run),),
             *(x, grad, partials, window, pixels, groups, depth, width, tile.splits),
-            ADDS=adds and tile.splits == 1,
             MERGED=merged,
             TRANSPOSED=merged and tiles.transposes_weight_grad(target, width, run),
             EIGHTS=eights(target, depth, width),
@@ -178,5 +176,4 @@ def weight_grad(grad: Tensor, x: Tensor, window: Window, groups: int, grad_weigh
             **tile.options(target, x.dtype),
         )
         if tile.splits > 1:
-            total = out.as_strided(partials.shape[2:], partials.stride()[2:]) if adds else None
-            sum_splits(partials, Epilogue(out, bias=total))
+            sum_splits(partials, Epilogue(out))

@@ -40,7 +40,7 @@ def convolve(
     )
 
 
-def weight_grad(grad: Tensor, x: Tensor, window: Window, grad_weight: Tensor, adds: bool) -> None:
+def weight_grad(grad: Tensor, x: Tensor, window: Window, grad_weight: Tensor) -> None:
     (images, channels, _, _), (down, across) = x.shape, window
     lines, taps = images * down.positions, down.taps * across.taps
     tile = tiles.depthwise_weight_grad(target_of(x), lines, across.positions, channels, down.taps, across.taps)
@@ -57,4 +57,4 @@ def weight_grad(grad: Tensor, x: Tensor, window: Window, grad_weight: Tensor, ad
     )
     by_tap = grad_weight.new_empty((taps, channels))
     sum_splits(partials, Epilogue(by_tap))
-    transpose(by_tap, grad_weight, 1, taps, channels, adds)
+    transpose(by_tap, grad_weight, 1, taps, channels)

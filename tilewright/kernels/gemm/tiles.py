@@ -155,5 +155,5 @@ def _halved(tile: DotTile) -> DotTile:
 
 
 def dot_precision(target: Target, dtype: torch.dtype, operator: str) -> str:
-    has_tf32 = dtype == torch.float32 and target.name.startswith("sm_")
+    has_tf32 = dtype == torch.float32 and target.has_tf32
     return "tf32" if has_tf32 and PRECISION_SETTINGS[operator].fp32_precision == "tf32" else "ieee"

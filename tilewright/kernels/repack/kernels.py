@@ -7,9 +7,7 @@ from tilewright.kernels.math import cdiv
 
 
 @triton.jit
-def transpose_kernel(
-    x_ptr, out_ptr, M, N, ADDS: tl.constexpr, INDEX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
-):
+def transpose_kernel(x_ptr, out_ptr, M, N, INDEX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
     """From contiguous (batch, M, N) to contiguous (batch, N, M)."""
     tiles_m, tiles_n = cdiv(M, BLOCK_M), cdiv(N, BLOCK_N)
     program = tl.program_id(0).to(INDEX)
@@ -18,6 +16,4 @@ def transpose_kernel(
     offs_n = (program % tiles_n * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
     mask = (offs_m < M) & (offs_n < N)
     values = tl.load(x_ptr + start + offs_m * N + offs_n, mask)
-    if ADDS:
-        values += tl.load(out_ptr + start + offs_n * M + offs_m, mask)
     tl.store(out_ptr + start + offs_n * M + offs_m, values, mask)

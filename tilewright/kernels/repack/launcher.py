@@ -25,19 +25,19 @@ def in_format(x: torch.Tensor, channels_last: bool) -> torch.Tensor:
     return out
 
 
-def repack(x: torch.Tensor, out: torch.Tensor, adds: bool = False) -> None:
-    """Copy into, or add to, images that are dense in one of the two formats."""
+def repack(x: torch.Tensor, out: torch.Tensor) -> None:
+    """Copy into images that are dense in one of the two formats."""
     to_planes = out.is_contiguous()
     if not x.is_contiguous(memory_format=memory_format(to_planes)) or x.is_contiguous() == to_planes:
-        (out.add_ if adds else out.copy_)(x)
+        out.copy_(x)
         return
     batch, channels, height, width = x.shape
     m, n = (height * width, channels) if to_planes else (channels, height * width)
-    transpose(x, out, batch, m, n, adds)
+    transpose(x, out, batch, m, n)
 
 
-def transpose(x: torch.Tensor, out: torch.Tensor, batch: int, m: int, n: int, adds: bool = False) -> None:
+def transpose(x: torch.Tensor, out: torch.Tensor, batch: int, m: int, n: int) -> None:
     """Read x's memory as (batch, m, n), and write out's as (batch, n, m)."""
     tile = tiles.transpose(target_of(x), m, n)
     grid = (batch * cdiv(m, tile.m) * cdiv(n, tile.n),)
-    launch(transpose_kernel, grid, x, out, m, n, adds, INDEX=index_type(x), BLOCK_M=tile.m, BLOCK_N=tile.n)
+    launch(transpose_kernel, grid, x, out, m, n, INDEX=index_type(x), BLOCK_M=tile.m, BLOCK_N=tile.n)

@@ -33,15 +33,15 @@ def convolve(x: Tensor, weight: Tensor, table: Table, epilogue: Epilogue) -> Non
     )
 
 
-def weight_grad(grad: Tensor, x: Tensor, pairs: Pairs, out: Tensor, adds: bool = False) -> None:
-    """Write, or add to, a contiguous `out`."""
+def weight_grad(grad: Tensor, x: Tensor, pairs: Pairs, out: Tensor) -> None:
+    """Write a contiguous `out`."""
     if not out.numel():
         return
     x, grad, target, (width, taps, depth) = x.contiguous(), grad.contiguous(), target_of(x), out.shape
     awkward = is_awkward(index_type(x, grad), depth, width)
     tile = tiles.sparse_weight_grad(target, power_of_two(len(pairs.readers)), taps, width, depth, x.dtype, awkward)
     partials = out
-    if adds or tile.splits > 1:
+    if tile.splits > 1:
         partials = x.new_empty((1, tile.splits, width, taps * depth), dtype=accumulator_dtype(x.dtype))
     launch(
         kernels.sparse_weight_grad_kernel,
@@ -53,4 +53,4 @@ def weight_grad(grad: Tensor, x: Tensor, pairs: Pairs, out: Tensor, adds: bool =
         **tile.options(target, x.dtype),
     )
     if partials is not out:
-        sum_splits(partials, Epilogue(out, bias=out.view(width, -1) if adds else None))
+        sum_splits(partials, Epilogue(out))

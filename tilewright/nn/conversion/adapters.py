@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tilewright.ops import activations
-from tilewright.ops.gemm import linear_transposed
+from tilewright.ops.gemm import linear
 
 
 class TransposedLinear(torch.nn.Module):
@@ -19,7 +19,7 @@ class TransposedLinear(torch.nn.Module):
         return self.activated(x, None)
 
     def activated(self, input: Tensor, activation: str | None) -> Tensor:
-        return linear_transposed(input, self.weight, self.bias, activation=activation)
+        return linear(input, self.weight.t(), self.bias, activation=activation)
 
 
 class ExactGelu(torch.nn.Module):

@@ -12,6 +12,7 @@ from torch.nn import Module
 from torch.nn.utils.parametrize import is_parametrized
 
 from tilewright.common.text import format_table
+from tilewright.nn.batch_norm_handle import Handle
 from tilewright.nn.conversion import fusion
 from tilewright.nn.conversion.planning import Verdict, judge
 
@@ -77,12 +78,14 @@ def coverage(model: Module) -> Coverage:
     """
     verdicts, fused = judge(model), _fused_now(model)
     inner = {id(part) for each in model.modules() if is_parametrized(each) for part in _parametrizations(each)}
+    inner |= {id(each) for each in model.modules() if isinstance(each, Handle)}
     counted: set[int] = set()
     layers = []
     for name, module in model.named_modules():
         owners = [module, *_parametrizations(module)]
         own = {id(each): each for owner in owners for each in owner.parameters(recurse=False)}
-        if id(module) in inner or (not own and (list(module.children()) or isinstance(module, _CONTAINERS))):
+        has_layers = any(not isinstance(child, Handle) for child in module.children())
+        if id(module) in inner or (not own and (has_layers or isinstance(module, _CONTAINERS))):
             continue
         size = sum(each.numel() for key, each in own.items() if key not in counted and not _is_unset(each))
         counted.update(own)

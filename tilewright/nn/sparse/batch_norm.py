@@ -9,13 +9,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tilewright.nn import batch_norm as dense
+from tilewright.nn.batch_norm_handle import Handle
 from tilewright.ops.sparse.voxels import VoxelTensor
 from tilewright.ops.sync_batch_norm import sync_batch_norm
 from tilewright.tables.collectives import has_process_group
 
 
-class BatchNorm(dense.BatchNorm1d):
+class BatchNorm(dense.BatchNorm1dAct):
     """`BatchNorm1d` on the features of a `VoxelTensor`, or on a dense tensor. It takes any number of sites."""
+
+    def __init__(self, num_features: int, *args: Any, activation: str | None = None, **options: Any) -> None:
+        super().__init__(num_features, *args, activation=activation, **options)
 
     def forward(self, input: Any) -> Any:
         return self.activated(input, self.activation)
@@ -30,7 +34,7 @@ class BatchNorm(dense.BatchNorm1d):
         return self._normalize(input, activation)
 
     def _lost_in_torchs_layer(self) -> str:
-        return "takes no voxels"
+        return "takes no voxels" + (f" and {super()._lost_in_torchs_layer()}" if self.activation else "")
 
     def _group(self) -> Any:
         """The ranks that share their statistics in training, if there are several."""
@@ -71,7 +75,7 @@ class SyncBatchNorm(BatchNorm):
 
         The layers stay the same objects, with their parameters, hooks and activations.
         """
-        layers = {name: each for name, each in module.named_modules() if isinstance(each, _ANY_BATCH_NORM)}
+        layers = {name: each for name, each in module.named_modules() if _is_batch_norm(each)}
         for name, layer in layers.items():
             if not isinstance(layer, cls) and type(layer) not in _CONVERTIBLE:
                 raise TypeError(
@@ -80,7 +84,9 @@ class SyncBatchNorm(BatchNorm):
                 )
         for layer in layers.values():
             if not isinstance(layer, cls):
+                activation = layer.activation if isinstance(layer, dense.BatchNormAct) else None
                 layer.__class__ = cls
+                layer.__setstate__({"activation": activation})
             layer.process_group = process_group
         return module
 
@@ -95,9 +101,14 @@ class SyncBatchNorm(BatchNorm):
         return group if dist.get_world_size(group) > 1 else None
 
 
-_ANY_BATCH_NORM = torch.nn.modules.batchnorm._BatchNorm
+def _is_batch_norm(module: torch.nn.Module) -> bool:
+    kinds = (torch.nn.modules.batchnorm._BatchNorm, dense.BatchNormAct)
+    return isinstance(module, kinds) and not isinstance(module, Handle)
+
+
 _CONVERTIBLE = (
     BatchNorm,
     torch.nn.SyncBatchNorm,
     *(getattr(home, f"BatchNorm{axes}d") for home in (torch.nn, dense) for axes in (1, 2, 3)),
+    *(getattr(dense, f"BatchNorm{axes}dAct") for axes in (1, 2, 3)),
 )

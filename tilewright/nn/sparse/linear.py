@@ -82,10 +82,10 @@ class Linear(torch.nn.Module):
     @classmethod
     def from_dense(cls, layer: torch.nn.Linear, density: float | None = None) -> Linear:
         """With copies of a dense layer's nonzero weights, or of the share `density` that is largest in magnitude."""
-        if not isinstance(layer, torch.nn.Linear):
-            raise TypeError(f"Linear.from_dense needs a torch.nn.Linear, not {type(layer).__name__}")
         if getattr(layer, "activation", None) is not None:
             raise ValueError("Linear.from_dense: the layer has a fused activation, which the sparse one would lose")
+        if not isinstance(layer, torch.nn.Linear):
+            raise TypeError(f"Linear.from_dense needs a torch.nn.Linear, not {type(layer).__name__}")
         weight = layer.weight.detach()
         shape, flat = tuple(weight.shape), weight.flatten()
         if density is None:

@@ -172,10 +172,12 @@ _attention = define(
     fake=lambda q, k, v, *_: launcher.empty_results(q, v),
     save=_save,
     backward=_backward,
+    reads_back=True,
 )
 _attention_backward = define(
     f"sparse_attention_backward(Tensor grad, Tensor out, Tensor largest, Tensor reciprocal, {_ARGUMENTS})"
     " -> (Tensor, Tensor, Tensor)",
     run=_run_backward,
     fake=lambda grad, out, largest, reciprocal, q, k, v, *_: tuple(x.new_empty(x.shape) for x in (q, k, v)),
+    reads_back=True,
 )

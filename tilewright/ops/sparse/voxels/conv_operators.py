@@ -13,7 +13,6 @@ from tilewright.kernels.sparse_conv import launcher
 from tilewright.ops.elementwise import sum_to_shape
 from tilewright.ops.epilogue import saved_for_activation, through_activation
 from tilewright.ops.library import define
-from tilewright.ops.masters import gradient_to_add_to, note_master
 from tilewright.ops.sparse.voxels.links import Wiring
 from tilewright.runtime.pages import in_huge_pages
 
@@ -36,7 +35,6 @@ def _run_forward(x: Tensor, weight: Tensor, bias: Any, copy: Any, table: list[Te
 def _save_forward(ctx: Any, output: tuple[Tensor, Tensor], *args: Any) -> None:
     x, weight, bias, copy, table, reverse, pairs, ctx.activation, keep = args
     saved = saved_for_activation(ctx.activation, keep, *output)
-    note_master(ctx, weight, copy)
     bias = bias if ctx.activation and saved is None else None
     ctx.save_for_backward(x, weight, bias, copy, saved, *table, *reverse, *pairs)
 
@@ -51,9 +49,6 @@ def _differentiate_forward(ctx: Any, grad_out: Tensor | None, grad_pre: Tensor |
     (needs_x, needs_weight, needs_bias), wiring = ctx.needs_input_grad[:3], _regroup(rest)
     grad = through_activation(ctx.activation, grad_out, grad_pre, saved, lambda: _plain(x, weight, bias, copy, wiring))
     grad = grad.contiguous()
-    if needs_weight and (total := gradient_to_add_to(ctx)) is not None and total.is_contiguous():
-        launcher.weight_grad(grad, x, Pairs(*wiring[2]), total, adds=True)
-        needs_weight = False
     return (
         _grad_of_input(grad, weight, copy, wiring) if needs_x else None,
         _weight_grad(grad, x, *wiring, weight.dtype) if needs_weight else None,

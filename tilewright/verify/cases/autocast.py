@@ -1,4 +1,4 @@
-"""Weight gradients that kernels add to `.grad`. A case's result is `.grad`, which starts equal to the weight."""
+"""Under autocast a float32 weight gets its gradient unrounded. A case's result is that gradient."""
 
 from __future__ import annotations
 
@@ -11,22 +11,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright import ops
-from tilewright.ops.masters import Master
 from tilewright.verify.case import Case, Maker, Size
 
 
+def _weight_gradient(out: Tensor, weight: Tensor) -> Tensor:
+    """The incoming gradient is whole numbers from -3 to 3, which every dtype holds exactly."""
+    incoming = torch.arange(out.numel(), device=out.device).view(out.shape) % 7 - 3
+    return torch.autograd.grad(out, weight, torch.empty_like(out).copy_(incoming))[0]
+
+
 def _ours(function: Callable[..., Tensor], x: Tensor, weight: Tensor) -> Tensor:
-    master = Master(torch.nn.Parameter(weight.clone()))
-    master.weight.grad = weight.clone()
+    leaf = weight.detach().requires_grad_()
     with torch.autocast(x.device.type, torch.bfloat16):
-        out = function(x, master.weight)
-    out.backward(torch.ones_like(out))
-    return master.weight.grad
+        out = function(x, leaf)
+    return _weight_gradient(out, leaf)
 
 
 def _theirs(function: Callable[..., Tensor], x: Tensor, weight: Tensor) -> Tensor:
-    leaf = weight.clone().requires_grad_()
-    return weight + torch.autograd.grad(function(x.bfloat16().to(x.dtype), leaf).sum(), leaf)[0]
+    leaf = weight.detach().requires_grad_()
+    return _weight_gradient(function(x.bfloat16().to(x.dtype), leaf), leaf)
 
 
 def _case(name: str, function: str, inputs: Callable[[Maker], list[Tensor]], **options: Any) -> Case:
