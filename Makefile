@@ -9,7 +9,7 @@ INSTALLED := $(VENV)/.installed
 # The workers share the cores, so an idle OpenMP thread must sleep and not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n $(WORKERS)
 
-.PHONY: run test test-all lint audit test-versions test-wheel install
+.PHONY: run test test-all lint check audit test-versions test-wheel install
 
 run: $(INSTALLED)
 	$(BIN)/python -m tilewright train mnist $(ARGS)
@@ -25,6 +25,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+check: $(INSTALLED)
+	$(BIN)/python -m tilewright check $(ARGS)
 
 audit: $(INSTALLED)
 	$(BIN)/python -m tilewright audit $(ARGS)

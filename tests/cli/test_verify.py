@@ -26,7 +26,7 @@ def test_check_fails_on_a_wrong_result(tilewright, monkeypatch):
     monkeypatch.setattr(cases, "all_cases", lambda: [wrong])
     status, out, err = tilewright("check", "--device", "cpu")
     assert (status, err) == (1, "tilewright: 1 of 1 checks failed\n")
-    assert "wrong-[red]" in out and "FAILED: our error is 1," in out
+    assert "wrong-[red]" in out and "FAILED: our root-mean-square error is 1," in out
     assert json.loads(tilewright("check", "--device", "cpu", "--json").out)["checks"][0]["our_error"] == pytest.approx(
         1
     )

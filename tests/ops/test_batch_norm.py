@@ -280,3 +280,14 @@ def test_a_volume_of_one_strided_line_gets_torchs_strides():
     found, expected = ops.batch_norm(x, *statistics), F.batch_norm(x, *statistics)
     torch.testing.assert_close(found, expected)
     assert found.stride() == expected.stride()
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_an_empty_input_of_one_dimension_is_an_empty_batch(training, device):
+    def results(function):
+        x, weight = torch.empty(0, device=device, requires_grad=True), torch.ones(3, device=device, requires_grad=True)
+        mean, variance = torch.zeros(3, device=device), torch.ones(3, device=device)
+        y = function(x, mean, variance, weight, None, training)
+        return y, mean, variance, *torch.autograd.grad(y.sum(), (x, weight))
+
+    torch.testing.assert_close(results(ops.batch_norm), results(torch.nn.functional.batch_norm))

@@ -3,6 +3,7 @@ import dataclasses
 import pytest
 import torch
 
+from tilewright.runtime.targets import GPU_TARGETS, tiles_for
 from tilewright.verify.accuracy import measure
 from tilewright.verify.case import Case, Size
 from tilewright.verify.cases import all_cases, select_cases
@@ -24,6 +25,63 @@ def test_check_catches_each_kind_of_wrong_answer():
     assert "NaN" in failure_with(lambda x: x * 2 + torch.empty(50))
     assert "float64" in failure_with(lambda x: x.double() * 2)
     assert "ZeroDivisionError" in failure_with(lambda x: 1 / 0)
+
+
+def values_of(cases, seed):
+    return [check() for check in planned_checks(cases, CPU, seed)]
+
+
+def as_tf32(x):
+    """The gradient passes as it is."""
+    return x + (((x.detach().view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32) - x.detach())
+
+
+def summed_in_16_bits(a, b):
+    """As a kernel with a 16-bit accumulator would, in steps of 16."""
+    return sum(a[:, at : at + 16] @ b[at : at + 16] for at in range(0, a.shape[1], 16))
+
+
+def one_element_off(a, b):
+    product = a @ b
+    product[3, 3] += 0.01
+    return product
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("name", "dtype", "plant"),
+    [
+        ("matmul-tiny", torch.float32, lambda a, b: as_tf32(a) @ as_tf32(b)),
+        ("matmul-medium", torch.float32, lambda a, b: as_tf32(a) @ as_tf32(b)),
+        ("matmul-medium", torch.float32, one_element_off),
+        ("matmul-long", torch.float32, lambda a, b: summed_in_16_bits(a.half(), b.half()).float()),
+        ("matmul-few-rows", torch.bfloat16, summed_in_16_bits),
+        ("matmul-split", torch.float16, summed_in_16_bits),
+    ],
+)
+def test_a_planted_loss_of_precision_is_caught(name, dtype, plant, seed):
+    (case,) = select_cases([name])
+    sound = dataclasses.replace(case, dtypes=[dtype], derivatives=0)
+    outcomes = values_of([sound, dataclasses.replace(sound, ours=plant)], seed)
+    assert outcomes[0].failure is None and "error is" in outcomes[1].failure
+
+
+def test_the_real_kernel_is_caught_when_it_rounds_to_tf32():
+    (case,) = select_cases(["matmul-long"])
+    with tiles_for(GPU_TARGETS["sm_90"]):
+        assert "error is" in values_of([dataclasses.replace(case, allows_tf32=True)], 0)[0].failure
+
+
+def test_a_loss_that_hides_under_the_largest_value_is_caught():
+    def inputs(make):
+        return [torch.cat([make.randn(10_000), torch.tensor([200.0])])]
+
+    assert "root-mean-square" in failure_with(lambda x: x * 2 + 1e-5, inputs=inputs, derivatives=0)
+
+
+def test_the_verdict_on_the_noisiest_cases_is_the_same_for_any_seed():
+    cases = select_cases(["sparse_attention-odd", "sparse_matrix-odd-addmm", "linear_cross_entropy-odd"])
+    assert [outcome for seed in range(20) for outcome in values_of(cases, seed) if outcome.failure] == []
 
 
 def test_check_compares_second_derivatives():

@@ -1,15 +1,17 @@
 """The kernels and tiles that each card would get, run on the CPU."""
 
+import functools
+
 import pytest
 import torch
 
 from tilewright import ops
 from tilewright.kernels.gemm import tiles
 from tilewright.runtime.launch import observing
-from tilewright.runtime.targets import GPU_TARGETS, tiles_for
+from tilewright.runtime.targets import GPU_TARGETS, Target, tiles_for
 from tilewright.verify.audit import record_case
 from tilewright.verify.cases import all_cases, select_cases
-from tilewright.verify.check import Comparison
+from tilewright.verify.check import Draw, judge
 
 RUNNABLE = {case.name: case for case in all_cases() if not case.compile_only}
 
@@ -23,12 +25,12 @@ def what_the_cpu_would_run(records):
 def test_values_with_each_cards_tiles(name):
     case, done = RUNNABLE[name], set()
     dtype = case.dtypes[0]
-    comparison = Comparison(case, dtype, torch.device("cpu"))
+    draw = functools.cache(functools.partial(Draw, case, dtype, torch.device("cpu")))
     for target in GPU_TARGETS.values():
         if (launches := what_the_cpu_would_run(record_case(case, dtype, target))) not in done:
             done.add(launches)
             with tiles_for(target), case.precision_settings():
-                assert comparison.measure_ours().failure is None, target.name
+                assert judge(draw).failure is None, target.name
 
 
 @pytest.mark.parametrize("target", GPU_TARGETS)
@@ -63,6 +65,12 @@ def test_what_tma_cannot_address_takes_the_pointer_path():
             out, names = launched(ops.matmul, a, b)
             assert names == ["gemm_kernel"]
             assert torch.equal(out, (a.float() @ b.float()).bfloat16())
+
+
+def test_a_card_without_tf32_does_not_round_to_it():
+    x, turing = torch.tensor([[1024.75]]), Target("sm_75", 40, 65_536, 32)
+    with tiles_for(turing), select_cases(["conv2d-tf32"])[0].precision_settings():
+        assert ops.conv2d(x[None], torch.ones(1, 1, 1, 1)).item() == 1024.75
 
 
 def test_tf32_rounds_to_nearest_and_only_when_allowed():

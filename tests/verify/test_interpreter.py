@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ from tilewright.runtime.targets import GPU_TARGETS, tiles_for
 from tilewright.verify.audit import plan_audit
 from tilewright.verify.case import Size
 from tilewright.verify.cases import all_cases, select_cases
-from tilewright.verify.check import compare
+from tilewright.verify.check import Draw, judge
 
 TARGET = GPU_TARGETS["sm_90"]
 
@@ -31,7 +32,7 @@ def interpret_small_cases():
             for context in (tiles_for(TARGET), tiles.gemm.pinned(**pins), case.precision_settings()):
                 stack.enter_context(context)
             stack.enter_context(observing(lambda kernel, *_: launched.add(kernel.fn.__name__)))
-            if failure := compare(case, torch.float32, torch.device("cpu")).failure:
+            if failure := judge(partial(Draw, case, torch.float32, torch.device("cpu"))).failure:
                 failures[case.name] = failure
     return {"launched": sorted(launched), "failures": failures}
 

@@ -13,7 +13,7 @@ from tilewright.ops.gemm import linear
 class _Product(torch.nn.Module):
     activation: str | None
     weight: torch.Tensor
-    bias: torch.Tensor
+    bias: Any
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return self.activated(input, self.activation)

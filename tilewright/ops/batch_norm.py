@@ -32,6 +32,11 @@ def batch_norm(
     activation: str | None = None,
 ) -> Tensor:
     """Like `torch.nn.functional.batch_norm`, followed by `activation`."""
+    if isinstance(input, Tensor) and input.dim() == 1 and input.numel() == 0:
+        # Torch takes this for an empty batch of however many channels.
+        terms = running_mean, running_var, weight, bias
+        channels = next((each.numel() for each in terms if isinstance(each, Tensor)), 1)
+        return batch_norm(input.view(0, channels), *terms, training, momentum, eps, activation=activation).view(0)
     mean, variance, weight, bias = checked_terms(
         input, running_mean, running_var, weight, bias, training, momentum, eps, activation
     )

@@ -169,3 +169,24 @@ def test_tensors_work_between_compiled_graphs(device):
         for each in (torch.compile(function, backend="aot_eager"), function)
     )
     torch.testing.assert_close(found, expected)
+
+
+def batch_of_csr():
+    return torch.tensor([[[1.0, 2, 0], [0, 0, 3]], [[0, 3, 0], [5, 4, 0]]]).to_sparse_csr().requires_grad_()
+
+
+@pytest.mark.parametrize("is_leaf", [True, False])
+@pytest.mark.parametrize("differentiate", [lambda loss, _: loss.backward(), torch.autograd.grad])
+def test_a_batched_csr_gradient_that_torch_malformed_is_refused(is_leaf, differentiate):
+    leaf = batch_of_csr()
+    x = leaf if is_leaf else sp.multiply(leaf, 2.0)
+    with pytest.raises(RuntimeError, match=r"also feeds a function outside.*COO layout"):
+        differentiate(sp.sum(x) + x.values().sum(), leaf)
+    assert leaf.grad is None
+
+
+def test_torchs_sgd_is_kept_from_corrupting_a_batched_csr_parameter():
+    sp.sum(x := batch_of_csr()).backward()
+    with pytest.raises(RuntimeError, match="SGD would corrupt"):
+        torch.optim.SGD([x], lr=1).step()
+    assert torch.equal(x.values(), batch_of_csr().values())

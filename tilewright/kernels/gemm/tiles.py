@@ -139,7 +139,9 @@ def gpu_tile(
     while (tile.m + tile.n) * tile.k * dtype.itemsize * tile.stages > target.shared_memory:
         tile = tile._replace(stages=tile.stages - 1) if tile.stages > 2 else tile._replace(k=tile.k // 2)
     # Each split needs enough steps to fill its pipeline and to pay for writing its partial sums.
-    most_splits = max(1, k // (8 * tile.k)) if may_split else 1
+    # A thin float32 product takes shorter ones: a GPU adds its terms one by one, where cuBLAS would use a tree.
+    fewest_steps = 2 if dtype == torch.float32 and min(m, n) <= SMALLEST else 8
+    most_splits = max(1, k // (fewest_steps * tile.k)) if may_split else 1
     while max(tile.m, tile.n) > 64 and 4 * batch * tile.tiles_in(m, n) * most_splits < 3 * target.processors:
         tile = _halved(tile)
     # Four warps alone cannot keep a multiprocessor busy.

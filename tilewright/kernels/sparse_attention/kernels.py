@@ -103,11 +103,13 @@ def attention_query_gradient_kernel(
     grad_ptr = head_of(grad_ptr, grad_strides, batch, head)
     grad = load_rows(grad_ptr, grad_strides[2], owners, in_owners, widths[1], BLOCK_V)
     delta = tl.sum(widen(grad) * widen(load_rows(out_ptr, widths[1], places, in_owners, widths[1], BLOCK_V)), 1)
-    tl.store(delta_ptr + places, delta, in_owners)
     largest = tl.load(largest_ptr + places, in_owners, other=0)
     reciprocal = tl.load(reciprocal_ptr + places, in_owners, other=0)
 
-    dq = zeros_for(q.dtype, BLOCK_M, BLOCK_K)
+    dq, excess = zeros_for(q.dtype, BLOCK_M, BLOCK_K), tl.zeros_like(delta)
+    # In 16 bits the weights' own rounding is as large, and a GPU has no registers to spare.
+    CORRECTS: tl.constexpr = q.dtype == tl.float32
+    mean_key = tl.zeros_like(dq)
     factor = tl.cast(scale, dq.dtype)
     for PARTIAL in tl.static_range(2):
         first, stop = span_of(bounds_ptr, first_owner, PARTIAL, OWNERS, BLOCK_N)
@@ -121,13 +123,20 @@ def attention_query_gradient_kernel(
                     owners * bias_strides[2], rows * bias_strides[3], in_owners, factor,
                 )  # fmt: skip
             v = load_rows(v_ptr, v_strides[2], rows, present, widths[1], BLOCK_V)
-            _, score_grads = score_gradients(
+            weights, score_grads = score_gradients(
                 scores, allowed, row_products(grad, v, PRECISION),
                 largest[:, None], reciprocal[:, None], delta[:, None], factor, SCALED,
             )  # fmt: skip
             if PARTIAL or bias_ptr is not None:
                 k = finite(k)
             dq = product(score_grads, k, dq, PRECISION)
+            if CORRECTS:
+                excess += tl.sum(score_grads, 1)
+                mean_key = product(weights, k, mean_key, PRECISION)
+    if CORRECTS:
+        # A row's score gradients should add up to zero. What they do add up to is the rounding in `delta`.
+        delta, dq = delta + excess, dq - excess[:, None] * mean_key
+    tl.store(delta_ptr + places, delta, in_owners)
     store_rows(dq_ptr, places, in_owners, widths[0], dq * factor)
 
 

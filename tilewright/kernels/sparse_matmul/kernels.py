@@ -13,6 +13,7 @@ from tilewright.kernels.math import widen
 from tilewright.kernels.sparse_matmul.formulas import find_piece, row_bounds, rows_before, split_row
 
 _COUNTS = ["row_count", "nnz", "height", "depth", "shares"]
+_STEPS_IN_A_RUN = tl.constexpr(64)
 
 
 @triton.jit
@@ -42,8 +43,7 @@ def _prefetch(col_ptr, entry, nnz, row_ptr, stride, depth, AHEAD: tl.constexpr, 
 
 
 @triton.jit
-def _sum_entries(sparse, dense_ptr, layout, column, start, stop, TILE: tl.constexpr):
-    """The sum of the dense rows that these entries name, each times its value, as one row."""
+def _sum_run(sparse, dense_ptr, layout, column, start, stop, TILE: tl.constexpr):
     ENTRIES: tl.constexpr = TILE[0]
     COLUMNS: tl.constexpr = TILE[1]
     columns = column + tl.arange(0, COLUMNS)
@@ -64,6 +64,19 @@ def _sum_entries(sparse, dense_ptr, layout, column, start, stop, TILE: tl.conste
     if ENTRIES > 1:
         total = tl.sum(total, 0, keep_dims=True)
     return total.to(zeros.dtype)
+
+
+@triton.jit
+def _sum_entries(sparse, dense_ptr, layout, column, start, stop, TILE: tl.constexpr):
+    """The sum of the dense rows that these entries name, each times its value, as one row.
+
+    Rounding grows with the length of a running sum, so each run of entries is summed from zero.
+    """
+    RUN: tl.constexpr = _STEPS_IN_A_RUN * TILE[0]
+    total = _sum_run(sparse, dense_ptr, layout, column, start, tl.minimum(start + RUN, stop), TILE)
+    for first in range(start + RUN, stop, RUN):
+        total += _sum_run(sparse, dense_ptr, layout, column, first, tl.minimum(first + RUN, stop), TILE)
+    return total
 
 
 @triton.jit(do_not_specialize=_COUNTS)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tilewright.ops.library import between_graphs
+from tilewright.ops.sparse import batched_csr
 from tilewright.ops.sparse.entries import sum_runs, values_at_keys
 from tilewright.ops.sparse.pattern_indices import Merge, Rows, coordinates, positions, read_indices, unstacked
 from tilewright.ops.sparse.shared_gradient import same_entries, share_gradient
@@ -30,6 +31,7 @@ def values_of(tensor: Tensor, rows: Rows, merge: Merge | None) -> Tensor:
 
 def mend_accumulation(tensor: Tensor, values: Any) -> Tensor:
     """Return `values`, whose node's first input is `tensor`. If that is a leaf, take over adding to its `.grad`."""
+    batched_csr.guard_gradient(tensor)
     node = values.grad_fn.next_functions[0][0]
     # The node lives as long as any graph that uses the leaf, which may be all through training.
     if tensor.is_leaf and not node.metadata.get(__name__):
@@ -45,6 +47,8 @@ def _add_earlier_gradient(leaf: Tensor, grads: tuple[Tensor | None, ...]) -> tup
     if old is None or new is None or old.layout != leaf.layout or new.layout != leaf.layout:
         return None
     total = _sum_of_gradients(old, new) if old._nnz() else new
+    if total is None and batched_csr.is_added_wrongly(new):
+        raise batched_csr.refusal("would add this gradient to an earlier one with other entries")
     if total is None:
         return None
     leaf.grad = None
