@@ -58,7 +58,7 @@ class Values:
             return pieces[0].read()
         # Zeroed as bytes, since torch cannot fill a packed dtype such as float4.
         result = torch.empty(box.size, dtype=self.dtype, device="cpu")
-        result.untyped_storage().fill_(0)
+        as_bytes(result).zero_()
         for piece in pieces:
             piece.box.within(box).of(result).copy_(piece.read())
         return result

@@ -51,11 +51,14 @@ class Mode(enum.Enum):
 Pair = collections.namedtuple("Pair", "a b")
 
 
-def oddities():
+def oddities(protocol=2):
     config = Node()
     config.children["model"] = Node(config)
+    family = AttributeDict()
+    family.update(first=AttributeDict(parent=family), second=AttributeDict(parent=family))
     return {
         "config": config,
+        "family": family if protocol > 1 else None,  # Older protocols cannot write it.
         "hyper_parameters": AttributeDict(lr=0.1, mode=Mode.FAST, names=Names("ab")),
         "callbacks": {Node: {"best": torch.ones(())}, Mode.FAST: {Mode.FAST}},
         "counts": collections.defaultdict(list, a=[1]),
@@ -70,7 +73,7 @@ def test_weights_load_beside_any_object(tmp_path, protocol, zipped):
     matrix = np.asfortranarray(np.arange(6, dtype=">i4").reshape(2, 3))
     plain = {"best": np.float64(0.9), "bytes": b"\xff\0", "set": {1}, "dtype": torch.int8, "size": torch.Size([2])}
     root = {"state_dict": weights, "args": argparse.Namespace(lr=0.1), "trap": MakesFolder(tmp_path / "ran")}
-    root |= plain | oddities() | {"matrices": [matrix, np.ones((0, 2))]}
+    root |= plain | oddities(protocol) | {"matrices": [matrix, np.ones((0, 2))]}
     torch.save(root, file := tmp_path / "last.ckpt", pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
     extra = FlexCheckpoint(file).load(target).extra
     assert_identical(target, weights)
@@ -91,6 +94,19 @@ def test_weights_in_a_dict_or_tensor_of_an_unknown_class(tmp_path):
     torch.save(AttributeDict(model=AttributeDict(a=weights["a"].as_subclass(Tagged), b=marked)), tmp_path / "a.pt")
     FlexCheckpoint(tmp_path / "a.pt").load(target := tensors(a=2, b=3))
     assert_identical(target, weights)
+
+
+class OldStyle:
+    """Pickles as the first releases of torch pickled a tensor."""
+
+    def __reduce__(self):
+        return torch.FloatTensor, (), (torch.arange(4.0).storage(), 1, (2,), (2,))
+
+
+@pytest.mark.filterwarnings("ignore:TypedStorage")
+def test_the_oldest_style_of_tensor(tmp_path):
+    torch.save({"w": OldStyle()}, tmp_path / "a.pt", _use_new_zipfile_serialization=False)
+    assert read_foreign(tmp_path / "a.pt", Hints()).weights["w"].read().tolist() == [1, 3]
 
 
 class Tagged(torch.Tensor):

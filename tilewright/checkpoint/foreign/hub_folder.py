@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from tilewright.checkpoint.contents import Contents, OptimizerContents, Outline
+from tilewright.checkpoint.contents import Contents, Opaque, OptimizerContents, Outline
 from tilewright.checkpoint.errors import CheckpointError, refusal
 from tilewright.checkpoint.foreign import tree
 from tilewright.checkpoint.foreign.copies import Unread
@@ -42,7 +42,7 @@ def read_hub_folder(folder: Path, found: WeightFiles, hints: Hints, verify: bool
     others = _present(folder, _STATE_FILES)
     files = [file for file in (found.index, *found.files, optimizer, *others) if file]
     contents = contents_of(root, own_hints, source, _FORMAT, files)
-    state = {file.stem: [Unread.of(partial(_load_state, file, verify))] for file in others}
+    state: dict[str, list[Opaque]] = {file.stem: [Unread.of(partial(_load_state, file, verify))] for file in others}
     contents = replace(contents, state=state | contents.state)
     if optimizer is None:
         return contents

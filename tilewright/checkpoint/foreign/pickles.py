@@ -177,7 +177,7 @@ def _bytes(data: Any = b"", encoding: str = "latin-1") -> bytes:
 
 def _numpy_dtype(node: Inert) -> Any:
     match node.args, node.state:
-        case (str(code), *_), (_, str(order), None, None, None, *_) if code[:1] in tuple("biufcSU"):
+        case (str(code), *_), (_, "<" | ">" | "|" | "=" as order, None, None, None, *_) if code[:1] in tuple("biufcSU"):
             return np.dtype(code).newbyteorder(order)
     return node
 

@@ -42,7 +42,7 @@ def load_torch_file(path: Path, verify: bool = True) -> Any:
     if kind is not Kind.TORCH_LEGACY:
         raise CheckpointError(f"{path} is not a torch.save file")
     with _parsing(str(path)):
-        return _usable(_load_legacy(path), (), str(path))
+        return _usable(_load_legacy(path), str(path))
 
 
 def open_archive(memory: memoryview, label: str, verify: bool = True) -> Archive:
@@ -65,7 +65,7 @@ def load_archive(memory: memoryview, label: str, verify: bool) -> Any:
         return Storage(nbytes, partial(archive.read, name), (partial(archive.check, name),), order == b"big")
 
     with _parsing(label):
-        return _usable(unpickle(io.BytesIO(archive.checked(PICKLE)), TENSORS, _Storages(storage).find), (), label)
+        return _usable(unpickle(io.BytesIO(archive.checked(PICKLE)), TENSORS, _Storages(storage).find), label)
 
 
 def _load_legacy(path: Path) -> Any:
@@ -132,17 +132,24 @@ def _parsing(label: str) -> Iterator[None]:
         raise CheckpointError(f"{label} is truncated or damaged, or torch.save did not write it: {reason}") from error
 
 
-def _usable(node: Any, place: Place, label: str) -> Any:
+def _usable(root: Any, label: str) -> Any:
     """Refuses tensors without values. A dict of an unknown class becomes a plain one if there are tensors in it."""
-    if len(place) > DEEPEST:
-        raise TooDeepError
-    if isinstance(node, Inert):
-        if reason := _WITHOUT_VALUES.get(node.name.rpartition(".")[2]):
-            raise CheckpointError(f"{label}: {dotted(place)!r} {reason}")
-        with contextlib.suppress(TooDeepError):
-            if holds_tensors(plain := _usable(dict(node.items), place, label)):
-                return plain
-    for key, child in list(children(node)):
-        if (usable := _usable(child, (*place, key), label)) is not child and not isinstance(node, tuple):
-            node[key] = usable
-    return node
+    seen: dict[Inert, Any] = {}
+
+    def visit(node: Any, place: Place) -> Any:
+        if len(place) > DEEPEST:
+            raise TooDeepError
+        if isinstance(node, Inert):
+            if reason := _WITHOUT_VALUES.get(node.name.rpartition(".")[2]):
+                raise CheckpointError(f"{label}: {dotted(place)!r} {reason}")
+            if node not in seen:
+                seen[node] = node  # It may contain itself.
+                if holds_tensors(plain := visit(dict(node.items), place)):
+                    seen[node] = plain
+            return seen[node]
+        for key, child in list(children(node)):
+            if (usable := visit(child, (*place, key))) is not child and not isinstance(node, tuple):
+                node[key] = usable
+        return node
+
+    return visit(root, ())

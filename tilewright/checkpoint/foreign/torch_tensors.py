@@ -88,6 +88,16 @@ def _dense_of_untyped_storage(node: Inert) -> Strided:
     return Strided(whole.storage, dtype, offset, shape, strides, *bits)
 
 
+def _of_oldest_style(node: Inert) -> Any:
+    """The first releases of torch made an empty tensor or parameter, and then gave it its state."""
+    match node.args, node.state:
+        case _, (Strided() as whole, int(offset), shape, strides):
+            return Strided(whole.storage, whole.dtype, whole.offset + offset, shape, strides)
+        case (_, (Strided() as data, *_)) | ((Strided() as data, *_), _):
+            return data
+    return node
+
+
 def _from_other_device(node: Inert) -> Any:
     """Torch saves a copy on the CPU of a tensor that has no storage, as on XLA."""
     data, dtype = node.args[:2]
@@ -131,11 +141,13 @@ def _sparse(layout: torch.layout, parts: tuple[Any, ...]) -> Tensor:
     return torch.sparse_coo_tensor(*parts[:3], device="cpu", check_invariants=True, is_coalesced=is_coalesced)
 
 
-def _quantized(stored: tuple[Tensor, torch.dtype], *args: Any) -> Tensor:
+def _quantized(
+    stored: tuple[Tensor, torch.dtype], offset: int, shape: Any, strides: Any, scheme: Any, *_: Any
+) -> Tensor:
     integers, dtype = stored
     # No public function makes a quantized tensor from its integers. This one's name is part of the file format.
     storage = torch.TypedStorage(wrap_storage=integers.untyped_storage(), dtype=dtype, _internal=True)
-    return torch._utils._rebuild_qtensor(storage, *args[:4], False, None)
+    return torch._utils._rebuild_qtensor(storage, offset, shape, strides, scheme, False, None)
 
 
 def _nested(buffer: Tensor, shapes: Tensor, strides: Tensor, offsets: Tensor) -> Tensor:
@@ -148,13 +160,14 @@ _QUANTIZED = {torch.qint8: torch.int8, torch.qint32: torch.int32} | dict.fromkey
 )
 TENSORS: Builders = {
     **PLAIN_DATA,
+    **{f"torch.{kind}Tensor": _of_oldest_style for kind in "Half Float Double Byte Char Short Int Long".split()},
     "torch._utils._rebuild_tensor": _dense,
     "torch._utils._rebuild_tensor_v2": _dense,
     "torch._utils._rebuild_tensor_v3": _dense_of_untyped_storage,
     "torch._utils._rebuild_device_tensor_from_cpu_tensor": _from_other_device,
     "torch._utils._rebuild_parameter": lambda node: node.args[0],
     "torch._utils._rebuild_parameter_with_state": lambda node: node.args[0],
-    "torch.nn.parameter.Parameter": lambda node: node.args[0] if node.args else node,
+    "torch.nn.parameter.Parameter": _of_oldest_style,
     "torch._tensor._rebuild_from_type_v2": _with_attributes,
     "torch._utils._rebuild_sparse_tensor": _special(_sparse),
     "torch._utils._rebuild_qtensor": _special(_quantized),
