@@ -1,5 +1,6 @@
 """Messages name flags, and show users' text as text."""
 
+import json
 import logging
 import os
 import subprocess
@@ -119,3 +120,11 @@ def test_convert_makes_no_folder_with_the_name_of_a_file(tilewright, tmp_path, f
     status, _, err = tilewright("ckpt", "convert", saved(tmp_path, tensors(a=1)).path, "out.pt", *flags)
     assert status == 1 and "end the name in .safetensors" in err
     assert not (tmp_path / "out.pt").exists()
+
+
+def test_a_remedy_that_has_no_flag_is_left_out(tilewright, tmp_path):
+    save_file(tensors(a=1), "shard.safetensors")
+    index = {"metadata": {"total_size": 400}, "weight_map": {"a": "shard.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    _, out, err = tilewright("ckpt", "verify", tmp_path)
+    assert (out + err).endswith("remove its total_size\n")

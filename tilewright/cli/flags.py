@@ -14,6 +14,9 @@ import typer
 # An apostrophe within a word, or at its end, opens no quotation.
 _QUOTED = r"""(?<!\w)(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""
 
+# A last remedy for those who call `load`, which no command does.
+_FOR_LOADS = r", or load with \w+=\w+"
+
 
 @contextlib.contextmanager
 def naming_flags(context: typer.Context, *paths: Path) -> Iterator[Callable[[str], str]]:
@@ -30,13 +33,13 @@ def naming_flags(context: typer.Context, *paths: Path) -> Iterator[Callable[[str
 def _reworded(context: typer.Context, paths: Sequence[Path], message: str) -> str:
     """`name=` becomes `--name`, and `name='a'` becomes `--name 'a'`. What is quoted, or names a file, stays."""
     arguments = [each.name for each in context.command.params if each.opts[0].startswith("--")]
-    if not any(f"{name}=" in message for name in arguments):
+    if "=" not in message:
         return message
     names = sorted({name for name in _file_names(paths) if re.search("[='\"]", name)}, key=len, reverse=True)
     users_text = "|".join([*map(re.escape, names), _QUOTED])
     value = rf"\[\.\.\.\]|\.\.\.|\[(?P<listed>{_QUOTED})\]|(?P<value>{_QUOTED})"
     argument = rf"(?<![^\s(`])(?P<name>{'|'.join(map(str, arguments))})=(?:{value})?"
-    return re.sub(f"{users_text}|{argument}", _flag, message)
+    return re.sub(f"{users_text}|{argument}|(?P<for_loads>{_FOR_LOADS})", _flag, message)
 
 
 def _file_names(paths: Sequence[Path]) -> Iterator[str]:
@@ -49,6 +52,8 @@ def _file_names(paths: Sequence[Path]) -> Iterator[str]:
 
 
 def _flag(match: re.Match[str]) -> str:
+    if match["for_loads"]:
+        return ""
     if not match["name"]:
         return match[0]
     flag, value = "--" + match["name"].replace("_", "-"), match["listed"] or match["value"]

@@ -51,9 +51,9 @@ def _lines_of(error: Exception) -> list[str]:
             break
         breaks.append(found)
         searched = found + len(f"\n  {problem}")
-    # What follows the last of them counts those that were not listed.
-    if breaks and message.startswith("\n", searched):
-        breaks.append(searched)
+    if breaks:
+        # After the list may come the number of further problems, and a remedy.
+        breaks += [place for place in range(searched, len(message)) if message[place] == "\n"]
     return [message[start + 1 : stop] for start, stop in itertools.pairwise([-1, *breaks, len(message)])]
 
 

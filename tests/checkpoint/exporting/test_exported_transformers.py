@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import tilewright as tw
@@ -105,6 +105,24 @@ def test_a_new_head_makes_it_another_class(like):
     round_trip(model, like, rules=["score.* -> _", "_ -> score.*"])
     with pytest.raises(CheckpointError, match=r"'score.weight' would be \[3, 16\]"):
         export(model, like, skip="score.*")
+
+
+def test_another_class_with_the_same_keys_is_named(like):
+    llama(transformers.LlamaForSequenceClassification).save_pretrained(like)
+    round_trip(llama(transformers.LlamaForTokenClassification, token_classification_bias=False), like)
+    assert written(like)["architectures"] == ["LlamaForTokenClassification"]
+
+
+@pytest.mark.parametrize("rules", [None, "**.gamma -> **.weight"])
+def test_no_stale_weight_stays_under_a_former_name(tmp_path, rules):
+    (model := transformers.BertForMaskedLM(transformers.BertConfig(**SIZES))).save_pretrained(like := tmp_path / "like")
+    stored = load_file(like / "model.safetensors")
+    save_file({key.replace("Norm.weight", "Norm.gamma"): each for key, each in stored.items()}, like / "old")
+    (like / "old").replace(like / "model.safetensors")
+    round_trip(model, like, rules=rules, strict=False)
+    assert len(load_file(tmp_path / "out/model.safetensors")) == len(stored)
+    round_trip(transformers.BertModel(model.config), like, rules="bert.** -> **", strict=False)
+    assert all(name.startswith("bert.") for name in load_file(tmp_path / "out/model.safetensors"))
 
 
 def test_a_base_model_goes_back_under_its_prefix(like):

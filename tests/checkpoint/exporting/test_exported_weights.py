@@ -2,7 +2,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.checkpoint.support import assert_identical, saved, tensors
+from tests.checkpoint.support import assert_identical, module_of, saved, tensors
 from tilewright.checkpoint import CheckpointError, FlexCheckpoint
 
 
@@ -164,3 +164,10 @@ def test_the_name_of_another_kind_of_file_makes_no_folder(tmp_path, name):
     (tmp_path / name).mkdir()
     for folder in (name, "llama-3.1", "run.best"):
         assert FlexCheckpoint(tmp_path / folder).export(tensors(a=2), like=like).parent == tmp_path / folder
+
+
+def test_new_weights_take_the_prefix_that_all_others_have(tmp_path):
+    like = original(tmp_path, tensors(module__body=2, module__head=2))
+    model, target = module_of(tensors(body=2, head=5, gate=1)), FlexCheckpoint(tmp_path / "out.safetensors")
+    file = target.export(model, rules="module.head -> _", like=like, strict=False)
+    assert_identical(load_file(file), {f"module.{key}": value for key, value in model.state_dict().items()})

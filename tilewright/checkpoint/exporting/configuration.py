@@ -93,7 +93,7 @@ def _follow_sizes(config: Config, original: Original, weights: Exported) -> list
                 outcomes.setdefault(old, {}).setdefault(new, name)
     values = [(each, field, each[field]) for each in _sections(config) for field in each if not field.endswith("_id")]
     for old, lengths in outcomes.items():
-        if (new := next((length for length in lengths if length != old), None)) is None:
+        if (new := next((length for length in lengths if length != old), old)) == old:
             continue
         places = [(section, field) for section, field, value in values if type(value) is int and value == old]
         fields = sorted({field for _, field in places})

@@ -103,7 +103,7 @@ def _digest(companion: Companion) -> str:
     if isinstance(companion, bytes):
         return hashlib.sha256(companion).hexdigest()
     with reading(companion) as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
 def _write(path: Path, companion: Companion) -> None:

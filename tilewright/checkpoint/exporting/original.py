@@ -14,6 +14,7 @@ from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.exporting.weights_file import SUFFIX, is_export
 from tilewright.checkpoint.storage.disk import explained, reading
 from tilewright.checkpoint.storage.manifest import DATA_FILE, is_ours
+from tilewright.checkpoint.storage.safetensors_file import read_safetensors
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 # Transformers, Diffusers and PEFT each look for a name of their own.
@@ -75,23 +76,22 @@ class Original:
         with explained("read", self.folder):
             tops = [path for path in sorted(self.folder.iterdir()) if not weights.fullmatch(path.name)]
             barred = {self.folder.resolve(), target.resolve()}
-            files = [file for top in tops for file in _files(top, barred) if file not in own]
+            files = [file for top in tops for file in self._files(top, barred) if file not in own]
         return {str(file.relative_to(self.folder)): file for file in files}
 
+    def _files(self, path: Path, barred: set[Path]) -> Iterator[Path]:
+        """Follows links, of which the Hub's cache is made, but never into the `barred` folders."""
+        if _STALE.fullmatch(path.name):
+            return
+        if not path.exists():
+            raise CheckpointError(f"{path} is a link to a file that is missing. Restore the file, or remove the link")
+        if path.is_file():
+            yield path
+        elif path.is_dir() and path.resolve() not in barred and not self._is_another_save(path):
+            for child in sorted(path.iterdir()):
+                yield from self._files(child, barred | {path.resolve()})
 
-def _files(path: Path, barred: set[Path]) -> Iterator[Path]:
-    """Follows links, of which the Hub's cache is made, but never into the `barred` folders."""
-    if _STALE.fullmatch(path.name):
-        return
-    if not path.exists():
-        raise CheckpointError(f"{path} is a link to a file that is missing. Restore the file, or remove the link")
-    if path.is_file():
-        yield path
-    elif path.is_dir() and path.resolve() not in barred and not is_ours(path) and not _is_exported_model(path):
-        for child in sorted(path.iterdir()):
-            yield from _files(child, barred | {path.resolve()})
-
-
-def _is_exported_model(folder: Path) -> bool:
-    """An export that was put inside its original, as opposed to a part of the model, such as "2_Dense"."""
-    return is_export(folder / _MODEL) and not re.match(r"[0-9]+_", folder.name)
+    def _is_another_save(self, folder: Path) -> bool:
+        """A checkpoint, or an export of this same model, as opposed to a part of the model such as "2_Dense"."""
+        file = folder / self.weights_name
+        return is_ours(folder) or (is_export(file) and self.contents.weights.keys() <= read_safetensors(file)[0].keys())

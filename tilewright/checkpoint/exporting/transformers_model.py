@@ -36,6 +36,10 @@ class Blueprint:
         file = original.file(CONFIG)
         self._original_config = None if file is None else type(inner.config).from_json_file(file)
         self._build(inner.config)
+        spellings = map(self._spellings, self._shapes)
+        self._is_prefixed_otherwise = any(
+            name not in self._stored and other in self._stored for name, other in spellings
+        )
 
     @classmethod
     def of(cls, model: LiveModel, original: Original, weights: ModelWeights) -> Blueprint | None:
@@ -57,11 +61,11 @@ class Blueprint:
         return blueprint if original.config is not None or is_own_layout else None
 
     def name_of(self, key: str) -> str:
-        """The loader takes a name with or without the prefix of the base model."""
-        name, base = key.removeprefix(self._prefix), f"{self._inner.base_model_prefix}."
-        other = name.removeprefix(base) if name.startswith(base) else base + name
-        is_other = name not in self._stored and other in self._stored and self._prefix + other not in self._shapes
-        return other if is_other else name
+        """The loader takes a name with or without the base model's prefix, so the original's habit is kept."""
+        name, other = self._spellings(key)
+        if name in self._stored:
+            return name
+        return other if other in self._stored or (self._is_prefixed_otherwise and self._is_of_base(name)) else name
 
     def twins_of(self, key: str) -> list[str]:
         return self._ties.get(key, self._model.ties[key])
@@ -85,6 +89,16 @@ class Blueprint:
             and entry.shape != self._shapes[key] == self._model.entries[key].shape
         ]
 
+    def leftovers(self, weights: Exported) -> list[str]:
+        """The original's names that neither the model nor its class has, if any weight is written under a new name.
+
+        The loader also knows former names, such as "gamma", so it might take one of these in place of the new weight.
+        """
+        if not self._has_new_weights(weights):
+            return []
+        known = {*weights.givers, *map(self.name_of, self._shapes)}
+        return [name for name in weights.entries if name not in known]
+
     def problems(self, weights: Exported) -> list[str]:
         """Why `from_pretrained` would not give the model back. Where the model has untied weights, this follows it."""
         problems = self._untie(weights)
@@ -104,6 +118,13 @@ class Blueprint:
                     f"the rules put {key!r} under another name, and a {kind} would load other values from {name!r}; "
                     "use model.save_pretrained, or export model.state_dict() to keep the original's configuration"
                 )
+        if self._has_new_weights(weights):
+            problems += [
+                f"{key!r} is skipped, and the original has no values under that name; do not skip it"
+                for key, twins in self._ties.items()
+                if key in self._model.entries
+                if not any(twin in exported or self.name_of(twin) in weights.entries for twin in twins)
+            ]
         return problems + self._removed_layers(weights)
 
     def config(self, weights: Exported) -> dict[str, Any]:
@@ -115,8 +136,8 @@ class Blueprint:
             config = json.loads(self._config.to_json_string())
             agreed = [name for name in written if name in config and own.get(name) == before.get(name)]
             config |= {name: copy.deepcopy(written[name]) for name in agreed}
-        is_other_class = any(not is_buffer(self._model, key) for key in weights.added)
-        if is_other_class or not written:
+        # A base model goes back under the original's head, and a user's subclass means nothing to other programs.
+        if self._has_new_weights(weights) or not written or self._is_stock_with_head:
             config["architectures"] = [self._class_name]
         elif "architectures" in written:
             config["architectures"] = written["architectures"]
@@ -137,16 +158,29 @@ class Blueprint:
             return None
         return (json.loads(own.to_json_string()) if written is None else written) | settings
 
+    def _has_new_weights(self, weights: Exported) -> bool:
+        return any(key in self._shapes for key in weights.added)
+
     def _build(self, config: Any) -> None:
         with torch.random.fork_rng(devices=[]), torch.device("meta"):
             built = type(self._inner)(copy.deepcopy(config))
         self._config, self._class_name = config, type(built).__name__
+        self._is_stock_with_head = type(built).__module__.startswith("transformers.") and built.base_model is not built
         tensors = {self._prefix + key: tensor for key, tensor in built.state_dict(keep_vars=True).items()}
         self._shapes = {key: tuple(tensor.shape) for key, tensor in tensors.items()}
         ties: dict[int, list[str]] = {}
         for key, tensor in tensors.items():
             ties.setdefault(id(tensor), []).append(key)
         self._ties = {key: tie for tie in ties.values() for key in tie}
+
+    def _spellings(self, key: str) -> tuple[str, str]:
+        """The key as the model's own class would save it, and with the base model's prefix taken off or put on."""
+        name, base = key.removeprefix(self._prefix), f"{self._inner.base_model_prefix}."
+        other = name.removeprefix(base) if name.startswith(base) else base + name
+        return name, name if self._prefix + other in self._shapes else other
+
+    def _is_of_base(self, name: str) -> bool:
+        return self._inner.base_model is self._inner or name.startswith(f"{self._inner.base_model_prefix}.")
 
     def _is_in_place(self, key: str, step: Step) -> bool:
         return [source.key for source in sources_of(step)] == [self.name_of(key)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -64,10 +65,10 @@ class ModelWeights:
             for key, value in planned.items()
             if key not in self.loaded
         }
+        # A key that is kept without a rule is one that its module does not need, such as batch norm's count.
+        own = {row.key for row in plan.plan.rows if row.action == "missing" or (row.action == "keep" and row.lines)}
         self._own = [
-            row.key
-            for row in plan.plan.rows
-            if row.action in ("keep", "missing") and (not original.is_adapter or self._is_of_adapter(row.key))
+            key for key in model.entries if key in own and (not original.is_adapter or self._is_of_adapter(key))
         ]
         written = dict.fromkeys([*planned, *self._own])
         for key in written:
@@ -97,9 +98,12 @@ class ModelWeights:
             self._put(result, key, name)
         problems += self._add(result, [*self._own, *(key for key in self.loaded if key in copies)], blueprint)
         self._follow_ties(result)
-        # The rules fill a shrunken tensor up from the original, and the model's configuration would not fit that.
-        for key, name in blueprint.shrunken(result) if blueprint else ():
-            self._put(result, key, name)
+        if blueprint:
+            # The rules fill a shrunken tensor up from the original, and the model's configuration would not fit that.
+            for key, name in blueprint.shrunken(result):
+                self._put(result, key, name)
+            for name in blueprint.leftovers(result):
+                del result.entries[name]
         if problems := problems or self._overflows(result):
             raise refusal("Nothing was exported", problems)
         return result
@@ -120,8 +124,9 @@ class ModelWeights:
         """Each key replaces what the original has under its name and the model did not load, or else is added."""
         problems = []
         given = result.keys
+        name_of = blueprint.name_of if blueprint else self._naming()
         for key in [*own, *self._tied]:
-            name = blueprint.name_of(key) if blueprint else key
+            name = name_of(key)
             twins = blueprint.twins_of(key) if blueprint else self._model.ties[key]
             is_covered = any(twin in given and self._live[twin] is self._live[key] for twin in twins)
             if name in result.givers:
@@ -136,6 +141,14 @@ class ModelWeights:
                 if name not in self._stored:
                     result.added[key] = name
         return problems
+
+    def _naming(self) -> Callable[[str], str]:
+        """Where all names differ from their keys by one prefix, such as DDP's "module.", new names do too."""
+        pairs = {_prefixes(key, sources_of(step)[0].key) for key, step in self.loaded.items()}
+        of_keys, of_names = pairs.pop() if len(pairs) == 1 else ("", "")
+        if (of_keys and of_names) or not all(name.startswith(of_names) for name in self._stored):
+            return lambda key: key
+        return lambda key: of_names + key.removeprefix(of_keys)
 
     def _follow_ties(self, result: Exported) -> None:
         """Of names that are one tensor in the original, those that the model lacks take the others' new values."""
@@ -192,6 +205,14 @@ def is_buffer(model: LiveModel, key: str) -> bool:
 def differ(first: Entry, second: Entry) -> bool:
     assert isinstance(first, Values) and isinstance(second, Values)
     return first.shape != second.shape or not all(same_bits(first.read(box), second.read(box)) for box in slabs(first))
+
+
+def _prefixes(key: str, name: str) -> tuple[str, str]:
+    """What is left of each without the last segments that they share."""
+    first, second = key.split("."), name.split(".")
+    while first and second and first[-1] == second[-1]:
+        del first[-1], second[-1]
+    return "".join(f"{each}." for each in first), "".join(f"{each}." for each in second)
 
 
 def _check_exportable(key: str, model: LiveModel) -> None:
