@@ -397,12 +397,25 @@ def test_keys_do_not_age_in_a_step_that_the_scaler_skips(device, dtype):
         assert (table.steps, table.evict().tolist()) == (steps, evicted)
 
 
-def test_after_an_initialiser_padding_and_keys_without_a_row_still_read_zeros():
-    table = HashEmbedding(2, padding_key=0, min_count=2)
-    torch.nn.init.ones_(table.weight)
-    assert not table(ids(0, 5)).any()
-    torch.nn.init.ones_(table.weight)
-    assert not torch.compile(table.eval(), backend="eager", fullgraph=True)(ids(0, 6)).any()
+def test_a_lookup_that_is_too_old_to_repeat_raises():
+    table, scale = HashEmbedding(2, min_count=2), torch.ones((), requires_grad=True)
+    first, *_ = (checkpoint(lambda key: table(ids(key)) * scale, key, use_reentrant=False) for key in range(257))
+    table(ids(0))
+    with pytest.raises(RuntimeError, match="only its last 256 checkpointed lookups"):
+        first.sum().backward()
+
+
+def test_an_optimizer_whose_moments_another_took_raises():
+    table = HashEmbedding(2)
+    first, second = (tw.optim.SparseAdam(table.parameters()) for _ in range(2))
+    for optimizer in (first, first, second, second):
+        step(table, optimizer, 1)
+    before = table.state_dict()
+    with pytest.raises(RuntimeError, match="Give the table to one optimizer"):
+        step(table, first, 1)
+    assert torch.equal(table.export().rows, before["weight"])
+    table.load_state_dict(before)
+    step(table, first, 1)
 
 
 def test_two_tables_cannot_share_a_weight():

@@ -5,7 +5,9 @@ import copy
 import json
 import sys
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -49,13 +51,13 @@ class Model(torch.nn.Module):
 def assert_same(sharded, whole):
     for mine, theirs in zip(sharded.modules(), whole.modules(), strict=True):
         if isinstance(mine, tw.nn.HashEmbedding | tw.nn.HashEmbeddingBag):
-            expected = theirs.state_dict()
+            expected = theirs.state()
             for prefix in ("waiting_", "")["waiting_keys" not in expected :]:
                 owned = mine.owns(expected[prefix + "keys"])
                 for name, value in expected.items():
                     if value.ndim and name.startswith("waiting_") == bool(prefix):
                         expected[name] = value[owned]
-            torch.testing.assert_close(mine.state_dict(), expected)
+            torch.testing.assert_close(mine.state(), expected)
         else:
             torch.testing.assert_close(list(mine.parameters(False)), list(theirs.parameters(False)))
 
@@ -219,6 +221,31 @@ def an_overflow_on_one_rank_skips_the_step_on_all(rank):
 
 
 @scenario
+def gradients_that_come_after_unscaling_are_refused(rank):
+    for kind, unscales in ((torch.optim.SGD, False), (tw.optim.SparseAdam, True), (tw.optim.SparseAdam, False)):
+        table, other = tw.nn.ShardedHashEmbedding(DIM), torch.nn.Parameter(torch.ones(()))
+        optimizer, scaler = kind([table.weight, other], lr=0.1), torch.amp.GradScaler("cpu", init_scale=4.0)
+        rows = table(torch.arange(20))
+        scaler.scale(other * 2 if rank else other + rows.sum()).backward()
+        if unscales:
+            scaler.unscale_(optimizer)
+        if unscales or kind is torch.optim.SGD:
+            with pytest.raises(RuntimeError, match="after GradScaler had unscaled"):
+                scaler.step(optimizer)
+        else:
+            scaler.step(optimizer)
+            torch.testing.assert_close(table.exp_avg, torch.full((len(table), DIM), 0.05))
+
+
+@scenario
+def lookups_from_several_threads_get_their_own_rows(rank):
+    table, whole = tw.nn.ShardedHashEmbedding(DIM, seed=5, capacity=2), tw.nn.HashEmbedding(DIM, seed=5)
+    batches = [keys_of(step, rank, step) for step in range(40)]
+    with ThreadPoolExecutor(4) as pool:
+        torch.testing.assert_close(list(pool.map(table, batches)), list(map(whole, batches)))
+
+
+@scenario
 def float16_gradients_are_not_summed_in_float16(rank):
     table = tw.nn.ShardedHashEmbedding(DIM, dtype=torch.float16)
     table(torch.tensor([3, 3])).backward(torch.full((2, DIM), 40000.0, dtype=torch.float16))
@@ -346,6 +373,18 @@ def a_failed_backward_pass_leaves_nothing_behind(rank):
 def ddp_options_are_passed_on(rank):
     for option in ("static_graph", "find_unused_parameters", "gradient_as_bucket_view"):
         matches_one_rank(Model, wrap=lambda model, option=option: tw.nn.data_parallel(model, **{option: True}))
+
+
+@scenario
+def no_call_follows_one_that_was_cut_short(rank):
+    table = tw.nn.ShardedHashEmbedding(DIM, process_group=dist.new_group())
+    table(torch.arange(9))
+    with pytest.raises(KeyboardInterrupt):
+        with mock.patch("tilewright.tables.shard.swap_rows", side_effect=KeyboardInterrupt):
+            table(torch.arange(9))
+    with pytest.raises(RuntimeError, match="was cut short"):
+        table(torch.arange(9))
+    assert table.keys().tolist() == torch.arange(9)[table.owns(torch.arange(9))].tolist()
 
 
 def run_scenarios(rank, folder):

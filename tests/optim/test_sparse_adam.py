@@ -241,7 +241,7 @@ def test_a_new_optimizer_clears_a_hash_tables_moments():
     hashed(torch.tensor([7])).sum().backward()
     for _ in range(2):
         tw.optim.SparseAdam(hashed.parameters()).step()
-    assert hashed.moment("exp_avg").max().item() == pytest.approx(0.1)
+    assert hashed.exp_avg.max().item() == pytest.approx(0.1)
     hashed.weight.grad = torch.ones_like(hashed.weight)
     with pytest.raises(RuntimeError, match="dense gradient for a hash table"):
         tw.optim.SparseAdam(hashed.parameters()).step()

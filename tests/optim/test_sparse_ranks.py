@@ -72,8 +72,8 @@ def run_rank(rank):
     torch.manual_seed(0)
     tables_match_one_rank(rank, tw.optim.SparseAdam)
     tables_match_one_rank(rank, tw.optim.SparseAdamAsync)
-    with pytest.warns(UserWarning, match="loss scales will now differ"):
-        one_ranks_overflow_skips_the_step_on_all(rank, torch.amp.GradScaler("cpu"), False)
+    for unscales in (False, True):
+        assert one_ranks_overflow_skips_the_step_on_all(rank, torch.amp.GradScaler("cpu", init_scale=8), unscales) == 4
     assert one_ranks_overflow_skips_the_step_on_all(rank, ShardedGradScaler("cpu", init_scale=8), True) == 4
     dtensors_are_clipped_as_a_whole()
 

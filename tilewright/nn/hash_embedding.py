@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -10,11 +11,21 @@ from torch import Tensor
 from tilewright import ops
 from tilewright.tables.directory import PADDING_ROW
 from tilewright.tables.gradients import RowsWithoutGradient
+from tilewright.tables.lookup import locate, serve
+from tilewright.tables.registry import register
 from tilewright.tables.table import KeyedTable
+from tilewright.tables.watchers import watch_torch
 
 
 class HashLookup(KeyedTable):
     """A table whose `_read` turns rows into a result."""
+
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        """Copies and unpickled tables come through here too."""
+        table = super().__new__(cls)
+        register(table)
+        watch_torch()
+        return table
 
     def _read(self, rows: Tensor, weight: Tensor, sparse: bool, *arguments: Any) -> Tensor:
         raise NotImplementedError
@@ -22,14 +33,25 @@ class HashLookup(KeyedTable):
     def _look_up(self, keys: Tensor, *arguments: Any) -> Tensor:
         if not torch.compiler.is_compiling():
             return self._look_up_eagerly(keys, *arguments)
-        if self.training or self.shard is not None:
+        if self.training or self.shard is not None or self.store.journal.has_steps_left:
             return self._look_up_outside_graph(keys, *arguments)
-        rows = self.directory.find(self.checked_keys(keys), self.padding_key)
-        return self._read(rows, RowsWithoutGradient.apply(self.weight), False, *arguments)
+        if not torch.compiler.is_dynamo_compiling():
+            # `torch.export` has put a tensor of its own in the parameter's place.
+            values: Tensor = self.weight
+        elif self.weight is self.store.weight:
+            # Unlike the parameter, these stay as they are if another thread grows the table while the graph runs.
+            values = self.store.rows
+        else:
+            return self._look_up_outside_graph(keys, *arguments)
+        rows = self.store.directory.find(self.checked_keys(keys), self.padding_key)
+        return self._read(rows, RowsWithoutGradient.apply(self.weight, values), False, *arguments)
 
     def _look_up_eagerly(self, keys: Tensor, *arguments: Any) -> Tensor:
-        locate = self.locate if self.shard is None else self.shard.locate
-        return self._read(*locate(self.checked_keys(keys)), True, *arguments)
+        self.check_weight()
+        keys = self.checked_keys(keys)
+        if self.shard is not None:
+            return self._read(*self.shard.locate(keys, self.training, partial(serve, self)), True, *arguments)
+        return self.store.journal.run(lambda: self._read(*locate(self, keys), True, *arguments))
 
     _look_up_outside_graph = torch._disable_dynamo(_look_up_eagerly)
 

@@ -12,7 +12,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel.distributed import DistributedDataParallel, _find_tensors
 
-from tilewright.tables.collectives import gather_rows, has_process_group, swap_numbers
+from tilewright.tables.collectives import (
+    copy_from_first_rank,
+    gather_rows,
+    has_process_group,
+    prefer_device,
+    swap_numbers,
+)
 from tilewright.tables.exchange import exchange_of
 from tilewright.tables.sharding import shard_table
 from tilewright.tables.table import KeyedTable
@@ -30,6 +36,8 @@ def data_parallel(model: torch.nn.Module, **ddp_options: Any) -> DistributedData
     if not has_process_group():
         return BareReplica(model)
     group = _group_of(ddp_options)
+    if gpus := [each.device for each in model.parameters() if each.is_cuda]:
+        prefer_device(group, gpus[0])
     tables = [each for each in model.modules() if isinstance(each, KeyedTable)]
     for table in tables:
         shard_table(table, group)
@@ -50,9 +58,7 @@ def data_parallel(model: torch.nn.Module, **ddp_options: Any) -> DistributedData
         unsynced = [*sparse, *others.values(), *buffers]
     if ddp_options.get("init_sync", True):
         for tensor in unsynced:
-            dist.broadcast(tensor.detach(), dist.get_global_rank(group, 0), group=group)
-        # A collective bumps no version, by which 16-bit copies are known to be stale.
-        torch.autograd.graph.increment_version(unsynced)
+            copy_from_first_rank(tensor, group)
     if ours:
         replica.register_forward_hook(_SparseReducer(tables, sparse, group).watch)
     return replica

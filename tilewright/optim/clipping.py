@@ -9,7 +9,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from tilewright.common.tensors import is_distributed
@@ -17,6 +16,7 @@ from tilewright.kernels.clipping.launcher import dense_norm_parts, finish_norm, 
 from tilewright.ops.checks import FLOAT_DTYPES
 from tilewright.optim.fused import local_tensors
 from tilewright.optim.sparse_gradients import check_layout, ids_and_rows, shard_group_of
+from tilewright.tables.collectives import gather_rows
 from tilewright.tables.exchange import Purpose
 from tilewright.tables.registry import tables_by_weight
 from tilewright.tables.watchers import collect_gradients
@@ -106,8 +106,8 @@ def _norm_parts(grads: Sequence[Tensor], groups: Groups, order: float, device: t
     for group in groups:
         # Gathered and not reduced, since a reduction may drop NaN and need not give each rank the same bits.
         own = finish_norm(parts, order, math.inf, torch.float32, device).joined
-        parts = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
-        dist.all_gather(parts, own, group)
+        (gathered,), _ = gather_rows([own[None]], group)
+        parts = list(gathered)
     return parts
 
 

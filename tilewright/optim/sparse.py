@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,6 +19,8 @@ from tilewright.optim.sparse_gradients import Gradient, agree_across_shards, che
 from tilewright.runtime.pages import in_huge_pages
 from tilewright.tables.exchange import Purpose
 from tilewright.tables.registry import tables_by_weight
+from tilewright.tables.scalers import report_overflow
+from tilewright.tables.store import Store
 from tilewright.tables.table import KeyedTable
 from tilewright.tables.watchers import collect_gradients
 
@@ -60,10 +63,17 @@ class SparseOptimizer(AdamUpdate):
         if closure is not None:
             collect_gradients(self._params(), Purpose.OPTIMIZER_STEP)
         tables, params = tables_by_weight(), self._params()
-        agreed, overflowed = agree_across_shards(params, tables, bool(getattr(self, "found_inf", False)))
+        if any(param.is_cuda for param in params) and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                f"A CUDA graph would fix the step count of {type(self).__name__}. Call step() outside the graph"
+            )
+        overflowed_here = bool(getattr(self, "found_inf", False))
+        agreed, overflowed = agree_across_shards(params, tables, overflowed_here)
         self._check_gradients(params, tables)
         self.skipped_last_step = overflowed
         if overflowed:
+            if not overflowed_here:
+                report_overflow(self)
             return loss
         grad_scale = getattr(self, "grad_scale", None)
         unscale = 1.0 if grad_scale is None else 1 / float(grad_scale)
@@ -74,7 +84,10 @@ class SparseOptimizer(AdamUpdate):
                     if param.grad is not None and not param.grad.is_sparse:
                         dense.append(param)
                     elif (gradient := agreed.get(id(param), Gradient.of(param))) != Gradient.MISSING:
-                        self._update_table(group, param, tables.get(id(param)), gradient, unscale)
+                        if (table := tables.get(id(param))) is None:
+                            self._update_table(group, param, None, gradient, unscale)
+                        else:
+                            table.store.journal.run(self._update_table, group, param, table.store, gradient, unscale)
                 if dense:
                     self._update(group | _AS_ADAMW, dense, grad_scale, None)
         return loss
@@ -88,23 +101,31 @@ class SparseOptimizer(AdamUpdate):
                         f"{type(self).__name__} got a dense gradient for a hash table. Read the table only by lookups; "
                         "`weight_decay` can replace a penalty on its whole weight"
                     )
+                if id(param) in tables and self.state.get(param) and self._was_displaced(tables[id(param)].store):
+                    raise RuntimeError(
+                        "A HashEmbedding holds one optimizer's moments, and another optimizer has used them since this "
+                        f"{type(self).__name__} last did. Give the table to one optimizer, and step that for each loss"
+                    )
+
+    def _was_displaced(self, store: Store) -> bool:
+        return any(each() is self for each in store.optimizers[:-1])
 
     def _update_table(
-        self, group: dict[str, Any], param: Tensor, table: KeyedTable | None, gradient: Gradient, unscale: float
+        self, group: dict[str, Any], param: Tensor, store: Store | None, gradient: Gradient, unscale: float
     ) -> None:
         """`gradient` speaks for all ranks, so this one may have none."""
         state = self.state[param]
-        moments = self._moments_of(param, state, table)
+        moments = self._moments_of(param, state, store)
         if gradient == Gradient.EMPTY and not self._counts_empty_gradients:
             return
         step = int(state["step"]) + 1
         if (grad := param.grad) is not None and grad._nnz():
             shape = (math.prod(param.shape[: grad.sparse_dim()]), *param.shape[grad.sparse_dim() :])
-            with reshaped_for_writing([param, *moments], shape) as written:
+            with reshaped_for_writing([param if store is None else store.rows, *moments], shape) as written:
                 self._row_operator(group)(
                     *written,
                     *ids_and_rows(grad),
-                    None if table is None else table.row_keys,
+                    None if store is None else store.directory.keys,
                     None,
                     step,
                     *tensor_and_number(group["lr"]),
@@ -113,15 +134,19 @@ class SparseOptimizer(AdamUpdate):
                     float(group["weight_decay"]),
                     -unscale if group["maximize"] else unscale,
                 )
+            if store is not None:
+                torch.autograd.graph.increment_version(param)
         state["step"] = step
 
-    def _moments_of(self, param: Tensor, state: dict[str, Any], table: KeyedTable | None) -> list[Tensor]:
+    def _moments_of(self, param: Tensor, state: dict[str, Any], store: Store | None) -> list[Tensor]:
         """Those of a hash table belong to it, because they grow with it."""
-        if table is not None:
+        if store is not None:
             if not state:
-                table.clear_moments()
-                state["step"] = 0
-            return [table.moment(name) for name in MOMENTS]
+                store.clear_moments()
+            store.optimizers = [*(each for each in store.optimizers if each() not in (None, self)), weakref.ref(self)]
+            row_moments = store.moments_for_step()
+            state.setdefault("step", 0)
+            return row_moments
         dtype = accumulator_dtype(param.dtype)
         if not state:
             moments = {name: in_huge_pages(torch.empty_like(param, dtype=dtype)).zero_() for name in MOMENTS}

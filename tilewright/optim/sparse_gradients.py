@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from tilewright.tables.collectives import largest_of_ranks
 from tilewright.tables.table import KeyedTable
 
 
@@ -53,16 +52,8 @@ def agree_across_shards(
             by_group.setdefault(group, []).append(param)
     agreed = {}
     for group, members in by_group.items():
-        own = [overflowed, not overflowed, *map(Gradient.of, members)]
-        votes = torch.tensor(list(map(int, own)), device=members[0].device)
-        dist.all_reduce(votes, dist.ReduceOp.MAX, group)
-        overflowed, some_did_not, *found = votes.tolist()
-        if overflowed and some_did_not:
-            warnings.warn(
-                "Gradients overflowed on only some ranks. All skip this step, but their loss scales will now differ. "
-                "With a sharded table, use torch's ShardedGradScaler and call its `unscale_` before `step`",
-                stacklevel=1,
-            )
+        votes = torch.tensor([int(overflowed), *map(int, map(Gradient.of, members))], device=members[0].device)
+        overflowed, *found = largest_of_ranks(votes, group).tolist()
         agreed.update({id(param): Gradient(most) for param, most in zip(members, found, strict=True)})
     return agreed, bool(overflowed)
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from tilewright.ops.hashing import bloom_add_
 from tilewright.tables.directory import COUNT, LAST_USED, UNKNOWN_ROW, Directory
+from tilewright.tables.journal import Step
 
 _FIRST_CAPACITY = 256
 
@@ -19,9 +22,12 @@ class Admission:
     def __init__(self, min_count: int) -> None:
         self.min_count = min_count
 
-    def count(self, keys: Tensor, occurrences: Tensor, step: int) -> Tensor:
-        """How often each of these distinct keys has now been seen. Those that reach `min_count` get rows."""
-        return occurrences
+    def count(self, keys: Tensor, occurrences: Tensor, step: int) -> tuple[Tensor, list[Step]]:
+        """How often each of these distinct keys has now been seen. Those that reach `min_count` get rows.
+
+        The steps must be committed together with those rows.
+        """
+        return occurrences, []
 
     def forget(self, last_used: int) -> None:
         """Drop what is known of keys that were not seen after this step."""
@@ -29,8 +35,8 @@ class Admission:
     def discard(self, keys: Tensor) -> None:
         """These keys got rows some other way."""
 
-    def move(self, device: torch.device) -> None:
-        pass
+    def copied_to(self, device: torch.device) -> Self:
+        return self
 
     def state(self) -> dict[str, Tensor]:
         return {}
@@ -42,30 +48,28 @@ class Admission:
 class ExactCounts(Admission):
     def __init__(self, min_count: int, device: torch.device) -> None:
         super().__init__(min_count)
-        self._directory = Directory(_FIRST_CAPACITY, device)
+        self._directory = Directory.empty(_FIRST_CAPACITY, device)
 
-    def count(self, keys: Tensor, occurrences: Tensor, step: int) -> Tensor:
-        directory = self._directory
-        rows = directory.touch(keys, occurrences, step)
+    def count(self, keys: Tensor, occurrences: Tensor, step: int) -> tuple[Tensor, list[Step]]:
+        rows = self._directory.touch(keys, occurrences, step)
         is_new = rows == UNKNOWN_ROW
-        totals = torch.where(is_new, occurrences, directory.usage[rows, COUNT])
+        totals = torch.where(is_new, occurrences, self._directory.usage[rows, COUNT])
         is_admitted = totals >= self.min_count
-        # Removing rows costs a pass over all of them, so it waits until they are needed.
-        directory.usage[rows[is_admitted & ~is_new], COUNT] = 0
-        waiting = is_new & ~is_admitted
-        self._add(keys[waiting], totals[waiting], step)
-        return totals
+        waiting, admitted = is_new & ~is_admitted, rows[is_admitted & ~is_new]
+        return totals, [self._addition(keys[waiting], totals[waiting], step), lambda: self._stop_counting(admitted)]
 
     def forget(self, last_used: int) -> None:
         rows = self._directory.rows_in_use()
-        self._directory.remove(rows[self._directory.usage[rows, LAST_USED] <= last_used])
+        self._directory = self._directory.without(rows[self._directory.usage[rows, LAST_USED] <= last_used])
 
     def discard(self, keys: Tensor) -> None:
         rows = self._directory.find(keys)
-        self._directory.usage[rows[rows != UNKNOWN_ROW], COUNT] = 0
+        self._stop_counting(rows[rows != UNKNOWN_ROW])
 
-    def move(self, device: torch.device) -> None:
-        self._directory.move(device)
+    def copied_to(self, device: torch.device) -> Self:
+        other = copy.copy(self)
+        other._directory = self._directory.copied_to(device)
+        return other
 
     def state(self) -> dict[str, Tensor]:
         rows = self._directory.rows_by_key()
@@ -76,15 +80,25 @@ class ExactCounts(Admission):
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         if "waiting_keys" in state:
-            self._add(state["waiting_keys"], state["waiting_counts"], state["waiting_last_used"])
+            self._addition(state["waiting_keys"], state["waiting_counts"], state["waiting_last_used"])()
 
-    def _add(self, keys: Tensor, counts: Tensor, last_used: Tensor | int) -> None:
+    def _stop_counting(self, rows: Tensor) -> None:
+        """Removing rows costs a pass over all of them, so it waits until they are needed."""
+        self._directory.usage[rows, COUNT] = 0
+
+    def _addition(self, keys: Tensor, counts: Tensor, last_used: Tensor | int) -> Step:
         directory = self._directory
         if directory.capacity_for(len(keys)) > directory.capacity:
-            directory.remove((directory.usage[:, COUNT] == 0).nonzero().view(-1))
+            directory = directory.without((directory.usage[:, COUNT] == 0).nonzero().view(-1))
             # Half stays free, so that the next such pass is far off.
-            directory.grow(2 * (len(directory) + len(keys)))
-        directory.add(keys, counts, last_used)
+            directory = directory.grown(2 * (len(directory) + len(keys)))
+        directory, rows = directory.reserve(len(keys))
+
+        def add() -> None:
+            directory.enter(keys, rows, counts, last_used)
+            self._directory = directory
+
+        return add
 
 
 class BloomCounts(Admission):
@@ -95,13 +109,15 @@ class BloomCounts(Admission):
         self._counters = torch.zeros(size, dtype=torch.int32, device=device)
         self._hashes = hashes
 
-    def count(self, keys: Tensor, occurrences: Tensor, step: int) -> Tensor:
+    def count(self, keys: Tensor, occurrences: Tensor, step: int) -> tuple[Tensor, list[Step]]:
         # More than `min_count` tells nothing, and could in time overflow a counter.
         estimates = bloom_add_(self._counters, keys, occurrences.clamp(max=self.min_count), self._hashes)
-        return torch.maximum(estimates.clamp(max=self.min_count), occurrences)
+        return torch.maximum(estimates.clamp(max=self.min_count), occurrences), []
 
-    def move(self, device: torch.device) -> None:
-        self._counters = self._counters.to(device)
+    def copied_to(self, device: torch.device) -> Self:
+        other = copy.copy(self)
+        other._counters = self._counters.to(device, copy=True)
+        return other
 
     def state(self) -> dict[str, Tensor]:
         return {"bloom_counters": self._counters.clone(), "bloom_hashes": torch.tensor(self._hashes)}
@@ -112,3 +128,10 @@ class BloomCounts(Admission):
             self._counters, self._hashes = state["bloom_counters"].clone(), int(state["bloom_hashes"])
         elif "waiting_keys" in state:
             self.count(state["waiting_keys"], state["waiting_counts"], 0)
+
+
+def new_admission(min_count: int, bloom: tuple[int, int] | None, device: torch.device) -> Admission:
+    """`bloom` is the size of a filter and its number of hashes, or None to count exactly."""
+    if min_count <= 1:
+        return Admission(min_count)
+    return ExactCounts(min_count, device) if bloom is None else BloomCounts(min_count, *bloom, device)

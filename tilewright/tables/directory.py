@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -22,21 +23,34 @@ _FREE = -1
 _SLOTS_A_KEY = 3
 
 
+@dataclass(frozen=True, eq=False)
 class Directory:
-    """`keys` and `usage` have an entry for each row."""
+    """`keys` and `usage` have an entry for each row. `free` lists the rows that have no key.
 
-    def __init__(self, capacity: int, device: torch.device) -> None:
-        self.keys = torch.zeros(RESERVED_ROWS + capacity, dtype=torch.int64, device=device)
-        self.usage = filled((RESERVED_ROWS + capacity, 2), _FREE, torch.int64, device)
-        self.slots = filled((power_of_two(_SLOTS_A_KEY * capacity), 2), 0, torch.int64, device)
-        self._free = torch.arange(RESERVED_ROWS, RESERVED_ROWS + capacity, device=device)
+    Only `touch` and `enter` write. The other changes return a new directory, so that one assignment makes them.
+    """
+
+    keys: Tensor
+    usage: Tensor
+    slots: Tensor
+    free: Tensor
+
+    @classmethod
+    def empty(cls, capacity: int, device: torch.device) -> Directory:
+        rows = RESERVED_ROWS + capacity
+        return cls(
+            torch.zeros(rows, dtype=torch.int64, device=device),
+            filled((rows, 2), _FREE, torch.int64, device),
+            filled((power_of_two(_SLOTS_A_KEY * capacity), 2), 0, torch.int64, device),
+            torch.arange(RESERVED_ROWS, rows, device=device),
+        )
 
     def __len__(self) -> int:
-        return self.capacity - len(self._free)
+        return self.capacity - self.free.shape[0]
 
     @property
     def capacity(self) -> int:
-        return len(self.keys) - RESERVED_ROWS
+        return self.keys.shape[0] - RESERVED_ROWS
 
     def find(self, keys: Tensor, padding_key: int | None = None) -> Tensor:
         return hash_find(self.slots, keys, UNKNOWN_ROW, padding_key)
@@ -45,36 +59,46 @@ class Directory:
         """Like `find`, and counts the keys that have a row."""
         return hash_touch_(self.slots, self.usage, keys, occurrences, step, UNKNOWN_ROW, padding_key)
 
-    def add(self, keys: Tensor, counts: Tensor | int, last_used: Tensor | int) -> Tensor:
-        """Rows for distinct keys that have none. There must be room."""
-        rows, self._free = self._free[: len(keys)], self._free[len(keys) :]
-        hash_insert_(self.slots, keys, rows)
-        self.keys[rows] = keys
+    def reserve(self, count: int) -> tuple[Directory, Tensor]:
+        """Rows for `enter`, and the directory in which they are no longer free. There must be room."""
+        return Directory(self.keys, self.usage, self.slots, self.free[count:]), self.free[:count]
+
+    def enter(self, keys: Tensor, rows: Tensor, counts: Tensor | int, last_used: Tensor | int) -> None:
+        """Gives reserved rows to distinct keys that have none. Repeating this changes nothing."""
+        self.keys.index_copy_(0, rows, keys)
         self.usage[rows, COUNT], self.usage[rows, LAST_USED] = counts, last_used
-        return rows
+        # A key that is there already gets the value 0, which an insert passes over.
+        hash_insert_(self.slots, keys, rows - hash_find(self.slots, keys, 0, None))
 
     def capacity_for(self, new_keys: int) -> int:
         needed = len(self) + new_keys
         return self.capacity if needed <= self.capacity else max(needed, 2 * self.capacity)
 
-    def grow(self, capacity: int) -> None:
-        """Keys keep their rows. If memory runs out, nothing has changed."""
-        if capacity > self.capacity:
-            rows = RESERVED_ROWS + capacity
-            self.slots, self._free, self.keys, self.usage = (
-                hash_rehash(self.slots, power_of_two(_SLOTS_A_KEY * capacity)),
-                torch.cat([self._free, torch.arange(len(self.keys), rows, device=self.keys.device)]),
-                lengthened(self.keys, rows),
-                lengthened(self.usage, rows, _FREE),
-            )
+    def grown(self, capacity: int) -> Directory:
+        """Keys keep their rows."""
+        if capacity <= self.capacity:
+            return self
+        rows = RESERVED_ROWS + capacity
+        return Directory(
+            lengthened(self.keys, rows),
+            lengthened(self.usage, rows, _FREE),
+            hash_rehash(self.slots, power_of_two(_SLOTS_A_KEY * capacity)),
+            torch.cat([self.free, torch.arange(len(self.keys), rows, device=self.keys.device)]),
+        )
 
-    def remove(self, rows: Tensor) -> None:
+    def without(self, rows: Tensor) -> Directory:
         """Rebuilding the slots leaves no tombstones to slow a probe, or to hide a key from an insert."""
-        if len(rows):
-            self.usage[rows] = _FREE
-            self._free = torch.cat([rows, self._free])
-            kept = self.rows_in_use()
-            hash_insert_(self.slots.zero_(), self.keys[kept], kept)
+        if not len(rows):
+            return self
+        usage = lengthened(self.usage, len(self.usage)).index_fill_(0, rows, _FREE)
+        slots = filled(self.slots.shape, 0, torch.int64, self.slots.device)
+        smaller = Directory(self.keys, usage, slots, torch.cat([rows, self.free]))
+        kept = smaller.rows_in_use()
+        hash_insert_(slots, self.keys[kept], kept)
+        return smaller
+
+    def copied_to(self, device: torch.device) -> Directory:
+        return Directory(*(each.to(device, copy=True) for each in (self.keys, self.usage, self.slots, self.free)))
 
     def rows_in_use(self) -> Tensor:
         return (self.usage[:, COUNT] >= 0).nonzero().view(-1)
@@ -83,10 +107,6 @@ class Directory:
         """The rows in use, with their keys ascending."""
         rows = self.rows_in_use()
         return rows[self.keys[rows].argsort()]
-
-    def move(self, device: torch.device) -> None:
-        tensors = (self.keys, self.usage, self.slots, self._free)
-        self.keys, self.usage, self.slots, self._free = (each.to(device) for each in tensors)
 
 
 def filled(shape: tuple[int, ...], value: int, dtype: torch.dtype | None, device: Any) -> Tensor:

@@ -7,9 +7,11 @@ and whether it has gradients. Those are delivered first, so a rank that had no b
 
 from __future__ import annotations
 
+import threading
 import weakref
+from collections.abc import Callable
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,10 +19,12 @@ from torch import Tensor
 
 from tilewright.tables.collectives import swap_numbers, swap_rows
 from tilewright.tables.ownership import order_by_owner
-from tilewright.tables.replay import is_recomputing
 
-if TYPE_CHECKING:
-    from tilewright.tables.shard import Shard
+T = TypeVar("T")
+
+
+class SharedError(RuntimeError):
+    """All ranks raise this at the same point, so they stay in step."""
 
 
 class Purpose(IntEnum):
@@ -42,6 +46,14 @@ class Parcel(NamedTuple):
     values: Tensor
 
 
+class Recipient(Protocol):
+    """This rank's part of a table."""
+
+    def empty_gradient(self) -> list[Tensor]: ...
+
+    def accumulate(self, rows: Tensor, values: Tensor, *, overflowed: bool) -> None: ...
+
+
 class _Notice(NamedTuple):
     """What one rank tells another in a meeting. `amount` is the number of rows that will follow."""
 
@@ -52,42 +64,71 @@ class _Notice(NamedTuple):
 
 
 class Exchange:
-    """One for each process group. Tables are numbered in the order in which they were sharded."""
+    """One for each process group. Tables are numbered in the order in which they were sharded.
+
+    `was_late` is set on all ranks when one gets gradients only as it is about to clip or apply them.
+    """
 
     def __init__(self, group: Any) -> None:
         self.group, self.rank, self.ranks = group, dist.get_rank(group), dist.get_world_size(group)
         self.next_number = 0
-        self._shards: weakref.WeakValueDictionary[int, Shard] = weakref.WeakValueDictionary()
+        self.was_late = False
+        self._lock, self._was_cut_short = threading.RLock(), False
+        self._shards: weakref.WeakValueDictionary[int, Recipient] = weakref.WeakValueDictionary()
         self._outbox: dict[int, list[Parcel]] = {}
-        self._delivery_is_queued = False
+        self._delivery: weakref.ref[Callable[[], None]] | None = None
 
-    def enrol(self, shard: Shard, number: int) -> None:
+    def enrol(self, shard: Recipient, number: int) -> None:
         self._shards[number] = shard
         self.next_number = number + 1
 
+    def converse(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Runs a call that sends several messages. Those of another thread, or of a later call, never mix with them."""
+        with self._lock:
+            if self._was_cut_short:
+                raise RuntimeError(
+                    "An earlier collective call of a sharded HashEmbedding was cut short on this rank, so the others "
+                    "may still be in it. Each shard is whole. Start the job anew from a checkpoint"
+                )
+            try:
+                return work(*arguments)
+            except BaseException as error:
+                self._was_cut_short = self.ranks > 1 and not isinstance(error, SharedError)
+                raise
+
     def post(self, table: int, parcel: Parcel) -> None:
-        self._outbox.setdefault(table, []).append(parcel)
-        self.deliver_after_backward(parcel.values.device)
+        with self._lock:
+            self.deliver_after_backward(parcel.values.device)
+            self._outbox.setdefault(table, []).append(parcel)
 
     def deliver_after_backward(self, device: torch.device) -> None:
         """Call this in a backward pass. Passes that are nested in it leave their gradients to it."""
 
         def deliver() -> None:
-            self._delivery_is_queued = False
-            self.meet(Purpose.END_OF_BACKWARD, device)
+            with self._lock:
+                self._delivery = None
+                self.meet(Purpose.END_OF_BACKWARD, device)
 
-        if not self._delivery_is_queued:
-            self._delivery_is_queued = True
-            torch.autograd.Variable._execution_engine.queue_callback(deliver)
+        with self._lock:
+            self._forget_failed_pass()
+            if self._delivery is None:
+                torch.autograd.Variable._execution_engine.queue_callback(deliver)
+                self._delivery = weakref.ref(deliver)
 
     def meet(
         self, purpose: Purpose, device: torch.device, table: int = 0, amounts: list[int] | None = None
     ) -> list[int]:
         """Returns once all ranks are here for the same thing, with the amount that each has for this one."""
-        if self._delivery_is_queued and not is_recomputing():
-            # A backward pass raised an error. What it posted must not outlive the `zero_grad` that follows.
-            self._delivery_is_queued = False
+        return self.converse(self._meet, purpose, device, table, amounts)
+
+    def _forget_failed_pass(self) -> None:
+        """One that raised dropped its callback uncalled. What it posted must not outlive the next `zero_grad`."""
+        if self._delivery is not None and self._delivery() is None:
             self._outbox.clear()
+            self._delivery = None
+
+    def _meet(self, purpose: Purpose, device: torch.device, table: int, amounts: list[int] | None) -> list[int]:
+        self._forget_failed_pass()
         while True:
             if self._outbox:
                 self._send_first_gradient()
@@ -98,7 +139,7 @@ class Exchange:
             elif purpose == Purpose.END_OF_BACKWARD or all(each[:2] == (purpose, table) for each in notices):
                 return [each.amount for each in notices]
             elif all(each.purpose != Purpose.END_OF_BACKWARD for each in notices):
-                raise RuntimeError(_out_of_step(notices))
+                raise SharedError(_out_of_step(notices))
 
     def _swap(self, notices: list[_Notice], device: torch.device) -> list[_Notice]:
         return [_Notice(*each) for each in swap_numbers(notices, self.group, device)]
@@ -116,6 +157,7 @@ class Exchange:
             self._deliver(notices, None, [0] * self.ranks)
 
     def _deliver(self, notices: list[_Notice], gradient: list[Tensor] | None, sent: list[int]) -> None:
+        self.was_late |= any(each.purpose in (Purpose.CLIPPING, Purpose.OPTIMIZER_STEP) for each in notices)
         table = _next_table(notices)
         shard, nothing = self._shards[table], _Notice(Purpose.GRADIENTS, table, 0)
         notices = [each if each[:2] == nothing[:2] else nothing for each in notices]

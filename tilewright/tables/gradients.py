@@ -7,68 +7,92 @@ lookup's sparse gradient travels under that noted shape, and a hook on the weigh
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilewright.ops.library import define
 from tilewright.tables.directory import RESERVED_ROWS
-
-if TYPE_CHECKING:
-    from tilewright.tables.table import KeyedTable
+from tilewright.tables.store import Store, fit_gradient
 
 
 class _Arrival:
     # Tells torch that a copy of the weight may do without this hook. The copy's table adds its own.
     __torch_unserializable__ = True
 
-    def __init__(self, table: KeyedTable) -> None:
-        self._table = weakref.ref(table)
+    def __init__(self, store: Store) -> None:
+        self._store = weakref.ref(store)
 
     def __call__(self, grad: Tensor | None) -> None:
-        if (table := self._table()) is not None and grad is not None and grad.is_sparse:
-            if grad.shape != table.weight.shape:
-                # A hook may not return a tensor of another shape.
-                grad.sparse_resize_(table.weight.shape, 1, 1)
+        # A hook may not return a tensor of another shape.
+        if (store := self._store()) is not None and grad is not None and grad.is_sparse:
+            fit_gradient(grad, store.rows)
 
 
-def watch_weight(table: KeyedTable) -> None:
+def watch_weight(store: Store) -> None:
     """Best called before the user can add hooks, which would see the gradient before it is resized."""
-    weight = table.weight
+    weight = store.weight
     if not any(isinstance(hook, _Arrival) for hook in (weight._backward_hooks or {}).values()):
         was_trained = weight.requires_grad
-        weight.requires_grad_().register_hook(_Arrival(table))
+        weight.requires_grad_().register_hook(_Arrival(store))
         weight.requires_grad_(was_trained)
+    # A weight that was swapped for one with memory still lists its hooks, but calls them only once they are set anew.
+    weight._backward_hooks = weight._backward_hooks
+
+
+def refuse_after_removal(store: Store, removals: int) -> None:
+    """`removals` is what the store counted at the lookup."""
+    if store.removals != removals:
+        raise RuntimeError(
+            "Keys left a HashEmbedding between a lookup and its backward pass, so its gradient could reach other "
+            "keys' rows. Evict or load after the optimizer's step"
+        )
 
 
 class RowsOf(torch.autograd.Function):
     """The first `count` rows of the table's weight, as a tensor that later growth leaves alone."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, table: KeyedTable, count: int, has_unknown: bool) -> Tensor:
-        ctx.table, ctx.removals, ctx.has_unknown = table, table.removals, has_unknown
+    def forward(ctx: Any, weight: Tensor, store: Store, count: int, has_unknown: bool) -> Tensor:
+        ctx.store, ctx.removals, ctx.has_unknown = store, store.removals, has_unknown
         ctx.set_materialize_grads(False)
-        return weight.data[:count]
+        return store.rows.data[:count]
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None, None]:
-        table = ctx.table
         if grad is None:
             return None, None, None, None
-        if table.removals != ctx.removals:
-            raise RuntimeError(
-                f"Keys left the {type(table).__name__} between a lookup and its backward pass, so its gradient could "
-                "reach other keys' rows. Evict or load after the optimizer's step"
-            )
+        accumulator = ctx.next_functions[0][0]
+        ctx.store.journal.run(_announce, ctx.store, ctx.removals, accumulator)
         indices, values = grad._indices(), grad._values()
         if ctx.has_unknown:
             kept = (indices[0] >= RESERVED_ROWS).nonzero().view(-1)
             indices, values = indices[:, kept], values.index_select(0, kept)
-        table.has_new_gradient = True
-        noted_shape = ctx.next_functions[0][0]._input_metadata[0].shape
+        noted_shape = accumulator._input_metadata[0].shape
         return torch.sparse_coo_tensor(indices, values, noted_shape, check_invariants=False), None, None, None
+
+
+def _announce(store: Store, removals: int, accumulator: Any) -> None:
+    """Another thread may grow the table or evict from it until `accumulator` runs, but not while it does."""
+    refuse_after_removal(store, removals)
+    if (by_pass := accumulator.metadata.get("removals")) is None:
+        by_pass = {}
+        accumulator.register_hook(lambda *_: store.journal.end_accumulation())
+        accumulator.register_prehook(partial(store.journal.run, _before_accumulation, store, by_pass))
+        accumulator.metadata["removals"] = by_pass
+    by_pass.setdefault(torch._C._current_graph_task_id(), removals)
+
+
+def _before_accumulation(store: Store, removals_by_pass: dict[int, int], grads: tuple[Tensor | None]) -> None:
+    refuse_after_removal(store, removals_by_pass.pop(torch._C._current_graph_task_id(), store.removals))
+    if grads[0] is not None:
+        fit_gradient(grads[0], store.rows)
+        fit_gradient(store.weight.grad, store.rows)
+        store.has_new_gradient = True
+        store.journal.begin_accumulation()
 
 
 def _refuse(grad: Tensor) -> Tensor:
@@ -84,9 +108,9 @@ class RowsWithoutGradient(torch.autograd.Function):
     """A compiled graph cannot give a sparse gradient. This compiles all the same, and raises if one is asked for."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor) -> Tensor:
-        return weight.view_as(weight)
+    def forward(ctx: Any, weight: Tensor, rows: Tensor) -> Tensor:
+        return rows.view_as(rows)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return _refuse_gradient(grad)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _refuse_gradient(grad), None

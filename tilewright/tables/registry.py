@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from tilewright.tables.table import KeyedTable
+from tilewright.tables.table import KeyedTable
 
-_tables: weakref.WeakSet[KeyedTable] = weakref.WeakSet()
+_tables: weakref.WeakValueDictionary[int, KeyedTable] = weakref.WeakValueDictionary()
 
 
 def register(table: KeyedTable) -> None:
-    _tables.add(table)
+    _tables[id(table)] = table
 
 
 def tables_by_weight() -> dict[int, KeyedTable]:
     """Keyed by `id(parameter)`."""
-    return {id(table.weight): table for table in _tables}
+    # A list of references, since another thread may be making a table. That one has no store yet.
+    tables = (reference() for reference in _tables.valuerefs())
+    return {id(table.store.weight): table for table in tables if table is not None and "store" in vars(table)}

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import weakref
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, cast
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -12,24 +12,26 @@ from tilewright.tables.collectives import gather_rows, swap_rows
 from tilewright.tables.directory import RESERVED_ROWS, UNKNOWN_ROW
 from tilewright.tables.eviction import least_used
 from tilewright.tables.exchange import Exchange, Parcel, Purpose
-from tilewright.tables.gradients import RowsOf
+from tilewright.tables.gradients import RowsOf, refuse_after_removal
 from tilewright.tables.ownership import order_by_owner, owner_of
 from tilewright.tables.replay import RecentLookups, is_recomputing
+from tilewright.tables.store import Store
 
-if TYPE_CHECKING:
-    from tilewright.tables.table import KeyedTable
+# From keys and how often each occurs, to their row numbers on this rank and a copy of those rows.
+Serve = Callable[[Tensor, Tensor], list[Tensor]]
 
 
 class _Fetched(NamedTuple):
     """`values` is a small table: the reserved rows, then one for each distinct key. `places` has each key's row in it.
 
-    `owners` and `rows` tell where the rows of the distinct keys came from.
+    `owners` and `rows` tell where the rows of the distinct keys came from, and `removals` until when that holds.
     """
 
     places: Tensor
     values: Tensor
     owners: Tensor
     rows: Tensor
+    removals: int
     # No rank can find these rows again by itself, so `RecentLookups` must always keep them.
     has_unknown: bool = True
 
@@ -37,35 +39,29 @@ class _Fetched(NamedTuple):
 class Shard:
     """Methods are collective unless they say otherwise."""
 
-    def __init__(self, table: KeyedTable, exchange: Exchange, number: int) -> None:
-        self._table = weakref.ref(table)
-        self.exchange, self.number = exchange, number
+    def __init__(self, store: Store, exchange: Exchange, number: int) -> None:
+        self.store, self.exchange, self.number = store, exchange, number
         self._recent: Any = RecentLookups()
         exchange.enrol(self, number)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A sharded table cannot be copied or pickled. Save it with FlexCheckpoint")
 
-    @property
-    def table(self) -> KeyedTable:
-        return cast("KeyedTable", self._table())
-
     def meet(self, purpose: Purpose, amounts: list[int] | None = None) -> list[int]:
-        return self.exchange.meet(purpose, self.table.weight.device, self.number, amounts)
+        return self.exchange.meet(purpose, self.store.rows.device, self.number, amounts)
 
-    def locate(self, keys: Tensor) -> tuple[Tensor, Tensor]:
-        """As `KeyedTable.locate`, but the weight is a copy of the rows that these keys need."""
+    def locate(self, keys: Tensor, training: bool, serve: Serve) -> tuple[Tensor, Tensor]:
+        """A copy of the rows that these keys need, after the place of each key in it."""
         if not is_recomputing():
-            fetched = self._fetch(keys)
-            if _may_be_recomputed():
-                self._recent.remember(keys, fetched)
+            fetched = self.exchange.converse(self._fetch, keys, training, serve)
+            self._recent.remember(keys, fetched)
         elif (fetched := self._recent.recall(keys)) is None:
             raise RuntimeError(
                 "In a backward pass, a sharded table can only repeat a checkpointed lookup: "
-                "one of the last 256 since the optimizer's step, with the same keys"
+                "one since the optimizer's step, with the same keys"
             )
-        if torch.is_grad_enabled() and self.table.weight.requires_grad:
-            return fetched.places, _FetchedRows.apply(self.table.weight, self.table, fetched)
+        if torch.is_grad_enabled() and self.store.weight.requires_grad:
+            return fetched.places, _FetchedRows.apply(self.store.weight, self, fetched)
         return fetched.places, fetched.values
 
     def route(self, keys: Tensor, *others: Tensor) -> list[Tensor]:
@@ -90,58 +86,49 @@ class Shard:
         (keys,), _ = gather_rows([own], self.exchange.group)
         if len(keys):
             # This rank's live graphs may hold row numbers that another rank has just freed.
-            self.table.removals += 1
-            self.table.weight.grad = None
+            self.store.journal.run(self.store.drop_gradients)
         return keys.sort().values
 
     def empty_gradient(self) -> list[Tensor]:
-        weight = self.table.weight.data
+        weight = self.store.rows
         return [weight.new_empty(0, dtype=torch.int64), weight[:0]]
 
     def accumulate(self, rows: Tensor, values: Tensor, *, overflowed: bool) -> None:
         """Local. An overflow anywhere shows on every rank, so that a loss scaler skips the step on all or none."""
-        table = self.table
+        store = self.store
         if overflowed:
             rows = torch.cat([rows, rows.new_full((1,), UNKNOWN_ROW)])
-            values = torch.cat([values, values.new_full((1, table.embedding_dim), torch.nan)])
+            values = torch.cat([values, values.new_full((1, values.shape[1]), torch.nan)])
         with torch.inference_mode(False), torch.enable_grad():
-            weight = RowsOf.apply(table.weight, table, len(table.weight), False)
+            weight = store.journal.run(lambda: RowsOf.apply(store.weight, store, len(store.rows), False))
             weight.backward(torch.sparse_coo_tensor(rows[None], values, weight.shape, check_invariants=False))
 
     def end_step(self) -> None:
         """Local."""
         self._recent.clear()
-        # Without a loss scaler, the mark of an overflow is applied like any gradient.
-        self.table.weight.data[UNKNOWN_ROW] = 0
 
     @torch.no_grad()
-    def _fetch(self, keys: Tensor) -> _Fetched:
-        table, group = self.table, self.exchange.group
+    def _fetch(self, keys: Tensor, training: bool, serve: Serve) -> _Fetched:
+        group = self.exchange.group
         distinct, which, occurrences = keys.unique(return_inverse=True, return_counts=True)
         owners = owner_of(distinct, self.exchange.ranks)
         order, sent = order_by_owner(owners, self.exchange.ranks)
-        expected = self.meet(Purpose.TRAINING_LOOKUP if table.training else Purpose.EVAL_LOOKUP, sent)
-        rows, weight = table.locate(*swap_rows([distinct[order], occurrences[order]], sent, expected, group))
-        rows, values = swap_rows([rows, weight.index_select(0, rows)], expected, sent, group)
+        expected = self.meet(Purpose.TRAINING_LOOKUP if training else Purpose.EVAL_LOOKUP, sent)
+        asked_keys, asked_occurrences = swap_rows([distinct[order], occurrences[order]], sent, expected, group)
+        rows, values = swap_rows(serve(asked_keys, asked_occurrences), expected, sent, group)
         places = torch.empty_like(order)
         own_places = torch.arange(RESERVED_ROWS, RESERVED_ROWS + len(rows), device=rows.device)
         places[order] = torch.where(rows < RESERVED_ROWS, rows, own_places)
-        values = torch.cat([values.new_zeros(RESERVED_ROWS, table.embedding_dim), values])
-        return _Fetched(places[which], values, owners[order], rows)
-
-
-def _may_be_recomputed() -> bool:
-    """A reentrant checkpoint runs inside an autograd function, and the other kind under saved-tensor hooks."""
-    in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-    return in_function or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+        values = torch.cat([values.new_zeros(RESERVED_ROWS, values.shape[1]), values])
+        return _Fetched(places[which], values, owners[order], rows, self.store.removals)
 
 
 class _FetchedRows(torch.autograd.Function):
     """Its gradient does not flow to this rank's weight. It is posted to the owners of the rows."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, table: KeyedTable, fetched: _Fetched) -> Tensor:
-        ctx.table, ctx.removals, ctx.owners, ctx.rows = table, table.removals, fetched.owners, fetched.rows
+    def forward(ctx: Any, weight: Tensor, shard: Shard, fetched: _Fetched) -> Tensor:
+        ctx.shard, ctx.removals, ctx.owners, ctx.rows = shard, fetched.removals, fetched.owners, fetched.rows
         ctx.set_materialize_grads(False)
         return fetched.values.detach()
 
@@ -155,16 +142,13 @@ class _FetchedRows(torch.autograd.Function):
         grad = grad.coalesce() if grad.element_size() >= 4 else grad
         kept = (grad._indices()[0] >= RESERVED_ROWS).nonzero().view(-1)
         which = grad._indices()[0, kept] - RESERVED_ROWS
-        shard = ctx.table.shard
+        shard = ctx.shard
         shard.exchange.post(shard.number, Parcel(ctx.owners[which], ctx.rows[which], grad._values()[kept]))
         return None, None, None
 
 
 def _check_backward(ctx: Any) -> None:
-    if ctx.table.removals != ctx.removals:
-        raise RuntimeError(
-            "Keys left a sharded table between a lookup and its backward pass. Evict or load after the optimizer's step"
-        )
+    refuse_after_removal(ctx.shard.store, ctx.removals)
     try:
         # Torch refuses this question about a leaf whose gradient `torch.autograd.grad` is to return.
         torch._C._will_engine_execute_node(ctx.next_functions[0][0])

@@ -1,21 +1,21 @@
-"""Turns a table into one rank's shard, and decides what a shard takes from a state dict."""
+"""Turns a table into one rank's shard."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from tilewright.common.state_names import MOMENTS
+from tilewright.kernels.sizes import accumulator_dtype
+from tilewright.tables.collectives import gather_json, largest_of_ranks
 from tilewright.tables.exchange import exchange_of
 from tilewright.tables.shard import Shard
 from tilewright.tables.state import ADMITTED, WAITING
-
-if TYPE_CHECKING:
-    from tilewright.tables.table import KeyedTable
+from tilewright.tables.table import KeyedTable
 
 
 def shard_table(table: KeyedTable, group: Any = None) -> None:
@@ -27,7 +27,7 @@ def shard_table(table: KeyedTable, group: Any = None) -> None:
         if table.shard_group is not group:
             raise ValueError(f"The {type(table).__name__} is already sharded over another process group")
         return
-    exchange = exchange_of(group)
+    exchange, store = exchange_of(group), table.store
     state = {} if table.weight.is_meta else table.state()
     summary = {
         "options": _shared_options(table, state),
@@ -36,53 +36,26 @@ def shard_table(table: KeyedTable, group: Any = None) -> None:
         "number": exchange.next_number,
         "has_keys": any(name in state and len(state[name]) for name in ("keys", "waiting_keys")),
         "has_bloom_counts": "bloom_counters" in state and bool(state["bloom_counters"].any()),
-        "has_moments": bool(table.moments),
+        "has_moments": bool(store.moments),
     }
-    summaries: list[Any] = [None] * exchange.ranks
-    dist.all_gather_object(summaries, summary, group=group)
+    summaries = gather_json(summary, group, store.rows.device)
     _check_same_options([each["options"] for each in summaries])
     most = {name: max(each[name] for each in summaries) for name in summary if name != "options"}
-    shard = Shard(table, exchange, most["number"])
+    shard = Shard(store, exchange, most["number"])
     if most["has_keys"] or most["has_bloom_counts"]:
-        if most["has_moments"]:
-            state |= {name: table.moment(name)[table.directory.rows_by_key()] for name in MOMENTS}
+        if most["has_moments"] and not store.moments:
+            dtype = accumulator_dtype(store.rows.dtype)
+            state |= {name: torch.zeros_like(state["weight"], dtype=dtype) for name in MOMENTS}
         table.restore(_merged(state, shard))
-    table.seed, table.steps = summaries[0]["seed"], most["steps"]
-    table.shard, table.shard_group = shard, group
-
-
-def placement(table: KeyedTable) -> tuple[int, int]:
-    """The table's rank, and the number of ranks."""
-    group = table.shard_group
-    return (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
-
-
-def problem_with_placement(table: KeyedTable, saved: tuple[int, int] | None) -> str | None:
-    """A shard anywhere but in its own place would pass for the whole table."""
-    if saved is None or saved[1] == 1 or tuple(saved) == placement(table):
-        return None
-    rank, ranks = placement(table)
-    return (
-        f"it holds only the keys of rank {saved[0]} of {saved[1]}, and this is rank {rank} of {ranks}. "
-        "Save and load a sharded table with FlexCheckpoint"
-    )
-
-
-def owned_part(table: KeyedTable, state: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-    if table.shard_group is None:
-        return state
-    part = dict(state)
-    for names in ((*ADMITTED, *MOMENTS), WAITING):
-        if names[0] in state:
-            is_owned = table.owns(state[names[0]])
-            part |= {name: state[name][is_owned.to(state[name].device)] for name in names if name in state}
-    return part
+    store.seed, store.steps = summaries[0]["seed"], most["steps"]
+    table.become_shard(shard)
 
 
 def _shared_options(table: KeyedTable, state: Mapping[str, Tensor]) -> dict[str, Any]:
     names = ("embedding_dim", "init_std", "padding_key", "min_count", "limits")
     bloom = (len(state["bloom_counters"]), int(state["bloom_hashes"])) if "bloom_counters" in state else None
-    return {name: getattr(table, name) for name in names} | {"dtype": table.weight.dtype, "Bloom filter": bloom}
+    options = {name: getattr(table, name) for name in names} | {"dtype": table.weight.dtype, "Bloom filter": bloom}
+    return {name: str(value) for name, value in options.items()}
 
 
 def _check_same_options(options: list[dict[str, Any]]) -> None:
@@ -100,5 +73,5 @@ def _merged(state: dict[str, Tensor], shard: Shard) -> dict[str, Tensor]:
         still_waits = ~torch.isin(state["waiting_keys"], state["keys"])
         state |= {name: state[name][still_waits] for name in WAITING}
     if "bloom_counters" in state:
-        dist.all_reduce(state["bloom_counters"], dist.ReduceOp.MAX, group=shard.exchange.group)
+        state["bloom_counters"] = largest_of_ranks(state["bloom_counters"], shard.exchange.group)
     return state

@@ -45,7 +45,7 @@ def problem_with_layout(state: Mapping[str, object], width: int) -> str | None:
 
 
 def _problem_with_values(tensors: Mapping[str, Tensor], padding_key: int | None) -> str | None:
-    if any((tensors[name] < 0).any() for name in ("counts", "waiting_counts") if name in tensors):
+    if any((tensors[name] < 0).any() for name in ("counts", "waiting_counts", "steps") if name in tensors):
         return "it has a negative count"
     if "bloom_hashes" in tensors and not (tensors["bloom_counters"].numel() and tensors["bloom_hashes"] > 0):
         return "its Bloom filter is empty"

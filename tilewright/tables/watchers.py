@@ -1,10 +1,10 @@
-"""Hooks, through torch's own registries, by which tables learn of optimizers' steps and of DDP."""
+"""Hooks, through torch's own registries, by which tables learn of optimizers' steps and of wrappers."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.nn.modules.module import register_module_module_registration_hook
@@ -13,15 +13,16 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from tilewright.tables.exchange import Purpose
 from tilewright.tables.registry import tables_by_weight
+from tilewright.tables.scalers import calling_scaler
 from tilewright.tables.shard import Shard
-
-if TYPE_CHECKING:
-    from tilewright.tables.table import KeyedTable
+from tilewright.tables.state_dicts import add_wrapper_name
+from tilewright.tables.table import KeyedTable
 
 
 @functools.cache
 def watch_torch() -> None:
     register_module_module_registration_hook(_refuse_plain_ddp)
+    register_module_module_registration_hook(_help_wrapper_load)
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
 
@@ -31,7 +32,7 @@ def collect_gradients(parameters: Any, purpose: Purpose) -> None:
     given = {id(each) for each in parameters}
     first_of_group: dict[int, Shard] = {}
     for shard in sorted(_shards(), key=lambda each: each.number):
-        if id(shard.table.weight) in given and shard.table.weight.requires_grad:
+        if id(shard.store.weight) in given and shard.store.weight.requires_grad:
             first_of_group.setdefault(id(shard.exchange), shard)
     for shard in first_of_group.values():
         shard.meet(purpose)
@@ -52,6 +53,13 @@ def _refuse_plain_ddp(parent: torch.nn.Module, name: str, child: torch.nn.Module
                 f"DistributedDataParallel would overwrite {key!r}, the rows of a {type(tables[id(parameter)]).__name__}"
                 ", with rank 0's, and mix the gradients of different keys. Use tw.nn.data_parallel(model)"
             )
+
+
+def _help_wrapper_load(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
+    """Torch's `set_model_state_dict` adds the prefixes of DDP and `torch.compile` to parameters and buffers only."""
+    is_wrapper = name == "_orig_mod" or (name == "module" and isinstance(parent, DistributedDataParallel))
+    if is_wrapper and child is not None and any(isinstance(each, KeyedTable) for each in child.modules()):
+        parent.register_load_state_dict_pre_hook(add_wrapper_name)
 
 
 def _tables_of(optimizer: torch.optim.Optimizer) -> Iterator[tuple[KeyedTable, dict[str, Any]]]:
@@ -76,14 +84,28 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         _refuse_state_by_row(optimizer)
     if _shards():
         collect_gradients((table.weight for table, _group in _tables_of(optimizer)), Purpose.OPTIMIZER_STEP)
+        _refuse_gradients_that_stayed_scaled(optimizer)
+
+
+def _refuse_gradients_that_stayed_scaled(optimizer: torch.optim.Optimizer) -> None:
+    exchanges = {table.shard.exchange for table, _group in _tables_of(optimizer) if table.shard is not None}
+    was_late = any(each.was_late for each in exchanges)
+    for exchange in exchanges:
+        exchange.was_late = False
+    # An optimizer that is given `grad_scale` has yet to unscale its gradients.
+    if was_late and getattr(optimizer, "grad_scale", None) is None and calling_scaler() is not None:
+        raise RuntimeError(
+            "A rank got gradients for a sharded HashEmbedding after GradScaler had unscaled its others, because its "
+            "backward pass did not reach the table. Run backward on every rank, through tw.nn.data_parallel(model)"
+        )
 
 
 @torch._disable_dynamo
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    stepped = [table for table, _group in _tables_of(optimizer)]
-    for table in stepped:
-        table.end_step(skipped=getattr(optimizer, "skipped_last_step", False))
+    stepped = [table.store for table, _group in _tables_of(optimizer)]
+    for store in stepped:
+        store.journal.run(store.end_step, getattr(optimizer, "skipped_last_step", False))
     for shard in _shards():
         # No optimizer may ever step a frozen table, which would keep its checkpointed lookups for good.
-        if shard.table in stepped or not shard.table.weight.requires_grad:
+        if shard.store in stepped or not shard.store.weight.requires_grad:
             shard.end_step()

@@ -65,7 +65,7 @@ def test_direct_writes_are_seen_bit_by_bit(tmp_path):
     checkpoint = saved(tmp_path, model, optimizer)
     row, loaded = model.table.directory.find(torch.tensor([0])), fresh()[0]
     for value in (0.0, -0.0, torch.nan):
-        model.table.weight.data[row, 1] = value
+        model.table.store.rows[row, 1] = value
         assert added_bytes(checkpoint, model, optimizer) > 0
         assert added_bytes(checkpoint, model, optimizer) == 0
         checkpoint.load(loaded)

@@ -88,7 +88,7 @@ def mistakes_are_raised_on_all(folder):
         FlexCheckpoint(folder / "alone", collective=False).save(model)
     with pytest.raises(CheckpointError, match="is sharded, and cannot be exported"):
         FlexCheckpoint(folder / "out.safetensors").export(model, like=checkpoint)
-    model.table.steps += dist.get_rank()
+    model.table.store.steps += dist.get_rank()
     with pytest.raises(CheckpointError, match=r"steps 2, .* on rank 0 and .* steps 3"):
         checkpoint.save(model)
     if dist.get_rank() == 0:

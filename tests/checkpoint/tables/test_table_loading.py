@@ -46,7 +46,7 @@ def test_moments_are_optimizer_state_and_follow_a_rename(tmp_path):
     assert other_optimizer.state[other.table.weight] == {"step": 3}
 
     report = checkpoint.load(other, other_optimizer, rules=["users -> people"], reset_state=["people"])
-    assert (report.fresh, other.table.moments) == (["people"], {})
+    assert (report.fresh, other.table.store.moments) == (["people"], {})
     assert other.table.weight not in other_optimizer.state
 
     for file in checkpoint.path.glob("optimizer*"):

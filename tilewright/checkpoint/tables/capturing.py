@@ -3,36 +3,49 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.tables.entries import BLOOM, ROWS, USAGE, WAITING, Facts, Keyed, Part, Table
 from tilewright.checkpoint.tables.rows import Rows
-from tilewright.tables.streaming import admission_state
-
-if TYPE_CHECKING:
-    from tilewright.tables.table import KeyedTable
+from tilewright.tables.directory import COUNT, LAST_USED
+from tilewright.tables.state import SCALARS, problem_with
+from tilewright.tables.table import KeyedTable
 
 
 class TableCapture:
+    """The table as it is now, whatever other threads do to it later. One that would not load is refused."""
+
     def __init__(self, key: str, table: KeyedTable, snapshot: bool) -> None:
         if table.weight.is_meta:
             raise CheckpointError(f"{key!r} is on the meta device, and has no values to save")
-        self._table, self._snapshot = table, snapshot
-        positions = table.directory.rows_by_key()
-        keys = table.row_keys[positions]
-        if table.shard_group is not None and len(strays := keys[~table.owns(keys)]):
-            raise CheckpointError(f"The sharded table {key!r} has the key {int(strays[0])}, which another rank owns")
-        self._keys, self._positions = keys.cpu(), positions.cpu()
+        self._placement, self._snapshot = table.placement, snapshot
+        table.store.journal.run(self._take, table)
+        if problem := self._problem(table):
+            raise CheckpointError(f"The table {key!r} was not saved, since it would not load: {problem}")
+
+    def _take(self, table: KeyedTable) -> None:
+        store, positions = table.store, table.directory.rows_by_key()
+        self._keys, self._usage = table.row_keys[positions].cpu(), table.directory.usage[positions].cpu()
+        self._positions = positions.cpu()
+        self._weight, self._moments = store.lend()
+        self._facts, self._waiting = Facts(store.seed, store.steps), store.admission.state()
+
+    def _problem(self, table: KeyedTable) -> str | None:
+        by_row = {"weight": self._weight, **self._moments}
+        state = {name: each.new_empty(len(self._keys), *each.shape[1:], device="meta") for name, each in by_row.items()}
+        state |= {"keys": self._keys, "counts": self._usage[:, COUNT], "last_used": self._usage[:, LAST_USED]}
+        state |= {name: torch.tensor(getattr(self._facts, name), device="cpu") for name in SCALARS} | self._waiting
+        for keys in (state[name] for name in ("keys", "waiting_keys") if name in state):
+            if self._placement.ranks > 1 and len(strays := keys[~table.owns(keys)]):
+                return f"it has the key {int(strays[0])}, which another rank owns"
+        return problem_with(state, table.embedding_dim, table.padding_key)
 
     def table(self) -> Table:
-        table, waiting = self._table, admission_state(self._table)
-        sheets = {ROWS: self._rows(table.weight.data), USAGE: self._rows(table.directory.usage)}
-        facts = Facts(table.seed, table.steps)
+        facts, waiting = self._facts, self._waiting
+        sheets = {ROWS: self._rows(self._weight), USAGE: Rows.of(self._keys, self._usage)}
         if "waiting_keys" in waiting:
             usage = torch.stack([waiting["waiting_counts"], waiting["waiting_last_used"]], 1)
             sheets[WAITING] = Rows.of(waiting["waiting_keys"], usage.cpu())
@@ -44,7 +57,7 @@ class TableCapture:
         return Table(sheets[ROWS].row, self._parts(sheets), lambda: facts)
 
     def moments(self) -> dict[str, Keyed]:
-        moments = {name: self._rows(tensor) for name, tensor in self._table.moments.items()}
+        moments = {name: self._rows(tensor) for name, tensor in self._moments.items()}
         return {name: Keyed(rows.row, self._parts({ROWS: rows})) for name, rows in moments.items()}
 
     def _rows(self, source: Tensor) -> Rows:
@@ -52,7 +65,6 @@ class TableCapture:
         return rows.copied() if self._snapshot else rows
 
     def _parts(self, sheets: Mapping[str, Rows]) -> list[Part | None]:
-        group = self._table.shard_group
-        index, count = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
+        index, count = self._placement
         own = Part(len(self._keys), {name: [rows.layer()] for name, rows in sheets.items()})
         return [own if number == index else None for number in range(count)]

@@ -13,12 +13,14 @@ from tilewright.checkpoint.contents import Opaque
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.tables.rows import Layer, Owns, Rows, RowType, resolve
 from tilewright.checkpoint.values import Held, Values
+from tilewright.tables.state_dicts import Placement
 
 # Sheets change apart from each other, so a key that was only counted does not have its row written again.
 ROWS, USAGE, WAITING, BLOOM = "rows", "usage", "waiting", "bloom"
 # A key's count and the step of its last use. The Bloom filter's keys are the numbers of its counters.
 _ROW_TYPES = {USAGE: RowType((2,), torch.int64), WAITING: RowType((2,), torch.int64), BLOOM: RowType((), torch.int32)}
 SHEETS = (ROWS, *_ROW_TYPES)
+_WHOLE = Placement()
 
 
 class Part(NamedTuple):
@@ -71,8 +73,15 @@ class Table(Keyed):
         super().__init__(row, parts)
         self.facts = facts
 
-    def state(self, owns: Owns | None = None) -> tuple[Rows, dict[str, Tensor]]:
-        """The weight, still unread, and the other tensors of a state dict."""
+    def problem_in(self, target: Placement = _WHOLE) -> str | None:
+        """A file that one rank made of its state dict lacks the other parts, and loads only on that rank."""
+        held = [Placement(rank, len(self.parts)) for rank, part in enumerate(self.parts) if part]
+        return None if len(held) == len(self.parts) or target in held else held[0].problem_in(target)
+
+    def state(self, owns: Owns | None = None, target: Placement = _WHOLE) -> tuple[Rows, dict[str, Tensor]]:
+        """The weight, still unread, and the other tensors of a state dict, for a table that is placed at `target`."""
+        if problem := self.problem_in(target):
+            raise CheckpointError(problem)
         rows, usage, facts = self.sheet(ROWS, owns), self.sheet(USAGE, owns), self.facts()
         if not torch.equal(rows.keys, usage.keys):
             raise CheckpointError("its rows and its counts are of different keys")
@@ -86,6 +95,8 @@ class Table(Keyed):
 
     def tensors(self, key: str) -> dict[str, Values]:
         """As in the state dict of a model that has this table at `key`."""
+        if problem := self.problem_in():
+            raise CheckpointError(f"The table {key!r} is not whole: {problem}")
         rows, state = self.state()
         named = {"weight": rows, **{name: Held(tensor) for name, tensor in state.items()}}
         return {f"{key}.{name}" if key else name: values for name, values in named.items()}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -15,11 +14,10 @@ from tilewright.checkpoint.planning.load_plan import LoadPlan
 from tilewright.checkpoint.planning.weights import unwrapped
 from tilewright.checkpoint.tables.entries import ROWS, Keyed, Table
 from tilewright.checkpoint.tables.rows import Rows
+from tilewright.common.state_names import MOMENTS
 from tilewright.tables.state import problem_with
-from tilewright.tables.streaming import restore_without_rows, write_rows
-
-if TYPE_CHECKING:
-    from tilewright.tables.table import KeyedTable
+from tilewright.tables.store import Slab
+from tilewright.tables.table import KeyedTable
 
 
 def table_writes(model: LiveModel, planned: LoadPlan) -> list[Callable[[], None]]:
@@ -36,7 +34,7 @@ def table_writes(model: LiveModel, planned: LoadPlan) -> list[Callable[[], None]
             writes[id(table)] = _TableLoad(key, table, saved, moments.get(id(table.weight), {})).run
     # A table that keeps its rows starts afresh in its optimizer, as any new weight does.
     kept = (table for table in model.tables.values() if id(table) not in writes and id(table.weight) in moments)
-    return [*writes.values(), *(table.clear_moments for table in kept)]
+    return [*writes.values(), *(functools.partial(table.store.change, table.store.clear_moments) for table in kept)]
 
 
 class _TableLoad:
@@ -46,27 +44,30 @@ class _TableLoad:
         self._table = table
         owns = None if table.shard_group is None else functools.partial(_owned, table)
         try:
-            self._weight, self._state = saved.state(owns)
+            self._weight, self._state = saved.state(owns, table.placement)
             self._moments = {name: moment.sheet(ROWS, owns) for name, moment in moments.items()}
             self._check()
         except CheckpointError as error:
             raise CheckpointError(f"The table {key!r} cannot be loaded: {error}") from error
 
     def run(self) -> None:
-        restore_without_rows(self._table, self._state)
-        self._write(self._weight, None)
-        for name, rows in self._moments.items():
-            self._write(rows, name)
+        slabs = [
+            Slab(name, functools.partial(_read, rows, index))
+            for name, rows in {"weight": self._weight, **self._moments}.items()
+            for index in rows.slabs()
+        ]
+        self._table.restore_by_slabs(self._state, MOMENTS if self._moments else (), slabs)
 
     def _check(self) -> None:
         if problem := problem_in(self._weight, self._state, self._table.padding_key):
             raise CheckpointError(problem)
         for name, rows in self._moments.items():
-            if rows.row.shape != self._weight.row.shape or not self._weight.find(rows.keys)[0].all():
+            if (
+                name not in MOMENTS
+                or rows.row.shape != self._weight.row.shape
+                or not self._weight.find(rows.keys)[0].all()
+            ):
                 raise CheckpointError(f"its {name!r} does not fit its rows")
-
-    def _write(self, rows: Rows, moment: str | None) -> None:
-        write_rows(self._table, moment, ((rows.keys[slab], rows.take(slab)) for slab in rows.slabs()))
 
 
 def problem_in(weight: Rows, state: Mapping[str, Tensor], padding_key: int | None = None) -> str | None:
@@ -77,3 +78,7 @@ def problem_in(weight: Rows, state: Mapping[str, Tensor], padding_key: int | Non
 
 def _owned(table: KeyedTable, keys: Tensor) -> Tensor:
     return table.owns(keys if table.weight.is_meta else keys.to(table.weight.device)).cpu()
+
+
+def _read(rows: Rows, index: slice) -> tuple[Tensor, Tensor]:
+    return rows.keys[index], rows.take(index)

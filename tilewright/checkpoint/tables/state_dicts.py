@@ -17,19 +17,29 @@ from tilewright.checkpoint.tables.rows import Layer, RowType
 from tilewright.checkpoint.values import Held, Piece, Values
 from tilewright.common.state_names import MOMENTS
 from tilewright.tables.state import NAMES, REQUIRED, problem_with_layout
+from tilewright.tables.state_dicts import Placement
 
 Members = dict[str, Values]
+# The members of each rank's part, or None if the file lacks it. A table that was not sharded has one part.
+Parts = list[Members | None]
 
 
 def with_tables(contents: Contents) -> Contents:
     """Reads no tensor. A table's moments go to the optimizer state."""
-    found = dict(_find(contents.weights))
+    found: dict[str, Parts] = {}
+    homes = {}
+    for path, members in _find(contents.weights):
+        parent, _, last = path.rpartition(".")
+        key, (rank, ranks) = (parent, shard) if (shard := Placement.named(last)) else (path, Placement())
+        if len(parts := found.setdefault(key, [None] * ranks)) != ranks:
+            raise CheckpointError(f"The table {key!r} is there both in {len(parts)} parts and in {ranks}")
+        parts[rank] = members
+        homes |= {_key(path, name): key for name in members} | {_key(key, "weight"): key}
     if not found:
         return contents
-    homes = {_key(key, name): key for key, members in found.items() for name in members}
     # One table under two names has the same tensors under both.
-    by_members = {tuple(members.values()): _table(members) for members in found.values()}
-    tables = {key: by_members[tuple(members.values())] for key, members in found.items()}
+    by_tensors = {_tensors(parts): _table(parts) for parts in found.values()}
+    tables = {key: by_tensors[_tensors(parts)] for key, parts in found.items()}
     weights = {homes.get(key, key): tables[homes[key]] if key in homes else e for key, e in contents.weights.items()}
     return dataclasses.replace(contents, weights=weights, optimizers=partial(_optimizers, contents, found, homes))
 
@@ -44,22 +54,38 @@ def _find(weights: Mapping[str, Entry]) -> Iterator[tuple[str, Members]]:
             yield key, members
 
 
-def _table(members: Members) -> Table:
+def _tensors(parts: Parts) -> tuple[Values, ...]:
+    return tuple(values for members in filter(None, parts) for values in members.values())
+
+
+def _table(parts: Parts) -> Table:
+    def facts() -> Facts:
+        if len(found := {_facts(members) for members in filter(None, parts)}) > 1:
+            raise CheckpointError(
+                "its shards differ in seed, step count or Bloom filter, so they are of different saves"
+            )
+        return found.pop()
+
+    return Table(_common_row(parts, "weight"), [_part(members) if members else None for members in parts], facts)
+
+
+def _part(members: Members) -> Part:
     sheets = {ROWS: _sheet(members["keys"], members["weight"]), USAGE: _usage(members, "")}
     if "waiting_keys" in members:
         sheets[WAITING] = _usage(members, "waiting_")
     if counters := members.get("bloom_counters"):
         numbers = _Computed(counters.shape, torch.int64, partial(torch.arange, *counters.shape, device="cpu"))
         sheets[BLOOM] = _sheet(numbers, counters)
-
-    def facts() -> Facts:
-        bloom = (counters.shape[0], int(members["bloom_hashes"].read())) if counters else (0, 0)
-        return Facts(int(members["seed"].read()), int(members["steps"].read()), *bloom)
-
-    return Table(_row(members["weight"]), [Part(members["keys"].shape[0], sheets)], facts)
+    return Part(members["keys"].shape[0], sheets)
 
 
-def _optimizers(contents: Contents, found: Mapping[str, Members], homes: Mapping[str, str]) -> list[OptimizerContents]:
+def _facts(members: Members) -> Facts:
+    counters = members.get("bloom_counters")
+    bloom = (counters.shape[0], int(members["bloom_hashes"].read())) if counters else (0, 0)
+    return Facts(int(members["seed"].read()), int(members["steps"].read()), *bloom)
+
+
+def _optimizers(contents: Contents, found: Mapping[str, Parts], homes: Mapping[str, str]) -> list[OptimizerContents]:
     """The optimizer knows a table by its `weight`. If none does, the table's own count of steps stands in."""
     optimizers = [
         OptimizerContents(
@@ -70,8 +96,9 @@ def _optimizers(contents: Contents, found: Mapping[str, Members], homes: Mapping
         for each in contents.optimizers()
     ]
     flat: dict[str, dict[str, Entry]] = {}
-    for key, members in found.items():
-        if moments := {name: _moment(members["keys"], members[name]) for name in MOMENTS if name in members}:
+    for key, parts in found.items():
+        if members := next((each for each in parts if each and MOMENTS[0] in each), None):
+            moments = {name: _moment(parts, name) for name in MOMENTS}
             owners = [each for each in optimizers if key in each.state or any(key in g.keys for g in each.groups)]
             for owner in owners:
                 owner.state.setdefault(key, {}).update(moments)
@@ -84,8 +111,11 @@ def _as_step(steps: Values) -> Tensor:
     return steps.read().float()
 
 
-def _moment(keys: Values, rows: Values) -> Keyed:
-    return Keyed(_row(rows), [Part(keys.shape[0], {ROWS: _sheet(keys, rows)})])
+def _moment(parts: Parts, name: str) -> Keyed:
+    def part(members: Members) -> Part:
+        return Part(members["keys"].shape[0], {ROWS: _sheet(members["keys"], members[name])})
+
+    return Keyed(_common_row(parts, name), [part(each) if each and name in each else None for each in parts])
 
 
 def _usage(members: Members, prefix: str) -> list[Layer]:
@@ -97,8 +127,11 @@ def _sheet(keys: Values, rows: Values) -> list[Layer]:
     return [Layer(keys, rows, Held(torch.empty(0, dtype=torch.int64, device="cpu")))]
 
 
-def _row(rows: Values) -> RowType:
-    return RowType(rows.shape[1:], rows.dtype)
+def _common_row(parts: Parts, name: str) -> RowType:
+    rows = {RowType(each[name].shape[1:], each[name].dtype) for each in parts if each and name in each}
+    if len(rows) > 1:
+        raise CheckpointError(f"The shards of a table differ in the width or dtype of {name!r}")
+    return rows.pop()
 
 
 def _key(table: str, name: str) -> str:

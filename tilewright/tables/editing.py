@@ -1,0 +1,65 @@
+"""Inserts and evicts keys, in a whole table or in all the shards of one."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from torch import Tensor
+
+from tilewright.tables.directory import UNKNOWN_ROW
+from tilewright.tables.eviction import Limits, idle_or_small, least_used
+from tilewright.tables.exchange import Purpose, SharedError
+from tilewright.tables.shard import Shard
+from tilewright.tables.store import Store
+
+
+def insert(store: Store, shard: Shard | None, keys: Tensor, values: Tensor) -> None:
+    if shard is not None:
+        keys, values = shard.exchange.converse(shard.route, keys, values)
+    store.change(_insert, store, keys, values)
+
+
+def evict(store: Store, shard: Shard | None, limits: Limits, aside: bool) -> Tensor:
+    """Returns the keys that left, ascending. With `aside`, the present memory of the rows stays as it is."""
+    if shard is None:
+        return store.change(_evict, store, None, limits, aside)
+
+    def on_all_ranks() -> Tensor:
+        _refuse_pending(shard.on_any_rank(Purpose.EVICT, store.has_pending_gradient()))
+        return shard.all_evicted(store.change(_evict, store, shard, limits, aside))
+
+    return shard.exchange.converse(on_all_ranks)
+
+
+def _insert(store: Store, keys: Tensor, values: Tensor) -> None:
+    store.leave_readers_behind()
+    places = store.directory.find(keys)
+    is_new = places == UNKNOWN_ROW
+    known_places, known_values = places[~is_new], values[~is_new]
+    steps = [
+        lambda: store.rows.index_copy_(0, known_places, known_values),
+        partial(store.admission.discard, keys[is_new]),
+    ]
+    store.add(keys[is_new], values[is_new], 0, store.steps, steps)
+
+
+def _evict(store: Store, shard: Shard | None, limits: Limits, aside: bool) -> Tensor:
+    if shard is None:
+        _refuse_pending(store.has_pending_gradient())
+    directory, rows = store.directory, store.directory.rows_in_use()
+    leaves = idle_or_small(directory, store.rows, rows, store.steps, limits)
+    if limits.max_keys is not None:
+        choose, kept = least_used if shard is None else shard.least_used, rows[~leaves]
+        leaves[~leaves] = choose(directory.keys[kept], directory.usage[kept], limits.max_keys)
+    if limits.steps_to_live is not None:
+        store.admission.forget(store.steps - limits.steps_to_live)
+    keys = directory.keys[rows[leaves]].sort().values
+    if len(keys):
+        store.leave_readers_behind(always=aside)
+        store.remove(rows[leaves])
+    return keys
+
+
+def _refuse_pending(is_pending: bool) -> None:
+    if is_pending:
+        raise SharedError("Cannot evict while gradients are pending. Call the optimizer's step() or zero_grad()")

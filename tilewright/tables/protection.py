@@ -1,0 +1,199 @@
+"""Tensors that refuse to be treated by position, since their rows belong to keys.
+
+An initialiser, or an average of two models, would otherwise run without an error and mean nothing: a table's weight
+has its rows in any order and none for later keys, and its state dict is a copy.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+_NOT_BY_POSITION = (
+    "The weight of a HashEmbedding cannot be written by position: its rows belong to keys, in any order, and later "
+    "keys have none yet. To initialise it, give it init_std= and leave it out of the initialiser. To set rows, use "
+    "insert(). To average models, use tw.optim.update_average in place of AveragedModel or another EMA"
+)
+_NOT_BLENDED = (
+    "Two weights or state dicts of a HashEmbedding cannot be combined by position: their rows belong to keys, and a "
+    "state dict is a copy that does not write to its table. To average models, use tw.optim.update_average in place "
+    "of AveragedModel or another EMA. To copy one, use load_state_dict"
+)
+# Operations go by their bare names: `add` also stands for `add_`, `__iadd__` and `_foreach_add_`.
+_BLENDS = {"add", "sub", "lerp", "copy", "addcmul", "addcdiv"}
+_KEEP_ROWS = {*_BLENDS, "mul", "div", "truediv", "clone", "detach", "data", "to", "cpu", "cuda", "float", "double"}
+_WRITERS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__", "broadcast", "all_reduce"}
+_NO_WRITERS = {"requires_grad_", "share_memory_", "detach_"}
+
+unprotected = torch._C.DisableTorchFunctionSubclass
+
+
+class KeyedTensor(Tensor):
+    """A table's memory if `is_storage`, and otherwise a copy of it or an entry of its state dict.
+
+    Tensors with one `origin` have their rows in one order. It is the keys of a state dict, or else a weak reference to
+    the table's store.
+    """
+
+    origin: Any
+    is_storage: bool
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with unprotected():
+            if not torch.compiler.is_compiling():
+                return _call(function, args, kwargs or {})
+            # A graph would forget which tensors are the table's memory, so writes and aliases stay outside it.
+            if _is_write(function.__name__) or function.__name__ == "detach" or function == Tensor.data.__get__:
+                return _call_outside_graph(function, args, kwargs or {})
+            return function(*args, **(kwargs or {}))
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self._plain())
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self._plain(), format_spec)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Files hold plain tensors, which load without this package."""
+        return self._plain().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        values = plain_alias(self).clone()
+        if isinstance(self, Parameter):
+            return Parameter(values, self.requires_grad)
+        return _marked(values, self.origin, is_storage=False)
+
+    def _plain(self) -> Tensor:
+        return Parameter(plain_alias(self), self.requires_grad) if isinstance(self, Parameter) else plain_alias(self)
+
+
+class TableWeight(KeyedTensor, Parameter):  # type: ignore[misc]
+    """A table's parameter."""
+
+
+def protect_weight(weight: Any, store: Callable[[], Any]) -> None:
+    """In place, so that optimizers keep it. The store's `write_weight` runs the writes that are allowed."""
+    weight.origin, weight.is_storage = store, True
+    weight.__class__ = TableWeight
+
+
+def protected_state(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: _marked(tensor.detach(), state["keys"], is_storage=False) for name, tensor in state.items()}
+
+
+def plain_alias(tensor: Tensor) -> Tensor:
+    with unprotected():
+        return tensor.data
+
+
+def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name = getattr(function, "__name__", "").partition(".")[0]
+    if name in ("__get__", "__set__"):
+        attribute = getattr(function.__self__, "__name__", "")
+        if attribute not in ("data", "T", "mT"):
+            return function(*args)
+        if name == "__set__":
+            return _set_data(function, *args)
+        name = attribute
+    operands = [*args, *kwargs.values()]
+    is_write, operation = _is_write(name), _bare(name)
+    if is_write or kwargs.get("out") is not None:
+        targets = operands[0] if is_write else kwargs["out"]
+        if storages := [each for each in _keyed(targets) if each.is_storage]:
+            if not (is_write and operation in ("add", "sub") and _adds_gradients(*operands[:2])):
+                raise RuntimeError(_NOT_BY_POSITION)
+            return _written(storages, lambda: function(*args, **kwargs))
+    origin = _blended_origin(operands, operation, is_write) if operation in _BLENDS else None
+    result = function(*args, **kwargs)
+    if not is_write and (source := next(_keyed(operands), None)) is not None:
+        for each in _listed(result):
+            if type(each) is Tensor and each.layout == torch.strided:
+                if source.is_storage and each.untyped_storage() is source.untyped_storage():
+                    _marked(each, source.origin, is_storage=True)
+                elif operation in _KEEP_ROWS and each.shape == source.shape and not each.requires_grad:
+                    _marked(each, source.origin if origin is None else origin, is_storage=False)
+    return result
+
+
+@torch._disable_dynamo
+def _call_outside_graph(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    with unprotected():
+        return _call(function, args, kwargs)
+
+
+def _set_data(setter: Any, target: KeyedTensor, value: Tensor) -> None:
+    """`weight.data -= gradient` and `weight.data = weight.data.to(...)` end here, and leave each key its row."""
+    if not target.is_storage:
+        _blended_origin([target, value], "copy", in_place=True)
+        return setter(target, value)
+    is_own = isinstance(value, KeyedTensor) and value.origin is target.origin and value.shape == target.shape
+    is_converted = (value.dtype, value.device) != (target.dtype, target.device)
+    if not (is_own and (is_converted or value.data_ptr() == target.data_ptr())):
+        raise RuntimeError(_NOT_BY_POSITION)
+    return _written([target], lambda: setter(target, value))
+
+
+def _adds_gradients(targets: Any, addends: Any = None) -> bool:
+    """As plain SGD does."""
+    pairs = zip(_listed(targets), _listed(addends), strict=False)
+    return all(
+        isinstance(addend, Tensor) and (addend.is_sparse or addend is target.grad)
+        for target, addend in pairs
+        if isinstance(target, KeyedTensor)
+    )
+
+
+def _written(storages: list[KeyedTensor], write: Callable[[], Any]) -> Any:
+    store = storages[0].origin() if len(storages) == 1 else None
+    return write() if store is None else store.write_weight(write)
+
+
+def _blended_origin(operands: list[Any], operation: str, in_place: bool) -> object:
+    """A difference, or a blend of state dicts with equal keys, is allowed, and gets an origin of its own."""
+    origin = None
+    # A `_foreach_` operation takes lists, and combines their entries position by position.
+    for together in zip(*(_listed(each) for each in operands if next(_keyed(each), None) is not None), strict=False):
+        for first, other in itertools.pairwise(_keyed(together)):
+            if first.ndim == other.ndim and first.shape[:1] != other.shape[:1]:
+                raise RuntimeError(_NOT_BLENDED)
+            if first.origin is not other.origin:
+                are_states = isinstance(first.origin, Tensor) and isinstance(other.origin, Tensor)
+                has_equal_keys = are_states and torch.equal(first.origin.cpu(), other.origin.cpu())
+                if in_place or not (has_equal_keys or operation == "sub"):
+                    raise RuntimeError(_NOT_BLENDED)
+                origin = first.origin.detach() if has_equal_keys else object()
+    return origin
+
+
+def _is_write(name: str) -> bool:
+    return name in _WRITERS or (name.endswith("_") and not name.endswith("__") and name not in _NO_WRITERS)
+
+
+def _bare(name: str) -> str:
+    bare = name.removeprefix("_foreach_").strip("_")
+    is_operator_variant = name.startswith(("__i", "__r")) and bare[1:] in ("add", "sub", "mul", "truediv")
+    return bare[1:] if is_operator_variant else bare
+
+
+def _marked(tensor: Any, origin: Any, *, is_storage: bool) -> KeyedTensor:
+    tensor.origin, tensor.is_storage = origin, is_storage
+    tensor.__class__ = KeyedTensor
+    return tensor
+
+
+def _listed(value: Any) -> list[Any] | tuple[Any, ...]:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _keyed(value: Any) -> Iterator[KeyedTensor]:
+    if isinstance(value, KeyedTensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from _keyed(each)
