@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 from torch import Tensor
 
 from tilewright.tables.directory import UNKNOWN_ROW
@@ -36,11 +34,12 @@ def _insert(store: Store, keys: Tensor, values: Tensor) -> None:
     places = store.directory.find(keys)
     is_new = places == UNKNOWN_ROW
     known_places, known_values = places[~is_new], values[~is_new]
-    steps = [
-        lambda: store.rows.index_copy_(0, known_places, known_values),
-        partial(store.admission.discard, keys[is_new]),
-    ]
-    store.add(keys[is_new], values[is_new], 0, store.steps, steps)
+
+    def finish() -> None:
+        store.rows.index_copy_(0, known_places, known_values)
+        store.admission.discard(keys)
+
+    store.add(keys[is_new], values[is_new], 0, store.steps, [finish])
 
 
 def _evict(store: Store, shard: Shard | None, limits: Limits, aside: bool) -> Tensor:

@@ -22,6 +22,9 @@ _POLL_SECONDS = 1e-4
 
 
 class Journal:
+    # The thread in which autograd is adding to the gradient, and its mark.
+    _accumulation: tuple[int, weakref.ref[Step]] | None
+
     def __init__(self) -> None:
         self.has_steps_left = False
         self._steps: tuple[Sequence[Step], int] = (), 0
@@ -77,7 +80,7 @@ class Journal:
 
     def _unlock(self) -> None:
         self._lock = threading.RLock()
-        self._accumulation: tuple[int, weakref.ref[Step]] | None = None
+        self._accumulation = None
 
 
 def outside_inference_mode(work: Callable[..., T], *arguments: Any) -> T:

@@ -29,6 +29,7 @@ _BLENDS = {"add", "sub", "lerp", "copy", "addcmul", "addcdiv"}
 _KEEP_ROWS = {*_BLENDS, "mul", "div", "truediv", "clone", "detach", "data", "to", "cpu", "cuda", "float", "double"}
 _WRITERS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__", "broadcast", "all_reduce"}
 _NO_WRITERS = {"requires_grad_", "share_memory_", "detach_"}
+_GET_DATA = vars(torch._C.TensorBase)["data"].__get__
 
 unprotected = torch._C.DisableTorchFunctionSubclass
 
@@ -49,7 +50,7 @@ class KeyedTensor(Tensor):
             if not torch.compiler.is_compiling():
                 return _call(function, args, kwargs or {})
             # A graph would forget which tensors are the table's memory, so writes and aliases stay outside it.
-            if _is_write(function.__name__) or function.__name__ == "detach" or function == Tensor.data.__get__:
+            if _is_write(function.__name__) or function.__name__ == "detach" or function == _GET_DATA:
                 return _call_outside_graph(function, args, kwargs or {})
             return function(*args, **(kwargs or {}))
 
@@ -73,7 +74,7 @@ class KeyedTensor(Tensor):
         return Parameter(plain_alias(self), self.requires_grad) if isinstance(self, Parameter) else plain_alias(self)
 
 
-class TableWeight(KeyedTensor, Parameter):  # type: ignore[misc]
+class TableWeight(KeyedTensor, Parameter):
     """A table's parameter."""
 
 

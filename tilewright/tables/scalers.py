@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import traceback
+from typing import Any
 
 import torch
 
@@ -18,4 +19,5 @@ def calling_scaler() -> torch.amp.GradScaler | None:
 def report_overflow(optimizer: torch.optim.Optimizer) -> None:
     """Another rank's scaler is about to lower its scale. Gradients of different scales could not be averaged."""
     if (scaler := calling_scaler()) is not None:
-        scaler._found_inf_per_device(optimizer)[torch.device("cpu")] = torch.ones((), device="cpu")
+        by_device: dict[Any, torch.Tensor] = scaler._found_inf_per_device(optimizer)
+        by_device[torch.device("cpu")] = torch.ones((), device="cpu")

@@ -31,6 +31,10 @@ class Slab(NamedTuple):
     name: str
     read: Callable[[], tuple[Tensor, Tensor]]
 
+    @classmethod
+    def of(cls, name: str, state: Mapping[str, Tensor]) -> Slab:
+        return cls(name, lambda: (state["keys"], state[name]))
+
 
 class Store:
     """Call its methods within `change`, or within `journal.run` if they make no tensor that it keeps.

@@ -204,8 +204,7 @@ class KeyedTable(torch.nn.Module):
         """Replace everything by a `state` that `problem_with` accepts."""
         plain = {name: plain_alias(tensor) for name, tensor in state.items()}
         moments = [name for name in MOMENTS if name in plain]
-        slabs = [Slab(name, partial(tuple, (plain["keys"], plain[name]))) for name in ("weight", *moments)]
-        self.restore_by_slabs(plain, moments, slabs)
+        self.restore_by_slabs(plain, moments, [Slab.of(name, plain) for name in ("weight", *moments)])
 
     def restore_by_slabs(self, state: Mapping[str, Tensor], moments: Sequence[str], slabs: Iterable[Slab]) -> None:
         """Like `restore`, with the weight and the `moments` in `slabs`."""

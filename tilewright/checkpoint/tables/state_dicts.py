@@ -27,7 +27,7 @@ Parts = list[Members | None]
 def with_tables(contents: Contents) -> Contents:
     """Reads no tensor. A table's moments go to the optimizer state."""
     found: dict[str, Parts] = {}
-    homes = {}
+    homes: dict[str, str] = {}
     for path, members in _find(contents.weights):
         parent, _, last = path.rpartition(".")
         key, (rank, ranks) = (parent, shard) if (shard := Placement.named(last)) else (path, Placement())
