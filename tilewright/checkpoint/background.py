@@ -11,21 +11,14 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import NamedTuple
 
 from tilewright.checkpoint import interrupts
 
-_SECONDS_A_WAIT = 0.05
+_SECONDS_A_WAIT = 0.01
 
-
-class _Running(NamedTuple):
-    """The thread holds `busy` to its end. A `join` that Ctrl-C cuts short would take it for ended."""
-
-    thread: threading.Thread
-    busy: threading.Lock
-
-
-_running: dict[str, _Running] = {}
+# The path that each thread saves to. A thread takes itself out as it ends.
+_running: dict[threading.Thread, str] = {}
+os.register_at_fork(after_in_child=_running.clear)
 
 
 class _SaveFuture(Future[None]):
@@ -54,7 +47,7 @@ class _SaveFuture(Future[None]):
 
 def start(path: Path, save: Callable[[], None]) -> Future[None]:
     """The thread is no daemon, so Python waits for it before exiting."""
-    future, busy = _SaveFuture(), threading.Lock()
+    future = _SaveFuture()
     future.set_running_or_notify_cancel()
 
     def run() -> None:
@@ -67,24 +60,24 @@ def start(path: Path, save: Callable[[], None]) -> Future[None]:
         else:
             future.set_result(None)
         finally:
-            busy.release()
+            _running.pop(thread, None)
 
     thread = threading.Thread(target=run, name="tilewright-save", daemon=False)
     with interrupts.held():
-        busy.acquire()
-        thread.start()
-        _running[os.path.realpath(path)] = _Running(thread, busy)
+        try:
+            _running[thread] = os.path.realpath(path)
+            thread.start()
+        except BaseException:
+            if thread.ident is None:
+                _running.pop(thread, None)
+            raise
     return future
 
 
 def wait(path: Path | None = None) -> None:
-    """For the save to `path`, or to any path."""
-    for target in list(_running) if path is None else [os.path.realpath(path)]:
-        # A future's callback runs in the saving thread itself, and may start the next save.
-        while (running := _running.get(target)) and running.thread is not threading.current_thread():
-            # A forked child has the record, but not the thread.
-            if running.thread in threading.enumerate():
-                with running.busy:
-                    pass
-            if _running.get(target) is running:
-                _running.pop(target, None)
+    """For the save to `path`, or to any path. This polls: a `join` that Ctrl-C cuts short marks its thread as ended."""
+    target = None if path is None else os.path.realpath(path)
+    # A future's callback runs in the saving thread itself, and may start the next save.
+    current = threading.current_thread()
+    while any(thread is not current and target in (None, each) for thread, each in _running.copy().items()):
+        time.sleep(_SECONDS_A_WAIT)

@@ -208,7 +208,7 @@ def _checked(address: Address, entry: Entry) -> Values | Frozen | Keyed:
 
 def _plain(notes: dict[str, Any]) -> dict[str, Any]:
     """What JSON can hold of a module's metadata, which is seldom more than its version."""
-    plain = {}
+    plain: dict[str, Any] = {}
     for name, value in notes.items():
         with contextlib.suppress(TypeError, ValueError):
             plain |= json.loads(json.dumps({name: value}, allow_nan=False))
