@@ -7,7 +7,7 @@ from torch import nn
 
 import tilewright as tw
 from tests.checkpoint.support import assert_identical, module_of, refused, take_steps, tensors
-from tilewright.checkpoint import FlexCheckpoint
+from tilewright.checkpoint import CheckpointError, FlexCheckpoint
 
 
 def torch_file(tmp_path, contents):
@@ -82,6 +82,12 @@ def test_optimizer_state_follows_and_an_export_has_the_prefix_again(tmp_path):
     take_steps(optimizer)
     file = FlexCheckpoint(tmp_path / "out.safetensors").export(model, like=checkpoint)
     assert_identical(load_file(file), model.state_dict(prefix="_orig_mod.module."))
+
+
+def test_an_export_does_not_mix_keys_with_and_without_the_prefix(tmp_path):
+    like, model = torch_file(tmp_path, tensors(a=2, b___orig_mod__body=2)), tensors(a=2, b__body=2, b__head=2)
+    with pytest.raises(CheckpointError, match=r"only the model has 'b\.head'"):
+        FlexCheckpoint(tmp_path / "out.safetensors").export(model, like=like, rules="_ -> b.head")
 
 
 @pytest.mark.parametrize("around", [bare, nn.Sequential])

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from tilewright.checkpoint.wrappers import WRAPPER_NAMES
 
@@ -68,6 +69,15 @@ def without_wrappers(
     _, names = read(_Node.of(keys, tables), _Node.of(model_keys, tables), "")
     names = {key: name.removesuffix(".") if key in tables else name for key, name in names.items()}
     return {key: name for key, name in names.items() if name != key}
+
+
+def wrapped_prefixes(names: Mapping[str, str]) -> tuple[str, ...]:
+    """Of the modules whose wrappers `names` take out."""
+    prefixes = set()
+    for key, name in names.items():
+        pairs = zip(key.split("."), name.split(".")[:-1], strict=False)
+        prefixes.add("".join(f"{old}." for old, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)))
+    return tuple(prefixes)
 
 
 def _spelled_out(node: _Node, prefix: str) -> dict[str, str]:

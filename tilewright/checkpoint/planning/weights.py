@@ -18,7 +18,7 @@ from tilewright.checkpoint.hooks.rehearsal import Migration, rehearse
 from tilewright.checkpoint.hooks.versions import SavedVersions
 from tilewright.checkpoint.live import LiveModel, is_plain_entry, is_table
 from tilewright.checkpoint.planning.plan import Deferred, Plan, Row
-from tilewright.checkpoint.planning.prefixes import without_wrappers
+from tilewright.checkpoint.planning.prefixes import without_wrappers, wrapped_prefixes
 from tilewright.checkpoint.planning.readings import Reading, readings
 from tilewright.checkpoint.planning.rewriting import Rewriting, Supply, Whole
 from tilewright.checkpoint.planning.transforms import Cast, Source, Step, can_cast
@@ -38,12 +38,14 @@ class WeightsPlan:
     """`values` has an entry for each key that is loaded. Of tied keys, each that has a source of its own is there.
 
     Those that are `computed` in the `migration` have a shape and a dtype, and no values that could be read.
+    `wrapped` has the prefixes of the modules whose keys were stored with a wrapper's name.
     """
 
     plan: Plan = field(default_factory=Plan)
     values: dict[str, Step | Whole] = field(default_factory=dict)
     deferred: list[Deferred] = field(default_factory=list)
     migration: Migration | None = None
+    wrapped: tuple[str, ...] = ()
 
 
 def plan_weights(
@@ -83,6 +85,7 @@ class _Fit:
         reading: Reading,
     ) -> None:
         self._model, self._selection, self._cast = model, selection, cast
+        self._wrapped: tuple[str, ...] = ()
         shapes = {key: _shape_of(key, value) for key, value in model.entries.items()}
         tables = [key for key, entry in weights.items() if isinstance(entry, Table)]
         names = self._unwrapped(weights, tables) if reading.unwrap == "before" else {}
@@ -96,10 +99,10 @@ class _Fit:
         self._migration = migration = rehearse(Handover(model, supplies, spared, versions, reading.by_override))
         rewriting.supplies = {key: each for key, each in supplies.items() if key not in migration.taken}
         rewriting.supplies |= migration.supplies
-        self.result = WeightsPlan(Plan(problems=rewriting.problems + migration.problems), migration=migration)
+        plan = Plan(problems=rewriting.problems + migration.problems)
+        self.result = WeightsPlan(plan, migration=migration, wrapped=self._wrapped)
         self._plan_model_keys()
         self._plan_other_keys()
-        plan = self.result.plan
         self.faults = len(plan.problems), len(plan.missing) + len(plan.unexpected)
 
     def strict_problems(self) -> list[str]:
@@ -111,7 +114,9 @@ class _Fit:
 
     def _unwrapped(self, keys: Collection[str], tables: Collection[str]) -> dict[str, str]:
         model = self._model
-        return without_wrappers(keys, model.entries, {*tables, *model.tables}, only_matches=model.module is None)
+        names = without_wrappers(keys, model.entries, {*tables, *model.tables}, only_matches=model.module is None)
+        self._wrapped = wrapped_prefixes(names)
+        return names
 
     def _without_wrappers(self, supplies: dict[str, Supply]) -> dict[str, Supply]:
         """What a rule has brought to a key of the model stays there."""
