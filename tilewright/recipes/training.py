@@ -40,7 +40,7 @@ def train_rank(settings: Settings, rank: Rank, listener: Listener) -> Result:
         if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
             raise
         advice = "try a smaller model or data set, a smaller --batch-size, or --accumulate"
-        raise TrainingError(f"out of memory; {advice}\n{error}".rstrip()) from None
+        raise TrainingError(f"out of memory; {advice}. {error}".rstrip()) from None
 
 
 class _Run:

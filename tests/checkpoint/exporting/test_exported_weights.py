@@ -4,6 +4,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.checkpoint.support import assert_identical, module_of, saved, tensors
 from tilewright.checkpoint import CheckpointError, FlexCheckpoint
+from tilewright.nn import HashEmbedding
 
 
 def original(tmp_path, stored):
@@ -137,6 +138,14 @@ def test_dtype_keeps_a_fine_tune_unrounded(tmp_path):
     assert_identical(load_file(target.export(model, rules=rules, like=like, dtype=torch.float32)), expected)
     with pytest.raises(CheckpointError, match="dtype= must be one of"):
         target.export(model, rules=rules, like=like, dtype=torch.int8)
+
+
+def test_dtype_keeps_a_table_unrounded(tmp_path):
+    narrow, wide = (torch.nn.Sequential(HashEmbedding(4, dtype=each)) for each in (torch.bfloat16, torch.float32))
+    wide(torch.arange(3))
+    file = FlexCheckpoint(tmp_path / "out").export(wide, like=saved(tmp_path, narrow), dtype=torch.float32)
+    FlexCheckpoint(file).load(back := torch.nn.Sequential(HashEmbedding(4)))
+    assert torch.equal(back[0].export().rows, wide[0].export().rows)
 
 
 def test_a_weight_is_never_rounded_to_infinity(tmp_path):

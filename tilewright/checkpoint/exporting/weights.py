@@ -52,7 +52,7 @@ class ModelWeights:
 
     def __init__(self, model: LiveModel, original: Original, plan: WeightsPlan, dtype: torch.dtype | None) -> None:
         self._model, self._stored, self._dtype = model, original.contents.weights, dtype
-        self._tables = exported_tables(model, plan)
+        self._tables = exported_tables(model, plan, dtype)
         planned = {key: value for key, value in plan.values.items() if key not in model.tables}
         self.loaded = {
             key: value

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+import torch
+
 from tilewright.checkpoint.contents import Entry
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.live import LiveModel
@@ -15,25 +17,25 @@ from tilewright.checkpoint.tables.entries import Table
 from tilewright.checkpoint.values import Values
 
 
-class _InDtypeOf(Table):
-    def __init__(self, live: Table, original: Table) -> None:
+class _InDtype(Table):
+    def __init__(self, live: Table, dtype: torch.dtype) -> None:
         super().__init__(live.row, live.parts, live.facts)
-        self._original = original
+        self._dtype = dtype
 
     def tensors(self, key: str) -> dict[str, Values]:
-        dtype = self._original.dtype
+        dtype = self._dtype
         return {
             name: Cast(Source(name, each), dtype) if each.dtype == self.dtype != dtype else each
             for name, each in super().tensors(key).items()
         }
 
 
-def exported_tables(model: LiveModel, weights: WeightsPlan) -> dict[Entry, Table]:
+def exported_tables(model: LiveModel, weights: WeightsPlan, dtype: torch.dtype | None) -> dict[Entry, Table]:
     """For each stored table that reaches the model, what the model has now."""
     exported: dict[Entry, Table] = {}
     for key, value in weights.values.items():
         if isinstance(original := unwrapped(value), Table):
-            live = _InDtypeOf(TableCapture(key, model.tables[key], snapshot=False).table(), original)
+            live = _InDtype(TableCapture(key, model.tables[key], snapshot=False).table(), dtype or original.dtype)
             if len(live.parts) > 1:
                 raise CheckpointError(
                     f"The table {key!r} is sharded, and cannot be exported. Save a checkpoint, and give that to "
