@@ -1,7 +1,6 @@
 """Modules' own loading code. The reference is what torch's `load_state_dict` makes of the same state dict."""
 
 import copy
-import json
 import types
 
 import pytest
@@ -226,8 +225,12 @@ def test_a_users_hook_is_told_no_version_where_torch_tells_none(tmp_path):
 
 def test_a_save_records_the_versions_of_modules(tmp_path):
     checkpoint = saved(tmp_path, nn.DataParallel(nn.Sequential(torch.compile(Flipped(2, 2)))))
-    manifest = json.loads((checkpoint.path / "manifest.json").read_text())
-    assert manifest["modules"] == {"": {"version": 1}, "0": {"version": 2}}
+    current, old = nn.Sequential(Flipped(2, 2)), nn.Sequential(nn.Linear(2, 2))
+    checkpoint.load(current)
+    checkpoint.load(old)
+    assert_identical(current[0].weight, old[0].weight)
+    saved(tmp_path, old).load(current)
+    assert_identical(current[0].weight, old[0].weight.T)
 
 
 def test_what_torch_refuses_is_refused(tmp_path):

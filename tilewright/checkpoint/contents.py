@@ -86,6 +86,7 @@ class Contents:
     `damage` compares all the checksums of another library's files, also of what no entry leads to.
     `module_metadata` is the `_metadata` of a state dict that torch.save wrote: each module's version, by its name.
     `inert_state` says why a dict of such a file is in `extra` and not in `state`, as in "holds a pickled ...".
+    `ambiguous` are the keys of weights that may be in spconv's order; see planning/pointwise.py.
     """
 
     format: str
@@ -97,5 +98,6 @@ class Contents:
     files: list[Path] = field(default_factory=list)
     module_metadata: dict[str, dict[str, Any]] = field(default_factory=dict)
     inert_state: dict[str, str] = field(default_factory=dict)
+    ambiguous: list[str] = field(default_factory=list)
     damage: Callable[[], list[str]] = list
     for_model: Callable[[Outline], Contents] | None = None

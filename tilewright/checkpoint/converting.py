@@ -11,7 +11,8 @@ from tilewright.checkpoint.contents import Contents, Entry, Group, OptimizerCont
 from tilewright.checkpoint.errors import refusal
 from tilewright.checkpoint.exporting import is_file_target, write_weights
 from tilewright.checkpoint.planning.following import SavedOptimizer, differing_options
-from tilewright.checkpoint.planning.transforms import Source
+from tilewright.checkpoint.planning.pointwise import is_ambiguous
+from tilewright.checkpoint.planning.transforms import Source, Step
 from tilewright.checkpoint.planning.weights import plan_conversion, unwrapped
 from tilewright.checkpoint.ranks import Ranks
 from tilewright.checkpoint.rules.patterns import PatternSet
@@ -28,7 +29,9 @@ class Conversion:
     def __init__(
         self, source: Contents, target: Path, rules: Sequence[Rule], reset: PatternSet | None, weights_only: bool
     ) -> None:
-        self._source, self._target, self._reset = source, target, reset
+        # Rules may rename modules, and versions are kept by name.
+        self._source = dataclasses.replace(source, module_metadata={}) if rules else source
+        self._target, self._reset = target, reset
         self._is_file = is_file_target(target)
         self.weights_only = weights_only or self._is_file
         self._weights = plan_conversion(source.weights, rules)
@@ -47,7 +50,11 @@ class Conversion:
             write_weights(self._target, self._entries, self._source.files)
             return
         base = Contents("", {}) if self.weights_only else self._source
-        contents = dataclasses.replace(base, weights=self._entries, optimizers=lambda: self._optimizers)
+        steps = {key: value for key, value in self._weights.values.items() if isinstance(value, Step)}
+        ambiguous = [key for key, step in steps.items() if is_ambiguous(step, self._source.ambiguous)]
+        contents = dataclasses.replace(
+            base, weights=self._entries, optimizers=lambda: self._optimizers, ambiguous=ambiguous
+        )
         write_checkpoint(self._target, contents, Ranks())
 
     def _part_from_twins(self, fresh: Sequence[str]) -> None:

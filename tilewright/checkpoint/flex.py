@@ -26,7 +26,6 @@ from tilewright.checkpoint.contents import Contents
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.exporting import Export
 from tilewright.checkpoint.foreign.hints import Hints, ParamNames
-from tilewright.checkpoint.hooks.versions import SavedVersions
 from tilewright.checkpoint.live import LiveModel, Model, devices_of
 from tilewright.checkpoint.loading import Load
 from tilewright.checkpoint.opening import holds_checkpoint, open_contents
@@ -198,9 +197,9 @@ class FlexCheckpoint:
         def prepare() -> Export:
             source = like if isinstance(like, FlexCheckpoint) else FlexCheckpoint(like)
             original, live = source._open(Hints(), model=model), LiveModel(model)
-            selection, versions = Selection(only, skip), SavedVersions.of(original)
+            selection = Selection(only, skip)
             live.refuse_lazy(key for key in live.entries if key in selection)
-            weights = plan_weights(original.weights, live, parse_rules(rules), selection, strict, True, versions)
+            weights = plan_weights(original, live, parse_rules(rules), selection, strict, cast=True)
             refuse_irreversible(weights)
             return Export(self.path, source.path, live, original, weights, dtype)
 

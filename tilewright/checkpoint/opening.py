@@ -9,6 +9,7 @@ from pathlib import Path
 from tilewright.checkpoint import background
 from tilewright.checkpoint.contents import Contents
 from tilewright.checkpoint.foreign import Hints, read_foreign
+from tilewright.checkpoint.planning.pointwise import unmarked_weights
 from tilewright.checkpoint.storage.manifest import MANIFEST, foreign_files, is_ours, saved_files
 from tilewright.checkpoint.storage.reading import read_checkpoint
 from tilewright.checkpoint.tables.state_dicts import with_tables
@@ -24,6 +25,7 @@ def open_contents(path: Path, hints: Hints, verify: bool = True, find_tables: bo
     background.wait(path)
     if (folder := own_folder(path)) is None:
         contents = read_foreign(path, hints, verify)
+        contents = replace(contents, ambiguous=unmarked_weights(contents.weights))
     else:
         hints.refuse(path, "its manifest names everything", "weights_key", "optimizer_key", "param_names")
         contents = read_checkpoint(folder, verify)

@@ -70,8 +70,9 @@ def hides_its_name(module: Module) -> bool:
 
 
 def is_wrappers_hook(hook: object) -> bool:
-    """These load hooks only keep a wrapper's own books, or FSDP2's."""
-    return (getattr(hook, "__module__", None) or "").startswith(("torch.distributed.", _MIXED_PRECISION[0]))
+    """These load hooks only keep a wrapper's own books, FSDP2's or a table's."""
+    homes = ("torch.distributed.", "tilewright.tables.", _MIXED_PRECISION[0])
+    return (getattr(hook, "__module__", None) or "").startswith(homes)
 
 
 def _wrapped_name(module: Module) -> str | None:

@@ -75,18 +75,18 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Check every byte against its checksum. Exits with status 1 on damage."""
-    from tilewright.checkpoint.inspection import find_damage
+    from tilewright.checkpoint.inspection import find_damage, has_checksums
     from tilewright.checkpoint.opening import own_folder
 
     with naming_flags(context, path) as reword:
-        problems = list(map(reword, find_damage(path, _hints(weights_key, optimizer_key, param_names), weights_only)))
-    has_checksums = own_folder(path) is not None
+        hints = _hints(weights_key, optimizer_key, param_names)
+        problems = list(map(reword, find_damage(path, hints, weights_only)))
+        # Files that are damaged may not open at all.
+        is_summed = own_folder(path) is not None if problems else has_checksums(path, hints)
     if as_json:
-        print_json({"problems": problems, "checksums": has_checksums})
+        print_json({"problems": problems, "checksums": is_summed})
     else:
-        verdict = (
-            "all checksums match" if has_checksums else "everything reads, but only FlexCheckpoints have checksums"
-        )
+        verdict = "all checksums match" if is_summed else "everything reads, but these files have no checksums"
         print("\n".join(map(printable, problems or [f"{path}: {verdict}"])))
     raise typer.Exit(1 if problems else 0)
 

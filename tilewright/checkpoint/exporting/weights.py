@@ -15,6 +15,7 @@ from tilewright.checkpoint.errors import CheckpointError, refusal
 from tilewright.checkpoint.exporting.original import Original
 from tilewright.checkpoint.live import LiveModel, is_plain_entry
 from tilewright.checkpoint.planning.inverse import invert
+from tilewright.checkpoint.planning.pointwise import is_reordered, marks_among
 from tilewright.checkpoint.planning.transforms import Cast, Source, Step, sources_of
 from tilewright.checkpoint.planning.weights import WeightsPlan
 from tilewright.checkpoint.ranks import Ranks
@@ -54,6 +55,11 @@ class ModelWeights:
         self._model, self._stored, self._dtype = model, original.contents.weights, dtype
         self._tables = exported_tables(model, plan, dtype)
         planned = {key: value for key, value in plan.values.items() if key not in model.tables}
+        for mark, weight in marks_among(planned).items():
+            # The file must not claim our order for a weight that keeps the original's, or goes back into it.
+            step = planned.get(weight)
+            if not isinstance(step, Step) or is_reordered(step):
+                del planned[mark]
         self.loaded = {
             key: value
             for key, value in planned.items()

@@ -11,7 +11,6 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from tilewright.checkpoint.contents import Contents, Opaque
-from tilewright.checkpoint.hooks.versions import SavedVersions
 from tilewright.checkpoint.live import LiveModel
 from tilewright.checkpoint.planning.following import REMEDY
 from tilewright.checkpoint.planning.optimizers import OptimizerPlan, OptimizerPlanner
@@ -53,8 +52,7 @@ class LoadPlan:
 
 def plan_load(contents: Contents, request: Request, ranks: Ranks) -> LoadPlan:
     model, selection, strict = request.model, request.selection, request.strict
-    versions = SavedVersions.of(contents)
-    weights = plan_weights(contents.weights, model, request.rules, selection, strict, request.cast, versions)
+    weights = plan_weights(contents, model, request.rules, selection, strict, request.cast)
     _check_meta(request, weights)
     planner = OptimizerPlanner(contents, model, weights, selection, request.reset_state, strict)
     optimizers = planner.plan(request.optimizers)
@@ -100,7 +98,9 @@ def _plan_objects(
     plan, objects = weights.plan, []
     for name, target in request.state.items():
         saved, what = contents.state.get(name, []), f"state[{name!r}]"
-        if not saved:
+        if name in contents.inert_state:
+            plan.problems.append(f"{what} {contents.inert_state[name]}")
+        elif not saved:
             plan.missing.append(what)
             if request.strict:
                 plan.problems.append(f"missing: the checkpoint has no {what}{hint(name, contents.state)}")

@@ -12,12 +12,13 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from tilewright.checkpoint.boxes import Shape
-from tilewright.checkpoint.contents import Entry
+from tilewright.checkpoint.contents import Contents, Entry
 from tilewright.checkpoint.hooks.handover import Handover, fitted
 from tilewright.checkpoint.hooks.rehearsal import Migration, rehearse
 from tilewright.checkpoint.hooks.versions import SavedVersions
 from tilewright.checkpoint.live import LiveModel, is_plain_entry, is_table
 from tilewright.checkpoint.planning.plan import Deferred, Plan, Row
+from tilewright.checkpoint.planning.pointwise import marks_among, supply_marks
 from tilewright.checkpoint.planning.prefixes import without_wrappers, wrapped_prefixes
 from tilewright.checkpoint.planning.readings import Reading, readings
 from tilewright.checkpoint.planning.rewriting import Rewriting, Supply, Whole
@@ -49,18 +50,14 @@ class WeightsPlan:
 
 
 def plan_weights(
-    weights: Mapping[str, Entry],
-    model: LiveModel,
-    rules: Sequence[Rule],
-    selection: Selection,
-    strict: bool,
-    cast: bool,
-    versions: SavedVersions | None = None,
+    contents: Contents, model: LiveModel, rules: Sequence[Rule], selection: Selection, strict: bool, cast: bool
 ) -> WeightsPlan:
     """Rules apply first, then wrappers' names go, and then the modules' own loading code has its turn."""
+    hidden = marks_among(contents.weights) if marks_among(model.entries) else {}
+    weights = {key: entry for key, entry in contents.weights.items() if key not in hidden}
     best = None
     for reading in readings(weights, model, bool(rules)):
-        fit = _Fit(weights, model, rules, selection, cast, versions or SavedVersions(), reading)
+        fit = _Fit(contents, weights, model, rules, selection, cast, reading)
         if best is None or (fit.faults != best.faults and all(map(operator.le, fit.faults, best.faults))):
             best = fit
         if not any(best.faults):
@@ -76,12 +73,12 @@ class _Fit:
 
     def __init__(
         self,
+        contents: Contents,
         weights: Mapping[str, Entry],
         model: LiveModel,
         rules: Sequence[Rule],
         selection: Selection,
         cast: bool,
-        versions: SavedVersions,
         reading: Reading,
     ) -> None:
         self._model, self._selection, self._cast = model, selection, cast
@@ -94,7 +91,9 @@ class _Fit:
         self._known = {**shapes, **rewriting.supplies}
         supplies = {key: each for key, each in rewriting.supplies.items() if key in shapes or not selection.skips(key)}
         rewriting.supplies = supplies = self._without_wrappers(supplies) if reading.unwrap == "after" else supplies
+        supply_marks(rewriting, marks_among(model.entries), contents.weights, contents.ambiguous, selection)
         self._known |= supplies
+        versions = SavedVersions.of(contents)
         spared = {key for key in shapes if key not in selection or key in rewriting.left_alone}
         self._migration = migration = rehearse(Handover(model, supplies, spared, versions, reading.by_override))
         rewriting.supplies = {key: each for key, each in supplies.items() if key not in migration.taken}

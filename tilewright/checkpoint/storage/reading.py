@@ -61,6 +61,8 @@ class _Reader:
                         self._opaques("rng", rng),
                         None if extra is None else self._opaque("extra", extra),
                         [self._path, *(self._path.with_name(file.path.name) for file in self.files.values())],
+                        module_metadata=self._modules(),
+                        ambiguous=self._ambiguous(),
                     )
             raise ValueError("one of the sections weights, state, rng and extra is missing or malformed")
 
@@ -70,6 +72,18 @@ class _Reader:
             yield
         except ValueError as error:
             raise CheckpointError(f"{self._path} is malformed: {error}") from error
+
+    def _modules(self) -> dict[str, dict[str, Any]]:
+        modules = self._manifest.get("modules", {})
+        if type(modules) is not dict or not _all_are(dict, list(modules.values())):
+            raise ValueError("its section on modules is not an object of objects")
+        return modules
+
+    def _ambiguous(self) -> list[str]:
+        keys = self._manifest.get("ambiguous", [])
+        if type(keys) is not list or not _all_are(str, keys):
+            raise ValueError("its ambiguous weights are not a list of keys")
+        return keys
 
     def _weights(self, records: dict[str, Any]) -> dict[str, Entry]:
         ties = {key: record["tied"] for key, record in records.items() if type(record) is dict and "tied" in record}

@@ -67,7 +67,7 @@ def write_checkpoint(
         try:
             generation = on_first(lambda: transaction.begin(ranks.count))
             written = on_all(lambda: share.write(held[0], division, generation))
-            on_first(lambda: transaction.prepare(_sections(division, written)))
+            on_first(lambda: transaction.prepare(_sections(division, written) | {"ambiguous": contents.ambiguous}))
         except CheckpointError:
             # Only an error that all ranks share proves that rank 0 will not commit.
             share.remove()

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from tilewright.common.state_names import ROW_MAJOR
 from tilewright.ops.checks import check_activation, is_integer
 from tilewright.ops.sparse import voxels
 from tilewright.ops.sparse.voxels import VoxelTensor
@@ -48,7 +49,14 @@ class _Convolution(torch.nn.Module):
         self.weight = torch.nn.Parameter(weight)
         self.bias: torch.nn.Parameter | None
         self.register_parameter("bias", torch.nn.Parameter(weight.new_empty(out_channels)) if bias else None)
+        self._mark_if_pointwise()
         self.reset_parameters()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickled layer is known to be ours, with or without its mark."""
+        super().__setstate__(state)
+        if ROW_MAJOR not in self._buffers:
+            self._mark_if_pointwise()
 
     def reset_parameters(self) -> None:
         """The distributions of torch's and spconv's convolutions."""
@@ -66,6 +74,24 @@ class _Convolution(torch.nn.Module):
 
     def _check_geometry(self) -> None:
         pass
+
+    def _mark_if_pointwise(self) -> None:
+        """Spconv reads such a weight as [Cin, Cout]. The mark is a tensor so that every format carries it."""
+        if max(*self.kernel_size, *self.stride) == 1 and min(self.in_channels, self.out_channels) > 1:
+            self.register_buffer(ROW_MAJOR, torch.tensor(1, device=self.weight.device))
+            self.register_load_state_dict_pre_hook(_refuse_unmarked)
+
+
+def _refuse_unmarked(layer: _Convolution, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    weight, mark, errors = f"{prefix}weight", prefix + ROW_MAJOR, rest[-1]
+    if weight in state and mark not in state:
+        errors.append(
+            f"{weight} is pointwise, and nothing tells in which order it is stored. If spconv wrote it, load it with "
+            f"FlexCheckpoint and the rule `{weight} -> {weight}, column_major`. If Tilewright did, first set "
+            f"state[{mark!r}] = torch.tensor(1)"
+        )
+        # Torch copies the weight even after an error.
+        state[weight], state[mark] = layer.weight, getattr(layer, ROW_MAJOR)
 
 
 class _Submanifold(_Convolution):
