@@ -3,6 +3,7 @@
 import copy
 import types
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -248,18 +249,22 @@ def test_what_torch_refuses_is_refused(tmp_path):
 def test_a_rehearsal_leaves_no_trace(tmp_path):
     model = nn.Linear(2, 2)
     model.log, model.config, weight = {"loads": []}, types.SimpleNamespace(step=0), model.weight
+    model.counts = np.zeros(2)
 
     def meddles(_, state, prefix):
         model.log["loads"].append(torch.rand(1))
         model.config.step = model.step = int(state.pop("step"))
         model.child, model.kept = nn.ReLU(), state["bias"]
         weight.data.zero_()
+        model.counts += 1
 
     stored = tensors(weight=(2, 2), bias=2) | {"step": torch.tensor(7)}
     checkpoint = saved(tmp_path, stored)
     refused(checkpoint, hooked(meddles, model), rng=True)
     assert (model.log, model.config.step, hasattr(model, "step"), [*model.children()]) == ({"loads": []}, 0, False, [])
+    assert model.counts.tolist() == [0, 0]
     checkpoint.load(model)
+    assert model.counts.tolist() == [1, 1]
     assert (len(model.log["loads"]), model.config.step, model.step, type(model.kept)) == (1, 7, 7, torch.Tensor)
     assert_identical([model.weight.data, model.kept], [stored["weight"], stored["bias"]])
 
@@ -359,3 +364,37 @@ def test_a_hook_may_know_module_as_a_former_child(tmp_path):
     model.inner.reset_parameters()
     saved(tmp_path, source).load(model)
     assert_identical(model.inner.weight, source.module.weight)
+
+
+class Labelled(nn.Linear):
+    label = ""
+
+    def _save_to_state_dict(self, state, prefix, keep_vars):
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        state[f"{prefix}label"] = self.label
+
+    def _load_from_state_dict(self, state, prefix, *rest):
+        self.label = state.pop(f"{prefix}label")
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+def test_a_module_takes_back_an_entry_that_is_no_tensor(tmp_path):
+    source, model = (nn.Sequential(Labelled(2, 2)) for _ in range(2))
+    source[0].label = "trained"
+    saved(tmp_path, source).load(model)
+    assert_identical(model.state_dict(), source.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_quantized_model_loads_torchs_file(tmp_path):
+    def build():
+        model = nn.Sequential(quantization.QuantStub(), nn.Conv1d(2, 2, 1), nn.Linear(4, 4), quantization.DeQuantStub())
+        model.qconfig = quantization.default_qconfig
+        (model := quantization.prepare(model.eval()))(inputs)
+        return quantization.convert(model)
+
+    inputs = torch.randn(3, 2, 4)
+    source, model = build(), build()
+    torch.save(source.state_dict(), tmp_path / "int8.pt")
+    FlexCheckpoint(tmp_path / "int8.pt").load(model)
+    assert_identical(model(inputs), source(inputs))

@@ -78,6 +78,22 @@ def test_a_save_ends_and_leaves_the_old_checkpoint_or_the_new(tmp_path, blocking
     assert outcomes == {frozenset({1}), frozenset({2})}
 
 
+def test_an_export_ends_and_leaves_the_old_folder_or_the_new(tmp_path):
+    target, outcomes = FlexCheckpoint(tmp_path / "out"), set()
+
+    def export(value):
+        target.export(filled(value), like=tmp_path / str(value))
+
+    for value in (1, 2):
+        FlexCheckpoint(tmp_path / str(value)).save(filled(0))
+        (tmp_path / str(value) / "notes.txt").write_text(str(value))
+    for _ in interrupted_everywhere(lambda: export(2)):
+        target.load(model := filled(0))
+        outcomes.add((*values_in(model), (target.path / "notes.txt").read_text()))
+        export(1)
+    assert outcomes == {(1, "1"), (2, "2")}
+
+
 def test_a_load_ends_and_leaves_the_old_model_or_the_new(tmp_path):
     checkpoint, model, outcomes = saved(tmp_path, filled(2)), filled(1), set()
     for _ in interrupted_everywhere(lambda: checkpoint.load(model)):

@@ -1,6 +1,8 @@
 """Groups of ranks take turns, and each runs several scenarios."""
 
+import itertools
 import signal
+from unittest import mock
 
 import pytest
 import torch
@@ -178,6 +180,23 @@ def ctrl_c_on_one_rank_ends_the_save_on_all(folder):
     assert checkpoint.extra() == 2
 
 
+def ctrl_c_while_an_export_gathers_ends_it_on_all(folder):
+    def pressing(tensor):
+        if dist.get_rank() == 1 and next(calls) == 1:
+            signal.raise_signal(signal.SIGINT)
+        return full_tensor(tensor)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    calls, full_tensor = itertools.count(), DTensor.full_tensor
+    model, like, target = sharded(network(0)), FlexCheckpoint(folder / "like"), FlexCheckpoint(folder / "stopped")
+    like.save(model)
+    with mock.patch.object(DTensor, "full_tensor", pressing), pytest.raises(KeyboardInterrupt):
+        target.export(model, like=like)
+    assert not target.exists()
+    dist.barrier()
+    assert target.export(model, like=like).exists()
+
+
 def a_background_save_on_a_subgroup_leaves_later_groups_alone(folder):
     pair = dist.new_group([0, 2])
     if dist.get_rank() != 1:
@@ -262,6 +281,7 @@ GROUPS = [
             buffers_are_those_of_the_first_rank,
             hooks_of_a_sharded_model_rename_and_compute,
             ctrl_c_on_one_rank_ends_the_save_on_all,
+            ctrl_c_while_an_export_gathers_ends_it_on_all,
         ],
     ),
     (

@@ -96,3 +96,13 @@ def test_a_wrapped_table_loads(tmp_path, around):
     source(torch.tensor([5, 7]))
     torch_file(tmp_path, around(both(source)).state_dict()).load(around(table))
     assert_identical(table.state_dict(), source.state_dict())
+
+
+@pytest.mark.parametrize("wrapped_side", ["weights", "optimizer"])
+def test_an_optimizers_names_may_differ_from_the_weights_by_a_wrapper(tmp_path, wrapped_side):
+    source, model = (nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)) for _ in range(2))
+    saving, named = (nn.DataParallel(source), source)[:: 1 if wrapped_side == "weights" else -1]
+    take_steps(trained := torch.optim.Adam(named.named_parameters()))
+    torch.save({"model": saving.state_dict(), "optimizer": trained.state_dict()}, tmp_path / "run.pt")
+    FlexCheckpoint(tmp_path / "run.pt").load(model, optimizer := torch.optim.Adam(model.parameters()))
+    assert_identical(optimizer.state_dict()["state"], trained.state_dict()["state"])

@@ -53,12 +53,14 @@ class OutlinedWeight:
     """A live tensor under its `keys`, which rules fill by renaming the stored `origins`.
 
     `decays` if Hugging Face's Trainer would give it weight decay. `group` numbers the live group that trains it.
+    `equals` compares it with stored values, and gives None where it cannot.
     """
 
     keys: list[str]
     origins: list[str]
     decays: bool
     group: int | None
+    equals: Callable[[Values], bool | None]
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,7 @@ class Contents:
     `state` has one value for each name, or one for each rank where the ranks differed. `rng` has one for each rank.
     `files` are all that belong to the checkpoint, and `format` is its kind in a few words, for people.
     `damage` compares all the checksums of another library's files, also of what no entry leads to.
+    `index_faults` are what an index claims wrongly of its shards. Like damage, they stop a load that verifies.
     `module_metadata` is the `_metadata` of a state dict that torch.save wrote: each module's version, by its name.
     `inert_state` says why a dict of such a file is in `extra` and not in `state`, as in "holds a pickled ...".
     `ambiguous` are the keys of weights that may be in spconv's order; see planning/pointwise.py.
@@ -100,4 +103,5 @@ class Contents:
     inert_state: dict[str, str] = field(default_factory=dict)
     ambiguous: list[str] = field(default_factory=list)
     damage: Callable[[], list[str]] = list
+    index_faults: list[str] = field(default_factory=list)
     for_model: Callable[[Outline], Contents] | None = None

@@ -23,7 +23,7 @@ from tilewright.checkpoint.arguments import (
 )
 from tilewright.checkpoint.capture import Capture
 from tilewright.checkpoint.contents import Contents
-from tilewright.checkpoint.errors import CheckpointError
+from tilewright.checkpoint.errors import CheckpointError, refusal
 from tilewright.checkpoint.exporting import Export
 from tilewright.checkpoint.foreign.hints import Hints, ParamNames
 from tilewright.checkpoint.live import LiveModel, Model, devices_of
@@ -139,6 +139,8 @@ class FlexCheckpoint:
         def prepare() -> Load:
             request = load_request(model, optimizer, state, rules, only, skip, reset_state, strict, cast, device, rng)
             contents = self._open(Hints(weights_key, optimizer_key, param_names), verify, model)
+            if verify and contents.index_faults:
+                raise refusal(f"{self.path} was not loaded", contents.index_faults)
             return Load(str(self.path), contents, request, ranks)
 
         with interrupts.held():
@@ -191,10 +193,10 @@ class FlexCheckpoint:
         A path that ends in `.safetensors` becomes that file. Any other becomes a Hugging Face folder. Floating
         weights take the dtypes that they have in `like`, or else `dtype` if it is given.
         """
-        background.wait()
         ranks = self._ranks(model)
 
         def prepare() -> Export:
+            background.wait()
             source = like if isinstance(like, FlexCheckpoint) else FlexCheckpoint(like)
             original, live = source._open(Hints(), model=model), LiveModel(model)
             selection = Selection(only, skip)
@@ -203,9 +205,13 @@ class FlexCheckpoint:
             refuse_irreversible(weights)
             return Export(self.path, source.path, live, original, weights, dtype)
 
-        export = ranks.agree(prepare)
-        export.gather(ranks)
-        return ranks.gather(lambda: export.write() if ranks.index == 0 else self.path)[0]
+        with interrupts.held():
+            export = ranks.agree(prepare)
+            # A rank that left in the middle of these collectives would leave the others waiting.
+            ranks.agree(lambda: export.gather(ranks), interruptible=False)
+            # A Ctrl-C that has waited meanwhile strikes here, before anything is written.
+            ranks.agree(lambda: None)
+            return ranks.gather(lambda: export.write() if ranks.index == 0 else self.path)[0]
 
     def _ranks(self, model: Model, device: Device = None) -> Ranks:
         if not self._collective:

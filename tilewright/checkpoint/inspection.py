@@ -70,7 +70,7 @@ def find_damage(path: Path, hints: Hints, weights_only: bool) -> list[str]:
     except (UnknownOrderError, InertObjectError):
         # Neither is damage. The optimizer's checksums are compared by `damage`.
         found = entries(replace(contents, optimizers=list))
-    problems = [] if weights_only else contents.damage()
+    problems = contents.index_faults + ([] if weights_only else contents.damage())
     for place, entry in found.items():
         try:
             if isinstance(entry, Keyed):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import itertools
 import pickle
 import weakref
 from collections.abc import Callable, Iterable
@@ -16,7 +15,7 @@ import torch.distributed as dist
 
 from tilewright.checkpoint import interrupts
 from tilewright.checkpoint.errors import CheckpointError
-from tilewright.tables.collectives import has_process_group
+from tilewright.tables.collectives import has_process_group, sending_device
 
 T = TypeVar("T")
 
@@ -114,17 +113,13 @@ class Ranks:
 
 def _gpu_for_messages(group: Any, devices: Iterable[torch.device]) -> int | None:
     """NCCL sends objects from the current GPU, which is the first on every rank until a program sets it."""
-    carried = {pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")}
-    if "cpu" in carried or "cuda" not in carried:
+    device = sending_device(group, torch.device("cpu"))
+    if device.type != "cuda":
         return None
-    current = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-    if group.bound_device_id is not None:
-        return group.bound_device_id.index
-    if current:
-        return current
-    in_use = (device.index for device in devices if device.type == "cuda" and device.index is not None)
-    by_rank = dist.get_node_local_rank(dist.get_rank()) % torch.cuda.device_count()
-    return next(itertools.chain(in_use, [by_rank if current is None else current]))
+    if device.index is not None:
+        return device.index
+    in_use = (each.index for each in devices if each.type == "cuda" and each.index is not None)
+    return torch.cuda.current_device() or next(in_use, 0)
 
 
 def _exchange_aside(channel: Any, message: Any) -> list[Any]:

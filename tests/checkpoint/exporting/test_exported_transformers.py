@@ -88,6 +88,14 @@ def test_generation_settings_are_the_originals_with_the_models_changes(like):
     assert written(like, "generation_config.json") == {"max_new_tokens": 7, "num_beams": 3}
 
 
+def test_a_generation_setting_that_was_cleared_stays_cleared(like):
+    (like / "generation_config.json").write_text('{"max_new_tokens": 7, "num_beams": 2, "eos_token_id": [2, 5]}')
+    model = transformers.LlamaForCausalLM.from_pretrained(like)
+    model.generation_config.max_new_tokens, model.generation_config.eos_token_id = None, 2
+    back = round_trip(model, like).generation_config
+    assert (back.max_new_tokens, back.num_beams, back.eos_token_id) == (None, 2, 2)
+
+
 @pytest.mark.parametrize("size", [40, 20])
 def test_the_vocabulary_follows_the_model(like, size):
     model = llama()
@@ -172,6 +180,12 @@ def test_a_model_that_its_configuration_would_not_rebuild_is_refused(like):
     assert "has no 'value_head.weight'" in refusal(model, strict=False)
     del (model := llama()).model.layers[1]
     assert "has the layer 'model.layers.1'" in refusal(model, strict=False)
+    (model := llama()).model.layers[0].input_layernorm = nn.Identity()
+    assert "has 'model.layers.0.input_layernorm.weight'" in refusal(model, strict=False)
+    (model := llama(mlp_bias=True)).model.layers[1].mlp.up_proj.bias = None
+    assert "has 'model.layers.1.mlp.up_proj.bias'" in refusal(model, strict=False)
+    (model := llama()).model.norm = nn.Identity()
+    assert "has 'model.norm.weight'" in refusal(model, strict=False)
     (model := llama()).resize_token_embeddings(40, mean_resizing=False)
     model.config.vocab_size = 32
     assert "makes it [32, 16]" in refusal(model, rules=RESIZE)

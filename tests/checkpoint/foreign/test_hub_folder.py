@@ -4,8 +4,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from tilewright.checkpoint import FlexCheckpoint
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.foreign import Hints, hub_files, read_foreign
+from tilewright.checkpoint.inspection import find_damage
 
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 INDEX = "model.safetensors.index.json"
@@ -137,13 +139,18 @@ def test_an_index_that_is_not_json(tmp_path, text):
             read_foreign(path, Hints())
 
 
-def test_the_total_size_of_an_index(tmp_path, write, trained, assert_holds):
+def test_the_total_size_of_an_index(tmp_path, write, trained):
     write(SHARDS, INDEX)
     index, size = json.loads((tmp_path / INDEX).read_text()), sum(x.nbytes for x in trained[0].parameters())
     for right in (size, float(size), 0, sum((tmp_path / name).stat().st_size for name in SHARDS)):
         (tmp_path / INDEX).write_text(json.dumps(index | {"metadata": {"total_size": right}}))
-        assert_holds(read_foreign(tmp_path, Hints()))
+        assert not FlexCheckpoint(tmp_path).load(trained[0]).missing
     (tmp_path / INDEX).write_text(json.dumps(index | {"metadata": {"total_size": size + 4}}))
+    checkpoint, model = FlexCheckpoint(tmp_path), trained[0]
     with pytest.raises(CheckpointError, match=f"total_size of {size + 4}"):
-        read_foreign(tmp_path, Hints())
-    assert_holds(read_foreign(tmp_path, Hints(), verify=False))
+        checkpoint.load(model)
+    assert "total_size" in find_damage(tmp_path, Hints(), weights_only=True)[0]
+    # What has no way to skip the check is not stopped by it.
+    assert not checkpoint.plan(model).problems
+    FlexCheckpoint(tmp_path / "out").export(model, like=checkpoint)
+    assert not checkpoint.load(model, verify=False).missing

@@ -131,3 +131,20 @@ def test_without_a_model_only_shapes_or_a_pickles_order_tell(tmp_path, trained, 
     torch.save(source.state_dict(), tmp_path / "pytorch_model.bin")
     groups = read_foreign(tmp_path, Hints()).optimizers()[0].groups
     assert [group.keys for group in groups] == [["z.weight", "a.weight"], ["z.bias", "a.bias"]]
+
+
+@pytest.mark.parametrize("same_start", [True, False])
+def test_another_frozen_layer_of_equal_shapes_is_noticed(tmp_path, same_start):
+    def frozen(layer, seed):
+        torch.manual_seed(seed)
+        model = llama()
+        model.model.layers[layer].requires_grad_(False)
+        return trainer_of(model, tmp_path)
+
+    trainer, other, same = frozen(0, 0), frozen(1, 0 if same_start else 1), frozen(0, 0 if same_start else 1)
+    trainer.train()
+    checkpoint = FlexCheckpoint(tmp_path / "checkpoint-2")
+    assert "frozen then" in refused(checkpoint, other.model, other.create_optimizer())
+    for _ in range(2):
+        checkpoint.load(same.model, same.create_optimizer())
+        assert_identical(same.optimizer.state_dict(), trainer.optimizer.state_dict())

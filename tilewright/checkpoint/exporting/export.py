@@ -21,7 +21,7 @@ from tilewright.checkpoint.ranks import Ranks
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LOADING_REMEDY = (
     "Give the rules by which it loads. Added rows need `KEY -> KEY, resize=0`, a weight that only the model has needs "
-    "`_ -> KEY`, and adapters need merging first"
+    "`_ -> KEY`, one that only the original has needs `KEY -> _`, and adapters need merging first"
 )
 
 

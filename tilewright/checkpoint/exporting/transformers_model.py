@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -125,7 +125,7 @@ class Blueprint:
                 if key in self._model.entries
                 if not any(twin in exported or self.name_of(twin) in weights.entries for twin in twins)
             ]
-        return problems + self._removed_layers(weights)
+        return problems + self._removed_parts(weights)
 
     def config(self, weights: Exported) -> dict[str, Any]:
         """The original's own wording wherever the model agrees with it, since older libraries can read that too."""
@@ -149,11 +149,12 @@ class Blueprint:
             return None
         written = self._original.read_json(GENERATION_CONFIG)
         defaults = _fields(type(own).from_model_config(self._original_config or self._config))
-        settings = {
-            name: value
-            for name, value in _essence(_fields(own)).items()
-            if value not in (defaults.get(name), (written or {}).get(name))
-        }
+        fields, before = _essence(_fields(own)), written or {}
+        chosen = {name for name, value in fields.items() if value != defaults.get(name)}
+        if any(fields[name] == before.get(name) for name in chosen):
+            # It began as the original's, so a setting that is back at its default was put back on purpose.
+            chosen |= fields.keys() & before.keys()
+        settings = {name: value for name, value in fields.items() if name in chosen and value != before.get(name)}
         if written is None and not settings:
             return None
         return (json.loads(own.to_json_string()) if written is None else written) | settings
@@ -191,16 +192,22 @@ class Blueprint:
             if isinstance(entry := weights.entries.get(name := self.name_of(key)), Values):
                 yield key, name, entry
 
-    def _removed_layers(self, weights: Exported) -> list[str]:
-        """The loader would bring them back, with the original's values."""
-
-        def layers(keys: Iterable[str]) -> set[str]:
-            return {match[1] for key in keys if (match := re.match(r"(.*?\.[0-9]+)\.", key))}
-
-        given = [key for key in self._shapes if self.name_of(key) in weights.givers]
+    def _removed_parts(self, weights: Exported) -> list[str]:
+        """The loader would bring them back with the original's values. A pooler only adds an output."""
+        entries = self._model.entries
+        present = {_layer_of(key) for key in self._shapes if key in entries or self.name_of(key) in weights.givers}
+        removed: dict[str, None] = {}
+        for key, twins in self._ties.items():
+            if key in entries or any(self.name_of(twin) in weights.givers for twin in twins):
+                continue
+            if (layer := _layer_of(key)) and layer not in present:
+                removed[f"the layer {layer!r}"] = None
+            elif "pooler" not in key.split("."):
+                removed[repr(key)] = None
         return [
-            f"the model's configuration has the layer {layer!r}, and the model does not; bring model.config up to date"
-            for layer in sorted(layers(self._shapes) - layers(given) - layers(self._model.entries))
+            f"the model's configuration has {part}, and the model does not; bring model.config up to date, "
+            "or export to a .safetensors file"
+            for part in removed
         ]
 
     def _parted(self, weights: Exported) -> list[str]:
@@ -251,6 +258,11 @@ def remedy_for_added(key: str) -> str:
     if re.search(r"\.(lora_\w+|base_layer|modules_to_save)\.", key):
         return "export model.merge_and_unload(), or give an adapter's folder as like="
     return "export to a .safetensors file, which has no configuration, or leave it out with skip=[...]"
+
+
+def _layer_of(key: str) -> str:
+    """The outermost numbered module that has this key, if there is one."""
+    return match[1] if (match := re.match(r"(.*?\.[0-9]+)\.", key)) else ""
 
 
 def _fields(config: Any) -> dict[str, Any]:

@@ -34,16 +34,18 @@ _STATE_FILES = ("scheduler.bin", "scheduler.pt", "scaler.pt")
 def read_hub_folder(folder: Path, found: WeightFiles, hints: Hints, verify: bool) -> Contents:
     optimizer = next(iter(_present(folder, _OPTIMIZER_FILES)), None)
     own_hints = Hints(hints.weights_key) if optimizer else hints
+    index_faults: list[str] = []
     if found.index or len(found.files) > 1 or kind_of(found.files[0]) is Kind.SAFETENSORS:
         own_hints.refuse(folder, "its weights are not nested", "weights_key", "optimizer_key")
         root, source = _merged(folder, found, verify), found.index or folder
+        index_faults = _total_size_faults(found, root)
     else:
         root, source = load_torch_file(found.files[0], verify), found.files[0]
     others = _present(folder, _STATE_FILES)
     files = [file for file in (found.index, *found.files, optimizer, *others) if file]
     contents = contents_of(root, own_hints, source, _FORMAT, files)
     state: dict[str, list[Opaque]] = {file.stem: [Unread.of(partial(_load_state, file, verify))] for file in others}
-    contents = replace(contents, state=state | contents.state)
+    contents = replace(contents, state=state | contents.state, index_faults=index_faults)
     if optimizer is None:
         return contents
 
@@ -90,25 +92,25 @@ def _merged(folder: Path, found: WeightFiles, verify: bool) -> dict[str, Any]:
             problems.append(f"{key!r} is not in {file.name}, where the index puts it")
     if problems:
         raise refusal(f"the shards of {found.index or folder} do not fit together", problems)
-    if verify and found.total_size is not None:
-        _check_total_size(found, merged, found.total_size)
     return merged
 
 
-def _check_total_size(found: WeightFiles, merged: Mapping[str, Any], claimed: float) -> None:
+def _total_size_faults(found: WeightFiles, merged: Mapping[str, Any]) -> list[str]:
     """Writers count in several ways: a tie once or twice, a bool as a bit or a byte, the headers or not."""
     tensors = [node for node in merged.values() if isinstance(node, Values)]
-    if len(tensors) < len(merged):
-        return  # Nothing says how the others were counted.
+    # Nothing says how anything but a tensor was counted.
+    if found.total_size is None or len(tensors) < len(merged):
+        return []
     counts = {sum(file.stat().st_size for file in found.files)}
     for counted in (tensors, [merged[key] for key in found.weight_map]):
         storages = {each.storage if isinstance(each, Strided) else each for each in counted}
         bools = sum(values.nbytes for values in counted if values.dtype == torch.bool)
         for nbytes in (sum(values.nbytes for values in counted), sum(each.nbytes for each in storages)):
             counts |= {nbytes, nbytes - bools * 7 // 8}
-    if math.ceil(claimed) not in counts:
-        raise CheckpointError(
-            f"{found.index} gives a total_size of {claimed:,} bytes, but the tensors in its shards have "
-            f"{sum(values.nbytes for values in tensors):,}. A shard may come from another save. If the index is what "
-            "is wrong, remove its total_size, or load with verify=False"
-        )
+    if math.ceil(found.total_size) in counts:
+        return []
+    return [
+        f"{found.index} gives a total_size of {found.total_size:,} bytes, but the tensors in its shards have "
+        f"{sum(values.nbytes for values in tensors):,}. A shard may come from another save. If the index is what "
+        "is wrong, remove its total_size, or load with verify=False"
+    ]

@@ -18,6 +18,7 @@ from tilewright.checkpoint.foreign.suffixes import MOMENTS, suffixed_state
 from tilewright.checkpoint.foreign.trainer_order import Slot, TrainerOrder, UnknownOrderError
 from tilewright.checkpoint.foreign.tree import as_entry, children, is_tensor, listed
 from tilewright.checkpoint.values import Values
+from tilewright.checkpoint.wrappers import WRAPPER_NAMES
 
 _FORMS_OF_NAMES = "param_names= must be a list of names, a list of such lists, or a mapping from numbers to names"
 _HOW_TO_NAME = "Pass param_names=, with the weights' keys in the order in which the optimizer was given them"
@@ -133,7 +134,7 @@ class _SavedOptimizer:
     def named(self, names: dict[str, str] | None, weights: Collection[str]) -> OptimizerContents:
         source = f"the optimizer in {self.path}" if names is None else f"param_names= for {self.path}"
         advice = f". {_HOW_TO_NAME}" if names is None else ""
-        names = self.own_names() if names is None else names
+        names = _as_stored(self.own_names() if names is None else names, weights)
         if unnamed := [key for key in self.ids if key not in names]:
             raise CheckpointError(f"{source} has no name for the parameters {listed(unnamed)}")
         used = Counter(names[key] for key in dict.fromkeys(self.ids))
@@ -153,6 +154,20 @@ class _SavedOptimizer:
         }
         groups = [Group([names[str(key)] for key in group["params"]], _options(group)) for group in self.groups]
         return OptimizerContents(state, groups)
+
+
+def _as_stored(names: dict[str, str], weights: Collection[str]) -> dict[str, str]:
+    """An optimizer may be named through a wrapper while the weights were saved without it, or the other way round."""
+    if all(name in weights for name in names.values()):
+        return names
+
+    def bare(key: str) -> str:
+        return ".".join(segment for segment in key.split(".") if segment not in WRAPPER_NAMES)
+
+    stored = {bare(key): key for key in weights}
+    if len(stored) < len(weights):
+        return names
+    return {number: stored.get(bare(name), name) for number, name in names.items()}
 
 
 def _options(group: Mapping[str, Any]) -> Opaque:

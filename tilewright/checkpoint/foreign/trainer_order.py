@@ -8,8 +8,9 @@ the live model, and the shapes of the saved state must then leave only one way t
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,6 +39,8 @@ class _Candidate(NamedTuple):
     shape: Shape
     decays: bool | None = None
     live_group: int | None = None
+    # Whether the live weight has the stored values, if that can be told.
+    is_unchanged: Callable[[], bool | None] = lambda: None
 
 
 class UnknownOrderError(CheckpointError):
@@ -84,7 +87,9 @@ class TrainerOrder:
             raise UnknownOrderError(f"the model does not show where {listed(unplaced)} stood")
         sizes = [len(slots) for slots in groups]
         groups = [[slot for slot in slots if slot.number not in apart] for slots in groups]
-        return apart | _matched(groups, candidates, splits_by_decay, self.model, sizes == self.model.group_sizes)
+        names = _matched(groups, candidates, splits_by_decay, self.model, sizes == self.model.group_sizes)
+        _check_frozen(candidates, set(names.values()), {names[number] for number in stateful - apart.keys()})
+        return apart | names
 
     def _in_models_order(self, model: Outline) -> tuple[list[_Candidate], set[Entry]]:
         """The stored parameters, and all the stored weights that the model has a place for."""
@@ -99,7 +104,8 @@ class TrainerOrder:
             if keys and position < len(model.parameters) and isinstance(entry := self.weights[keys[0]], Values):
                 # peft keeps a frozen original before the copy that it trains.
                 if entry not in candidates or candidates[entry].live_group is None:
-                    candidates[entry] = _Candidate(keys[0], entry.shape, weight.decays, weight.group)
+                    is_unchanged = partial(weight.equals, entry)
+                    candidates[entry] = _Candidate(keys[0], entry.shape, weight.decays, weight.group, is_unchanged)
         return list(candidates.values()), accounted
 
     def _stored_keys(self, weight: OutlinedWeight, is_same_model: bool) -> list[str]:
@@ -133,6 +139,20 @@ def _matched(
     raise UnknownOrderError(
         f"they do not match the {len(trained)} that are trained now in just one way, as when others were frozen then"
     )
+
+
+def _check_frozen(candidates: list[_Candidate], named: set[str], stepped: set[str]) -> None:
+    """The folder does not record what was frozen. But a weight that was never trained still has its first values."""
+    for shape in dict.fromkeys(each.shape for each in candidates if each.key not in named):
+        alike = [each for each in candidates if each.shape == shape]
+        still = next((each for each in alike if each.key in stepped and each.is_unchanged()), None)
+        if still is None:
+            continue
+        if moved := next((each for each in alike if each.key not in named and each.is_unchanged() is False), None):
+            raise UnknownOrderError(
+                f"others seem to have been frozen then: the saved {still.key!r} equals the model's, although it is "
+                f"trained now, and the saved {moved.key!r} differs, although it is frozen now"
+            )
 
 
 def _side_by_side(groups: list[list[Slot]], pools: list[list[_Candidate]]) -> Names | None:

@@ -18,6 +18,7 @@ from tilewright.checkpoint.hooks import walking
 from tilewright.checkpoint.hooks.handover import Arrival, Handover, fitted
 from tilewright.checkpoint.hooks.sandbox import Copies, sandbox
 from tilewright.checkpoint.hooks.stand_ins import StandIn, realized
+from tilewright.checkpoint.live import is_plain_entry
 from tilewright.checkpoint.planning.rewriting import Supply
 from tilewright.checkpoint.planning.transforms import Source, Step
 from tilewright.checkpoint.tensors import local_box, local_tensor
@@ -148,19 +149,23 @@ class _Rehearsal:
         for key, tensor in places.values():
             if key in entries and not is_lazy(tensor):
                 self._settle(key, tensor, bool(was_read))
-        for key in result.taken & (self._model.made_by_hooks | result.extra_states.keys()):
-            # The model itself lists such an entry in the form that is stored.
-            step = handover.given[key].value
-            if key in result.extra_states or (isinstance(step, Step) and step.shape == entries[key].shape):
-                self._supply(key, key)
-                result.computed.pop(key, None)
-                result.reshaped.pop(key, None)
+        for key in filter(self._is_listed_as_stored, result.taken & entries.keys()):
+            self._supply(key, key)
+            result.computed.pop(key, None)
+            result.reshaped.pop(key, None)
         owners = (handover.clean(f"{path}_extra_state") for path, _ in self._modules())
         result.excused = {key for key in (*known, *owners) if key in entries and key not in lacking}
         streamed = {
             each.origin for key, each in self._arrivals.items() if key in entries and each.value is not each.target
         }
         result.eager = was_read | (handover.given.keys() - self._unread) | (result.taken - streamed)
+
+    def _is_listed_as_stored(self, key: str) -> bool:
+        """Whether the model's code both makes this entry of its state dict, in the stored form, and takes it back."""
+        entry, value = self._model.entries[key], self._handover.given[key].value
+        if not is_plain_entry(key, entry):
+            return key in self._result.extra_states or not key.endswith("_extra_state")
+        return key in self._model.made_by_hooks and (not isinstance(value, Step) or value.shape == entry.shape)
 
     def _modules(self) -> list[tuple[str, Module]]:
         if self._handover.by_override:

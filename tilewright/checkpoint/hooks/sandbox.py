@@ -7,6 +7,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
@@ -70,6 +71,7 @@ def sandbox(model: Module) -> Iterator[Copies]:
     """
     copies = Copies()
     containers: dict[int, tuple[Any, Any]] = {}
+    arrays: dict[int, tuple[np.ndarray, np.ndarray]] = {}
     lazy: list[tuple[Tensor, type]] = []
 
     def note(value: Any, into_objects: bool) -> None:
@@ -83,6 +85,10 @@ def sandbox(model: Module) -> Iterator[Copies]:
             copies.guard(value)
             if is_lazy(value):
                 lazy.append((value, type(value)))
+        elif type(value) is np.ndarray:
+            # Only the modules' own: another object may hold a whole data set.
+            if into_objects and value.flags.writeable and id(value) not in arrays:
+                arrays[id(value)] = value, value.copy()
         elif isinstance(value, tuple):
             for each in value:
                 note(each, into_objects)
@@ -100,6 +106,8 @@ def sandbox(model: Module) -> Iterator[Copies]:
     finally:
         for container, held in containers.values():
             _put_back(container, held)
+        for array, before in arrays.values():
+            array[...] = before
         for each, kind in (*classes, *lazy):
             if type(each) is not kind:
                 each.__class__ = kind

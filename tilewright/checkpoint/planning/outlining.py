@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from functools import partial
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from tilewright.checkpoint.contents import Outline, OutlinedWeight
 from tilewright.checkpoint.live import LiveModel
 from tilewright.checkpoint.planning.transforms import Step, is_renamed_only, sources_of
 from tilewright.checkpoint.planning.weights import WeightsPlan
+from tilewright.checkpoint.tensors import local_box, local_tensor
+from tilewright.checkpoint.values import Values, same_bits
 
 # Hugging Face's Trainer exempts these names from weight decay, and all that is in a LayerNorm.
 _UNDECAYED = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)", re.IGNORECASE)
@@ -32,7 +36,8 @@ def outline(model: LiveModel, module: nn.Module, weights: WeightsPlan, optimizer
         steps = (weights.values.get(key) for key in keys[tensor])
         origins = [sources_of(step)[0].key for step in steps if isinstance(step, Step) and is_renamed_only(step)]
         decays = id(tensor) not in normed and not _UNDECAYED.search(keys[tensor][0])
-        return OutlinedWeight(keys[tensor], origins, decays, homes.get(id(tensor)) if tensor.requires_grad else None)
+        group = homes.get(id(tensor)) if tensor.requires_grad else None
+        return OutlinedWeight(keys[tensor], origins, decays, group, partial(_equals, keys[tensor][0], tensor))
 
     orders = [[positions.get(id(param), -1) for param in group["params"]] for group in groups]
     return Outline(
@@ -42,3 +47,11 @@ def outline(model: LiveModel, module: nn.Module, weights: WeightsPlan, optimizer
         group_sizes=[len(order) for order in orders],
         groups_keep_order=all(order == sorted(order) for order in orders),
     )
+
+
+def _equals(key: str, tensor: Tensor, stored: Values) -> bool | None:
+    """In the narrower of the two dtypes, and only the part that this rank holds."""
+    if is_lazy(tensor) or tensor.shape != stored.shape or (own := local_tensor(tensor)).is_meta or not own.numel():
+        return None
+    dtype = min(own.dtype, stored.dtype, key=lambda each: each.itemsize)
+    return same_bits(own.detach().to("cpu", dtype), stored.read(local_box(tensor, key), verify=False).to(dtype))

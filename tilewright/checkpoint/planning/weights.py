@@ -140,6 +140,9 @@ class _Fit:
             elif supply is not None:
                 if key in rewriting.left_alone:
                     plan.problems.append(f"two sources for {key!r}: {supply}, and {rewriting.left_alone[key]}")
+                elif isinstance(supply.value, Whole) and key in migration.used and key in model.made_by_hooks:
+                    # Such as a quantized weight, which only its module's code can unpack.
+                    result.values[key] = supply.value
                 elif supply.value is not None:
                     _accept(result, key, supply, target, self._cast or key in migration.converted)
                 if key in migration.computed and key in result.values:
