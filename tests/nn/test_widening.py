@@ -94,3 +94,22 @@ def test_a_load_just_after_unfreezing_is_not_rounded(tmp_path):
         (model := frozen_linear()).module.requires_grad_()
         load(model)
         assert torch.equal(model.weight, saved.weight)
+
+
+class WithToken(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.token, self.layer = nn.Parameter(torch.zeros(1, 3)), nn.Linear(3, 3)
+
+    def forward(self, x):
+        return torch.cat([self.token, self.layer(x)])
+
+
+def test_frozen_weights_that_autocast_refuses_are_explained():
+    frozen, x = WithToken().half().requires_grad_(False), torch.ones(2, 3)
+    with pytest.raises(RuntimeError, match=r"frozen parameters in 16 bits.*dtype=torch.float16"):
+        MixedPrecision(frozen)(x)
+    with pytest.raises(RuntimeError) as unrelated:
+        MixedPrecision(frozen)(torch.ones(2, 4))
+    assert not hasattr(unrelated.value, "__notes__")
+    assert MixedPrecision(frozen, torch.float16)(x).shape == MixedPrecision(frozen.float())(x).shape == (3, 3)

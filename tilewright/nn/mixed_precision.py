@@ -52,7 +52,11 @@ class MixedPrecision(torch.nn.Module):
 
     def forward(self, *args: Any, **keywords: Any) -> Any:
         with self.autocast():
-            return self.module(*args, **keywords)
+            try:
+                return self.module(*args, **keywords)
+            except RuntimeError as error:
+                widening.explain_mixed_dtypes(error, self._left_narrow, self.compute_dtype)
+                raise
 
     def autocast(self) -> torch.autocast:
         """The region that `forward` runs in, for other methods of the module, such as `generate`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -40,6 +41,17 @@ def refuse_unfrozen_shards(places: Sequence[Place]) -> None:
                 f"The {name} of a {type(layer).__name__} was sharded in 16 bits and now trains, so its gradients "
                 "would be summed in 16 bits. Unfreeze it, or call float() on it, before MixedPrecision and fully_shard"
             )
+
+
+def explain_mixed_dtypes(error: RuntimeError, places: Sequence[Place], compute_dtype: torch.dtype) -> None:
+    """Autocast leaves some functions to fail on a frozen weight, and their errors do not say what to change."""
+    dtypes = {param.dtype for layer, name in places if (param := layer._parameters.get(name)) is not None}
+    if not (narrow := dtypes.intersection(NARROW_DTYPES)) or not re.search("dtype|scalar ?type", str(error), re.I):
+        return
+    remedy = "call float() on the layer that failed, or on the whole model, before wrapping it"
+    if others := narrow - {compute_dtype}:
+        remedy = f"give it dtype={others.pop()}, or {remedy}"
+    error.add_note(f"MixedPrecision leaves frozen parameters in 16 bits. If one of them is the cause, {remedy}")
 
 
 def widen(model: Module, layers: list[Module]) -> None:
