@@ -1,10 +1,13 @@
+import contextlib
 import dataclasses
+import functools
 import json
 import multiprocessing
 import os
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -38,6 +41,11 @@ def assert_matches_one_rank(result, settings):
 def test_two_ranks_match_one_and_end_identical(uneven, engine):
     settings = dataclasses.replace(uneven, engine=engine)
     assert_matches_one_rank(dataclasses.asdict(train(dataclasses.replace(settings, nproc=2))), settings)
+
+
+def test_every_worker_runs_inside_the_setup(uneven):
+    relative = dataclasses.replace(uneven, data=Path(), engine=Engine.TORCH, nproc=2)
+    assert train(relative, worker_setup=functools.partial(contextlib.chdir, uneven.data)).train_samples == 46
 
 
 def test_two_compiled_ranks_of_tilewright_match_one(uneven):

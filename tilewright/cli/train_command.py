@@ -8,7 +8,7 @@ from typing import Annotated, Any, get_type_hints
 
 import typer
 
-from tilewright.cli.output import print_json
+from tilewright.cli.output import plain_notices, print_json
 from tilewright.cli.train_output import Wording, print_result, progress_display
 from tilewright.common.text import printable
 from tilewright.recipes.settings import Settings, flag
@@ -69,7 +69,7 @@ def _run(settings: Settings, wording: Wording, as_json: bool) -> None:
         train(settings)
         return
     with progress_display(settings, quiet_in_logs=as_json) as listener:
-        result = train(settings, listener)
+        result = train(settings, listener, worker_setup=plain_notices)
     if as_json:
         findings = dataclasses.asdict(result)
         print_json(findings.pop("metrics") | findings | {"settings": dataclasses.asdict(settings)})

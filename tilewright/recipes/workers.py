@@ -9,7 +9,7 @@ import signal
 import tempfile
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -24,8 +24,10 @@ from tilewright.recipes.settings import Settings
 from tilewright.recipes.training import train_rank
 from tilewright.runtime.errors import TilewrightError
 
+Setup = Callable[[], contextlib.AbstractContextManager[object]]
 
-def train_in_workers(settings: Settings, listener: Listener) -> Result:
+
+def train_in_workers(settings: Settings, listener: Listener, setup: Setup) -> Result:
     """Rank 0's result. The first error of any rank ends them all and is raised here."""
     count = settings.nproc
     threads = max(1, torch.get_num_threads() // count)
@@ -38,7 +40,8 @@ def train_in_workers(settings: Settings, listener: Listener) -> Result:
                 for index in range(count):
                     rank = Rank(index, count, index, count, rendezvous=f"file://{folder}/rendezvous")
                     receiver, sender = context.Pipe(duplex=False)
-                    worker = context.Process(target=_work, args=(settings, rank, threads, sender), name=f"rank {index}")
+                    arguments = (settings, rank, threads, sender, setup)
+                    worker = context.Process(target=_work, args=arguments, name=f"rank {index}")
                     worker.start()
                     workers[receiver] = worker
                     sender.close()
@@ -95,14 +98,15 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def _work(settings: Settings, rank: Rank, threads: int, parent: Connection) -> None:
+def _work(settings: Settings, rank: Rank, threads: int, parent: Connection, setup: Setup) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     # The ranks share this machine, so they need not listen on a network or resolve its name.
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(threads)
     outcome: Result | Exception
     try:
-        outcome = train_rank(settings, rank, parent.send if rank.index == 0 else lambda _: None)
+        with setup():
+            outcome = train_rank(settings, rank, parent.send if rank.index == 0 else lambda _: None)
     except TilewrightError as error:
         outcome = error
     except Exception:
