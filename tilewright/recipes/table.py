@@ -12,10 +12,12 @@ from statistics import fmean, mode
 from typing import NamedTuple
 
 from tilewright.recipes.errors import DataError
-from tilewright.recipes.text import open_text
+from tilewright.recipes.text import read_lines
 
 # If several fit, the first wins: the later ones also occur inside fields.
 _DELIMITERS = ("\t", "::", ";", "|", ",", " ")
+# It is read after the last line. As white space it makes no row, and only an open quote takes it into a field.
+_END = "\x1c"
 _SAMPLE_LINES = 200
 _LINES_NAMED = 5
 _VALUE = re.compile(r"[-+\N{MINUS SIGN}]?[.,]?\d[\d.,eE+-]*|true|false|yes|no", re.IGNORECASE)
@@ -36,10 +38,7 @@ class Table:
     """`sample` has the first rows, most of which have `width` fields. Empty rows are not rows."""
 
     def __init__(self, path: Path) -> None:
-        text = open_text(path)
-        self.encoding = text.encoding
-        # Files that were joined have a byte order mark in the middle too.
-        lines = (line.removeprefix("\ufeff") for line in text)
+        lines = read_lines(path)
         start = list(itertools.islice(lines, _SAMPLE_LINES))
         self.delimiter = _delimiter_of(start)
         rows = _split(itertools.chain(start, lines), self.delimiter)
@@ -104,7 +103,7 @@ def _split(lines: Iterable[str], delimiter: str, *, is_trial: bool = False) -> I
         lines, delimiter = (line.replace("::", "\x1f") for line in lines), "\x1f"
     elif delimiter == " ":
         lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(itertools.chain(lines, [_END]), delimiter=delimiter, skipinitialspace=True)
     line = 1
     try:
         for raw in reader:
@@ -120,7 +119,9 @@ def _split(lines: Iterable[str], delimiter: str, *, is_trial: bool = False) -> I
 
 
 def _spans_rows(fields: list[str], delimiter: str) -> bool:
-    """A quoted field may have line breaks, but then no two of the lines look like whole rows."""
+    """A quoted field may have line breaks, but then it is closed, and no two of its lines look like whole rows."""
+    if fields[-1].endswith(_END) and "\n" in fields[-1].strip():
+        return True
     lines = [line.split(delimiter) for line in delimiter.join(fields).split("\n")]
     rows = [each for each in lines if len(each) >= max(3, len(fields))]
     return sum(any(_VALUE.fullmatch(field.strip(' "')) for field in row) for row in rows) > 1

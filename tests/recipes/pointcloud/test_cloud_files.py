@@ -143,6 +143,18 @@ def test_the_sizes_of_all_files_can_settle_the_width(tmp_path):
     assert "of 4 columns in 5 files" in description_of(tmp_path, {"b/2.bin": noise.tobytes()})
 
 
+def test_eight_columns_do_not_pass_for_four(tmp_path):
+    noise = np.random.default_rng(2).random((71, 8), np.float32)
+    files = {f"{'ab'[count % 2]}/{count}.bin": noise[:count].tobytes() for count in range(64, 72)}
+    with pytest.raises(DataError, match=r"suit 8 values.*--bin-columns"):
+        description_of(tmp_path, files)
+    # The x of a unit sphere is like that of its normals, so only the intensity shows the width.
+    noise[:, 3] += 9
+    (tmp_path / "one.bin").write_bytes(noise[:64].tobytes())
+    with pytest.raises(DataError, match=r"may have 8.*--bin-columns"):
+        read_cloud(tmp_path / "one.bin")
+
+
 def listing_of(folder, names):
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -36,6 +36,10 @@ FORMS = {
     "lists in a field": written("{u},{i},{r},1;2;3", "Kunde,Ware,Note,Verlauf\n"),
     "prose over lines": written('{u}\t{i}\t{r}\t"seen 2 times, or 3, ok\nand 5 more, 6, 7\nfine"'),
     "quote in a field": written('{u}\t{i}\t{r}\t"Best" on a 12" disc'),
+    "colours in a field": written("{u},{i},{r},\x1b[1mgood\x1b[0m"),
+    "title like a signature": "BZh export\n" + CLEAN,
+    "title like an image": "GIF89a views\n" + CLEAN,
+    "open quote in the last field": written("{u},{i},{r},fine").removesuffix("fine\n") + '"Best\n',
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r").strip(),
     **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")},
@@ -88,6 +92,12 @@ def test_row_numbers_are_no_users_and_times_are_no_ratings(tmp_path, template):
         read(tmp_path, log_of(template))
 
 
+@pytest.mark.parametrize(("template", "last"), [("A{n},B{i},{r},881250949", 5), ("shop{r},B{i},{n}", 99)])
+def test_the_first_three_columns_are_read_if_no_other_could_hold_ratings(tmp_path, template, last):
+    rows = read(tmp_path, log_of(template))
+    assert len(rows) == 100 and rows[-1][1:] == (key_of("B5"), last)
+
+
 @pytest.mark.parametrize(
     ("spelled", "decimal", "value"),
     [
@@ -132,6 +142,11 @@ def test_the_first_accent_may_come_late(tmp_path, encoding):
     assert read(tmp_path, content.encode(encoding))[-1][0] == key_of("José")
 
 
+def test_joined_files_may_differ_in_encoding(tmp_path):
+    rows = read(tmp_path, "José,b,1\nŁucja,b,2\n".encode() + "José,c,3\n".encode("cp1252"))
+    assert [row[0] for row in rows] == [key_of("José"), key_of("Łucja"), key_of("José")]
+
+
 @pytest.mark.parametrize("encoding", ["gbk", "shift_jis", "cp1251"])
 def test_ids_in_another_legacy_encoding_stay_apart(tmp_path, encoding):
     first, second, third = (row[0] for row in read(tmp_path, "Юля,b,1\nЯшя,b,2\nЮля,c,3\n".encode(encoding)))
@@ -158,7 +173,8 @@ def test_keys_are_stable_and_ids_are_text():
         ('user\titem\trating\ttext\n1\t2\t3\t"Best\n4\t5\t1\tfine\n', "line 2: a quote is left open"),
         ('user,item,rating,text\n1,2,3,"Best\n4,5,1,a\n6,7,2,ever"\n8,9,3,b\n', "line 2: a quote is left open"),
         ("1,2,3\n" + CLEAN, "line 1 holds a rating, but the header comes on line 2"),
-        (CLEAN.encode() + "José,1,2\n".encode("cp1252"), "'José' is written both in UTF-8 and in Windows-1252"),
+        ("user,item,rating\n" + "a,b,2\na,c,3\n" * 10 + "Mittel,,2.5\n", "line 22 sums up the rows above"),
+        ('user,item,rating,text\n1,2,3,"Best\n4,5,1\n6,7,2\n', "line 2: a quote is left open"),
         (CLEAN + '1,"2,4\n1,2,3\n', "line 6: a quote is left open"),
         ("1,2,n/a\n1,2,3\n", "line 1: the rating 'n/a'"),
         ("u1,i2,n/a\nu1,i2,3\n", "line 1: the rating 'n/a'"),
@@ -166,9 +182,9 @@ def test_keys_are_stable_and_ids_are_text():
         ("user,item,timestamp\n1,2,881250949\n", "which of .*--columns"),
         ("rating,who,what\n1,2,3\n", "which of .*--columns"),
         (",who,what,grade\n0,1,2,3\n", "first column has no name"),
-        ("user,item,rating\n0,1,2,3\n", "3 names and the rows 4 fields"),
+        ("user,item,rating\n0,1,2,3\n", "expected 3 fields, and found 4.*--columns as numbers"),
         ("user,item,rating,rating\n0,1,2,3\n", "column 3 'rating' or column 4 'rating'.*--columns"),
-        (b"PK\x03\x04", "zip, not text"),
+        (b"PK\x03\x04\x14\0\0\0", "zip, not text"),
         (gzip.compress(CLEAN.encode())[:-9], "cannot read"),
     ],
 )

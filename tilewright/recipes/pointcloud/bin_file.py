@@ -8,14 +8,19 @@ from pathlib import Path
 
 import numpy as np
 
+from tilewright.recipes.errors import DataError
+
 KITTI_COLUMNS = 4
 _SCANOBJECTNN_COLUMNS = 11
 # Points alone or with colours, normals and times; nuScenes has 5.
 _OTHER_COLUMNS = (3, 5, 6, 7, 9, 10, 11)
+_MULTIPLES_OF_KITTI = (8, 12, 16)
 # Far beyond any coordinate, and far below what other bytes soon give when they are read as float32.
 _LARGEST_COORDINATE = 1e12
 # Fewer points than this show nothing of their columns.
 FEWEST_TELLING_POINTS = 16
+# Fewer sizes than this may all hold an even number of points by chance.
+_FEWEST_TELLING_SIZES = 8
 
 
 def read_bin(content: bytes, given_columns: int | None) -> np.ndarray:
@@ -36,8 +41,14 @@ def read_bin(content: bytes, given_columns: int | None) -> np.ndarray:
 
 def shared_width(paths: Iterable[Path]) -> int | None:
     """KITTI's, if it is the only width that suits the sizes of all the `.bin` files."""
-    sizes = (path.stat().st_size for path in paths if path.suffix.lower() == ".bin" and path.is_file())
-    return KITTI_COLUMNS if math.gcd(*sizes) == 4 * KITTI_COLUMNS else None
+    sizes = {path.stat().st_size for path in paths if path.suffix.lower() == ".bin" and path.is_file()}
+    width, rest = divmod(math.gcd(*sizes), 4)
+    if len(sizes) >= _FEWEST_TELLING_SIZES and width in _MULTIPLES_OF_KITTI and not rest:
+        raise DataError(
+            f"the sizes of the .bin files suit {width} values for each point better than KITTI's {KITTI_COLUMNS}; "
+            "say how many a point has with --bin-columns"
+        )
+    return KITTI_COLUMNS if (width, rest) == (KITTI_COLUMNS, 0) else None
 
 
 def _starts_with_its_count(content: bytes, columns: int) -> bool:
@@ -49,11 +60,11 @@ def _starts_with_its_count(content: bytes, columns: int) -> bool:
 def _rival_widths(table: np.ndarray) -> list[int]:
     """The other widths that suit the size of `table`, which is cut into fours, and that its values do not rule out."""
     others = [each for each in _OTHER_COLUMNS if table.size % each == 0]
-    # Cut into fours, points of 8, 12 or 16 values have their x in every second, third or fourth row only.
-    for step in (2, 3, 4):
+    # Cut into fours, points of 8, 12 or 16 values have their x, y and z in every second, third or fourth row only.
+    for step in (each // KITTI_COLUMNS for each in _MULTIPLES_OF_KITTI):
         # Every file of a folder must pass, so chance is given less room here.
         is_telling = len(table) >= 2 * step * FEWEST_TELLING_POINTS
-        if is_telling and len(table) % step == 0 and _differ(table[::step, 0], table[1::step, 0]):
+        if is_telling and len(table) % step == 0 and any(map(_differ, table[::step].T, table[1::step].T)):
             return sorted([*others, KITTI_COLUMNS * step])
     # And points of any other width put the same mix of their columns in the second place as in the fourth.
     return [] if _differ(table[:, 1], table[:, 3]) else others

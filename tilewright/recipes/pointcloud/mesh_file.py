@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tilewright.recipes.errors import DataError
-from tilewright.recipes.text import open_text
+from tilewright.recipes.text import read_lines
 
 MESH_SUFFIXES = (".off", ".ply")
 # trimesh does not compare what it finds in a text file with the header, and would take a face for a lost vertex.
@@ -26,7 +26,7 @@ def read_vertices(path: Path) -> np.ndarray:
         raise ValueError("needs trimesh to be read; run: pip install 'tilewright[meshes]'") from None
     try:
         if path.suffix.lower() == ".off":
-            text = re.sub("#.*", "", open_text(path).read())
+            text = re.sub("#.*", "", "".join(read_lines(path)))
             if not (counts := _OFF_COUNTS.search(text)):
                 raise DataError("it does not start with OFF and the numbers of vertices and faces")
             mesh, promised = load_off(io.StringIO(text)), counts.groups()

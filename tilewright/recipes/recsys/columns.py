@@ -13,18 +13,12 @@ from tilewright.recipes.table import Row, Table
 ROLES = ("user", "item", "rating")
 CHOOSE = "choose the columns with --columns USER,ITEM,RATING, by name or by number from 1"
 # For each role, the groups of names that stand for it, best first. Two names from one group are ambiguous.
+_ITEMS = "i movie product book anime song track business article video game recipe ad film"
+_RATINGS = "label click clicked isclick target score stars overall bookrating userrating like liked rate"
 _NAMES = (
     ("user", "u customer client member visitor reviewer account person usr", "username", "session"),
-    (
-        "item",
-        "i movie product book anime song track business article video game recipe ad film",
-        "isbn asin sku artist",
-    ),
-    (
-        "rating",
-        "label click clicked isclick target score stars overall bookrating userrating like liked rate",
-        "value y",
-    ),
+    ("item", _ITEMS, "isbn asin sku artist"),
+    ("rating", _RATINGS, "value y"),
 )
 _LARGEST_USUAL_RATING = 100
 
@@ -65,10 +59,9 @@ def _columns_named(fields: list[str], role: int, wanted: Sequence[str] | None) -
     names = [_plain(each) for each in fields]
     if wanted:
         return [index for index, name in enumerate(names) if name == _plain(wanted[role])]
+    stems = [name.removesuffix("id") if name + "id" not in names else None for name in names]
     for group in map(str.split, _NAMES[role]):
-        if found := [
-            i for i, name in enumerate(names) if name.removesuffix("id") in group and name + "id" not in names
-        ]:
+        if found := [index for index, stem in enumerate(stems) if stem in group]:
             return found
     return []
 
@@ -84,15 +77,9 @@ def _under_header(table: Table, header: Row, found: list[list[int]]) -> Columns:
             rivals = " or ".join(f"column {index + 1} {names[index]!r}" for index in indices)
             raise DataError(f"line {line}: the {role} may be {rivals}; {CHOOSE}")
     columns = Columns(tuple(each[0] for each in found), names, line + 1, len(names))
-    rows = [row for row in table.sample if not row.is_comment]
-    if above := [row for row in rows if row.line < line and len(row.fields) == len(names) and _is_rating(row, columns)]:
-        raise DataError(f"line {above[0].line} holds a rating, but the header comes on line {line}; move it to the top")
-    below = [row.fields for row in rows if row.line > line]
-    if below and all(len(fields) == len(names) + 1 and fields[-1] for fields in below):
-        raise DataError(
-            f"line {line}: the header has {len(names)} names and the rows {len(names) + 1} fields; "
-            "name every column, or give --columns as numbers"
-        )
+    for row in table.sample:
+        if row.line < line and len(row.fields) == len(names) and not row.is_comment and _is_rating(row, columns):
+            raise DataError(f"line {row.line} holds a rating, but the header comes on line {line}; move it to the top")
     return columns
 
 
@@ -127,9 +114,7 @@ def _require_usual_order(table: Table, header: list[str] | None, first_line: int
     if header:
         is_misplaced = any(_columns_named(header, role, None) not in ([], [role]) for role in range(len(ROLES)))
         if is_misplaced or re.search("time|date", header[2].casefold()):
-            raise DataError(
-                f"cannot tell which of {', '.join(map(repr, header))} are the user, item and rating; {CHOOSE}"
-            )
+            raise DataError(f"cannot tell which of {header} are the user, item and rating; {CHOOSE}")
     rows = [row.fields for row in table.sample if row.line >= first_line and not row.is_comment]
     for index in range(len(ROLES), table.width):
         values = [value_of(row[index]) for row in rows if index < len(row) and row[index] and row != header]

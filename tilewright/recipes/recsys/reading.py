@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import math
+import operator
 import re
 import unicodedata
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from tilewright.recipes.errors import DataError
-from tilewright.recipes.recsys.columns import CHOOSE, ROLES, Columns, find_columns
+from tilewright.recipes.recsys.columns import CHOOSE, Columns, find_columns
 from tilewright.recipes.recsys.settings import DecimalMark
-from tilewright.recipes.recsys.values import require_plain_marks, value_of, why_no_value
-from tilewright.recipes.table import Row, Table, open_table
+from tilewright.recipes.recsys.values import checked_value, require_plain_marks, value_of
+from tilewright.recipes.table import Table, open_table
 
 # A scale from 0 to 10 has this many steps.
 _FEW_VALUES = 11
 _EARLIEST_TIMESTAMP = 1e8
+_TOO_WIDE = "; quote a field that holds the delimiter, or give --columns as numbers if the header lacks a name"
 # Different long numbers all become `9.78006E+12`.
 _ROUNDED_ID = re.compile(r"\d[.,]\d{1,5}E\+[1-9]\d")
 
@@ -48,74 +51,70 @@ def read_ratings(path: Path, wanted: Sequence[str] | None = None, decimal: Decim
     with open_table(path) as table:
         columns = find_columns(table, wanted)
         ratings = _collect(table, columns, decimal)
-        if columns.assumed:
-            _require_likely_roles(ratings, columns.width)
     remarks = [str(columns), *table.remarks()]
-    if empty := int(((ratings.users == key_of("")) | (ratings.items == key_of(""))).sum()):
+    if empty := int(_lacks_an_id(ratings).sum()):
         remarks.append(f"an empty user or item is one more id, in {empty:,} row{'s' * (empty > 1)}")
     return ratings._replace(remarks=remarks)
 
 
 def _collect(table: Table, columns: Columns, decimal: DecimalMark | None) -> Ratings:
     users, items, values = array("q"), array("q"), array("d")
-    keys: dict[str, int] = {}
-    spellings: dict[str, float] = {}
+    key, value = functools.cache(_checked_key), functools.cache(functools.partial(checked_value, decimal=decimal))
     first_lines: dict[str, int] = {}
-    user_at, item_at, rating_at = columns.indices
+    pick = operator.itemgetter(*columns.indices)
     # Spaces leave no trace of an empty field, so there a short row may have shifted.
     least_width = columns.width if table.delimiter == " " else max(columns.indices) + 1
-    for row in table.body(columns.first_line, columns.header):
-        line, fields = row
-        if len(fields) < least_width or any(fields[columns.width :]):
-            advice = f"; quote a field that holds {table.delimiter!r}" if len(fields) > columns.width else ""
-            raise DataError(f"line {line}: expected {columns.width} fields, and found {len(fields)}{advice}")
-        user, item, rating = fields[user_at], fields[item_at], fields[rating_at]
-        if user not in keys or item not in keys:
-            keys.update({each: _checked_key(each, line) for each in (user, item) if each not in keys})
-        if rating not in spellings:
-            if (value := value_of(rating, decimal)) is None:
-                raise DataError(f"line {line}: {why_no_value(rating, decimal)}")
-            spellings[rating], first_lines[rating] = value, line
-        users.append(keys[user])
-        items.append(keys[item])
-        values.append(spellings[rating])
+    for line, fields in table.body(columns.first_line, columns.header):
+        try:
+            if len(fields) < least_width or any(fields[columns.width :]):
+                advice = _TOO_WIDE if len(fields) > columns.width else ""
+                raise DataError(f"expected {columns.width} fields, and found {len(fields)}{advice}")
+            user, item, rating = pick(fields)
+            users.append(key(user))
+            items.append(key(item))
+            values.append(value(rating))
+        except DataError as error:
+            raise DataError(f"line {line}: {error}") from None
+        first_lines.setdefault(rating, line)
     if not values:
         raise DataError("it holds no ratings")
     if decimal is None:
         require_plain_marks(first_lines, table.delimiter)
-    _require_no_total(row, values)
-    _require_one_encoding(keys, table.encoding)
     ids = (torch.frombuffer(each, dtype=torch.int64) for each in (users, items))
-    return Ratings(next(ids), next(ids), torch.frombuffer(values, dtype=torch.float64))
+    ratings = Ratings(next(ids), next(ids), torch.frombuffer(values, dtype=torch.float64))
+    if first_lines[rating] == line and _ends_in_a_summary(ratings):
+        raise DataError(f"line {line} sums up the rows above it; delete it, or move it up if it is a rating")
+    if columns.assumed:
+        _require_likely_roles(ratings, fields)
+    return ratings
 
 
-def _checked_key(name: str, line: int) -> int:
+def _checked_key(name: str) -> int:
     if "\n" in name:
-        raise DataError(f"line {line}: a quote is left open, or an id has a line break")
+        raise DataError("a quote is left open, or an id has a line break")
     if _ROUNDED_ID.fullmatch(name):
-        raise DataError(f"line {line}: a spreadsheet has rounded the id {name}; export the ids again, as text")
+        raise DataError(f"a spreadsheet has rounded the id {name}; export the ids again, as text")
     return key_of(name)
 
 
-def _require_no_total(last: Row, values: Sequence[float]) -> None:
-    """A spreadsheet's row of totals would pass for a rating by a user of that name."""
-    is_sum = len(values) > _FEW_VALUES and values[-1] > max(values[:-1]) and math.isclose(2 * values[-1], sum(values))
-    is_named = "" in last.fields and last.fields[0].casefold() in ("total", "grand total", "sum", "average", "mean")
-    if is_sum or is_named:
-        raise DataError(f"line {last.line} sums up the rows above it; delete it")
+def _lacks_an_id(ratings: Ratings) -> torch.Tensor:
+    return (ratings.users == key_of("")) | (ratings.items == key_of(""))
 
 
-def _require_one_encoding(ids: Collection[str], encoding: str) -> None:
-    """In files that were joined, one id could otherwise count as two."""
-    for name in ids if encoding.endswith("1252") else ():
-        if not name.isascii() and name.encode(errors="replace").decode(encoding, "surrogateescape") in ids:
-            raise DataError(f"the id {name!r} is written both in UTF-8 and in {encoding}; save it all as UTF-8")
+def _ends_in_a_summary(ratings: Ratings) -> bool:
+    """A spreadsheet's total or mean would pass for a rating. In a short file, either sign alone may be chance."""
+    values, lacking = ratings.values, _lacks_an_id(ratings)
+    signs = math.isclose(values[-1], values[:-1].sum()), bool(lacking[-1] and not lacking[:-1].any())
+    return any(signs) if len(values) > _FEW_VALUES else all(signs)
 
 
-def _require_likely_roles(ratings: Ratings, width: int) -> None:
+def _require_likely_roles(ratings: Ratings, example: list[str]) -> None:
+    """The first three columns are doubted only if another one could hold ratings, or if the third holds times."""
+    could_rate = [(value := value_of(each)) is not None and value < _EARLIEST_TIMESTAMP for each in example]
     users, items, values = (len(each.unique()) for each in (ratings.users, ratings.items, ratings.values))
-    if width > len(ROLES) and users == len(ratings.users) > 2 * _FEW_VALUES:
+    if any(could_rate[3:]) and users == len(ratings.users) > 2 * _FEW_VALUES:
         raise DataError(f"no user in column 1 occurs twice, so it may hold row numbers; {CHOOSE}")
-    is_like_ids = min(users, items) <= _FEW_VALUES < values and not ratings.values.frac().any()
+    has_rival = (could_rate[0] and users <= _FEW_VALUES) or (could_rate[1] and items <= _FEW_VALUES)
+    is_like_ids = has_rival and values > _FEW_VALUES and not ratings.values.frac().any()
     if is_like_ids or ratings.values.min() >= _EARLIEST_TIMESTAMP:
         raise DataError(f"column 3 looks more like ids or times than like ratings; {CHOOSE}")

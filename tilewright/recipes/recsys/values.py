@@ -26,13 +26,13 @@ def value_of(field: str, decimal: DecimalMark | None = None) -> float | None:
     return float(field) if _NUMBER.fullmatch(field) else _TRUTHS.get(field.lower())
 
 
-def why_no_value(field: str, decimal: DecimalMark | None) -> str:
-    if not field:
-        return "the rating is missing"
+def checked_value(field: str, decimal: DecimalMark | None) -> float:
+    if (value := value_of(field, decimal)) is not None:
+        return value
     if any(value_of(field, each) is not None for each in DecimalMark):
         kind = f"number with a decimal {decimal}" if decimal else "plain number"
-        return f"the rating {field!r} is not a {kind}; {_NAME_THE_MARK}"
-    return f"the rating {field[:60]!r} is not a number"
+        raise DataError(f"the rating {field!r} is not a {kind}; {_NAME_THE_MARK}")
+    raise DataError(f"the rating {field[:60]!r} is not a number" if field else "the rating is missing")
 
 
 def require_plain_marks(lines: Mapping[str, int], delimiter: str) -> None:
