@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from tilewright.checkpoint.errors import refusal
+from tilewright.checkpoint.exporting.exported import Exported, is_buffer
 from tilewright.checkpoint.exporting.original import Original
 from tilewright.checkpoint.exporting.transformers_model import (
     BOOKKEEPING,
@@ -19,7 +20,6 @@ from tilewright.checkpoint.exporting.transformers_model import (
     Blueprint,
     remedy_for_added,
 )
-from tilewright.checkpoint.exporting.weights import Exported, is_buffer
 from tilewright.checkpoint.live import LiveModel
 from tilewright.checkpoint.values import Values
 from tilewright.common.dtypes import dtype_name

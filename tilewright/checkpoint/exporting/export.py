@@ -58,7 +58,7 @@ class Export:
         if self._is_file:
             write_weights(self._path, self._weights.exported(None).entries, original.contents.files)
             return self._path
-        blueprint = Blueprint.of(self._model, original, self._weights)
+        blueprint = Blueprint.of(self._model, original, self._weights.keys, self._weights.loaded)
         weights = self._weights.exported(blueprint)
         configuration = changed_configuration(self._model, original, weights, blueprint, self._dtype)
         file = self._path / original.weights_name

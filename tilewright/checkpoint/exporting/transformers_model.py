@@ -5,14 +5,14 @@ from __future__ import annotations
 import copy
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.nn import Module
 
+from tilewright.checkpoint.exporting.exported import Exported, differ, is_buffer
 from tilewright.checkpoint.exporting.original import CONFIG, Original
-from tilewright.checkpoint.exporting.weights import Exported, ModelWeights, differ, is_buffer
 from tilewright.checkpoint.live import LiveModel
 from tilewright.checkpoint.planning.transforms import Step, keeps_layout, sources_of
 from tilewright.checkpoint.values import Values
@@ -42,9 +42,11 @@ class Blueprint:
         )
 
     @classmethod
-    def of(cls, model: LiveModel, original: Original, weights: ModelWeights) -> Blueprint | None:
-        """None unless the original is in the layout of the model's own class."""
-        found = [each for each in _transformers_models(model) if any(key.startswith(each[1]) for key in weights.keys)]
+    def of(
+        cls, model: LiveModel, original: Original, keys: Collection[str], loaded: Mapping[str, Step]
+    ) -> Blueprint | None:
+        """None unless the original is in the layout of the model's own class. Of the `keys`, it gives the `loaded`."""
+        found = [each for each in _transformers_models(model) if any(key.startswith(each[1]) for key in keys)]
         if len(found) != 1 or original.is_adapter:
             return None
         inner, prefix = found[0]
@@ -57,7 +59,7 @@ class Blueprint:
         except Exception:
             # A subclass may need more than a configuration, and may fail in any way without it.
             return None
-        is_own_layout = all(blueprint._is_in_place(key, step) for key, step in weights.loaded.items())
+        is_own_layout = all(blueprint._is_in_place(key, step) for key, step in loaded.items())
         return blueprint if original.config is not None or is_own_layout else None
 
     def name_of(self, key: str) -> str:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from tilewright.checkpoint.contents import Entry
 from tilewright.checkpoint.errors import CheckpointError, refusal
+from tilewright.checkpoint.exporting.exported import Exported, differ, is_buffer
 from tilewright.checkpoint.exporting.original import Original
+from tilewright.checkpoint.exporting.transformers_model import Blueprint
 from tilewright.checkpoint.live import LiveModel, is_plain_entry
 from tilewright.checkpoint.planning.inverse import invert
 from tilewright.checkpoint.planning.pointwise import is_reordered, marks_among
@@ -21,31 +20,9 @@ from tilewright.checkpoint.planning.weights import WeightsPlan
 from tilewright.checkpoint.ranks import Ranks
 from tilewright.checkpoint.tables.exporting import exported_tables
 from tilewright.checkpoint.tensors import check_dense
-from tilewright.checkpoint.values import Held, Values, same_bits, slabs
+from tilewright.checkpoint.values import Held, Values, slabs
 from tilewright.common.dtypes import dtype_name
 from tilewright.common.tensors import is_distributed
-
-if TYPE_CHECKING:
-    from tilewright.checkpoint.exporting.transformers_model import Blueprint
-
-
-@dataclass
-class Exported:
-    """A *name* is a key of the file, and a *key* is one of the model.
-
-    `givers` has the keys whose values went into each name. `added` has the name of each key that the original has no
-    place for. `untied` are the names that were one tensor in the original, and now differ.
-    """
-
-    entries: dict[str, Entry]
-    givers: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
-    added: dict[str, str] = field(default_factory=dict)
-    untied: list[str] = field(default_factory=list)
-
-    @property
-    def keys(self) -> set[str]:
-        """All whose values are in the file."""
-        return set().union(*self.givers.values())
 
 
 class ModelWeights:
@@ -201,16 +178,6 @@ class ModelWeights:
         """The frozen weights around an adapter are those of its base model, which has a folder of its own."""
         is_trained = getattr(self._model.entries[key], "requires_grad", False)
         return is_trained or ".lora_" in key or ".modules_to_save." in key
-
-
-def is_buffer(model: LiveModel, key: str) -> bool:
-    """A dict of tensors does not tell, so all of its tensors count as parameters."""
-    return model.module is not None and not isinstance(model.entries[key], torch.nn.Parameter)
-
-
-def differ(first: Entry, second: Entry) -> bool:
-    assert isinstance(first, Values) and isinstance(second, Values)
-    return first.shape != second.shape or not all(same_bits(first.read(box), second.read(box)) for box in slabs(first))
 
 
 def _prefixes(key: str, name: str) -> tuple[str, str]:
