@@ -169,6 +169,18 @@ def test_layers_may_be_added_and_cut_off(like):
     )
 
 
+def test_a_renamed_weight_goes_back_under_a_former_name(tmp_path):
+    model = trained(transformers.BertModel(transformers.BertConfig(**SIZES), add_pooling_layer=False))
+    model.save_pretrained(like := tmp_path / "like")
+    stored = {key.replace("LayerNorm.weight", "LayerNorm.gamma"): value for key, value in model.state_dict().items()}
+    save_file(stored, like / "model.safetensors")
+    norm = model.embeddings.LayerNorm
+    norm.scale, norm.weight = nn.Parameter(norm.weight + 1), None
+    rules = ["embeddings.LayerNorm.gamma -> embeddings.LayerNorm.scale", "**.gamma -> **.weight"]
+    back = transformers.BertModel.from_pretrained(export(model, like, rules=rules))
+    assert_identical(back.embeddings.LayerNorm.weight.data, norm.scale.data)
+
+
 def test_a_model_that_its_configuration_would_not_rebuild_is_refused(like):
     def refusal(model, **options):
         with pytest.raises(CheckpointError) as caught:

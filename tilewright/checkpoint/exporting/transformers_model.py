@@ -198,13 +198,15 @@ class Blueprint:
         """The loader would bring them back with the original's values. A pooler only adds an output."""
         entries = self._model.entries
         present = {_layer_of(key) for key in self._shapes if key in entries or self.name_of(key) in weights.givers}
+        # Rules may have merged a weight that the original has under a former name, which only the loader knows.
+        is_rebuilt = not weights.keys <= self._shapes.keys()
         removed: dict[str, None] = {}
         for key, twins in self._ties.items():
             if key in entries or any(self.name_of(twin) in weights.givers for twin in twins):
                 continue
             if (layer := _layer_of(key)) and layer not in present:
                 removed[f"the layer {layer!r}"] = None
-            elif "pooler" not in key.split("."):
+            elif "pooler" not in key.split(".") and (self.name_of(key) in weights.entries or not is_rebuilt):
                 removed[repr(key)] = None
         return [
             f"the model's configuration has {part}, and the model does not; bring model.config up to date, "
