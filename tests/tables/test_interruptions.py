@@ -164,7 +164,7 @@ def test_a_compiled_lookup_finishes_what_two_interruptions_left():
     compiled(OLD)
     for line in itertools.count():
         assert interrupted(lambda: table.load_state_dict(state), line, twice=True)
-        if table.store.journal.has_steps_left:
+        if table.store.journal.was_interrupted:
             break
     assert torch.equal(compiled(state["keys"].clone()), state["weight"])
 

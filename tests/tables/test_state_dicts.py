@@ -1,5 +1,7 @@
 """Tables in torch's distributed checkpoints, and shards in the files of any format."""
 
+import copy
+
 import pytest
 import safetensors.torch
 import torch
@@ -11,7 +13,7 @@ from torch.testing import assert_close
 
 import tilewright as tw
 from tests.ranks import run_ranks
-from tests.tables.support import new_table, step
+from tests.tables.support import first_rows, new_table, step
 from tilewright.checkpoint import CheckpointError, FlexCheckpoint
 from tilewright.tables.ownership import owner_of
 
@@ -54,11 +56,53 @@ def test_an_exported_program_has_the_rows(strict):
     assert_close(torch.export.export(table, (KEYS,), strict=strict).module()(KEYS + 1), table(KEYS + 1))
 
 
-def test_a_shard_that_is_marked_only_in_metadata_is_refused():
+def test_a_shard_that_is_marked_only_in_metadata_is_refused(tmp_path):
     state = trained(new_model()).state_dict()
     state._metadata["0"]["shard"] = (1, 2)
     with pytest.raises(RuntimeError, match="only the keys of rank 1 of 2"):
         new_model().load_state_dict(state)
+    for content in (state, {"model": state, "epoch": 3}):
+        torch.save(content, tmp_path / "shard.pt")
+        with pytest.raises(CheckpointError, match="only the keys of rank 1 of 2"):
+            FlexCheckpoint(tmp_path / "shard.pt").load(new_model())
+    state._metadata["0"]["shard"] = (0, 1)
+    torch.save(state, tmp_path / "whole.pt")
+    FlexCheckpoint(tmp_path / "whole.pt").load(whole := new_model())
+    assert_close(whole[0].export().rows, state["0.weight"])
+
+
+def test_from_pretrained_names_the_way_to_load_a_table(tmp_path):
+    transformers = pytest.importorskip("transformers")
+
+    class Model(transformers.PreTrainedModel):
+        config_class = transformers.PretrainedConfig
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.body = new_model()
+            self.post_init()
+
+    trained((source := Model(transformers.PretrainedConfig())).body)
+    source.save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match=r"HashEmbedding on the meta device.*FlexCheckpoint"):
+        Model.from_pretrained(tmp_path)
+    FlexCheckpoint(tmp_path).load(target := Model(source.config))
+    assert_close(target.body.eval()(KEYS), source.body(KEYS))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda model: new_model(min_count=2), copy.deepcopy, lambda model: model.double()],
+    ids=["built", "copied", "cast"],
+)
+def test_a_table_that_is_made_in_inference_mode_loads_and_admits(make):
+    source = new_model(min_count=2, capacity=64)
+    state = trained(copy.deepcopy(source), KEYS[:3].repeat(2)).state_dict()
+    with torch.inference_mode():
+        table = (model := make(source))[0]
+        assert torch.equal(table(KEYS[:1].repeat(2))[0].float(), first_rows(KEYS[:1])[0])
+        model.load_state_dict(state)
+        assert torch.equal(table(KEYS[:3]).float(), state["0.weight"])
 
 
 def files_of_one_rank(rank, folder, model):

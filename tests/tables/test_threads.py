@@ -14,6 +14,8 @@ from tests.ranks import run_processes
 from tests.tables.support import assert_whole, first_rows, new_table, step
 from tilewright.checkpoint import FlexCheckpoint
 from tilewright.checkpoint.tables.capturing import TableCapture
+from tilewright.tables import graphs
+from tilewright.tables.directory import Directory
 
 
 @pytest.fixture(autouse=True)
@@ -130,6 +132,7 @@ def test_a_save_keeps_the_rows_that_it_began_with():
     for change in (
         lambda: step(table, optimizer, keys),
         lambda: table.insert(keys, torch.ones(4, 4)),
+        lambda: table.cpu().insert(keys, torch.full((4, 4), 2.0)),
         lambda: table.evict(max_keys=2),
         lambda: table.load_state_dict(new_table().state_dict()),
     ):
@@ -148,19 +151,52 @@ def test_a_finished_save_costs_no_copy(tmp_path):
     assert table.weight.data_ptr() == address
 
 
-def test_a_running_graph_keeps_the_rows_that_it_was_given():
-    table, keys = new_table(), torch.arange(4)
-    expected = table(keys).detach()
+CHANGES = {
+    "evict": lambda table: (table.evict(max_keys=0), table.insert(torch.arange(10, 14), torch.ones(4, 4))),
+    "insert known": lambda table: table.insert(torch.arange(4), torch.ones(4, 4)),
+    "insert new": lambda table: table.insert(torch.arange(4, 6), torch.ones(2, 4)),
+    "insert and grow": lambda table: table.insert(torch.arange(2, 20), torch.ones(18, 4)),
+    "load": lambda table: table.load_state_dict(new_table().state_dict()),
+}
 
-    def replace_keys():
-        table.evict(max_keys=0)
-        table.insert(keys + 10, torch.ones(4, 4))
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+@torch.no_grad()
+def test_a_running_graph_keeps_the_rows_that_it_was_given(change, monkeypatch):
+    torch.compiler.reset()
+    monkeypatch.setattr(graphs, "_has_traced", False)
+    table, keys = new_table(capacity=8), torch.arange(6)
+    table(keys[:4])
+    expected = table.eval()(keys)
 
     def backend(graph, _):
-        return lambda *inputs: together(replace_keys) and graph(*inputs)
+        return lambda *inputs: together(lambda: change(table)) and graph(*inputs)
 
-    with torch.no_grad():
-        assert torch.equal(torch.compile(table.eval(), backend=backend, fullgraph=True)(keys), expected)
+    assert torch.equal(torch.compile(table, backend=backend, fullgraph=True)(keys), expected)
+    assert not torch.equal(table(keys), expected)
+    assert_whole(table)
+
+
+@torch.no_grad()
+def test_a_graph_that_starts_during_an_insert_reads_the_rows_from_before_it(monkeypatch):
+    torch.compiler.reset()
+    table, keys, seen = new_table(capacity=8), torch.arange(6), []
+    table(keys[:4])
+    compiled = torch.compile(table.eval(), backend="eager", fullgraph=True)
+    before, enter = compiled(keys), Directory.enter
+    monkeypatch.setattr(Directory, "enter", lambda *given: (enter(*given), seen.append(compiled(keys))))
+    together(torch.no_grad()(lambda: table.insert(keys, torch.ones(6, 4))))
+    assert torch.equal(*seen, before) and torch.equal(compiled(keys), torch.ones(6, 4))
+
+
+@pytest.mark.parametrize("name", ["evict", "insert known", "load"])
+def test_a_program_that_compiles_nothing_pays_for_no_copy(name, monkeypatch):
+    monkeypatch.setattr(graphs, "_has_traced", False)
+    table = new_table()
+    table(torch.arange(4))
+    rows = table.eval().weight.detach()
+    together(lambda: CHANGES[name](table))
+    assert table.weight.data_ptr() == rows.data_ptr()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import safetensors.torch
@@ -97,6 +98,7 @@ UPDATES = [
     lambda old, new: old.data.lerp_(new.data, 0.1),
     lambda old, new: old.copy_(0.9 * old + 0.1 * new),
     lambda old, new: old.__iadd__(0.1 * new.detach()),
+    lambda old, new: old.copy_(old.clone().lerp_(new, 0.1)),
     lambda old, new: old.sub_(0.1 * (old - new)),
     lambda old, new: setattr(old, "data", old.data * 0.9 + new.data * 0.1),
     lambda old, new: torch._foreach_lerp_([old], [new], 0.1),
@@ -167,6 +169,46 @@ def test_update_average_refuses_another_model_before_it_writes():
     with pytest.raises(ValueError, match="decay"):
         tw.optim.update_average(average, train(new_model()), 99)
     assert not len(average[0])
+
+
+@pytest.mark.parametrize("wrap", [tw.nn.data_parallel, torch.compile, lambda m: torch.compile(nn.DataParallel(m))])
+def test_update_average_looks_through_wrappers(wrap):
+    average, model = new_model(), train(new_model())
+    tw.optim.update_average(average, wrap(model), 0)
+    torch.testing.assert_close(average.eval()(KEYS), model(KEYS))
+
+
+def test_update_average_needs_32_bits_for_what_is_trained():
+    model = new_model().bfloat16()
+    model[0].insert(KEYS, torch.ones(3, 4))
+    average = copy.deepcopy(model)
+    model[0].insert(KEYS, torch.full((3, 4), 2.0))
+    with pytest.raises(ValueError, match=r"'0.weight' has 16 bits.*float\(\)"):
+        tw.optim.update_average(average, model, 0.999)
+    model[1].requires_grad_(False)
+    average[0].float()
+    tw.optim.update_average(average, model, 0.999)
+    torch.testing.assert_close(average[0].export().rows, torch.full((3, 4), 1.001))
+
+
+def test_copies_of_state_dicts_with_equal_keys_may_be_summed_in_place():
+    first, second = train(new_table()), train(new_table(seed=4))
+    total = copy.deepcopy(first.state_dict())
+    total["weight"] += second.state_dict()["weight"]
+    assert torch.equal(total["weight"], first.export().rows + second.export().rows)
+    with pytest.raises(RuntimeError, match=REMEDY):
+        total["weight"] += train(new_table(), KEYS + 1).state_dict()["weight"]
+
+
+def test_numpy_may_read_the_weight_and_not_write_it():
+    with pytest.raises(ValueError, match="read-only"):
+        new_table().weight.detach().numpy()[:] = 1
+
+
+def test_a_pickled_weight_keeps_the_users_attributes():
+    table = new_table()
+    table.weight.no_weight_decay = True
+    assert pickle.loads(pickle.dumps(table)).weight.no_weight_decay
 
 
 def test_gradient_steps_by_hand_and_casts_still_write():

@@ -11,6 +11,7 @@ from torch import Tensor
 from tilewright import ops
 from tilewright.tables.directory import PADDING_ROW
 from tilewright.tables.gradients import RowsWithoutGradient
+from tilewright.tables.graphs import note_tracing
 from tilewright.tables.lookup import locate, serve
 from tilewright.tables.registry import register
 from tilewright.tables.table import KeyedTable
@@ -33,7 +34,7 @@ class HashLookup(KeyedTable):
     def _look_up(self, keys: Tensor, *arguments: Any) -> Tensor:
         if not torch.compiler.is_compiling():
             return self._look_up_eagerly(keys, *arguments)
-        if self.training or self.shard is not None or self.store.journal.has_steps_left:
+        if self.training or self.shard is not None or self.store.journal.was_interrupted:
             return self._look_up_outside_graph(keys, *arguments)
         if not torch.compiler.is_dynamo_compiling():
             # `torch.export` has put a tensor of its own in the parameter's place.
@@ -41,6 +42,7 @@ class HashLookup(KeyedTable):
         elif self.weight is self.store.weight:
             # Unlike the parameter, these stay as they are if another thread grows the table while the graph runs.
             values = self.store.rows
+            note_tracing()
         else:
             return self._look_up_outside_graph(keys, *arguments)
         rows = self.store.directory.find(self.checked_keys(keys), self.padding_key)

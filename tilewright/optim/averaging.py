@@ -9,6 +9,9 @@ from torch.nn import Module
 from tilewright.common.state_names import MOMENTS
 from tilewright.tables.table import KeyedTable
 
+# What DDP, `data_parallel`, `MixedPrecision` and `torch.compile` put before every name.
+_WRAPPERS = ("module.", "_orig_mod.")
+
 
 @torch._disable_dynamo
 @torch.no_grad()
@@ -16,7 +19,7 @@ def update_average(average: Module, model: Module, decay: float) -> None:
     """Sets each parameter of `average` to `decay` times itself plus `1 - decay` times that of `model`.
 
     Hash tables are averaged by key, and get the keys of `model`. A new key starts from its row there. Buffers are
-    copied. A decay of `n / (n + 1)` after `n` updates gives the plain mean.
+    copied. A decay of `n / (n + 1)` after `n` updates gives the plain mean. Either model may be wrapped.
     """
     if not 0 <= decay <= 1:
         raise ValueError(f"decay must be from 0 to 1, not {decay}")
@@ -24,6 +27,10 @@ def update_average(average: Module, model: Module, decay: float) -> None:
     for name in sorted(own.keys() | theirs.keys()):
         if (first := _described(own.get(name))) != (second := _described(theirs.get(name))):
             raise ValueError(f"{name!r} is {first} in the average, and {second} in the model")
+        if _is_16_bit(own[name]) and _values(theirs[name]).requires_grad:
+            raise ValueError(
+                f"{name!r} has 16 bits in the average, which would round small updates away. Call float() on it first"
+            )
     for name, target in own.items():
         source = theirs[name]
         if isinstance(target, KeyedTable) and isinstance(source, KeyedTable):
@@ -36,7 +43,18 @@ def update_average(average: Module, model: Module, decay: float) -> None:
 
 def _parts(model: Module) -> dict[str, KeyedTable | Tensor]:
     tables = {id(each.weight): each for each in model.modules() if isinstance(each, KeyedTable)}
-    return {name: tables.get(id(each), each) for name, each in (*model.named_parameters(), *model.named_buffers())}
+    parts = {name: tables.get(id(each), each) for name, each in (*model.named_parameters(), *model.named_buffers())}
+    while parts and any(all(name.startswith(wrapper) for name in parts) for wrapper in _WRAPPERS):
+        parts = {name.partition(".")[2]: part for name, part in parts.items()}
+    return parts
+
+
+def _values(part: KeyedTable | Tensor) -> Tensor:
+    return part.weight if isinstance(part, KeyedTable) else part
+
+
+def _is_16_bit(part: KeyedTable | Tensor) -> bool:
+    return _values(part).dtype in (torch.float16, torch.bfloat16)
 
 
 def _described(part: KeyedTable | Tensor | None) -> str:

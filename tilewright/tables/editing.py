@@ -4,21 +4,20 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from tilewright.tables.directory import UNKNOWN_ROW
 from tilewright.tables.eviction import Limits, idle_or_small, least_used
 from tilewright.tables.exchange import Purpose, SharedError
 from tilewright.tables.shard import Shard
 from tilewright.tables.store import Store
 
 
-def insert(store: Store, shard: Shard | None, keys: Tensor, values: Tensor) -> None:
+def insert(store: Store, shard: Shard | None, keys: Tensor, values: Tensor, aside: bool) -> None:
     if shard is not None:
         keys, values = shard.exchange.converse(shard.route, keys, values)
-    store.change(_insert, store, keys, values)
+    store.change(store.insert, keys, values, aside)
 
 
 def evict(store: Store, shard: Shard | None, limits: Limits, aside: bool) -> Tensor:
-    """Returns the keys that left, ascending. With `aside`, the present memory of the rows stays as it is."""
+    """Returns the keys that left, ascending."""
     if shard is None:
         return store.change(_evict, store, None, limits, aside)
 
@@ -27,19 +26,6 @@ def evict(store: Store, shard: Shard | None, limits: Limits, aside: bool) -> Ten
         return shard.all_evicted(store.change(_evict, store, shard, limits, aside))
 
     return shard.exchange.converse(on_all_ranks)
-
-
-def _insert(store: Store, keys: Tensor, values: Tensor) -> None:
-    store.leave_readers_behind()
-    places = store.directory.find(keys)
-    is_new = places == UNKNOWN_ROW
-    known_places, known_values = places[~is_new], values[~is_new]
-
-    def finish() -> None:
-        store.rows.index_copy_(0, known_places, known_values)
-        store.admission.discard(keys)
-
-    store.add(keys[is_new], values[is_new], 0, store.steps, [finish])
 
 
 def _evict(store: Store, shard: Shard | None, limits: Limits, aside: bool) -> Tensor:
@@ -54,8 +40,7 @@ def _evict(store: Store, shard: Shard | None, limits: Limits, aside: bool) -> Te
         store.admission.forget(store.steps - limits.steps_to_live)
     keys = directory.keys[rows[leaves]].sort().values
     if len(keys):
-        store.leave_readers_behind(always=aside)
-        store.remove(rows[leaves])
+        store.remove(rows[leaves], aside)
     return keys
 
 

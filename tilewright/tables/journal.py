@@ -26,7 +26,9 @@ class Journal:
     _accumulation: tuple[int, weakref.ref[Step]] | None
 
     def __init__(self) -> None:
-        self.has_steps_left = False
+        # Whether steps are left that no thread is working on.
+        self.was_interrupted = False
+        # The steps of the change that is under way, and how many are done.
         self._steps: tuple[Sequence[Step], int] = (), 0
         self._unlock()
         _journals.add(self)
@@ -41,17 +43,18 @@ class Journal:
         with self._lock:
             while (accumulation := self._accumulation) is not None and accumulation[1]() is not None:
                 time.sleep(_POLL_SECONDS)
-            if self.has_steps_left:
+            if self._steps[0]:
                 self._finish()
             return work(*arguments)
 
     def commit(self, *steps: Step) -> None:
         """Call this within `run`. The steps themselves must not call `run`."""
         try:
-            self._steps, self.has_steps_left = (steps, 0), True
+            self._steps = steps, 0
             self._finish()
         except BaseException:
             # If this is interrupted too, the next `run` takes over.
+            self.was_interrupted = self._steps[0] is steps
             self._finish()
             raise
 
@@ -75,8 +78,8 @@ class Journal:
         steps, done = self._steps
         for number in range(done, len(steps)):
             outside_inference_mode(steps[number])
-            self._steps, self.has_steps_left = (steps, number + 1), True
-        self._steps, self.has_steps_left = ((), 0), False
+            self._steps = steps, number + 1
+        self.was_interrupted, self._steps = False, ((), 0)
 
     def _unlock(self) -> None:
         self._lock = threading.RLock()

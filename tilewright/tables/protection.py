@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
+from enum import Enum
 from typing import Any
 
 import torch
@@ -34,15 +35,20 @@ _GET_DATA = vars(torch._C.TensorBase)["data"].__get__
 unprotected = torch._C.DisableTorchFunctionSubclass
 
 
-class KeyedTensor(Tensor):
-    """A table's memory if `is_storage`, and otherwise a copy of it or an entry of its state dict.
+class Role(Enum):
+    STORAGE = "a table's memory"
+    ENTRY = "an entry of a state dict, which callers may take for the table's memory"
+    COPY = "a copy of either, which the caller made"
 
-    Tensors with one `origin` have their rows in one order. It is the keys of a state dict, or else a weak reference to
-    the table's store.
+
+class KeyedTensor(Tensor):
+    """Those with one `origin` have their rows in one order.
+
+    The origin is the keys of a state dict, or else a weak reference to the table's store.
     """
 
     origin: Any
-    is_storage: bool
+    role: Role
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -68,10 +74,12 @@ class KeyedTensor(Tensor):
         values = plain_alias(self).clone()
         if isinstance(self, Parameter):
             return Parameter(values, self.requires_grad)
-        return _marked(values, self.origin, is_storage=False)
+        return _marked(values, self.origin, Role.COPY)
 
     def _plain(self) -> Tensor:
-        return Parameter(plain_alias(self), self.requires_grad) if isinstance(self, Parameter) else plain_alias(self)
+        plain = Parameter(plain_alias(self), self.requires_grad) if isinstance(self, Parameter) else plain_alias(self)
+        vars(plain).update({name: value for name, value in vars(self).items() if name not in ("origin", "role")})
+        return plain
 
 
 class TableWeight(KeyedTensor, Parameter):
@@ -80,12 +88,13 @@ class TableWeight(KeyedTensor, Parameter):
 
 def protect_weight(weight: Any, store: Callable[[], Any]) -> None:
     """In place, so that optimizers keep it. The store's `write_weight` runs the writes that are allowed."""
-    weight.origin, weight.is_storage = store, True
+    weight.origin, weight.role = store, Role.STORAGE
     weight.__class__ = TableWeight
 
 
 def protected_state(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: _marked(tensor.detach(), state["keys"], is_storage=False) for name, tensor in state.items()}
+    keys = state["keys"]
+    return {name: _marked(each.detach(), keys, Role.ENTRY) if each.ndim else each for name, each in state.items()}
 
 
 def plain_alias(tensor: Tensor) -> Tensor:
@@ -106,7 +115,7 @@ def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     is_write, operation = _is_write(name), _bare(name)
     if is_write or kwargs.get("out") is not None:
         targets = operands[0] if is_write else kwargs["out"]
-        if storages := [each for each in _keyed(targets) if each.is_storage]:
+        if storages := [each for each in _keyed(targets) if each.role is Role.STORAGE]:
             if not (is_write and operation in ("add", "sub") and _adds_gradients(*operands[:2])):
                 raise RuntimeError(_NOT_BY_POSITION)
             return _written(storages, lambda: function(*args, **kwargs))
@@ -114,12 +123,18 @@ def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     result = function(*args, **kwargs)
     if not is_write and (source := next(_keyed(operands), None)) is not None:
         for each in _listed(result):
-            if type(each) is Tensor and each.layout == torch.strided:
-                if source.is_storage and each.untyped_storage() is source.untyped_storage():
-                    _marked(each, source.origin, is_storage=True)
-                elif operation in _KEEP_ROWS and each.shape == source.shape and not each.requires_grad:
-                    _marked(each, source.origin if origin is None else origin, is_storage=False)
+            _mark_result(each, source, operation, source.origin if origin is None else origin)
     return result
+
+
+def _mark_result(result: Any, source: KeyedTensor, operation: str, origin: Any) -> None:
+    if type(result) is Tensor and result.layout == torch.strided:
+        role = source.role if result.untyped_storage() is source.untyped_storage() else Role.COPY
+        keeps_rows = operation in _KEEP_ROWS and result.shape == source.shape and not result.requires_grad
+        if keeps_rows or role is Role.STORAGE:
+            _marked(result, origin, role)
+    elif operation == "numpy" and source.role is Role.STORAGE:
+        result.flags.writeable = False
 
 
 @torch._disable_dynamo
@@ -130,7 +145,7 @@ def _call_outside_graph(function: Any, args: tuple[Any, ...], kwargs: dict[str, 
 
 def _set_data(setter: Any, target: KeyedTensor, value: Tensor) -> None:
     """`weight.data -= gradient` and `weight.data = weight.data.to(...)` end here, and leave each key its row."""
-    if not target.is_storage:
+    if target.role is not Role.STORAGE:
         _blended_origin([target, value], "copy", in_place=True)
         return setter(target, value)
     is_own = isinstance(value, KeyedTensor) and value.origin is target.origin and value.shape == target.shape
@@ -166,9 +181,12 @@ def _blended_origin(operands: list[Any], operation: str, in_place: bool) -> obje
             if first.origin is not other.origin:
                 are_states = isinstance(first.origin, Tensor) and isinstance(other.origin, Tensor)
                 has_equal_keys = are_states and torch.equal(first.origin.cpu(), other.origin.cpu())
-                if in_place or not (has_equal_keys or operation == "sub"):
+                if in_place and has_equal_keys and first.role is Role.COPY:
+                    first.origin = first.origin.detach()
+                elif not in_place and (has_equal_keys or operation == "sub"):
+                    origin = first.origin.detach() if has_equal_keys else object()
+                else:
                     raise RuntimeError(_NOT_BLENDED)
-                origin = first.origin.detach() if has_equal_keys else object()
     return origin
 
 
@@ -182,8 +200,8 @@ def _bare(name: str) -> str:
     return bare[1:] if is_operator_variant else bare
 
 
-def _marked(tensor: Any, origin: Any, *, is_storage: bool) -> KeyedTensor:
-    tensor.origin, tensor.is_storage = origin, is_storage
+def _marked(tensor: Any, origin: Any, role: Role) -> KeyedTensor:
+    tensor.origin, tensor.role = origin, role
     tensor.__class__ = KeyedTensor
     return tensor
 

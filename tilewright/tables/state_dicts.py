@@ -31,6 +31,14 @@ class Placement(NamedTuple):
         match = _SHARD.fullmatch(name)
         return cls(int(match[1]), int(match[2])) if match and int(match[1]) < int(match[2]) else None
 
+    @classmethod
+    def noted(cls, metadata: Mapping[str, Any]) -> Placement | None:
+        """Some saved state dicts have a shard under the plain names, and its placement in its module's metadata."""
+        match metadata.get("shard"):
+            case [int(rank), int(ranks)]:
+                return cls.named(cls(rank, ranks).name)
+        return None
+
     @property
     def name(self) -> str:
         return f"shard_{self.rank}_of_{self.ranks}"

@@ -16,7 +16,7 @@ from torch import Tensor
 from tilewright.common.state_names import MOMENTS
 from tilewright.kernels.sizes import accumulator_dtype
 from tilewright.tables.admission import Admission
-from tilewright.tables.directory import COUNT, LAST_USED, RESERVED_ROWS, Directory, filled, lengthened
+from tilewright.tables.directory import COUNT, LAST_USED, RESERVED_ROWS, UNKNOWN_ROW, Directory, filled, lengthened
 from tilewright.tables.journal import Journal, Step, outside_inference_mode
 from tilewright.tables.protection import plain_alias, protect_weight, unprotected
 from tilewright.tables.replay import RecentLookups
@@ -36,11 +36,20 @@ class Slab(NamedTuple):
         return cls(name, lambda: (state["keys"], state[name]))
 
 
+class _Draft(NamedTuple):
+    """What a change writes to and then installs: the store's own tensors, or copies that no reader has yet."""
+
+    rows: Tensor
+    moments: dict[str, Tensor]
+    directory: Directory
+
+
 class Store:
     """Call its methods within `change`, or within `journal.run` if they make no tensor that it keeps.
 
     `rows` is the memory of `weight`, without its protection. Growth replaces it, so an old one stays readable.
-    `removals` counts the times that keys lost their rows.
+    `removals` counts the times that keys lost their rows. A change that is made `aside` writes to nothing that a
+    running lookup may read.
     """
 
     # With no `__dict__`, code that saves and puts back the attributes of a model cannot undo half of a change.
@@ -80,6 +89,8 @@ class Store:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._assign(**state)
+        if self.rows.is_inference():
+            outside_inference_mode(self._copy_tensors)
         self.weight.data = self.rows
         protect_weight(self.weight, weakref.ref(self))
 
@@ -122,40 +133,46 @@ class Store:
         self._loans = [loan for loan in self._loans if loan[1]() is not None] + loans
         return rows, moments
 
-    def leave_readers_behind(self, *, always: bool = False) -> None:
-        """Call this before a write to rows that have keys."""
-        if always or self._is_lent():
-            self._resize(self.directory)
-
     def add(
         self, keys: Tensor, values: Tensor, counts: Tensor | int, last_used: int, along_with: Iterable[Step]
     ) -> Tensor:
         """Gives rows to distinct keys that have none, and returns their numbers."""
-        if self._process != os.getpid() and len(keys) and self.rows.is_cpu and self.rows.is_shared():
-            raise RuntimeError(
-                "This HashEmbedding shares its rows with other processes, which would give them to other keys. Make "
-                "the table in this process or deep-copy it, and train on several with tw.nn.data_parallel"
-            )
-        if (capacity := self.directory.capacity_for(len(keys))) > self.directory.capacity:
-            self._resize(self.directory.grown(capacity))
-        directory, rows = self.directory.reserve(len(keys))
+        draft, places = self._with_room(len(keys), self.directory, copy=False)
 
         def add() -> None:
-            self.rows.index_copy_(0, rows, values)
-            directory.enter(keys, rows, counts, last_used)
-            self.directory = directory
+            draft.rows.index_copy_(0, places, values)
+            draft.directory.enter(keys, places, counts, last_used)
+            self._install(*draft)
 
         self.journal.commit(add, *along_with)
-        return rows
+        return places
 
-    def remove(self, rows: Tensor) -> None:
-        directory = self.directory.without(rows)
+    def insert(self, keys: Tensor, values: Tensor, aside: bool) -> None:
+        """Sets the rows of distinct keys, whether or not they have any."""
+        places = self.directory.find(keys)
+        is_new = places == UNKNOWN_ROW
+        new_keys = keys[is_new]
+        directory = self.directory.copied_to(keys.device) if aside and len(new_keys) else self.directory
+        overwrites = len(new_keys) < len(keys)
+        draft, new_places = self._with_room(len(new_keys), directory, copy=overwrites and (aside or self._is_lent()))
+        places[is_new] = new_places
+
+        def insert() -> None:
+            draft.rows.index_copy_(0, places, values)
+            draft.directory.enter(new_keys, new_places, 0, self.steps)
+            self._install(*draft)
+            self.admission.discard(keys)
+
+        self.journal.commit(insert)
+
+    def remove(self, rows: Tensor, aside: bool) -> None:
+        draft = self._draft(self.directory.without(rows), copy=aside or self._is_lent())
 
         def remove() -> None:
             self.drop_gradients()
-            self.directory = directory
-            for tensor in (self.rows, *self.moments.values()):
+            for tensor in (draft.rows, *draft.moments.values()):
                 tensor.index_fill_(0, rows, 0)
+            self._install(*draft)
 
         self.journal.commit(remove)
 
@@ -171,7 +188,8 @@ class Store:
 
     def moments_for_step(self) -> list[Tensor]:
         """They are zero for a new key."""
-        self.leave_readers_behind()
+        if self._is_lent():
+            self.journal.commit(partial(self._install, *self._draft(self.directory, copy=True)))
         dtype = accumulator_dtype(self.rows.dtype)
         moments = self.moments or {name: filled(self.rows.shape, 0, dtype, self.rows.device) for name in MOMENTS}
         self.moments = {name: moments[name].to(dtype) for name in MOMENTS}
@@ -221,28 +239,50 @@ class Store:
             *(target.zero_ for name, target in targets.items() if target is reusable.get(name)),
             *(partial(write, slab) for slab in slabs),
             partial(self._install, targets["weight"], {name: targets[name] for name in moments}, directory),
-            partial(self._assign, **facts, admission=admission, optimizers=[], _loans=[]),
+            partial(self._assign, **facts, admission=admission, optimizers=[]),
         )
 
     def _assign(self, **fields: Any) -> None:
         for name, value in fields.items():
             setattr(self, name, value)
 
-    def _is_lent(self) -> bool:
-        return any(thread != threading.get_ident() and loan() is not None for thread, loan in self._loans)
+    def _copy_tensors(self) -> None:
+        device = self.rows.device
+        self.rows, self.moments, self.directory = self._draft(self.directory.copied_to(device), copy=True)
+        self.admission = self.admission.copied_to(device)
 
-    def _resize(self, directory: Directory) -> None:
-        """Into new memory. All is allocated before anything is replaced, so running out of it loses nothing."""
-        count = len(directory.keys)
-        rows, moments = lengthened(self.rows, count), {name: lengthened(m, count) for name, m in self.moments.items()}
-        self.journal.commit(partial(self._install, rows, moments, directory))
-        self._loans = []
+    def _is_lent(self) -> bool:
+        lent = (loan() for thread, loan in self._loans if thread != threading.get_ident())
+        own = (self.rows, *self.moments.values())
+        return any(each is not None and each.data_ptr() == tensor.data_ptr() for each in lent for tensor in own)
+
+    def _with_room(self, count: int, directory: Directory, *, copy: bool) -> tuple[_Draft, Tensor]:
+        """A draft in which rows are reserved for new keys, and the numbers of those rows."""
+        if self._process != os.getpid() and count and self.rows.is_cpu and self.rows.is_shared():
+            raise RuntimeError(
+                "This HashEmbedding shares its rows with other processes, which would give them to other keys. Make "
+                "the table in this process or deep-copy it, and train on several with tw.nn.data_parallel"
+            )
+        directory, places = directory.grown(directory.capacity_for(count)).reserve(count)
+        return self._draft(directory, copy=copy), places
+
+    def _draft(self, directory: Directory, *, copy: bool) -> _Draft:
+        """All is allocated before anything is replaced, so running out of memory loses nothing."""
+        count = directory.keys.shape[0]
+        if count == self.rows.shape[0] and not copy:
+            return _Draft(self.rows, self.moments, directory)
+        moments = {name: lengthened(tensor, count) for name, tensor in self.moments.items()}
+        return _Draft(lengthened(self.rows, count), moments, directory)
 
     def _install(self, rows: Tensor, moments: dict[str, Tensor], directory: Directory) -> None:
-        with unprotected():
-            self.weight.data = rows
+        # Freeing a tensor lets other threads run, and a compiled lookup must not get one of each.
+        replaced = self.rows, self.moments, self.directory
+        if rows is not self.rows:
+            with unprotected():
+                self.weight.data = rows
+            fit_gradient(self.weight.grad, rows)
         self.rows, self.moments, self.directory = rows, moments, directory
-        fit_gradient(self.weight.grad, rows)
+        del replaced
 
     def _clear_reserved_rows(self) -> None:
         """A dense gradient, the mark of another rank's overflow, or `to_empty` may have filled them."""

@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from tilewright.common.state_names import MOMENTS
 from tilewright.ops.checks import FLOAT_DTYPES
+from tilewright.tables import graphs
 from tilewright.tables.admission import new_admission
 from tilewright.tables.directory import RESERVED_ROWS, Directory, filled
 from tilewright.tables.editing import evict, insert
@@ -42,7 +42,8 @@ class _Entry:
     def __get__(self, table: KeyedTable | None, owner: type) -> Any:
         if table is None:
             return self
-        if self._name not in (state := table.store.journal.run(table.store.state, self._name)):
+        store = table.store
+        if store.rows.is_meta or self._name not in (state := store.journal.run(store.state, self._name)):
             raise AttributeError(self._name)
         return state[self._name]
 
@@ -91,11 +92,12 @@ class KeyedTable(torch.nn.Module):
         # An unsigned seed, as torch gives, is kept as the int64 with its bits.
         seed = (checked_integer("seed", seed, INT64_MIN, 2**64 - 1) - INT64_MIN) % 2**64 + INT64_MIN
         rows = RESERVED_ROWS + checked_integer("capacity", capacity, 0)
-        self.weight = torch.nn.Parameter(filled((rows, self.embedding_dim), 0, dtype, device))
+        counter = partial(new_admission, self.min_count, bloom if admission == "bloom" else None)
+        with torch.inference_mode(False):
+            self.weight = torch.nn.Parameter(filled((rows, self.embedding_dim), 0, dtype, device))
+            self.store = Store(self.weight, seed, counter)
         self.shard: Shard | None = None
         self.shard_group: Any = None
-        counter = partial(new_admission, self.min_count, bloom if admission == "bloom" else None)
-        self.store = Store(self.weight, seed, counter)
         watch_weight(self.store)
 
     def __len__(self) -> int:
@@ -139,8 +141,7 @@ class KeyedTable(torch.nn.Module):
 
     @property
     def placement(self) -> Placement:
-        group = self.shard_group
-        return Placement() if group is None else Placement(dist.get_rank(group), dist.get_world_size(group))
+        return Placement() if self.shard is None else Placement(self.shard.exchange.rank, self.shard.exchange.ranks)
 
     def keys(self) -> Tensor:
         """The keys that have a row, ascending."""
@@ -171,7 +172,7 @@ class KeyedTable(torch.nn.Module):
         if problem := problem_with_keys(keys, self.padding_key):
             raise ValueError(f"Cannot insert: {problem}")
         values = plain_alias(rows).reshape(-1, self.embedding_dim).to(self.store.rows)
-        insert(self.store, self.shard, keys, values)
+        insert(self.store, self.shard, keys, values, self._may_be_read_by_graphs())
 
     def evict(
         self, *, steps_to_live: int | None = None, min_norm: float | None = None, max_keys: int | None = None
@@ -198,6 +199,12 @@ class KeyedTable(torch.nn.Module):
 
     def state(self) -> dict[str, Tensor]:
         """A copy of everything, with keys ascending."""
+        if self.store.rows.is_meta:
+            raise RuntimeError(
+                f"A {type(self).__name__} on the meta device has no state dict, since its keys decide the shapes. So "
+                "Hugging Face's from_pretrained cannot load one. Build the model from its configuration, and load it "
+                "with FlexCheckpoint or load_state_dict"
+            )
         return self.store.journal.run(self.store.state)
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
@@ -226,8 +233,7 @@ class KeyedTable(torch.nn.Module):
         return ", ".join([str(self.embedding_dim), f"keys={len(self.directory)}", *given])
 
     def _may_be_read_by_graphs(self) -> bool:
-        """A compiled lookup takes no lock, so the rows that it has been given must keep their keys."""
-        return not self.training and self.shard is None and len(self) > 0
+        return not self.training and self.shard is None and graphs.may_be_running()
 
     def _is_detached_weight(self, tensor: Tensor | None) -> bool:
         return tensor is not None and not tensor.requires_grad and tensor.data_ptr() == self.store.rows.data_ptr()
@@ -253,7 +259,7 @@ class KeyedTable(torch.nn.Module):
             finally:
                 self._follow_weight()
 
-        self.store.journal.run(apply)
+        self.store.change(apply)
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -283,10 +289,8 @@ class KeyedTable(torch.nn.Module):
             return
         saved = next(each for each in (self.placement, Placement(), *states) if each in states)
         state = states[saved]
-        # Some saved state dicts have a shard under the plain names, and its placement in their metadata.
-        problem = Placement(*local_metadata.get("shard", saved)).problem_in(self.placement)
-        if (
-            problem := problem
+        if problem := (
+            (Placement.noted(local_metadata) or saved).problem_in(self.placement)
             or problem_with_memory(state)
             or problem_with(state, self.embedding_dim, self.padding_key)
         ):

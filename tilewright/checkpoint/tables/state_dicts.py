@@ -29,8 +29,7 @@ def with_tables(contents: Contents) -> Contents:
     found: dict[str, Parts] = {}
     homes: dict[str, str] = {}
     for path, members in _find(contents.weights):
-        parent, _, last = path.rpartition(".")
-        key, (rank, ranks) = (parent, shard) if (shard := Placement.named(last)) else (path, Placement())
+        key, (rank, ranks) = _key_and_placement(path, contents)
         if len(parts := found.setdefault(key, [None] * ranks)) != ranks:
             raise CheckpointError(f"The table {key!r} is there both in {len(parts)} parts and in {ranks}")
         parts[rank] = members
@@ -42,6 +41,13 @@ def with_tables(contents: Contents) -> Contents:
     tables = {key: by_tensors[_tensors(parts)] for key, parts in found.items()}
     weights = {homes.get(key, key): tables[homes[key]] if key in homes else e for key, e in contents.weights.items()}
     return dataclasses.replace(contents, weights=weights, optimizers=partial(_optimizers, contents, found, homes))
+
+
+def _key_and_placement(path: str, contents: Contents) -> tuple[str, Placement]:
+    parent, _, last = path.rpartition(".")
+    if shard := Placement.named(last):
+        return parent, shard
+    return path, Placement.noted(contents.module_metadata.get(path, {})) or Placement()
 
 
 def _find(weights: Mapping[str, Entry]) -> Iterator[tuple[str, Members]]:
