@@ -65,6 +65,7 @@ def test_a_shard_that_is_marked_only_in_metadata_is_refused(tmp_path):
         torch.save(content, tmp_path / "shard.pt")
         with pytest.raises(CheckpointError, match="only the keys of rank 1 of 2"):
             FlexCheckpoint(tmp_path / "shard.pt").load(new_model())
+        assert "only the keys of rank 1 of 2" in FlexCheckpoint(tmp_path / "shard.pt").plan(new_model()).problems[0]
     state._metadata["0"]["shard"] = (0, 1)
     torch.save(state, tmp_path / "whole.pt")
     FlexCheckpoint(tmp_path / "whole.pt").load(whole := new_model())

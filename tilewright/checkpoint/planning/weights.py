@@ -248,6 +248,8 @@ def _table_misfit(key: str, supply: Supply, saved: Entry, target: Any, cast: boo
         return f"{supply} is a hash table, and {key!r} in the model is none"
     if not isinstance(saved, Table):
         return f"{key!r} is a hash table in the model, and {supply} is none"
+    if problem := saved.problem_in(target.placement):
+        return f"the table {key!r} cannot be loaded: {problem}"
     if saved.shape[1] != target.embedding_dim:
         return f"wrong width: the table {key!r} has rows of {target.embedding_dim}, and {supply} of {saved.shape[1]}"
     if saved.dtype != target.weight.dtype and not cast:
