@@ -1,7 +1,9 @@
 """Ctrl-C, pressed at lines spread over a whole call, those of the standard library included."""
 
+import fcntl
 import itertools
 import linecache
+import os
 import signal
 import sys
 import threading
@@ -13,6 +15,7 @@ import tilewright
 from tests.checkpoint.storage.samples import strays
 from tests.checkpoint.support import saved
 from tilewright.checkpoint import CheckpointError, FlexCheckpoint, flex
+from tilewright.checkpoint.exporting.replacement import Replacement
 
 PRESSES = 60
 PACKAGE = tilewright.__path__[0]
@@ -103,6 +106,16 @@ def test_an_export_ends_and_leaves_the_old_folder_or_the_new(tmp_path):
         outcomes.add((*values_in(model), (target.path / "notes.txt").read_text()))
         export(1)
     assert outcomes == {(1, "1"), (2, "2")}
+
+
+def test_an_export_that_is_interrupted_as_it_ends_unlocks_its_folder(tmp_path, monkeypatch):
+    leave = Replacement.__exit__
+    monkeypatch.setattr(Replacement, "__exit__", lambda *args: signal.raise_signal(signal.SIGINT) or leave(*args))
+    with pytest.raises(KeyboardInterrupt):
+        FlexCheckpoint(tmp_path / "out").export(filled(1), like=saved(tmp_path / "original", filled(0)))
+    descriptor = os.open(tmp_path / "out", os.O_RDONLY)
+    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    os.close(descriptor)
 
 
 def test_a_load_ends_and_leaves_the_old_model_or_the_new(tmp_path):

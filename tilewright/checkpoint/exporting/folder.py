@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from tilewright.checkpoint import interrupts
 from tilewright.checkpoint.contents import Entry
 from tilewright.checkpoint.errors import CheckpointError, refusal
 from tilewright.checkpoint.exporting.original import ADAPTER_CONFIG, CONFIG, WEIGHTS_NAMES
@@ -29,7 +30,8 @@ def write_folder(
 ) -> None:
     folder = file.parent
     wanted = {name: _digest(companion) for name, companion in companions.items()}
-    with explained("write", folder), Replacement(folder) as replacement:
+
+    def replace(replacement: Replacement) -> None:
         if is_ours(folder) or any(_RIVAL.fullmatch(name) for name in os.listdir(folder) if name not in wanted):
             raise CheckpointError(f"{folder} holds another checkpoint. Export to a new folder")
         earlier = [name for name in WEIGHTS_NAMES if (folder / name).exists()]
@@ -46,6 +48,10 @@ def write_folder(
         # Weights leave first and arrive last, so that they never lie beside the files of another export.
         only_weights = not outdated and not new and earlier == [file.name]
         replacement.commit(leaving=[] if only_weights else [*earlier, *outdated], arriving=[*new, file.name])
+
+    # Ctrl-C on the way in or out would leave the folder locked, and the next export would wait for ever.
+    with interrupts.held(), explained("write", folder), Replacement(folder) as replacement:
+        interrupts.interruptibly(lambda: replace(replacement))
 
 
 class _Present:
