@@ -73,7 +73,8 @@ def _sum_entries(sparse, dense_ptr, layout, column, start, stop, TILE: tl.conste
     Rounding grows with the length of a running sum, so each run of entries is summed from zero.
     """
     RUN: tl.constexpr = _STEPS_IN_A_RUN * TILE[0]
-    total = widen(tl.zeros([1, TILE[1]], dense_ptr.dtype.element_ty))
+    COLUMNS: tl.constexpr = TILE[1]
+    total = widen(tl.zeros([1, COLUMNS], dense_ptr.dtype.element_ty))
     for first in range(start, stop, RUN):
         total += _sum_run(sparse, dense_ptr, layout, column, first, tl.minimum(first + RUN, stop), TILE)
     return total
