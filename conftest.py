@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tilewright.kernels.choice import reload_winners
+from tilewright.kernels.tiling.choice import reload_winners
 
 # Tests, and the processes that they start, must neither use nor change the tiles that the user has tuned.
 os.environ["TILEWRIGHT_TILES"] = "off"

@@ -48,6 +48,13 @@ def device():
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(params=["avx512", "avx2", "neon"])
 def every_vector_width(request):
     with cpu_vectors(request.param):

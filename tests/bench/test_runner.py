@@ -7,7 +7,7 @@ from tests.bench.made_up import made_up_case
 from tilewright.bench import ceilings
 from tilewright.bench.case import Case, Contender, Setup, Workload
 from tilewright.bench.runner import Runner
-from tilewright.runtime.errors import CompileError
+from tilewright.common.errors import CompileError
 
 
 def run(case, device, peers=("eager",)):

@@ -24,8 +24,8 @@ from tilewright.bench.case import Case, Workload
 from tilewright.bench.cases.optim import RULES
 from tilewright.bench.contenders import function_contenders
 from tilewright.bench.tuning.tuner import Tuner
-from tilewright.kernels.optim.tiles import update_tile
-from tilewright.kernels.softmax.tiles import softmax_tile
+from tilewright.kernels.dense.optim.tiles import update_tile
+from tilewright.kernels.dense.softmax.tiles import softmax_tile
 from tilewright.runtime.targets import device_target
 
 

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from tests.checkpoint.support import module_of, saved, take_steps, tensors
 from tilewright.checkpoint.errors import refusal
 from tilewright.cli import train_command
-from tilewright.runtime.errors import CompileError
+from tilewright.common.errors import CompileError
 
 NAME, SHOWN = "a\x1b[31m\r\n  b\x9b", r"a\x1b[31m\r\n  b\x9b"
 

@@ -5,7 +5,7 @@ import json
 import torch
 
 import tilewright as tw
-from tilewright.kernels.choice import reload_winners
+from tilewright.kernels.tiling.choice import reload_winners
 from tilewright.runtime.launch import observing
 from tilewright.runtime.targets import device_target
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tilewright.kernels.segments.launcher import sum_rows_by_id
+from tilewright.kernels.shared.segments.launcher import sum_rows_by_id
 from tilewright.runtime.launch import checked_mode, observing
 from tilewright.runtime.targets import GPU_TARGETS, tiles_for
 

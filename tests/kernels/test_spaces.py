@@ -7,9 +7,9 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from tilewright.kernels.choice import TUNABLE_CHOICES
-from tilewright.kernels.limits import CONV, GEMM
-from tilewright.kernels.winners import key_of
+from tilewright.kernels.tiling.choice import TUNABLE_CHOICES
+from tilewright.kernels.tiling.limits import CONV, GEMM
+from tilewright.kernels.tiling.tuned import key_of
 from tilewright.runtime.targets import GPU_TARGETS, Target, tiles_for
 from tilewright.verify.audit import record_case
 from tilewright.verify.case import Size

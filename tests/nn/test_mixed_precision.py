@@ -11,8 +11,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import tilewright as tw
-from tilewright.kernels.conv import tiles as conv_tiles
-from tilewright.kernels.gemm import tiles as gemm_tiles
+from tilewright.kernels.dense.conv import tiles as conv_tiles
+from tilewright.kernels.dense.gemm import tiles as gemm_tiles
 from tilewright.nn import MixedPrecision
 from tilewright.runtime.launch import observing
 from tilewright.runtime.targets import GPU_TARGETS, tiles_for

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from tests.compare import DTYPES, TORCH_ACTIVATIONS, assert_as_accurate, assert_compiles, assert_matches_torch
 from tilewright import ops
-from tilewright.kernels.batch_norm import launcher
+from tilewright.kernels.dense.batch_norm import launcher
 from tilewright.runtime.launch import observing
 from tilewright.runtime.targets import GPU_TARGETS, Target, tiles_for
 

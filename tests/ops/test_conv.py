@@ -8,8 +8,8 @@ import torch.nn.functional as F
 
 from tests.compare import DTYPES, TORCH_ACTIVATIONS, assert_compiles, assert_matches_torch
 from tilewright import ops
-from tilewright.kernels.conv import tiles
-from tilewright.kernels.depthwise.tiles import depthwise_weight_grad
+from tilewright.kernels.dense.conv import tiles
+from tilewright.kernels.dense.depthwise.tiles import depthwise_weight_grad
 from tilewright.runtime.launch import observing
 from tilewright.runtime.targets import Target, tiles_for
 

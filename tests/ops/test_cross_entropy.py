@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from tests.compare import DTYPES, assert_compiles, assert_matches_torch
-from tilewright.kernels.cross_entropy import launcher
-from tilewright.kernels.cross_entropy.tiles import cross_entropy_tile
+from tilewright.kernels.dense.cross_entropy import launcher
+from tilewright.kernels.dense.cross_entropy.tiles import cross_entropy_tile
 from tilewright.ops.cross_entropy import cross_entropy
 from tilewright.runtime import launch
 from tilewright.runtime.targets import GPU_TARGETS, tiles_for

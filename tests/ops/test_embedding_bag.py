@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.compare import DTYPES, assert_compiles, assert_matches_torch
-from tilewright.kernels.embedding_bag.launcher import CHUNK
+from tilewright.kernels.tables.embedding_bag.launcher import CHUNK
 from tilewright.ops import embedding_bag
 from tilewright.runtime.targets import GPU_TARGETS, tiles_for
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from tests.compare import DTYPES, TORCH_ACTIVATIONS, assert_compiles, assert_matches_torch
 from tilewright import ops
-from tilewright.kernels.gemm import tiles
+from tilewright.kernels.dense.gemm import tiles
 from tilewright.runtime.launch import launch, observing
 from tilewright.runtime.targets import Target, tiles_for
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.compare import DTYPES, assert_compiles, assert_matches_torch
-from tilewright.kernels.cross_entropy import linear
+from tilewright.kernels.dense.cross_entropy import linear
 from tilewright.ops import linear_cross_entropy
 from tilewright.ops.linear_cross_entropy_options import LinearCrossEntropyOptions, Options
 

@@ -9,12 +9,12 @@ import triton
 import triton.language as tl
 
 import tilewright as tw
-from tilewright.kernels.elementwise.tiles import map_tile
+from tilewright.common.errors import LaunchError
+from tilewright.kernels.dense.elementwise.tiles import map_tile
 from tilewright.recipes.devices import nan_in_empty_tensors
 from tilewright.runtime import overrides
 from tilewright.runtime.cpu import recording
 from tilewright.runtime.cpu.replay import CALLS_BEFORE_RECORDING, Replays, _Script
-from tilewright.runtime.errors import LaunchError
 from tilewright.runtime.launch import checked_mode, launch, observing
 from tilewright.runtime.targets import GPU_TARGETS, tiles_for
 from tilewright.verify.case import Maker, evaluate

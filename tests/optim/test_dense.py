@@ -8,7 +8,7 @@ import torch
 
 import tilewright as tw
 from tests.compare import assert_as_accurate
-from tilewright.kernels.optim import launcher
+from tilewright.kernels.dense.optim import launcher
 from tilewright.recipes.devices import nan_in_empty_tensors
 from tilewright.runtime import launch
 from tilewright.runtime.targets import GPU_TARGETS, tiles_for

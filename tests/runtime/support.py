@@ -16,7 +16,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.runtime.errors import MemoryFaultError
+from tilewright.common.errors import MemoryFaultError
 from tilewright.runtime.launch import launch
 
 ROOT = Path(__file__).parents[2]

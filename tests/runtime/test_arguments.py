@@ -10,8 +10,8 @@ import triton.language as tl
 from torch._subclasses import FakeTensorMode
 
 from tests.runtime.support import INF, NAN, assert_same
+from tilewright.common.errors import LaunchError
 from tilewright.runtime import launch as launch_module
-from tilewright.runtime.errors import LaunchError
 from tilewright.runtime.launch import launch
 
 

@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from tests.runtime.support import import_file, run_python
+from tilewright.common.errors import CompileError, MissingCompilerError
 from tilewright.runtime import cache
 from tilewright.runtime.cpu import build, repeats, support
-from tilewright.runtime.errors import CompileError, MissingCompilerError
 from tilewright.runtime.launch import cpu_vectors, launch
 
 LIBRARY = """

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 
 from tests.runtime.support import run_python
-from tilewright.runtime.cpu import host
-from tilewright.runtime.errors import CompileError
+from tilewright.common.errors import CompileError
+from tilewright.compiler import host
 from tilewright.runtime.launch import launch
 
 

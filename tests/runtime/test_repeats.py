@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 
 from tests.runtime.test_arguments import WITHOUT_STORAGE, checksum, describe, of_constant
+from tilewright.common.errors import KernelAssertionError, LaunchError
 from tilewright.runtime import launch as launch_module
-from tilewright.runtime.errors import KernelAssertionError, LaunchError
 from tilewright.runtime.launch import checked_mode, launch, observing
 
 

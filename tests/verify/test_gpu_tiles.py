@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tilewright import ops
-from tilewright.kernels.gemm import tiles
+from tilewright.kernels.dense.gemm import tiles
 from tilewright.runtime.launch import observing
 from tilewright.runtime.targets import GPU_TARGETS, Target, tiles_for
 from tilewright.verify.audit import record_case

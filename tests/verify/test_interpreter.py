@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tilewright.kernels.gemm import tiles
+from tilewright.kernels.dense.gemm import tiles
 from tilewright.runtime.launch import observing
 from tilewright.runtime.targets import GPU_TARGETS, tiles_for
 from tilewright.verify.audit import plan_audit

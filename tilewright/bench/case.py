@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from tilewright.runtime.errors import TilewrightError
+from tilewright.common.errors import TilewrightError
 
 OURS = "tilewright"
 EAGER = "eager"

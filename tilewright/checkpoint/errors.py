@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright.runtime.errors import TilewrightError
+from tilewright.common.errors import TilewrightError
 
 _MOST_LISTED = 50
 

@@ -12,8 +12,8 @@ import typer
 import tilewright
 from tilewright.cli import audit, bench, check, ckpt, interrupts, train, tune
 from tilewright.cli.output import plain_notices, print_error, print_exception
+from tilewright.common.errors import TilewrightError
 from tilewright.common.text import printable
-from tilewright.runtime.errors import TilewrightError
 
 # Typer exports only this subclass of it.
 _UsageError: Any = typer.BadParameter.__base__

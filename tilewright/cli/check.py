@@ -27,8 +27,8 @@ def check(
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
 ) -> None:
     """Compare every operator with PyTorch on this machine. The reference is in float64. Run it for a bug report."""
+    from tilewright.common.errors import TilewrightError
     from tilewright.recipes.devices import choose_device, make_current
-    from tilewright.runtime.errors import TilewrightError
     from tilewright.verify.cases import select_cases
     from tilewright.verify.check import planned_checks
 
@@ -58,9 +58,9 @@ def check(
 def _describe_setting(device: torch.device) -> dict[str, str]:
     import torch
 
+    from tilewright.compiler.host import instruction_set
     from tilewright.recipes.devices import describe_hardware, versions
     from tilewright.runtime.cpu.build import describe_compiler
-    from tilewright.runtime.cpu.host import instruction_set
     from tilewright.runtime.targets import target_of
 
     setting = versions() | {"python": platform.python_version(), "system": platform.platform()}

@@ -17,8 +17,8 @@ from rich.live import Live
 from rich.progress import Progress
 from rich.text import Text
 
+from tilewright.common.errors import CompileError
 from tilewright.common.text import format_table, printable
-from tilewright.runtime.errors import CompileError
 
 _PACKAGE = Path(__file__).parents[1]
 

@@ -132,7 +132,7 @@ def _print_ending(screen: Console, tuner: Tuner) -> None:
 
 def _show(target: Target, as_json: bool) -> None:
     from tilewright.bench.tuning.stored import review
-    from tilewright.kernels.winners_file import required_location
+    from tilewright.kernels.tiling.tuned_file import required_location
 
     entries = review(path := required_location(), target)
     if as_json:
@@ -151,9 +151,9 @@ def _show(target: Target, as_json: bool) -> None:
 
 
 def _forget(target: Target, as_json: bool) -> None:
-    from tilewright.kernels.choice import reload_winners
-    from tilewright.kernels.winners import forget
-    from tilewright.kernels.winners_file import required_location
+    from tilewright.kernels.tiling.choice import reload_winners
+    from tilewright.kernels.tiling.tuned import forget
+    from tilewright.kernels.tiling.tuned_file import required_location
 
     count = forget(path := required_location(), target)
     reload_winners()

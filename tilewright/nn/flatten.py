@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tilewright.kernels.layout import prefers_channels_last
+from tilewright.kernels.shared.layout import prefers_channels_last
 from tilewright.ops.checks import FLOAT_DTYPES
 from tilewright.ops.formats import to_planes
 

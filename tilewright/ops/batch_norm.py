@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from tilewright.kernels.batch_norm import launcher
-from tilewright.kernels.batch_norm.launcher import RunningUpdate, Transform
-from tilewright.kernels.layout import memory_format, packs_channels_last
-from tilewright.kernels.repack.launcher import in_format
-from tilewright.kernels.sizes import accumulator_dtype
+from tilewright.kernels.dense.batch_norm import launcher
+from tilewright.kernels.dense.batch_norm.launcher import RunningUpdate, Transform
+from tilewright.kernels.shared.layout import memory_format, packs_channels_last
+from tilewright.kernels.shared.repack.launcher import in_format
+from tilewright.kernels.shared.sizes import accumulator_dtype
 from tilewright.ops.checks import check_activation, check_floats, device_mismatch
 from tilewright.ops.library import define
 from tilewright.runtime.pages import in_huge_pages

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tilewright.kernels.elementwise.geometry import Sizes
+from tilewright.kernels.dense.elementwise.geometry import Sizes
 from tilewright.runtime.pages import in_huge_pages
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from tilewright.kernels.conv import geometry, launcher
-from tilewright.kernels.gemm.launcher import Epilogue
-from tilewright.kernels.layout import empty_in_format, prefers_channels_last
+from tilewright.kernels.dense.conv import geometry, launcher
+from tilewright.kernels.dense.gemm.launcher import Epilogue
+from tilewright.kernels.shared.layout import empty_in_format, prefers_channels_last
 from tilewright.ops.checks import is_integer, pair
 from tilewright.ops.elementwise import sum_to_shape
 from tilewright.ops.epilogue import keeps_input, operands, saved_for_activation, through_activation

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.nn import _reduction
 
-from tilewright.kernels.cross_entropy import launcher
+from tilewright.common.errors import KernelAssertionError
+from tilewright.kernels.dense.cross_entropy import launcher
 from tilewright.ops.checks import (
     check_floats,
     is_integer,
@@ -22,7 +23,6 @@ from tilewright.ops.cross_entropy_checks import (
     loss_dtype,
 )
 from tilewright.ops.library import define
-from tilewright.runtime.errors import KernelAssertionError
 
 
 def cross_entropy(

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.kernels.elementwise import formulas
-from tilewright.kernels.elementwise.activations import ACTIVATIONS, NO_ACTIVATION
-from tilewright.kernels.elementwise.launcher import map_into, sum_into
+from tilewright.compiler.frontend import Kernel
+from tilewright.kernels.dense.elementwise import formulas
+from tilewright.kernels.dense.elementwise.activations import ACTIVATIONS, NO_ACTIVATION
+from tilewright.kernels.dense.elementwise.launcher import map_into, sum_into
 from tilewright.ops.broadcasting import broadcasts_to, empty_result
 from tilewright.ops.library import define
-from tilewright.runtime.frontend import Kernel
 from tilewright.runtime.pages import in_huge_pages
 
 Gradients = tuple[Tensor | None, ...]

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
+from tilewright.common.errors import KernelAssertionError
 from tilewright.common.tensors import is_expanded
-from tilewright.kernels.embedding import launcher
+from tilewright.kernels.tables.embedding import launcher
 from tilewright.ops.checks import check_floats
 from tilewright.ops.embedding_checks import ID_DTYPES, check_companion, check_gradient_options, id_error, padding_row
 from tilewright.ops.library import define
-from tilewright.runtime.errors import KernelAssertionError
 
 
 def embedding(

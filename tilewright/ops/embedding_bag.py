@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from tilewright.kernels.embedding_bag import launcher
-from tilewright.kernels.embedding_bag.launcher import Bags
+from tilewright.common.errors import KernelAssertionError
+from tilewright.kernels.tables.embedding_bag import launcher
+from tilewright.kernels.tables.embedding_bag.launcher import Bags
 from tilewright.ops.checks import autocast, autocast_dtype, check_floats
 from tilewright.ops.embedding import empty_table_gradient, renormalize
 from tilewright.ops.embedding_checks import ID_DTYPES, check_companion, check_gradient_options, id_error, padding_row
 from tilewright.ops.library import define
-from tilewright.runtime.errors import KernelAssertionError
 
 _MODES = ("sum", "mean", "max")
 # The position of each maximum is kept in 32 bits.

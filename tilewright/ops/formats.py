@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewright.kernels.layout import empty_in_format
-from tilewright.kernels.repack.launcher import repack
+from tilewright.kernels.shared.layout import empty_in_format
+from tilewright.kernels.shared.repack.launcher import repack
 from tilewright.ops.library import define
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tilewright.kernels.gemm import launcher
+from tilewright.kernels.dense.gemm import launcher
 from tilewright.ops.broadcasting import broadcasts_to
 from tilewright.ops.checks import autocast, autocast_dtype, check_floats
 from tilewright.ops.elementwise import sum_to_shape

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.kernels.layout import prefers_channels_last
-from tilewright.kernels.norm_groups import launcher
+from tilewright.kernels.dense.norm_groups import launcher
+from tilewright.kernels.shared.layout import prefers_channels_last
 from tilewright.ops.checks import as_int, check_floats, is_integer
 from tilewright.ops.library import define
 from tilewright.ops.norm_checks import checked_eps, result_dtype

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.kernels.hashing import launcher
+from tilewright.kernels.tables.hashing import launcher
 from tilewright.ops.library import define
 from tilewright.runtime.pages import in_huge_pages
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from tilewright.kernels.elementwise import formulas
-from tilewright.kernels.elementwise.activations import ACTIVATIONS
-from tilewright.kernels.elementwise.launcher import map_into
+from tilewright.kernels.dense.elementwise import formulas
+from tilewright.kernels.dense.elementwise.activations import ACTIVATIONS
+from tilewright.kernels.dense.elementwise.launcher import map_into
 from tilewright.ops.elementwise import activation_backward
 from tilewright.ops.library import define
 

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.kernels.cross_entropy import linear
-from tilewright.kernels.cross_entropy.linear import Gradients
-from tilewright.kernels.cross_entropy.tiles import chunk_rows
+from tilewright.common.errors import KernelAssertionError
+from tilewright.kernels.dense.cross_entropy import linear
+from tilewright.kernels.dense.cross_entropy.linear import Gradients
+from tilewright.kernels.dense.cross_entropy.tiles import chunk_rows
 from tilewright.ops.checks import autocast, autocast_dtype, check_floats, is_integer
 from tilewright.ops.cross_entropy_checks import (
     check_companion,
@@ -25,7 +26,6 @@ from tilewright.ops.cross_entropy_checks import (
 from tilewright.ops.epilogue import compute_copy
 from tilewright.ops.library import define
 from tilewright.ops.linear_cross_entropy_options import Options, chunk_request, requested_rows
-from tilewright.runtime.errors import KernelAssertionError
 from tilewright.runtime.pages import in_huge_pages
 from tilewright.runtime.targets import target_of
 

@@ -8,9 +8,9 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from tilewright.kernels.layout import memory_format, prefers_channels_last
-from tilewright.kernels.norm import launcher
-from tilewright.kernels.sizes import accumulator_dtype
+from tilewright.kernels.dense.norm import launcher
+from tilewright.kernels.shared.layout import memory_format, prefers_channels_last
+from tilewright.kernels.shared.sizes import accumulator_dtype
 from tilewright.ops.checks import check_floats, is_integer
 from tilewright.ops.library import define
 from tilewright.ops.norm_checks import check_companion, checked_eps, result_dtype

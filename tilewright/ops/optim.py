@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from tilewright.common.tensors import is_expanded
-from tilewright.kernels.optim.batches import Slot
-from tilewright.kernels.optim.launcher import adam_update, sgd_update
+from tilewright.kernels.dense.optim.batches import Slot
+from tilewright.kernels.dense.optim.launcher import adam_update, sgd_update
 from tilewright.ops.checks import FLOAT_DTYPES, NARROW_DTYPES
 from tilewright.ops.library import define
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from tilewright.kernels.layout import prefers_channels_last
-from tilewright.kernels.pooling import launcher
-from tilewright.kernels.pooling.geometry import (
+from tilewright.kernels.dense.pooling import launcher
+from tilewright.kernels.dense.pooling.geometry import (
     adaptive_windows,
     empty_images,
     pooled_size,
     sliding_windows,
 )
+from tilewright.kernels.shared.layout import prefers_channels_last
 from tilewright.ops.checks import check_floats, is_integer, pair
 from tilewright.ops.library import define
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tilewright.kernels.softmax import launcher
+from tilewright.kernels.dense.softmax import launcher
 from tilewright.ops.checks import NARROW_DTYPES, autocast_dtype, check_floats, is_integer
 from tilewright.ops.library import define
 

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from tilewright.common.tensors import is_expanded
-from tilewright.kernels.sizes import accumulator_dtype
-from tilewright.kernels.sparse_optim import formulas
-from tilewright.kernels.sparse_optim.launcher import update_rows
+from tilewright.kernels.shared.sizes import accumulator_dtype
+from tilewright.kernels.tables.optim import formulas
+from tilewright.kernels.tables.optim.launcher import update_rows
 from tilewright.ops.checks import check_floats, device_mismatch, is_integer
 from tilewright.ops.library import define
 

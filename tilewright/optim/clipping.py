@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tilewright.common.tensors import is_distributed
-from tilewright.kernels.clipping.launcher import dense_norm_parts, finish_norm, scale_tensors, sparse_norm_parts
+from tilewright.kernels.dense.clipping.launcher import dense_norm_parts, finish_norm, scale_tensors, sparse_norm_parts
 from tilewright.ops.checks import FLOAT_DTYPES
 from tilewright.optim.fused import local_tensors
 from tilewright.optim.sparse_gradients import check_layout, ids_and_rows, shard_group_of

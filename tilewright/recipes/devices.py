@@ -11,8 +11,8 @@ import torch
 import triton
 
 import tilewright
+from tilewright.compiler.host import processor
 from tilewright.recipes.errors import DeviceError
-from tilewright.runtime.cpu.host import processor
 
 
 def choose_device(name: str) -> torch.device:

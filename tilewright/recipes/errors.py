@@ -1,6 +1,6 @@
 """What can go wrong in a training run through no fault of the library."""
 
-from tilewright.runtime.errors import TilewrightError
+from tilewright.common.errors import TilewrightError
 
 
 class DataError(TilewrightError):

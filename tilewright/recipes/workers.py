@@ -17,12 +17,12 @@ from typing import cast
 
 import torch
 
+from tilewright.common.errors import TilewrightError
 from tilewright.recipes.errors import TrainingError
 from tilewright.recipes.events import Event, Listener, Result
 from tilewright.recipes.ranks import Rank
 from tilewright.recipes.settings import Settings
 from tilewright.recipes.training import train_rank
-from tilewright.runtime.errors import TilewrightError
 
 Setup = Callable[[], contextlib.AbstractContextManager[object]]
 

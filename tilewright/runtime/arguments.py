@@ -10,8 +10,8 @@ import torch
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tilewright.runtime import frontend
-from tilewright.runtime.errors import LaunchError
+from tilewright.common.errors import LaunchError
+from tilewright.compiler import frontend
 
 GPU_OPTIONS = frozenset({"num_warps", "num_stages", "num_ctas", "maxnreg", "debug", "sanitize_overflow"})
 POINTER_TYPES = {

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilewright.runtime import frontend, overrides
+from tilewright.common.errors import LaunchError
+from tilewright.compiler import frontend, host
+from tilewright.runtime import overrides
 from tilewright.runtime.arguments import Binder, Specialization, flatten
-from tilewright.runtime.cpu import host, recording
+from tilewright.runtime.cpu import recording
 from tilewright.runtime.cpu.checked.kernel import CheckedKernel
 from tilewright.runtime.cpu.compiled import CompiledKernel
 from tilewright.runtime.cpu.repeats import Repeats
-from tilewright.runtime.errors import LaunchError
 from tilewright.runtime.targets import is_pretending
 
 # A GPU's limits hold on a CPU too, so that a launch that passes here passes there.

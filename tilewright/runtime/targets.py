@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from tilewright.compiler import host
 from tilewright.runtime import overrides
-from tilewright.runtime.cpu import host
 
 
 @dataclass(frozen=True)

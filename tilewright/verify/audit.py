@@ -12,12 +12,12 @@ import torch
 
 from tilewright import kernels
 from tilewright.common.dtypes import dtype_name
+from tilewright.common.errors import TilewrightError
 from tilewright.runtime.audit import rules
 from tilewright.runtime.audit.compile import compile_records
 from tilewright.runtime.audit.coverage import modules_in, unreached
 from tilewright.runtime.audit.machine_code import MachineCode
 from tilewright.runtime.audit.records import Record
-from tilewright.runtime.errors import TilewrightError
 from tilewright.runtime.launch import checked_mode, observing
 from tilewright.runtime.targets import GPU_TARGETS, Target, tiles_for
 from tilewright.verify.case import Case, Maker, Size, evaluate

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tilewright.runtime.errors import TilewrightError
+from tilewright.common.errors import TilewrightError
 from tilewright.verify.case import Case, Maker, evaluate, is_float
 
 # Long enough that a kernel on another stream would overtake it.

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from tests.runtime.support import run_python
-from tilewright.runtime.errors import KernelAssertionError, LaunchError
+from tilewright.common.errors import KernelAssertionError, LaunchError
 from tilewright.runtime.launch import checked_mode, launch
 
 

@@ -9,9 +9,9 @@ from typing import Any
 from tilewright.bench.case import Case
 from tilewright.bench.tuning.contest import Contest
 from tilewright.bench.tuning.trials import Problem, Trial
-from tilewright.kernels import winners
-from tilewright.kernels.choice import TUNABLE_CHOICES, reload_winners
-from tilewright.kernels.space import Fields, Space
+from tilewright.kernels.tiling import tuned as winners
+from tilewright.kernels.tiling.choice import TUNABLE_CHOICES, reload_winners
+from tilewright.kernels.tiling.space import Fields, Space
 from tilewright.runtime.targets import Target
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from tilewright.kernels import winners, winners_file
+from tilewright.kernels.tiling import tuned as winners
+from tilewright.kernels.tiling import tuned_file as winners_file
 from tilewright.runtime.targets import Target
 
 

@@ -11,9 +11,9 @@ import torch
 
 from tilewright.bench.agreement import settled_results
 from tilewright.bench.case import Contender
-from tilewright.kernels.choice import TUNABLE_CHOICES, TileChoice
-from tilewright.kernels.space import Fields
-from tilewright.kernels.winners import Key, key_of
+from tilewright.kernels.tiling.choice import TUNABLE_CHOICES, TileChoice
+from tilewright.kernels.tiling.space import Fields
+from tilewright.kernels.tiling.tuned import Key, key_of
 from tilewright.recipes.devices import nan_in_empty_tensors
 from tilewright.runtime.targets import Target
 

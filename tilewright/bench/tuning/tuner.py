@@ -15,10 +15,10 @@ from tilewright.bench.timing import Stopwatch, stopwatch_for
 from tilewright.bench.tuning.contest import Contest, describe
 from tilewright.bench.tuning.search import Search
 from tilewright.bench.tuning.trials import Problem, consulted_by
-from tilewright.kernels import winners_file
-from tilewright.kernels.choice import reload_winners
-from tilewright.kernels.winners import Key
-from tilewright.kernels.winners_file import WinnersError
+from tilewright.kernels.tiling import tuned_file as winners_file
+from tilewright.kernels.tiling.choice import reload_winners
+from tilewright.kernels.tiling.tuned import Key
+from tilewright.kernels.tiling.tuned_file import WinnersError
 from tilewright.recipes.devices import make_current
 from tilewright.runtime.targets import device_target
 

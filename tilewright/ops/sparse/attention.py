@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.kernels.sparse_attention import launcher
-from tilewright.kernels.sparse_attention.layout import Sweep, sweeps_of
+from tilewright.kernels.sparse.attention import launcher
+from tilewright.kernels.sparse.attention.layout import Sweep, sweeps_of
 from tilewright.ops.broadcasting import broadcasts_to
 from tilewright.ops.checks import autocast, autocast_dtype, check_floats
 from tilewright.ops.library import between_graphs, define

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.kernels.sparse_indices.launcher import inspect_indices
+from tilewright.kernels.sparse.indices.launcher import inspect_indices
 from tilewright.runtime.pages import in_huge_pages
 
 INDEX_DTYPES = (torch.int32, torch.int64)

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewright.kernels.sparse_matmul import launcher
+from tilewright.kernels.sparse.matmul import launcher
 from tilewright.ops.library import define
 from tilewright.ops.sparse import pattern_indices
 from tilewright.ops.sparse.pattern import Pattern

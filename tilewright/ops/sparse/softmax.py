@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.kernels.sparse_softmax import launcher
+from tilewright.kernels.sparse.softmax import launcher
 from tilewright.ops.checks import autocast_dtype, check_floats, is_integer
 from tilewright.ops.library import define
 from tilewright.ops.sparse import pattern_indices

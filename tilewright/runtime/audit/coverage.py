@@ -7,7 +7,7 @@ import pkgutil
 from collections.abc import Iterable
 from types import ModuleType
 
-from tilewright.runtime import frontend
+from tilewright.compiler import frontend
 from tilewright.runtime.audit.records import Record
 
 

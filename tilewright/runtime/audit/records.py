@@ -13,7 +13,7 @@ import torch
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tilewright.runtime import frontend
+from tilewright.compiler import frontend
 
 _ALIGNMENT = 16
 # On AMD, Triton specialises for tensors that 32-bit offsets can cover.

@@ -13,14 +13,13 @@ from typing import Any
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from tilewright.runtime import frontend
+from tilewright.common.errors import CompileError
+from tilewright.compiler import elements, frontend
+from tilewright.compiler.parse import parse_module
 from tilewright.runtime.audit.disassembly import architecture_of, code_of
 from tilewright.runtime.audit.machine_code import read_machine_code
 from tilewright.runtime.audit.records import Record
 from tilewright.runtime.audit.rules import Source
-from tilewright.runtime.cpu import elements
-from tilewright.runtime.cpu.parse import parse_module
-from tilewright.runtime.errors import CompileError
 from tilewright.runtime.targets import Target
 
 

@@ -14,11 +14,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from tilewright.common.errors import CompileError, MissingCompilerError
+from tilewright.compiler import host
 from tilewright.runtime import cache
-from tilewright.runtime.cpu import host
-from tilewright.runtime.errors import CompileError, MissingCompilerError
 
-INCLUDE = Path(__file__).parent / "include"
+_COMPILER = Path(host.__file__).parent
+INCLUDE = _COMPILER / "include"
 # Integers wrap, as they do in Triton. Nothing here lets the compiler reorder float arithmetic.
 FLAGS = (
     "-O2 -shared -fPIC -fwrapv -ffp-contract=fast -fno-strict-aliasing -fno-math-errno -fno-trapping-math -w -Wno-psabi"
@@ -42,8 +43,7 @@ def find_compiler() -> list[str]:
 
 def _own_version() -> str:
     """A hash of the CPU compiler itself."""
-    runtime = Path(__file__).parent.parent
-    files = [runtime / "frontend.py", *(runtime / "cpu").rglob("*.py"), *INCLUDE.glob("*.h")]
+    files = [*_COMPILER.rglob("*.py"), *INCLUDE.glob("*.h")]
     return cache.key(*(file.read_bytes() for file in sorted(files)))
 
 

@@ -12,16 +12,16 @@ from typing import Any
 import torch
 import triton
 
-from tilewright.runtime import frontend
+from tilewright.common.errors import KernelAssertionError
+from tilewright.compiler import frontend
+from tilewright.compiler.host import InstructionSet
+from tilewright.compiler.ir import Module
+from tilewright.compiler.lower import lower_module
+from tilewright.compiler.lower.context import Check
+from tilewright.compiler.parse import parse_module
 from tilewright.runtime.arguments import Specialization
 from tilewright.runtime.cpu import support
 from tilewright.runtime.cpu.build import load_library
-from tilewright.runtime.cpu.host import InstructionSet
-from tilewright.runtime.cpu.ir import Module
-from tilewright.runtime.cpu.lower import lower_module
-from tilewright.runtime.cpu.lower.context import Check
-from tilewright.runtime.cpu.parse import parse_module
-from tilewright.runtime.errors import KernelAssertionError
 
 OUT_OF_MEMORY = -1
 # The fields of `launch` in support.h, which the slots follow.

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from tilewright.compiler.frontend import Parameter
 from tilewright.runtime.cpu import support
 from tilewright.runtime.cpu.compiled import CompiledKernel, thread_count
-from tilewright.runtime.frontend import Parameter
 
 # A constant that is made anew for each launch has a new key each time.
 _MOST_KINDS = 1024

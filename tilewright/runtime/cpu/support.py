@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from tilewright.compiler.host import InstructionSet
 from tilewright.runtime.cpu.build import INCLUDE, load_library
-from tilewright.runtime.cpu.host import InstructionSet
 
 # The pointer that a kernel calls through: the library, and its element type.
 HELPERS = {
@@ -30,9 +30,9 @@ def set_pointer(library: ctypes.CDLL, name: str, address: int) -> None:
     ctypes.c_void_p.in_dll(library, name).value = address
 
 
-def load(name: str, *flags: str) -> ctypes.CDLL:
-    source = (INCLUDE / f"{name}.c").read_text()
-    parts = [part.read_text() for part in sorted(INCLUDE.glob(f"{name}/*.h"))]
+def load(name: str, *flags: str, folder: Path = Path(__file__).parent) -> ctypes.CDLL:
+    source = (folder / f"{name}.c").read_text()
+    parts = [part.read_text() for part in sorted(folder.glob(f"{name}/*.h"))]
     return load_library(name, [source, *parts], flags, lambda: (source, None))[0]
 
 
@@ -45,6 +45,7 @@ def helper_address(pointer: str, instruction_set: InstructionSet) -> int:
         f"-DIS_FLOAT32={int(element == 'f32')}",
         f"-DLANES={instruction_set.lanes // (2 if element == 'f64' else 1)}",
         f"-DREGISTERS={instruction_set.registers}",
+        folder=INCLUDE,
     )
     return address_of(library, name)
 

@@ -6,8 +6,8 @@ import importlib
 import pkgutil
 from collections.abc import Sequence
 
+from tilewright.common.errors import TilewrightError
 from tilewright.common.selection import select_by_name
-from tilewright.runtime.errors import TilewrightError
 from tilewright.verify.case import Case
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.kernels.sizes import power_of_two
+from tilewright.kernels.shared.sizes import power_of_two
 from tilewright.ops import hashing
 from tilewright.verify.case import Case, Maker, Size
 

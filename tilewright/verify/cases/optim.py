@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tilewright import optim
-from tilewright.kernels.sizes import accumulator_dtype
+from tilewright.kernels.shared.sizes import accumulator_dtype
 from tilewright.verify.case import ALL_DTYPES, Case, Maker, Size
 
 _ALIGNED: dict[str, Any] = {"size": Size.ALIGNED, "dtypes": (torch.float32, torch.bfloat16)}

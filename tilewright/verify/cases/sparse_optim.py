@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tilewright import optim
-from tilewright.kernels.sizes import accumulator_dtype
+from tilewright.kernels.shared.sizes import accumulator_dtype
 from tilewright.verify.case import ALL_DTYPES, Case, Maker, Size
 
 _ALIGNED: dict[str, Any] = {"size": Size.ALIGNED, "dtypes": (torch.float32, torch.bfloat16)}

@@ -7,7 +7,7 @@ import triton.language as tl
 
 import tilewright as tw
 from tests.compare import DTYPES, TORCH_ACTIVATIONS, assert_as_accurate, assert_matches_torch
-from tilewright.kernels.sparse_conv import launcher, tiles
+from tilewright.kernels.sparse.conv import launcher, tiles
 from tilewright.ops import sparse
 from tilewright.verify.dense_voxels import DenseGrid, random_coords
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.compare import DTYPES, assert_matches_torch
-from tilewright.kernels.neighbours.launcher import Window
+from tilewright.kernels.sparse.neighbours.launcher import Window
 from tilewright.ops import sparse
 from tilewright.verify.dense_voxels import DenseGrid, random_coords
 

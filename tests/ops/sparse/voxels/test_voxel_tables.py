@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from tilewright.kernels.neighbours import launcher, tiles
+from tilewright.kernels.sparse.neighbours import launcher, tiles
 from tilewright.ops import sparse
 from tilewright.runtime.launch import observing
 from tilewright.verify.dense_voxels import random_coords

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.kernels.gemm.launcher import Epilogue
-from tilewright.kernels.neighbours.launcher import Pairs, Table
-from tilewright.kernels.sparse_conv import launcher
+from tilewright.kernels.dense.gemm.launcher import Epilogue
+from tilewright.kernels.sparse.conv import launcher
+from tilewright.kernels.sparse.neighbours.launcher import Pairs, Table
 from tilewright.ops.elementwise import sum_to_shape
 from tilewright.ops.epilogue import saved_for_activation, through_activation
 from tilewright.ops.library import define

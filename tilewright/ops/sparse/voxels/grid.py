@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.kernels.conv.geometry import output_length
-from tilewright.kernels.neighbours.launcher import Window
+from tilewright.kernels.dense.conv.geometry import output_length
+from tilewright.kernels.sparse.neighbours.launcher import Window
 from tilewright.ops.checks import is_integer
 
 # Coordinates and row numbers are stored as int32.

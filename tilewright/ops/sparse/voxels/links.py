@@ -9,7 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from tilewright.kernels.neighbours.launcher import Pairs, Table, arrange, list_pairs
+from tilewright.kernels.sparse.neighbours.launcher import Pairs, Table, arrange, list_pairs
 
 # A table, the reverse table and the pairs, as the operators take them.
 Wiring = tuple[list[Tensor], list[Tensor], list[Tensor]]

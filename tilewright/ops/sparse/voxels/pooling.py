@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.kernels.segments.launcher import sum_rows_by_id
-from tilewright.kernels.sizes import accumulator_dtype
-from tilewright.kernels.sparse_pooling import launcher
+from tilewright.kernels.shared.segments.launcher import sum_rows_by_id
+from tilewright.kernels.shared.sizes import accumulator_dtype
+from tilewright.kernels.sparse.pooling import launcher
 from tilewright.ops.checks import check_floats
 from tilewright.ops.embedding import embedding
 from tilewright.ops.library import between_graphs, define

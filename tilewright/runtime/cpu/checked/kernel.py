@@ -10,13 +10,13 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from tilewright.common.errors import LaunchError, MemoryFaultError
+from tilewright.compiler.checked.instrument import Usage, instrument
+from tilewright.compiler.ir import Module
 from tilewright.runtime.cpu import support
-from tilewright.runtime.cpu.checked.instrument import Usage, instrument
 from tilewright.runtime.cpu.checked.layout import Fault, lay_out
 from tilewright.runtime.cpu.checked.report import Argument, Report
 from tilewright.runtime.cpu.compiled import OUT_OF_MEMORY, CompiledKernel
-from tilewright.runtime.cpu.ir import Module
-from tilewright.runtime.errors import LaunchError, MemoryFaultError
 
 
 @functools.cache

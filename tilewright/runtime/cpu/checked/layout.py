@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
-from tilewright.runtime.cpu.checked.instrument import Usage
+from tilewright.compiler.checked.instrument import Usage
 
 _NO_SHADOW = -1
 

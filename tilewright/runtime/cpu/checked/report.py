@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tilewright.compiler.checked.twins import UNKNOWN_ARGUMENT
+from tilewright.compiler.lower.context import Check
 from tilewright.runtime.cpu.checked.layout import Fault
-from tilewright.runtime.cpu.checked.twins import UNKNOWN_ARGUMENT
-from tilewright.runtime.cpu.lower.context import Check
 
 _OUT_OF_BOUNDS, _OVERFLOW, _SECOND_STORE, _LOAD_AFTER_STORE, _STORE_AFTER_LOAD = range(1, 6)
 _VERBS = {"load": "loads", "store": "stores", "atomic": "atomically updates"}

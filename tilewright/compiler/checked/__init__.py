@@ -1,0 +1,1 @@
+"""Adds the checks of checked mode to the IR of a kernel."""

@@ -1,0 +1,44 @@
+"""Turn a kernel's typed IR into C. Each module here registers the handlers of one kind of operation."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilewright.compiler import elements
+from tilewright.compiler.expr import convert, variable
+from tilewright.compiler.host import InstructionSet
+from tilewright.compiler.ir import Module
+from tilewright.compiler.lower import access, atomics, checks, control, diagnostics, dot, reduce, shapes  # noqa: F401
+from tilewright.compiler.lower.context import Check, Context
+
+
+@dataclass(frozen=True)
+class Program:
+    """C source of the function `program`, which returns n when `checks[n - 1]` fails.
+
+    `launch->disjoint` must say whether the tensors in the slots `exclusive` share memory with no other.
+    """
+
+    source: str
+    arena_bytes: int
+    checks: list[Check]
+    exclusive: list[int]
+
+
+def lower_module(module: Module, slots: list[int], instruction_set: InstructionSet) -> Program:
+    context = Context(module, instruction_set)
+    body = module.entry.regions[0]
+    for slot, argument in zip(slots, body[0].arguments, strict=True):
+        element = argument.type.element
+        register = elements.register(element)
+        wide = register[0] + "64"
+        passed = variable(f"ARGUMENT({wide}, {slot})", wide)
+        context.define(argument, elements.narrowed(convert(passed, register), element))
+    control.lower_function(context, body, [])
+    source = (
+        '#include "kernel.h"\n'
+        "i32 program(const launch *launch, char *arena, i32 x, i32 y, i32 z) {\n"
+        f"{context.writer.text()}\nreturn 0;\n}}\n"
+    )
+    exclusive = [slot for slot, argument in zip(slots, body[0].arguments, strict=True) if argument in context.hazards]
+    return Program(source, context.buffers.arena_bytes, context.checks, exclusive)

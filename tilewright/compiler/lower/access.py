@@ -1,0 +1,218 @@
+"""Loads and stores. A contiguous row under a mask that is an interval becomes vector accesses; the rest is scalar."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from tilewright.compiler import elements
+from tilewright.compiler.affine import Interval, interval, step
+from tilewright.compiler.buffers import CACHE_LINE, ending_with, long_axes
+from tilewright.compiler.expr import (
+    TRUE,
+    Expr,
+    Tile,
+    at_start,
+    borrowed,
+    const,
+    node,
+    select,
+    streamed,
+    subexpressions,
+    variable,
+)
+from tilewright.compiler.ir import Operation, Value
+from tilewright.compiler.lower.borrowing import hazards
+from tilewright.compiler.lower.context import Context, handles
+from tilewright.compiler.lower.policy import is_costly
+from tilewright.compiler.lower.streams import distance_ahead
+
+_WRITES = ("tt.store", "tt.atomic_rmw", "tt.atomic_cas", "tt.call")
+_LONG_EXPRESSION = 10
+_SHORT_ROW = 256
+_PREFETCHED_BYTES = 256
+DOT_READS_IN_PLACE = ("f16", "bf16", "f32", "f64")
+
+
+@dataclass(frozen=True)
+class Rows:
+    """An access whose elements are adjacent along `axis`."""
+
+    axis: int
+    span: Interval
+    address: Expr
+
+
+def contiguous_rows(pointer: Expr, mask: Expr, shape: tuple[int, ...], element: str) -> Rows | None:
+    for axis in sorted(pointer.axes, reverse=True):
+        if step(pointer, axis) == elements.size(element) and (span := interval(mask, axis, shape[axis])).rest is TRUE:
+            return Rows(axis, span, at_start(pointer, axis))
+    return None
+
+
+@handles("tt.load")
+def _load(context: Context, op: Operation) -> None:
+    shape, element = op.result.type.shape, op.result.type.element
+    register = elements.register(element)
+    given = [context.exprs[operand] for operand in op.operands]
+    pointer, mask, other = given + [TRUE, const(0, register)][len(given) - 1 :]
+    rows = contiguous_rows(pointer, mask, shape, element)
+    if op.attributes.get("isVolatile") == "true":
+        if not op.result.users:
+            _prefetch(context, shape, rows, element)
+            return
+        context.writer.line('__asm__ volatile("" ::: "memory");')
+    fills_with_zero = other.op == "const" and other.data == 0
+    if rows and rows.axis >= len(shape) - 2 and fills_with_zero and element in DOT_READS_IN_PLACE:
+        if _only_dots_read(op.result, op):
+            context.exprs[op.result] = node("global", register, pointer, mask, data=element)
+            return
+    axes = sorted(pointer.axes | mask.axes | other.axes)
+    if rows and shape[rows.axis] >= context.writer.lanes and (written := hazards(op, context.module)) is not None:
+        context.hazards |= written
+        place = _borrow_rows(context, op, axes, rows, other, "launch->disjoint" if written else "1")
+    elif rows and (shape[rows.axis] >= context.writer.lanes or rows.axis not in other.axes):
+        place = context.buffers.allocate(register, shape, ending_with(axes, rows.axis))
+        _load_rows(context, Tile(place, shape), rows, other, element)
+    else:
+        place = context.buffers.allocate(register, shape, axes)
+        _load_elements(context, Tile(place, shape), pointer, mask, other, element)
+    context.define(op.result, place)
+
+
+def _prefetch(context: Context, shape: tuple[int, ...], rows: Rows | None, element: str) -> None:
+    """A volatile load that nothing reads asks for its rows, and does not wait for them."""
+    if rows is None:
+        return
+    writer, size = context.writer, elements.size(element)
+    with writer.nest(shape, [axis for axis in long_axes(shape) if axis != rows.axis]):
+        address, start, stop = map(writer.scalar, (rows.address, rows.span.start, rows.span.stop))
+        for offset in range(0, shape[rows.axis] * size, CACHE_LINE):
+            wanted = f"{start} * {size} < {offset + CACHE_LINE} && {stop} * {size} > {offset}"
+            writer.line(f"if ({wanted}) __builtin_prefetch((char *){address} + {offset});")
+
+
+def _only_dots_read(value: Value, load: Operation) -> bool:
+    """Whether reading can wait for the dots that use the value, with nothing stored in between."""
+    assert load.block is not None
+    operations = load.block.operations
+    for user in value.users:
+        if user.block is not load.block:
+            return False
+        if user.name == "tt.dot":
+            between = operations[operations.index(load) : operations.index(user)]
+            if user.operands[2] is value or any(inner.name in _WRITES for op in between for inner in op.walk()):
+                return False
+        elif not (_keeps_rows(user) and _only_dots_read(user.result, load)):
+            return False
+    return True
+
+
+def _keeps_rows(op: Operation) -> bool:
+    if op.name == "tt.trans":
+        return len(op.result.type.shape) == 2
+    return op.name == "arith.extf" and op.result.type.element == "f32"
+
+
+def _load_rows(context: Context, to: Tile, rows: Rows, other: Expr, element: str) -> None:
+    """A row shorter than a vector spills into the next, which is written later."""
+    writer, extent, lanes = context.writer, to.shape[rows.axis], context.writer.lanes
+    name, size, along = elements.storage(element), elements.size(element), frozenset({rows.axis})
+    bounds = _row_bounds(context, rows, to.shape)
+    with writer.nest(to.shape, sorted(to.expr.axes - along)):
+        address, start, stop = map(writer.scalar, bounds)
+        whole = f"{start} == 0 && {stop} == {extent}" if extent >= lanes else "0"
+        with writer.block(f"if ({whole})"), writer.loop(rows.axis, extent, vector=True) as i:
+            writer.write(to.expr, variable(f"vload_{name}({address} + {i} * {size})", to.expr.type, along))
+        with writer.block("else"), writer.loop(rows.axis, extent, vector=True) as i:
+            writer.write(
+                to.expr,
+                _masked_vector(f"{address} + {i} * {size}", f"{start} - {i}, {stop} - {i}", other, element, along),
+            )
+
+
+def _masked_vector(address: str, lanes: str, other: Expr, element: str, along: frozenset[int]) -> Expr:
+    loaded = variable(f"vload_some_{elements.storage(element)}({address}, {lanes})", other.type, along)
+    if other is const(0, other.type):
+        return loaded
+    return select(variable(f"lanes_between({lanes})", "i32", along), loaded, other)
+
+
+def _row_bounds(context: Context, rows: Rows, shape: tuple[int, ...]) -> list[Expr]:
+    """Each row's address, start and stop. Those that take long are computed ahead, a vector of rows at a time."""
+    return [
+        context.buffers.materialize(Tile(bound, shape))
+        if sum(bool(part.axes) for part in subexpressions(bound)) > _LONG_EXPRESSION
+        else bound
+        for bound in (rows.address, rows.span.start, rows.span.stop)
+    ]
+
+
+def _borrow_rows(context: Context, load: Operation, axes: list[int], rows: Rows, other: Expr, condition: str) -> Expr:
+    """Note where each row lies, and copy only those that are partly masked."""
+    shape, element = load.result.type.shape, load.result.type.element
+    writer, extent, along = context.writer, shape[rows.axis], frozenset({rows.axis})
+    name, size, outer = elements.storage(element), elements.size(element), [axis for axis in axes if axis != rows.axis]
+    copies = context.buffers.reserve("char", math.prod(shape[axis] for axis in axes), size)
+    table, bounds = context.buffers.allocate("i64", shape, outer), _row_bounds(context, rows, shape)
+    ahead = distance_ahead(context, load, bounds[0], rows.axis)
+    with writer.nest(shape, outer):
+        address, start, stop = map(writer.scalar, bounds)
+        row = f"{table.data}[{writer.scalar(table.args[0])}]"
+        writer.line(f"{row} = {address};")
+        # The hardware follows a long row by itself, but cannot guess where the next short one starts.
+        for offset in range(0, min(extent * size, _PREFETCHED_BYTES) if outer and not ahead else 0, CACHE_LINE):
+            writer.line(f"__builtin_prefetch((char *){address} + {offset});")
+        with writer.block(f"if (!({condition} && {start} == 0 && {stop} == {extent}))"):
+            copy = context.declare("i64", f"(i64){copies} + {writer.scalar(table.args[0])} * {extent * size}").data
+            writer.line(f"{row} = {copy};")
+            with writer.loop(rows.axis, extent, vector=True) as i:
+                loaded = _masked_vector(
+                    f"{address} + {i} * {size}", f"{start} - {i}, {stop} - {i}", other, element, along
+                )
+                writer.line(f"vstore_{name}({copy} + {i} * {size}, {writer.value(loaded)});")
+    first = table if outer else context.declare("i64", writer.scalar(table))
+    return borrowed(name, size, other.type, first, rows.axis, ahead)
+
+
+def _load_elements(context: Context, to: Tile, pointer: Expr, mask: Expr, other: Expr, element: str) -> None:
+    writer = context.writer
+    with writer.nest(to.shape, sorted(to.expr.axes)):
+        wanted, address, fill = map(writer.scalar, (mask, pointer, other))
+        loaded = f"{wanted} ? load_{elements.storage(element)}({address}) : {fill}"
+        writer.write(to.expr, variable(loaded, to.expr.type, to.expr.axes))
+
+
+@handles("tt.store")
+def _store(context: Context, op: Operation) -> None:
+    writer, buffers = context.writer, context.buffers
+    shape, element = op.operands[1].type.shape, op.operands[1].type.element
+    pointer, value, mask = [*(context.exprs[operand] for operand in op.operands), TRUE][:3]
+    value = elements.before_rounding(value, element)
+    name, size = elements.storage(element), elements.size(element)
+    rows = contiguous_rows(pointer, mask, shape, element)
+    with buffers.temporary():
+        if rows and shape[rows.axis] >= writer.lanes:
+            value = buffers.contiguous_along(Tile(value, shape), rows.axis)
+            bounds, outer = _row_bounds(context, rows, shape), [axis for axis in long_axes(shape) if axis != rows.axis]
+            ahead = distance_ahead(context, op, bounds[0], rows.axis)
+            with writer.nest(shape, outer):
+                address, start, stop = map(writer.scalar, bounds)
+                # A loop of known length pays for its own copy of the code only if it is short and simple.
+                if is_short := shape[rows.axis] <= _SHORT_ROW and not is_costly(value):
+                    with writer.block(f"if ({start} == 0 && {stop} == {shape[rows.axis]})"):
+                        with writer.loop(rows.axis, shape[rows.axis], vector=True) as i:
+                            place = streamed(f"{address} + {i} * {size}", ahead)
+                            writer.line(f"vstore_{name}({place}, {writer.value(value)});")
+                with (
+                    writer.block("else" * is_short),
+                    writer.loop(rows.axis, stop, start=f"{start} & -LANES", vector=True) as i,
+                ):
+                    place, stored = streamed(f"{address} + {i} * {size}", ahead), writer.value(value)
+                    writer.line(f"vstore_some_{name}({place}, {stored}, {start} - {i}, {stop} - {i});")
+            return
+        if is_costly(value):
+            value = buffers.materialize(Tile(value, shape))
+        with writer.nest(shape, ending_with(long_axes(shape), rows.axis if rows else None)):
+            wanted, address, stored = map(writer.scalar, (mask, pointer, value))
+            writer.line(f"if ({wanted}) store_{name}({address}, {stored});")

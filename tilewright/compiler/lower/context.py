@@ -1,0 +1,101 @@
+"""The state of one kernel's lowering, and the walk over its operations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tilewright.common.errors import UnsupportedOperationError
+from tilewright.compiler import elements
+from tilewright.compiler.buffers import Buffers, flat_offset, long_axes
+from tilewright.compiler.elementwise import RULES
+from tilewright.compiler.expr import Expr, Tile, variable
+from tilewright.compiler.host import InstructionSet
+from tilewright.compiler.ir import Module, Operation, Value
+from tilewright.compiler.lower.policy import Policy
+from tilewright.compiler.writer import Writer
+
+Handler = Callable[["Context", Operation], None]
+HANDLERS: dict[str, Handler] = {}
+_OWN_THEIR_RESULTS = ("tt.dot", "scf.for", "scf.while", "scf.if")
+
+
+def handles(*names: str) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        HANDLERS.update(dict.fromkeys(names, handler))
+        return handler
+
+    return register
+
+
+def unsupported(op: Operation, what: str) -> UnsupportedOperationError:
+    return UnsupportedOperationError(f"The CPU compiler does not support {what}, used at {op.location}")
+
+
+@dataclass(frozen=True)
+class Check:
+    kind: str
+    message: str
+    location: str
+
+
+class Context:
+    def __init__(self, module: Module, instruction_set: InstructionSet) -> None:
+        self.module = module
+        self.instruction_set = instruction_set
+        self.writer = Writer(instruction_set.lanes)
+        self.buffers = Buffers(self.writer)
+        self.checks: list[Check] = []
+        self.hazards: set[Value] = set()
+        self.exprs: dict[Value, Expr] = {}
+        self._policy = Policy()
+
+    def tile(self, value: Value) -> Tile:
+        return Tile(self.exprs[value], value.type.shape)
+
+    def tiles(self, values: Sequence[Value]) -> list[Tile]:
+        return [self.tile(value) for value in values]
+
+    def define(self, value: Value, expr: Expr) -> None:
+        if not expr.axes and expr.op != "const":
+            expr = variable(self.writer.scalar(expr), expr.type)
+        elif self._policy.deserves_buffer(value, expr):
+            expr = self.buffers.materialize(Tile(expr, value.type.shape))
+        self.exprs[value] = expr
+
+    def declare(self, register: str, initial: str = "0") -> Expr:
+        name = self.writer.fresh("v")
+        self.writer.line(f"{register} {name} = {initial};")
+        return variable(name, register)
+
+    def take(self, value: Value, user: Operation) -> Expr:
+        """A row-major buffer that holds `value` and that `user` may overwrite."""
+        tile = self.tile(value)
+        owner = value.definition or (value.block.parent if value.block else None)
+        if (
+            owner is not None
+            and owner.name in _OWN_THEIR_RESULTS
+            and value.users == [user]
+            and value.block is user.block
+            and tile.expr.op == "read"
+            and tile.expr.args[0] is flat_offset(tile.shape, long_axes(tile.shape))
+        ):
+            return tile.expr
+        return self.buffers.copy(tile)
+
+    def failure(self, op: Operation, kind: str, message: str) -> str:
+        """The C statement that ends the launch with this error."""
+        self.checks.append(Check(kind, message, op.location))
+        return f"return {len(self.checks)};"
+
+    def lower(self, operations: Sequence[Operation]) -> None:
+        for op in operations:
+            for result in op.results:
+                if not elements.is_supported(result.type.element):
+                    raise unsupported(op, f"the type {result.type.element} in {op.name}")
+            if op.name in HANDLERS:
+                HANDLERS[op.name](self, op)
+            elif op.name in RULES:
+                self.define(op.result, RULES[op.name](op, *(self.exprs[operand] for operand in op.operands)))
+            else:
+                raise unsupported(op, f"the operation {op.name}")

@@ -1,0 +1,66 @@
+"""Launch the kernels that measure and scale gradients. They take the tiles of the optimizers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewright.kernels.dense.clipping import kernels
+from tilewright.kernels.dense.optim.batches import Slot, batches
+from tilewright.kernels.shared.segments.launcher import sort_into_segments
+from tilewright.runtime.launch import launch
+
+_ORDERS = {1.0: "1", 2.0: "2", math.inf: "inf"}
+_PARTS_BLOCK = 1024
+
+
+class Norm(NamedTuple):
+    """`joined` is a part that stands for all that went into `norm`. Gradients times `factor` are clipped."""
+
+    joined: Tensor
+    norm: Tensor
+    factor: Tensor
+
+
+def _order_arguments(order: float) -> tuple[float, str]:
+    return order, _ORDERS.get(order, "other")
+
+
+def dense_norm_parts(tensors: Sequence[Tensor], order: float) -> list[Tensor]:
+    """No tensor may be empty, or have a stride of zero."""
+    found = []
+    for batch in batches([(tensor,) for tensor in tensors]):
+        found.append(parts := tensors[batch.members[0]].new_empty(batch.programs, dtype=torch.float64))
+        arguments = (*batch.arguments, parts, *_order_arguments(order))
+        launch(kernels.dense_norm_parts_kernel, (batch.programs,), *arguments, num_warps=batch.num_warps)
+    return found
+
+
+def sparse_norm_parts(ids: Tensor, rows: Tensor, table_rows: int, order: float) -> Tensor:
+    """The rows of a repeated id are summed first. `rows` is 2-D and not empty."""
+    found = sort_into_segments(ids, rows, table_rows)
+    parts = rows.new_empty(found.programs, dtype=torch.float64)
+    arguments = (*found.arguments, parts, *_order_arguments(order))
+    launch(kernels.sparse_norm_parts_kernel, (found.programs,), *arguments, num_warps=found.num_warps)
+    return parts
+
+
+def finish_norm(
+    parts: Sequence[Tensor], order: float, max_norm: float, dtype: torch.dtype, device: torch.device
+) -> Norm:
+    together = torch.cat([torch.zeros(1, dtype=torch.float64, device=device), *(each.to(device) for each in parts)])
+    result = Norm(together.new_empty(1), together.new_empty((), dtype=dtype), together.new_empty(()))
+    _, name = _order_arguments(order)
+    launch(kernels.finish_norm_kernel, (1,), together, len(together), *result, order, max_norm, name, _PARTS_BLOCK)
+    return result
+
+
+def scale_tensors(slots: Sequence[Slot], factor: Tensor) -> None:
+    """A slot is a tensor to scale in place, or a destination and its source."""
+    for batch in batches(slots):
+        beside = factor.to(slots[batch.members[0]][0].device)
+        launch(kernels.scale_kernel, (batch.programs,), *batch.arguments, beside, num_warps=batch.num_warps)

@@ -1,0 +1,210 @@
+"""Direct convolution over dense channels-last tensors, as an implicit GEMM with no im2col buffer.
+
+A `window` is two axes, height then width, each with the fields of `geometry.Axis`. Position i and tap t of an axis
+read the source at `i * stride + start + t * dilation`. The forward pass and each phase of the input gradient differ
+only in their windows and weight strides.
+
+With MERGED, the taps along the width lie side by side in the source, and one run of the reduction spans them all.
+That keeps a dot busy when channels are few.
+"""
+
+import triton
+import triton.language as tl
+
+from tilewright.kernels.dense.gemm.kernels import accumulate, activate_and_store, locate_tile, share_of_steps, zeros_for
+from tilewright.kernels.shared.math import cdiv, with_eights
+
+
+@triton.jit
+def _coordinates(pixel, pixels, window):
+    """Pixels past the last one repeat it, so that no address leaves the tensor."""
+    pixel = tl.minimum(pixel, pixels - 1)
+    line = pixel // window[1].positions
+    image = line // window[0].positions
+    return image, line - image * window[0].positions, pixel - line * window[1].positions
+
+
+@triton.jit
+def _clamp(coordinate, size):
+    inside = tl.maximum(tl.minimum(coordinate, size - 1), 0)
+    return inside, inside == coordinate
+
+
+@triton.jit
+def _load_patches(x_ptr, window, channels, where, wanted, tap_h, tap_w, offs_run, run, MERGED: tl.constexpr):
+    """A row for each pixel: the source under one tap, or under a line of them. `channels` counts all groups."""
+    image, i, j = where
+    h, h_shift = i * window[0].stride, window[0].start + tap_h * window[0].dilation
+    w, w_shift = j * window[1].stride, window[1].start + tap_w * window[1].dilation
+    # Along an axis without padding a tap only moves the pointer, and the rest is the same in every step.
+    if window[0].bound is None:
+        x_ptr += tl.cast(h_shift, i.dtype) * window[1].size * channels
+    else:
+        h, inside = _clamp(h + h_shift, window[0].bound)
+        wanted &= inside
+    mask = (offs_run < run)[None, :]
+    if window[1].bound is None:
+        x_ptr += tl.cast(w_shift, i.dtype) * channels
+    elif MERGED:
+        w += w_shift
+        along = (w * channels)[:, None] + offs_run[None, :]
+        mask &= (along >= 0) & (along < window[1].bound * channels)
+    else:
+        w, inside = _clamp(w + w_shift, window[1].bound)
+        wanted &= inside
+    first = ((image * window[0].size + h) * window[1].size + w) * channels
+    return tl.load(x_ptr + first[:, None] + offs_run[None, :], wanted[:, None] & mask, other=0)
+
+
+@triton.jit
+def _load_step(source, step, MERGED: tl.constexpr, SPLIT_RUN: tl.constexpr):
+    x_ptr, w_ptrs, w_strides, window, channels, depth, run, where, in_m, in_n, offs_k = source
+    chunks = cdiv(run, offs_k.shape[0])
+    tap = step // chunks
+    offs_run = (step - tap * chunks) * offs_k.shape[0] + offs_k
+    if MERGED:
+        tap_h, tap_w = tap, 0
+    else:
+        tap_h, tap_w = tap // window[1].taps, tap % window[1].taps
+    patches = _load_patches(x_ptr, window, channels, where, in_m, tap_h, tap_w, offs_run, run, MERGED)
+    if SPLIT_RUN:
+        run_tap = offs_run // depth
+        rows = run_tap * w_strides[1] + (offs_run - run_tap * depth) * w_strides[2]
+    else:
+        rows = offs_run * w_strides[2]
+    w_ptrs += tap_h * w_strides[0] + tap_w * w_strides[1]
+    return patches, tl.load(w_ptrs + rows[:, None], (offs_run < run)[:, None] & in_n[None, :], other=0)
+
+
+@triton.jit
+def _load_tap(source, step):
+    return _load_step(source, step, False, False)
+
+
+@triton.jit
+def _load_line(source, step):
+    return _load_step(source, step, True, False)
+
+
+@triton.jit
+def _load_line_of_scattered_weights(source, step):
+    return _load_step(source, step, True, True)
+
+
+@triton.jit(do_not_specialize=["pixels"])
+def conv_kernel(
+    x_ptr, w_ptr, bias_ptr, out_ptr, pre_ptr, window, w_start, w_strides, out_layout, pixels, groups, depth, width,
+    ACTIVATION: tl.constexpr, PARAMETER: tl.constexpr, MERGED: tl.constexpr, SCATTERED: tl.constexpr,
+    EIGHTS: tl.constexpr, PRECISION: tl.constexpr,
+    INDEX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """Each group turns `depth` source channels into `width` output channels.
+
+    `w_strides` step along tap rows, tap columns, source channels, output channels and groups. SCATTERED says that a
+    merged run's weights are not evenly spaced. `out_layout` is a start, then image, row and column strides; or,
+    for a contiguous NCHW output, the size of a plane alone.
+    """
+    if EIGHTS is not None:
+        depth, width, w_start = with_eights((depth, width, w_start), EIGHTS, 0)
+        w_strides, out_layout = with_eights(w_strides, EIGHTS, 3), with_eights(out_layout, EIGHTS, 8)
+    tiles_m, tiles_n = cdiv(pixels, BLOCK_M), cdiv(width, BLOCK_N)
+    program = tl.program_id(0).to(INDEX)
+    group = program % groups
+    tile_m, tile_n = locate_tile(program // groups, tiles_m, tiles_n)
+    offs_m = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
+    offs_n = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
+    where = _coordinates(offs_m, pixels, window)
+    in_m, in_n = offs_m < pixels, offs_n < width
+    run = depth * window[1].taps if MERGED else depth
+    steps = (window[0].taps if MERGED else window[0].taps * window[1].taps) * cdiv(run, BLOCK_K)
+    w_ptrs = w_ptr + w_start + group * w_strides[4] + offs_n[None, :] * w_strides[3]
+    offs_k = tl.arange(0, BLOCK_K).to(INDEX)
+    source = (x_ptr + group * depth, w_ptrs, w_strides, window, groups * depth, depth, run, where, in_m, in_n, offs_k)
+    LOAD: tl.constexpr = _load_line_of_scattered_weights if SCATTERED else _load_line if MERGED else _load_tap
+    acc = accumulate(zeros_for(x_ptr.dtype.element_ty, BLOCK_M, BLOCK_N), 0, steps, LOAD, source, PRECISION)
+    channel = group * width + offs_n
+    if bias_ptr is not None:
+        acc += tl.load(bias_ptr + channel, in_n, other=0).to(acc.dtype)[None, :]
+    if len(out_layout) == 1:
+        # Within one image, a channel's pixels are contiguous.
+        plane, start = out_layout[0], tile_m * BLOCK_M
+        for image in range(start // plane, cdiv(tl.minimum(start + BLOCK_M, pixels), plane)):
+            within = (offs_m - image * plane)[:, None]
+            offsets = (image * groups * width + channel[None, :]) * plane + within
+            mask = (within >= 0) & (within < plane) & in_n[None, :]
+            activate_and_store(acc, out_ptr, pre_ptr, offsets, mask, ACTIVATION, PARAMETER)
+    else:
+        first = out_layout[0] + where[0] * out_layout[1] + where[1] * out_layout[2] + where[2] * out_layout[3]
+        mask = in_m[:, None] & in_n[None, :]
+        activate_and_store(acc, out_ptr, pre_ptr, first[:, None] + channel[None, :], mask, ACTIVATION, PARAMETER)
+
+
+@triton.jit
+def _load_pixels(source, step, MERGED: tl.constexpr):
+    x_ptr, grad_ptrs, window, channels, grad_channels, pixels, tap_h, tap_w, offs_run, run, in_m, offs_k = source
+    pixel = step * offs_k.shape[0] + offs_k
+    wanted = pixel < pixels
+    grads = tl.load(grad_ptrs + pixel[None, :] * grad_channels, in_m[:, None] & wanted[None, :], other=0)
+    where = _coordinates(pixel, pixels, window)
+    return grads, _load_patches(x_ptr, window, channels, where, wanted, tap_h, tap_w, offs_run, run, MERGED)
+
+
+@triton.jit
+def _load_pixels_of_tap(source, step):
+    return _load_pixels(source, step, False)
+
+
+@triton.jit
+def _load_pixels_of_line(source, step):
+    return _load_pixels(source, step, True)
+
+
+@triton.jit
+def _load_pixels_of_line_transposed(source, step):
+    grads, patches = _load_pixels(source, step, True)
+    return patches.T, grads.T
+
+
+@triton.jit(do_not_specialize=["pixels"])
+def weight_grad_kernel(
+    x_ptr, grad_ptr, out_ptr, window, pixels, groups, depth, width, splits,
+    MERGED: tl.constexpr, TRANSPOSED: tl.constexpr, EIGHTS: tl.constexpr, PRECISION: tl.constexpr,
+    INDEX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """The output is a contiguous (splits, groups * width, tap rows, tap columns, depth).
+
+    With TRANSPOSED, which needs MERGED, the output channels are the product's columns.
+    """
+    if EIGHTS is not None:
+        depth, width = with_eights((depth, width), EIGHTS, 0)
+    run = depth * window[1].taps if MERGED else depth
+    runs = window[0].taps if MERGED else window[0].taps * window[1].taps
+    tiles_m, tiles_n = cdiv(width, BLOCK_M), cdiv(run, BLOCK_N)
+    # Neighbouring programs read the same pixels.
+    program = tl.program_id(0).to(INDEX)
+    tap, program = program % runs, program // runs
+    tile_n, program = program % tiles_n, program // tiles_n
+    tile_m, program = program % tiles_m, program // tiles_m
+    group, split = program % groups, program // groups
+    if MERGED:
+        tap_h, tap_w = tap, 0
+    else:
+        tap_h, tap_w = tap // window[1].taps, tap % window[1].taps
+    offs_m = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
+    offs_run = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
+    channel = group * width + offs_m
+    source = (
+        x_ptr + group * depth, grad_ptr + channel[:, None], window, groups * depth, groups * width, pixels,
+        tap_h, tap_w, offs_run, run, offs_m < width, tl.arange(0, BLOCK_K).to(INDEX),
+    )  # fmt: skip
+    first, stop = share_of_steps(cdiv(pixels, BLOCK_K), split, splits)
+    dtype: tl.constexpr = x_ptr.dtype.element_ty
+    if TRANSPOSED:
+        acc = zeros_for(dtype, BLOCK_N, BLOCK_M)
+        acc = accumulate(acc, first, stop, _load_pixels_of_line_transposed, source, PRECISION).T
+    else:
+        LOAD: tl.constexpr = _load_pixels_of_line if MERGED else _load_pixels_of_tap
+        acc = accumulate(zeros_for(dtype, BLOCK_M, BLOCK_N), first, stop, LOAD, source, PRECISION)
+    rows = ((split * groups * width + channel) * runs + tap) * run
+    out_ptrs, mask = out_ptr + rows[:, None] + offs_run[None, :], (offs_m < width)[:, None] & (offs_run < run)[None, :]
+    tl.store(out_ptrs, acc, mask)

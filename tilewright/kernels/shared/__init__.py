@@ -1,0 +1,1 @@
+"""Pieces that kernels of several domains are built from."""

@@ -1,0 +1,1 @@
+"""Kernels for sparse matrices, attention patterns and voxels."""

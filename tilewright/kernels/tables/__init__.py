@@ -1,0 +1,1 @@
+"""Kernels for embedding tables, plain and hashed."""

@@ -1,0 +1,132 @@
+"""A hash table with linear probing, a counting Bloom filter, and the rows that keys start with.
+
+A slot is two int64: a key and its value. The value 0 marks an empty slot, so any key can be stored. The number of
+slots is a power of two. Nothing is ever deleted: a table without some keys is built anew.
+"""
+
+import triton
+import triton.language as tl
+
+from tilewright.kernels.shared import math
+from tilewright.kernels.tables.hashing import formulas
+
+
+@triton.jit
+def _positions(count, BLOCK: tl.constexpr):
+    positions = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    return positions, positions < count
+
+
+@triton.jit
+def _load_pairs(pairs_ptr, rows, WIDE: tl.constexpr):
+    """With no mask to branch on, a CPU has many of these cache misses in flight at once."""
+    if WIDE:
+        first, second = tl.split(tl.load(pairs_ptr + 2 * rows[:, None] + tl.arange(0, 2)[None, :]))
+    else:
+        first, second = tl.load(pairs_ptr + 2 * rows), tl.load(pairs_ptr + 2 * rows + 1)
+    return first, second
+
+
+@triton.jit
+def probe(slots_ptr, slot_count, keys, wanted, WIDE: tl.constexpr):
+    """The value of each wanted key, or 0."""
+    slots = formulas.home_slot(keys, slot_count)
+    values = tl.zeros(keys.shape, tl.int64)
+    searching = wanted
+    probes = tl.full((), 0, tl.int64)
+    while (tl.max(searching.to(tl.int32)) != 0) & (probes < slot_count):
+        found_keys, found_values = _load_pairs(slots_ptr, slots, WIDE)
+        values = tl.where(searching & (found_keys == keys), found_values, values)
+        searching = searching & (found_keys != keys) & (found_values != 0)
+        slots = (slots + searching.to(tl.int64)) & (slot_count - 1)
+        probes += 1
+    return values
+
+
+@triton.jit(do_not_specialize=["absent", "padding_key", "step", "slot_count", "rows"])
+def find_kernel(
+    slots_ptr,
+    slot_count: tl.int64,
+    keys_ptr,
+    values_ptr,
+    count,
+    absent: tl.int64,
+    padding_key: tl.int64,
+    usage_ptr,
+    rows: tl.int64,
+    occurrences_ptr,
+    step: tl.int64,
+    HAS_PADDING: tl.constexpr,
+    WIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """The padding key gives 0. With `usage_ptr`, a value is a row of two numbers: a count, and the latest step."""
+    positions, inside = _positions(count, BLOCK)
+    keys = tl.load(keys_ptr + positions, inside, other=0)
+    wanted = inside
+    if HAS_PADDING:
+        wanted = inside & (keys != padding_key)
+    values = probe(slots_ptr, slot_count, keys, wanted, WIDE)
+    tl.store(values_ptr + positions, tl.where(wanted & (values == 0), absent, values), inside)
+    if usage_ptr is not None:
+        is_used = (values > 0) & (values < rows)
+        occurrences = 1
+        if occurrences_ptr is not None:
+            occurrences = tl.load(occurrences_ptr + positions, inside, other=0)
+        # On a CPU, an atomic waits out its cache miss alone. These loads take all the misses side by side.
+        latest = tl.load(usage_ptr + 2 * tl.where(is_used, values, 0) + 1)
+        tl.atomic_max(usage_ptr + 2 * values + 1, step, is_used & (latest < step), sem="relaxed")
+        tl.atomic_add(usage_ptr + 2 * values, occurrences, is_used, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["slot_count", "count", "stride"])
+def insert_kernel(slots_ptr, slot_count: tl.int64, keys_ptr, values_ptr, count, stride, BLOCK: tl.constexpr):
+    """The keys are distinct and absent, so a taken slot need not be read. A key with the value 0 is left out."""
+    positions, inside = _positions(count, BLOCK)
+    keys = tl.load(keys_ptr + positions * stride, inside, other=0)
+    values = tl.load(values_ptr + positions * stride, inside, other=0)
+    homes = formulas.home_slot(keys, slot_count)
+    homeless = values != 0
+    probes = tl.full((), 0, tl.int64)
+    while (tl.max(homeless.to(tl.int32)) != 0) & (probes < slot_count):
+        # Compare-and-swap takes no mask, so a lane that is done swaps 0 for 0.
+        slots = (homes + tl.where(homeless, probes, 0)) & (slot_count - 1)
+        empty = tl.zeros_like(values)
+        before = tl.atomic_cas(slots_ptr + 2 * slots + 1, empty, tl.where(homeless, values, empty), sem="relaxed")
+        tl.store(slots_ptr + 2 * slots, keys, homeless & (before == 0))
+        homeless = homeless & (before != 0)
+        probes += 1
+    tl.device_assert(homeless == 0, "the hash table is full")
+
+
+@triton.jit(do_not_specialize=["size", "count", "hashes"])
+def bloom_kernel(counters_ptr, size, keys_ptr, amounts_ptr, count, hashes, ADDS: tl.constexpr, BLOCK: tl.constexpr):
+    """Adds each key's amount to its counters, or else sets the amount to the least of them."""
+    positions, inside = _positions(count, BLOCK)
+    state = formulas.mix(tl.load(keys_ptr + positions, inside, other=0).to(tl.uint64))
+    if ADDS:
+        amounts = tl.load(amounts_ptr + positions, inside, other=0).to(tl.int32)
+    else:
+        amounts = tl.full((BLOCK,), 2**31 - 1, tl.int32)
+    for number in range(hashes):
+        counters = counters_ptr + (formulas.draw(state, number) % tl.cast(size, tl.uint64)).to(tl.int64)
+        if ADDS:
+            tl.atomic_add(counters, amounts, inside, sem="relaxed")
+        else:
+            amounts = tl.minimum(amounts, tl.load(counters, inside, other=0))
+    if not ADDS:
+        tl.store(amounts_ptr + positions, amounts, inside)
+
+
+@triton.jit(do_not_specialize=["count", "seed"])
+def initial_rows_kernel(
+    out_ptr, keys_ptr, count, width, seed: tl.int64, std: tl.float64, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
+    positions, inside = _positions(count, ROWS)
+    keys = tl.load(keys_ptr + positions, inside, other=0).to(tl.uint64)
+    state = formulas.mix(keys ^ formulas.draw(tl.cast(seed, tl.uint64), 0))
+    for block in range(math.cdiv(width, COLUMNS)):
+        columns = block * COLUMNS + tl.arange(0, COLUMNS)
+        values = formulas.normal(state[:, None], columns[None, :].to(tl.int64)) * tl.full((), std, tl.float32)
+        offsets = positions[:, None] * width + columns[None, :]
+        tl.store(out_ptr + offsets, values, inside[:, None] & (columns < width)[None, :])

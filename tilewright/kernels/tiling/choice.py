@@ -1,0 +1,82 @@
+"""Tile choices: pure functions of a problem and a target, whose answer can be tuned or pinned."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, Generic, TypeVar
+
+from tilewright.kernels.tiling import tuned as winners
+from tilewright.kernels.tiling.space import Space
+from tilewright.runtime import overrides
+from tilewright.runtime.targets import Target
+
+Tile = TypeVar("Tile")
+
+_REMEMBERED_ANSWERS = 4096
+TUNABLE_CHOICES: dict[str, TileChoice[Any]] = {}
+
+
+class TileChoice(Generic[Tile]):
+    """Decorates `choose(target, *problem)`. The problem is numbers, flags and dtypes; the tile is a NamedTuple."""
+
+    def __init__(self, choose: Callable[..., Tile], space: Space | None = None) -> None:
+        self.name = choose.__name__
+        self.space = space
+        self._choose = choose
+        self.usual = functools.lru_cache(maxsize=_REMEMBERED_ANSWERS)(self._stored_or_default)
+        self._answer: Callable[..., Tile] = self.usual
+        self._pinned: dict[str, Any] = {}
+        if space is not None:
+            winners.declare(choose, space)
+            TUNABLE_CHOICES[self.name] = self
+
+    def __call__(self, target: Target, *problem: Hashable) -> Tile:
+        tile: Any = self._answer(target, *problem)
+        return tile._replace(**self._pinned) if self._pinned else tile
+
+    def default(self, target: Target, *problem: Hashable) -> Tile:
+        # A choice may build on another, and must not inherit a winner that was timed with the other's kernel.
+        return self._choose(target.anonymous(), *problem)
+
+    def _stored_or_default(self, target: Target, *problem: Hashable) -> Tile:
+        tile: Any = self.default(target, *problem)
+        if self.space is not None and target.hardware and (stored := winners.winners_for(target)):
+            tile = tile._replace(**stored.get(winners.key_of(self.name, problem), {}))
+        return tile
+
+    @contextmanager
+    def pinned(self, **fields: Any) -> Iterator[None]:
+        """Override these fields of every answer."""
+        previous, self._pinned = self._pinned, self._pinned | fields
+        overrides.note_change()
+        try:
+            yield
+        finally:
+            self._pinned = previous
+            overrides.note_change()
+
+    @contextmanager
+    def answering(self, answer: Callable[..., Tile]) -> Iterator[None]:
+        """Ask `answer(target, *problem)` in place of `usual`, in all threads."""
+        previous, self._answer = self._answer, answer
+        overrides.note_change()
+        try:
+            yield
+        finally:
+            self._answer = previous
+            overrides.note_change()
+
+
+def tunable(space: Space) -> Callable[[Callable[..., Tile]], TileChoice[Tile]]:
+    """Decorates a choice that `tilewright tune` may replace with any tile of `space`."""
+    return lambda choose: TileChoice(choose, space)
+
+
+def reload_winners() -> None:
+    """Make the next choice read the file of tuned tiles again."""
+    winners.read_again()
+    for choice in TUNABLE_CHOICES.values():
+        choice.usual.cache_clear()
+    overrides.note_change()
