@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tilewright import ops
+from tilewright.runtime.torch_private import disable_dynamo
 from tilewright.tables.directory import PADDING_ROW
 from tilewright.tables.gradients import RowsWithoutGradient
 from tilewright.tables.graphs import note_tracing
@@ -55,7 +56,7 @@ class HashLookup(KeyedTable):
             return self._read(*self.shard.locate(keys, self.training, partial(serve, self)), True, *arguments)
         return self.store.journal.run(lambda: self._read(*locate(self, keys), True, *arguments))
 
-    _look_up_outside_graph = torch._disable_dynamo(_look_up_eagerly)
+    _look_up_outside_graph = disable_dynamo(_look_up_eagerly)
 
     def _padding_row(self) -> int | None:
         return None if self.padding_key is None else PADDING_ROW

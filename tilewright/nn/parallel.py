@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel.distributed import DistributedDataParallel, _find_tensors
 
+from tilewright.runtime.torch_private import disable_dynamo
 from tilewright.tables.collectives import (
     copy_from_first_rank,
     gather_rows,
@@ -94,7 +95,7 @@ class _SparseReducer:
         self._tables, self._sparse, self._exchange = tables, sparse, exchange_of(group)
         self._averaged_pass = -1
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def watch(self, replica: Any, _inputs: Any, output: Any) -> None:
         hook = self._in_synced_backward if replica.require_backward_grad_sync else self._in_backward
         for tensor in _find_tensors(output):
@@ -103,12 +104,12 @@ class _SparseReducer:
                 if each is not None and each.grad_fn is not None:
                     each.register_hook(hook)
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def _in_backward(self, _grad: Tensor) -> None:
         if trained := [table.weight for table in self._tables if table.weight.requires_grad]:
             self._exchange.deliver_after_backward(trained[0].device)
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def _in_synced_backward(self, grad: Tensor) -> None:
         self._in_backward(grad)
         if self._sparse and (this_pass := torch._C._current_graph_task_id()) != self._averaged_pass:

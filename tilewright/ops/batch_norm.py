@@ -15,6 +15,7 @@ from tilewright.kernels.shared.sizes import accumulator_dtype
 from tilewright.ops.checks import check_activation, check_floats, device_mismatch
 from tilewright.ops.library import define
 from tilewright.runtime.pages import in_huge_pages
+from tilewright.runtime.torch_private import foreach_copy_
 
 Tensor = torch.Tensor
 
@@ -177,7 +178,7 @@ def _run_tracked(
     rate = momentum if momentum_tensor is None else momentum_tensor
     update = RunningUpdate(running_mean.contiguous(), running_var.contiguous(), new_mean, new_variance, rate)
     results = _run_of_batch(x, weight, bias, eps, activation, update)
-    torch._foreach_copy_([running_mean, running_var], [new_mean, new_variance])
+    foreach_copy_([running_mean, running_var], [new_mean, new_variance])
     return results
 
 

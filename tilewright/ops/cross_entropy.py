@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.nn import _reduction
 
 from tilewright.common.errors import KernelAssertionError
 from tilewright.kernels.dense.cross_entropy import launcher
@@ -37,7 +36,7 @@ def cross_entropy(
 ) -> torch.Tensor:
     """Like `torch.nn.functional.cross_entropy`, without storing the log-probabilities."""
     if size_average is not None or reduce is not None:
-        reduction = _reduction.legacy_get_string(size_average, reduce)
+        reduction = torch.nn.L1Loss(size_average, reduce).reduction
     reduction = checked_reduction(reduction)
     if not is_integer(ignore_index):
         raise TypeError(f"cross_entropy: ignore_index must be an int, not {type(ignore_index).__name__}")

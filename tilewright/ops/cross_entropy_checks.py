@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
+
 import torch
-from torch.nn import _reduction
 
 from tilewright.ops.checks import FLOAT_DTYPES, NARROW_DTYPES, autocast_dtype, device_mismatch
 
@@ -11,8 +12,14 @@ _REDUCTIONS = ("none", "mean", "sum")
 
 
 def checked_reduction(reduction: str) -> str:
-    """Torch raises for an unknown name, and warns of an old one."""
-    return reduction if reduction in _REDUCTIONS else _REDUCTIONS[_reduction.get_enum(reduction)]
+    """Like torch, raises for an unknown name and warns of an old one."""
+    if reduction in _REDUCTIONS:
+        return reduction
+    if reduction != "elementwise_mean":
+        raise ValueError(f"{reduction} is not a valid value for reduction")
+    if not torch.compiler.is_compiling():
+        warnings.warn("reduction='elementwise_mean' is deprecated. Use reduction='mean'", stacklevel=3)
+    return "mean"
 
 
 def label_error(target: torch.Tensor, classes: int, ignore_index: int) -> IndexError:

@@ -12,6 +12,7 @@ from tilewright.kernels.tables.embedding import launcher
 from tilewright.ops.checks import check_floats
 from tilewright.ops.embedding_checks import ID_DTYPES, check_companion, check_gradient_options, id_error, padding_row
 from tilewright.ops.library import define
+from tilewright.runtime.torch_private import jagged_dim
 
 
 def embedding(
@@ -33,7 +34,7 @@ def embedding(
     if input.is_nested:
         rows = embedding(input.values(), weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
         jagged: Any = input
-        return torch.nested.nested_tensor_from_jagged(rows, jagged.offsets(), jagged.lengths(), jagged._ragged_idx)
+        return torch.nested.nested_tensor_from_jagged(rows, jagged.offsets(), jagged.lengths(), jagged_dim(input))
     padding = padding_row("embedding", padding_idx, weight.shape[0], AssertionError)
     if max_norm is not None:
         renormalize(weight, input, max_norm, norm_type)

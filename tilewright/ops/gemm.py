@@ -14,6 +14,7 @@ from tilewright.ops.elementwise import sum_to_shape
 from tilewright.ops.epilogue import keeps_input, operands, saved_for_activation, through_activation
 from tilewright.ops.library import define
 from tilewright.runtime.pages import in_huge_pages
+from tilewright.runtime.torch_private import unsafe_view
 
 Tensor = torch.Tensor
 
@@ -104,7 +105,7 @@ def _check_bias(function: str, bias: Tensor, shape: tuple[int, ...]) -> None:
 
 def _reshaped(fresh: Tensor, shape: tuple[int, ...]) -> Tensor:
     """To autograd this is no view, so hooks and in-place changes work as on torch's result."""
-    return torch.ops.aten._unsafe_view.default(fresh, shape)
+    return unsafe_view(fresh, shape)
 
 
 def _as_rows(x: Tensor) -> Tensor:

@@ -6,20 +6,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from tilewright.kernels.dense.elementwise import formulas
 from tilewright.kernels.dense.elementwise.activations import ACTIVATIONS
 from tilewright.kernels.dense.elementwise.launcher import map_into
 from tilewright.ops.elementwise import activation_backward
 from tilewright.ops.library import define
+from tilewright.runtime.torch_private import are_functorch_transforms_active, forward_ad_level, view_base
 
 
 def can_overwrite(x: Tensor) -> bool:
     """Elsewhere a result is computed and copied, which leaves views, transforms and errors to torch."""
-    if torch.compiler.is_compiling() or type(x) is not Tensor or x._is_view() or x.is_neg():
+    if torch.compiler.is_compiling() or type(x) is not Tensor or view_base(x) is not None or x.is_neg():
         return False
-    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+    if forward_ad_level() >= 0 or are_functorch_transforms_active():
         return False
     if (x.requires_grad and x.is_leaf) or (x.is_inference() and not torch.is_inference_mode_enabled()):
         return False

@@ -13,7 +13,7 @@ from tilewright.ops.checks import NARROW_DTYPES, autocast_dtype, check_floats, d
 _WIDENED = tuple(
     name
     for name in ("layer_norm", "rms_norm", "group_norm")
-    if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "AutocastCUDA")
+    if getattr(torch.ops.aten, name).default.has_kernel_for_dispatch_key(torch.DispatchKey.AutocastCUDA)
 )
 
 

@@ -14,6 +14,7 @@ from tilewright.kernels.shared.layout import packs_channels_last
 from tilewright.kernels.shared.repack.launcher import in_format
 from tilewright.ops.batch_norm import checked_terms, transform_of
 from tilewright.ops.library import between_graphs
+from tilewright.runtime.torch_private import foreach_copy_
 
 
 @between_graphs
@@ -70,7 +71,7 @@ class _SyncBatchNorm(torch.autograd.Function):
         moments = _of_all_ranks(launcher.combine_moments(launcher.partial_moments(packed)), group)
         mean, variance = launcher.merge_moments(moments, x.dtype, update)
         if update is not None:
-            torch._foreach_copy_([running_mean, running_var], [update.new_mean, update.new_variance])
+            foreach_copy_([running_mean, running_var], [update.new_mean, update.new_variance])
         y = torch.empty_like(packed)
         launcher.normalize(packed, transform_of(weight, bias, mean, variance, eps, activation), y)
         ctx.save_for_backward(x, moments[:, 0].sum(0).clamp(min=1), weight, bias, mean, variance)

@@ -7,13 +7,14 @@ from torch import Tensor
 from torch.nn import Module
 
 from tilewright.common.state_names import MOMENTS
+from tilewright.runtime.torch_private import disable_dynamo
 from tilewright.tables.table import KeyedTable
 
 # What DDP, `data_parallel`, `MixedPrecision` and `torch.compile` put before every name.
 _WRAPPERS = ("module.", "_orig_mod.")
 
 
-@torch._disable_dynamo
+@disable_dynamo
 @torch.no_grad()
 def update_average(average: Module, model: Module, decay: float) -> None:
     """Sets each parameter of `average` to `decay` times itself plus `1 - decay` times that of `model`.

@@ -16,6 +16,7 @@ from tilewright.kernels.dense.clipping.launcher import dense_norm_parts, finish_
 from tilewright.ops.checks import FLOAT_DTYPES
 from tilewright.optim.fused import local_tensors
 from tilewright.optim.sparse_gradients import check_layout, ids_and_rows, shard_group_of
+from tilewright.runtime.torch_private import disable_dynamo
 from tilewright.tables.collectives import gather_rows
 from tilewright.tables.exchange import Purpose
 from tilewright.tables.registry import tables_by_weight
@@ -26,7 +27,7 @@ _NAME = "clip_grad_norm_"
 Groups = tuple[Any, ...]
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor],
     max_norm: float,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tilewright.common.tensors import is_distributed
 from tilewright.optim.wide_state import drop_idle_master, masters_of, unrounded
+from tilewright.runtime.torch_private import disable_dynamo
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -23,7 +24,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
 
     # Torch's step breaks the graph too. Tracing this one would gain no fusion, and recompile for each learning rate.
-    @torch._disable_dynamo
+    @disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. `closure` is called first, and its result returned."""
         loss = loss_from(closure)

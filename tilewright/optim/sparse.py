@@ -17,6 +17,7 @@ from tilewright.optim.adam import AdamUpdate
 from tilewright.optim.fused import loss_from, tensor_and_number
 from tilewright.optim.sparse_gradients import Gradient, agree_across_shards, check_layout, ids_and_rows, shard_group_of
 from tilewright.runtime.pages import in_huge_pages
+from tilewright.runtime.torch_private import disable_dynamo
 from tilewright.tables.exchange import Purpose
 from tilewright.tables.registry import tables_by_weight
 from tilewright.tables.scalers import report_overflow
@@ -56,7 +57,7 @@ class SparseOptimizer(AdamUpdate):
         tables = tables_by_weight()
         return any(each.dtype == torch.float16 or shard_group_of(each, tables) is not None for each in self._params())
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. `closure` is called first, and its result returned."""
         loss = loss_from(closure)

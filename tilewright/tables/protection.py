@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from tilewright.runtime.torch_private import disable_dynamo
+
 _NOT_BY_POSITION = (
     "The weight of a HashEmbedding cannot be written by position: its rows belong to keys, in any order, and later "
     "keys have none yet. To initialise it, give it init_std= and leave it out of the initialiser. To set rows, use "
@@ -137,7 +139,7 @@ def _mark_result(result: Any, source: KeyedTensor, operation: str, origin: Any) 
         result.flags.writeable = False
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def _call_outside_graph(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     with unprotected():
         return _call(function, args, kwargs)

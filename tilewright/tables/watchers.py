@@ -11,6 +11,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from tilewright.runtime.torch_private import disable_dynamo
 from tilewright.tables.exchange import Purpose
 from tilewright.tables.registry import tables_by_weight
 from tilewright.tables.scalers import calling_scaler
@@ -78,7 +79,7 @@ def _refuse_state_by_row(optimizer: torch.optim.Optimizer) -> None:
             )
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if not getattr(optimizer, "follows_tables", False):
         _refuse_state_by_row(optimizer)
@@ -100,7 +101,7 @@ def _refuse_gradients_that_stayed_scaled(optimizer: torch.optim.Optimizer) -> No
         )
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     stepped = [table.store for table, _group in _tables_of(optimizer)]
     for store in stepped:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tilewright.common.errors import TilewrightError
+from tilewright.runtime.torch_private import cuda_sleep
 from tilewright.verify.case import Case, Maker, evaluate, is_float
 
 # Long enough that a kernel on another stream would overtake it.
@@ -42,7 +43,7 @@ def on_side_stream(case: Case, dtype: torch.dtype, device: torch.device) -> None
     expected = _run(case, inputs)
     torch.cuda.synchronize(device)
     with torch.cuda.stream(torch.cuda.Stream(device)):
-        torch.cuda._sleep(_DELAY_CYCLES)
+        cuda_sleep(_DELAY_CYCLES)
         _refill(late, inputs)
         found = _run(case, late)
     torch.cuda.synchronize(device)

@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import unserializable_hook
 
+from tilewright.runtime.torch_private import backward_hooks
+
 _REMEDY = "Use the COO layout, or dense values with a Pattern"
 
 
@@ -23,7 +25,7 @@ def refusal(what: str) -> RuntimeError:
 
 def guard_gradient(tensor: Tensor) -> None:
     """For a tensor that is about to get a gradient from us."""
-    if is_added_wrongly(tensor) and _refuse_malformed not in (tensor._backward_hooks or {}).values():
+    if is_added_wrongly(tensor) and _refuse_malformed not in (backward_hooks(tensor) or {}).values():
         tensor.register_hook(_refuse_malformed)
         _watch_optimizers()
 

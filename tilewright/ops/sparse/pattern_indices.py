@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tilewright.kernels.sparse.indices.launcher import inspect_indices
 from tilewright.runtime.pages import in_huge_pages
+from tilewright.runtime.torch_private import offsets_to_coordinates, rows_to_offsets
 
 INDEX_DTYPES = (torch.int32, torch.int64)
 LAYOUTS = (torch.sparse_coo, torch.sparse_csr)
@@ -136,12 +137,12 @@ def from_positions(keys: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> 
 
 def compress(rows: Tensor, count: int, dtype: torch.dtype) -> Tensor:
     """Where each of `count` rows starts among the sorted `rows`, and where the last one ends."""
-    return torch._convert_indices_from_coo_to_csr(rows.contiguous(), count, out_int32=dtype == torch.int32)
+    return rows_to_offsets(rows.contiguous(), count, out_int32=dtype == torch.int32)
 
 
 def row_of_each(rows: Rows) -> Tensor:
     """The stacked row of each entry, as int64."""
-    return torch._convert_indices_from_csr_to_coo(rows.crow, rows.col)[0]
+    return offsets_to_coordinates(rows.crow, rows.col)[0]
 
 
 def positions(rows: Rows) -> Tensor:
@@ -152,7 +153,7 @@ def positions(rows: Rows) -> Tensor:
 def coordinates(rows: Rows) -> Tensor:
     """The indices of the COO form."""
     pairs = rows.col.new_empty((2, len(rows.col)), dtype=torch.int64)
-    torch._convert_indices_from_csr_to_coo(rows.crow, rows.col, out=in_huge_pages(pairs))
+    offsets_to_coordinates(rows.crow, rows.col, out=in_huge_pages(pairs))
     if len(rows.shape) <= 2:
         return pairs[2 - len(rows.shape) :]
     found, rest = [pairs[1]], pairs[0]

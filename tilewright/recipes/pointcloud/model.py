@@ -11,6 +11,7 @@ from tilewright import nn
 from tilewright.recipes.pointcloud import torch_layers
 from tilewright.recipes.pointcloud.data import FEATURES, Voxels
 from tilewright.recipes.settings import Engine
+from tilewright.runtime.torch_private import disable_dynamo
 
 WIDTHS = (16, 32, 64, 128)
 # Each stage but the first halves the grid.
@@ -40,7 +41,7 @@ class SparseResNet(torch.nn.Module):
         return self.classifier(self._describe(voxels))
 
     # Each layer's number of sites depends on the data, so torch.compile would start again at every step.
-    @torch._disable_dynamo
+    @disable_dynamo
     def _describe(self, voxels: Voxels) -> torch.Tensor:
         return self.pool(self.stages(self._voxel_tensor(voxels.features, voxels.coords, self._grid, voxels.clouds)))
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from tilewright.nn import HashEmbedding
 from tilewright.ops.checks import autocast, autocast_dtype
 from tilewright.recipes.settings import Engine
+from tilewright.runtime.torch_private import disable_dynamo
 
 _INIT_STD = 0.01
 
@@ -49,7 +50,7 @@ class _Vocabulary(torch.nn.Module):
         self.embedding = torch.nn.Embedding.from_pretrained(rows, freeze=False, padding_idx=0, sparse=True)
 
     # A compiled graph cannot give a sparse gradient.
-    @torch._disable_dynamo
+    @disable_dynamo
     def forward(self, keys: Tensor) -> Tensor:
         places = torch.searchsorted(self.keys, keys).clamp(max=len(self.keys) - 1)
         return self.embedding(torch.where(self.keys[places] == keys, places + 1, 0))

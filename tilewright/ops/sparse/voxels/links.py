@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tilewright.kernels.sparse.neighbours.launcher import Pairs, Table, arrange, list_pairs
+from tilewright.runtime.torch_private import DisableTorchDispatch
 
 # A table, the reverse table and the pairs, as the operators take them.
 Wiring = tuple[list[Tensor], list[Tensor], list[Tensor]]
@@ -22,7 +23,7 @@ def built_to_last() -> Iterator[None]:
     What is built during inference may be saved for a backward pass later. And selective checkpointing matches the
     operators of its two passes by counting them, so it must not see these.
     """
-    with torch.inference_mode(False), torch._C._DisableTorchDispatch():
+    with torch.inference_mode(False), DisableTorchDispatch():
         yield
 
 

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils import _pytree
 
 from tilewright.ops.library import between_graphs
 from tilewright.ops.sparse.voxels.grid import Grid
 from tilewright.ops.sparse.voxels.history import History, joined, moved
 from tilewright.ops.sparse.voxels.sites import Sites
+from tilewright.runtime.torch_private import register_pytree_node
 
 
 # DistributedDataParallel looks for tensors in the fields of a dataclass, and FSDP passes them back by name.
@@ -225,4 +225,4 @@ def _unflatten(leaves: Any, context: tuple[Sites, History]) -> VoxelTensor:
     return x
 
 
-_pytree.register_pytree_node(VoxelTensor, lambda x: ([x.features], (x.sites, x.history)), _unflatten)
+register_pytree_node(VoxelTensor, lambda x: ([x.features], (x.sites, x.history)), _unflatten)
