@@ -101,20 +101,42 @@ def test_every_edit_is_noticed(project):
         assert project.run() == TOTAL + gain, new
 
 
+def test_an_edit_that_leaves_the_c_as_it_was_builds_nothing(project, monkeypatch):
+    project.run()
+    project.write("@triton.jit", "# Every line moves.\n@triton.jit")
+    assert project.run() == TOTAL
+    monkeypatch.setattr(build, "_GENERATOR_VERSION", "edited")
+    assert (project.run(), project.builds) == (TOTAL, 1)
+    assert len(list(project.folder.glob("cache/generated/*"))) == 3
+
+
+def test_an_edited_header_is_noticed(project, monkeypatch):
+    project.run()
+    monkeypatch.setattr(build, "_HEADERS_VERSION", "edited")
+    assert (project.run(), project.builds) == (TOTAL, 2)
+
+
+def test_headers_in_the_working_directory_are_not_read(project, monkeypatch):
+    (project.folder / "kernel.h").write_text("#error The user's own header\n")
+    monkeypatch.chdir(project.folder)
+    assert project.run() == TOTAL
+
+
 DAMAGE = {
     "empty": lambda content: b"",
     "truncated": lambda content: content[: len(content) // 2],
-    "one bit": lambda content: content[:999] + bytes([content[999] ^ 1]) + content[1000:],
+    "one bit": lambda content: content[:99] + bytes([content[99] ^ 1]) + content[100:],
 }
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_entry_is_built_again(project, damage, monkeypatch):
     project.run()
-    (entry,) = project.folder.glob("cache/cpu/*")
     # In another folder, since the loader remembers a library by its path.
     monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(project.folder / "damaged"))
-    cache.replace_file(project.folder / "damaged/cpu" / entry.name, DAMAGE[damage](entry.read_bytes()))
+    for step in ("generated", "cpu"):
+        (entry,) = project.folder.glob(f"cache/{step}/*")
+        cache.replace_file(project.folder / "damaged" / step / entry.name, DAMAGE[damage](entry.read_bytes()))
     assert [project.run(), project.run(), project.builds] == [TOTAL, TOTAL, 2]
 
 

@@ -1,4 +1,8 @@
-"""Build C into a shared library with the system's compiler, through the disk cache."""
+"""Generate C and build it with the system's compiler, each step through the disk cache.
+
+Building costs five times what generating does, and is keyed by the C alone. So kernels that come out as the same C
+share a library, and an edit to a kernel or to our compiler rebuilds only the C that it changes.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +32,9 @@ _INSTALL = (
     "Install gcc or clang (Debian and Ubuntu: `apt install gcc libc6-dev`; Fedora: `dnf install gcc`; "
     "conda: `conda install c-compiler`), or set CC to the path of one."
 )
-_LENGTH_BYTES = 8
+# Taken at import, so that a process that outlives an upgrade does not file its kernels under the new version.
+_GENERATOR_VERSION = cache.key(*(file.read_bytes() for file in sorted(_COMPILER.rglob("*.py"))))
+_HEADERS_VERSION = cache.key(*(file.read_bytes() for file in sorted(INCLUDE.rglob("*.h"))))
 
 
 def find_compiler() -> list[str]:
@@ -41,40 +47,33 @@ def find_compiler() -> list[str]:
     raise MissingCompilerError(f"Tilewright needs a C compiler to build its kernels, and found none. {_INSTALL}")
 
 
-def _own_version() -> str:
-    """A hash of the CPU compiler itself."""
-    files = [*_COMPILER.rglob("*.py"), *INCLUDE.glob("*.h")]
-    return cache.key(*(file.read_bytes() for file in sorted(files)))
-
-
-# Taken at import, so that a process that outlives an upgrade does not file its kernels under the new version.
-_OWN_VERSION = _own_version()
-
-
 def describe_compiler() -> str:
     finished = subprocess.run([*find_compiler(), "--version"], capture_output=True, text=True, errors="replace")
     return finished.stdout.partition("\n")[0]
 
 
-def load_library(
-    name: str, identity: object, flags: Sequence[str], generate: Callable[[], tuple[str, Any]]
-) -> tuple[ctypes.CDLL, Any]:
-    """`generate` gives C source and notes that JSON can hold. It runs only if nothing is cached for `identity`."""
+def generated(name: str, identity: object, generate: Callable[[], Any]) -> Any:
+    """What `generate` gives, as JSON reads it back. It runs only if nothing is cached for `identity`."""
+    entry = f"generated/{name}-{cache.key(identity, _GENERATOR_VERSION)}.json"
+    if found := cache.find(entry):
+        return json.loads(found[1])
+    content = json.dumps(generate()).encode()
+    cache.store(entry, content)
+    return json.loads(content)
+
+
+def load_library(name: str, source: str, flags: Sequence[str]) -> ctypes.CDLL:
+    """`source` may include the system's headers and those in `INCLUDE`."""
+    if keep := os.environ.get("TILEWRIGHT_DUMP_DIR"):
+        cache.replace_file(Path(keep, f"{name}-{cache.key(source)[:8]}.c"), source.encode())
     command = [*find_compiler(), *FLAGS.split(), host.native_flag(), *flags]
     installed = os.stat(command[0])
-    key = cache.key(identity, command, installed.st_size, int(installed.st_mtime), host.identity(), _OWN_VERSION)
+    key = cache.key(source, command, installed.st_size, int(installed.st_mtime), host.identity(), _HEADERS_VERSION)
     entry = f"cpu/{name}-{key}.so"
-    if found := cache.find(entry):
-        path, content = found
-    else:
-        source, notes = generate()
-        # The loader ignores what follows a library, so one file holds both, and they cannot get out of step.
-        trailer = json.dumps(notes).encode()
-        content = _compile(name, source, command) + trailer + len(trailer).to_bytes(_LENGTH_BYTES, "little")
-        path = cache.store(entry, content)
-    length = int.from_bytes(content[-_LENGTH_BYTES:], "little")
+    found = cache.find(entry)
+    path = found[0] if found else cache.store(entry, _compile(name, source, command))
     try:
-        return ctypes.CDLL(str(path)), json.loads(content[-_LENGTH_BYTES - length : -_LENGTH_BYTES])
+        return ctypes.CDLL(str(path))
     except OSError as error:
         raise CompileError(
             f"Cannot load a compiled kernel: {error}. If programs may not run from that folder, "
@@ -90,19 +89,14 @@ def _own_flags(command: tuple[str, ...]) -> list[str]:
 
 
 def _compile(name: str, source: str, command: list[str]) -> bytes:
-    if keep := os.environ.get("TILEWRIGHT_DUMP_DIR"):
-        cache.replace_file(Path(keep, f"{name}-{cache.key(source)[:8]}.c"), source.encode())
     with tempfile.TemporaryDirectory(prefix="tilewright-") as folder:
-        output = Path(folder, "library.so")
-        arguments = ["-I", str(INCLUDE), "-x", "c", "-", "-o", str(output), "-lm"]
+        # C that came through a pipe would look for its headers in the user's working directory first.
+        file, output = Path(folder, "library.c"), Path(folder, "library.so")
+        file.write_bytes(source.encode())
+        arguments = ["-I", str(INCLUDE), "-x", "c", str(file), "-o", str(output), "-lm"]
         try:
-            finished = subprocess.run(
-                [*command, *_own_flags(tuple(command)), *arguments],
-                input=source,
-                capture_output=True,
-                text=True,
-                errors="replace",
-            )
+            arguments += _own_flags(tuple(command))
+            finished = subprocess.run([*command, *arguments], capture_output=True, text=True, errors="replace")
         except OSError as error:
             raise MissingCompilerError(f"Cannot start the C compiler: {error}. {_INSTALL}") from error
         if finished.returncode or not output.exists():

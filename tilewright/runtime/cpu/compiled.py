@@ -21,7 +21,7 @@ from tilewright.compiler.lower.context import Check
 from tilewright.compiler.parse import parse_module
 from tilewright.runtime.arguments import Specialization
 from tilewright.runtime.cpu import support
-from tilewright.runtime.cpu.build import load_library
+from tilewright.runtime.cpu.build import generated, load_library
 
 OUT_OF_MEMORY = -1
 # The fields of `launch` in support.h, which the slots follow.
@@ -68,8 +68,10 @@ class CompiledKernel:
 
         self.name = kernel.__name__
         identity = (type(self).__name__, triton.__version__, frontend.source_hash(kernel), specialization.identity())
-        flags = [f"-DLANES={instruction_set.lanes}", *self._FLAGS]
-        library, notes = load_library(self.name, identity, flags, generate)
+        source, notes = generated(self.name, (identity, instruction_set), generate)
+        # A library points to the helpers of one instruction set, so two sets of one width must not share it.
+        flags = [f"-DLANES={instruction_set.lanes}", f"-DREGISTERS={instruction_set.registers}", *self._FLAGS]
+        library = load_library(self.name, source, flags)
         self.arena_bytes, self.exclusive, helpers, checks, prepared = notes
         self._checks = [Check(*check) for check in checks]
         for pointer in helpers:

@@ -31,9 +31,7 @@ def set_pointer(library: ctypes.CDLL, name: str, address: int) -> None:
 
 
 def load(name: str, *flags: str, folder: Path = Path(__file__).parent) -> ctypes.CDLL:
-    source = (folder / f"{name}.c").read_text()
-    parts = [part.read_text() for part in sorted(folder.glob(f"{name}/*.h"))]
-    return load_library(name, [source, *parts], flags, lambda: (source, None))[0]
+    return load_library(name, (folder / f"{name}.c").read_text(), flags)
 
 
 @functools.cache
