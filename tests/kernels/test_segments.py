@@ -3,7 +3,8 @@ import torch
 
 from tilewright.kernels.shared.segments.launcher import sum_rows_by_id
 from tilewright.runtime.launch import checked_mode, observing
-from tilewright.runtime.targets import GPU_TARGETS, tiles_for
+from tilewright.runtime.settings import tiles_for
+from tilewright.runtime.targets import GPU_TARGETS
 
 
 @pytest.fixture(autouse=True)

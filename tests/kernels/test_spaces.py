@@ -10,7 +10,8 @@ import torch
 from tilewright.kernels.tiling.choice import TUNABLE_CHOICES
 from tilewright.kernels.tiling.limits import CONV, GEMM
 from tilewright.kernels.tiling.tuned import key_of
-from tilewright.runtime.targets import GPU_TARGETS, Target, tiles_for
+from tilewright.runtime.settings import tiles_for
+from tilewright.runtime.targets import GPU_TARGETS, Target
 from tilewright.verify.audit import record_case
 from tilewright.verify.case import Size
 from tilewright.verify.cases import all_cases

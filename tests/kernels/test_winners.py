@@ -12,14 +12,15 @@ import torch
 
 from tests.kernels.stored_tiles import CPU, DEFAULT, PROBLEM, document, entry, softmax_tile_launched, stored, write
 from tilewright.kernels.dense.depthwise.tiles import depthwise, depthwise_weight_grad
-from tilewright.kernels.dense.gemm.tiles import gemm
+from tilewright.kernels.dense.gemm import gemm
 from tilewright.kernels.dense.softmax.tiles import softmax_tile
 from tilewright.kernels.tiling import tuned as winners
 from tilewright.kernels.tiling import tuned_file as winners_file
 from tilewright.kernels.tiling.choice import reload_winners, tunable
 from tilewright.kernels.tiling.tuned_file import WinnersError
 from tilewright.runtime import targets
-from tilewright.runtime.targets import GPU_TARGETS, device_target, tiles_for
+from tilewright.runtime.settings import tiles_for
+from tilewright.runtime.targets import GPU_TARGETS, device_target
 
 pytestmark = pytest.mark.filterwarnings("error:Tilewright")
 

@@ -12,10 +12,11 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import tilewright as tw
 from tilewright.kernels.dense.conv import tiles as conv_tiles
-from tilewright.kernels.dense.gemm import tiles as gemm_tiles
+from tilewright.kernels.dense.gemm import gemm
 from tilewright.nn import MixedPrecision
 from tilewright.runtime.launch import observing
-from tilewright.runtime.targets import GPU_TARGETS, tiles_for
+from tilewright.runtime.settings import tiles_for
+from tilewright.runtime.targets import GPU_TARGETS
 
 
 @pytest.fixture(autouse=True)
@@ -91,7 +92,7 @@ def test_conv1d_and_transposed_weights_are_never_rounded_either():
 
 @pytest.mark.parametrize("pins", [{"splits": 2}, {"persistent": True}])
 def test_split_and_persistent_products_do_not_round_either(pins):
-    with torch.device("cpu"), tiles_for(GPU_TARGETS["sm_90"]), gemm_tiles.gemm.pinned(**pins):
+    with torch.device("cpu"), tiles_for(GPU_TARGETS["sm_90"]), gemm.pinned(**pins):
         assert summed_gradient_error(nn.Linear(72, 136), (200, 72), 3) < 1e-6
 
 

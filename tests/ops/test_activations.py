@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from tests.compare import DTYPES, assert_as_accurate, assert_compiles, assert_matches_torch
 from tests.operators import operators_of
-from tilewright.kernels.dense.elementwise.activations import ACTIVATIONS
+from tilewright.kernels.shared.activations import ACTIVATIONS
 from tilewright.ops import activations as ops
 from tilewright.ops.elementwise import activation_backward
 

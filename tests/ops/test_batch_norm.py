@@ -6,7 +6,8 @@ from tests.compare import DTYPES, TORCH_ACTIVATIONS, assert_as_accurate, assert_
 from tilewright import ops
 from tilewright.kernels.dense.batch_norm import launcher
 from tilewright.runtime.launch import observing
-from tilewright.runtime.targets import GPU_TARGETS, Target, tiles_for
+from tilewright.runtime.settings import tiles_for
+from tilewright.runtime.targets import GPU_TARGETS, Target
 
 both_modes = pytest.mark.parametrize("training", [True, False])
 

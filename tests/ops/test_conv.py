@@ -11,7 +11,8 @@ from tilewright import ops
 from tilewright.kernels.dense.conv import tiles
 from tilewright.kernels.dense.depthwise.tiles import depthwise_weight_grad
 from tilewright.runtime.launch import observing
-from tilewright.runtime.targets import Target, tiles_for
+from tilewright.runtime.settings import tiles_for
+from tilewright.runtime.targets import Target
 
 FORMATS = [torch.contiguous_format, torch.channels_last]
 

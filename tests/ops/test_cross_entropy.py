@@ -11,7 +11,8 @@ from tilewright.kernels.dense.cross_entropy import launcher
 from tilewright.kernels.dense.cross_entropy.tiles import cross_entropy_tile
 from tilewright.ops.cross_entropy import cross_entropy
 from tilewright.runtime import launch
-from tilewright.runtime.targets import GPU_TARGETS, tiles_for
+from tilewright.runtime.settings import tiles_for
+from tilewright.runtime.targets import GPU_TARGETS
 
 INF, NAN = float("inf"), float("nan")
 REDUCTIONS = ["mean", "sum", "none"]

@@ -13,7 +13,8 @@ from tilewright.ops.activations import bias_act, relu, silu, swiglu
 from tilewright.ops.broadcasting import empty_result
 from tilewright.ops.elementwise import sum_to_shape
 from tilewright.runtime import launch
-from tilewright.runtime.targets import GPU_TARGETS, tiles_for
+from tilewright.runtime.settings import tiles_for
+from tilewright.runtime.targets import GPU_TARGETS
 
 
 def channels_last(x):

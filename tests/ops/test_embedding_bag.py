@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from tests.compare import DTYPES, assert_compiles, assert_matches_torch
 from tilewright.kernels.tables.embedding_bag.launcher import CHUNK
 from tilewright.ops import embedding_bag
-from tilewright.runtime.targets import GPU_TARGETS, tiles_for
+from tilewright.runtime.settings import tiles_for
+from tilewright.runtime.targets import GPU_TARGETS
 
 MODES = ["sum", "mean", "max"]
 ROWS, WIDTH = 50, 20

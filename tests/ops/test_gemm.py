@@ -7,9 +7,10 @@ import torch.nn.functional as F
 
 from tests.compare import DTYPES, TORCH_ACTIVATIONS, assert_compiles, assert_matches_torch
 from tilewright import ops
-from tilewright.kernels.dense.gemm import tiles
+from tilewright.kernels.dense.gemm import gemm
 from tilewright.runtime.launch import launch, observing
-from tilewright.runtime.targets import Target, tiles_for
+from tilewright.runtime.settings import tiles_for
+from tilewright.runtime.targets import Target
 
 
 def matrix(rows, columns, transposed=False, **options):
@@ -148,7 +149,7 @@ def test_linear_shapes(device, shapes):
 @pytest.mark.parametrize("splits", [2, 7])
 def test_split_reduction_with_an_epilogue(device, splits):
     inputs = [torch.randn(shape, device=device) for shape in ((20, 1100), (10, 1100), (10,))]
-    with tiles.gemm.pinned(splits=splits):
+    with gemm.pinned(splits=splits):
         assert_matches_torch(partial(ops.linear, activation="silu"), lambda *x: F.silu(F.linear(*x)), *inputs)
         assert_matches_torch(ops.bmm, torch.bmm, inputs[0].view(2, 10, 1100), inputs[0].view(2, 1100, 10))
 
@@ -198,7 +199,7 @@ def test_sizes_just_below_two_to_the_31():
     launches = []
     ones = torch.ones(1).expand(2**31 - 1)
     with observing(lambda kernel, grid, args, constants: launches.append((kernel, args, constants)), execute=False):
-        with tiles.gemm.pinned(splits=2**20):
+        with gemm.pinned(splits=2**20):
             ops.matmul(ones, ones)
     # The first program alone: its share of the steps depends on a division that must not wrap.
     kernel, args, constants = launches[0]

@@ -6,7 +6,8 @@ import torch.nn.functional as F
 
 from tests.compare import assert_compiles, assert_matches_torch
 from tilewright import ops
-from tilewright.runtime.targets import device_target, tiles_for
+from tilewright.runtime.settings import tiles_for
+from tilewright.runtime.targets import device_target
 
 formats = pytest.mark.parametrize("channels_last", [False, True])
 

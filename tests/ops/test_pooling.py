@@ -11,7 +11,8 @@ from tilewright.kernels.dense.pooling.tiles import pool_tile
 from tilewright.ops import pooling
 from tilewright.ops.pooling import adaptive_avg_pool2d, avg_pool2d, max_pool2d
 from tilewright.runtime import launch
-from tilewright.runtime.targets import GPU_TARGETS, tiles_for
+from tilewright.runtime.settings import tiles_for
+from tilewright.runtime.targets import GPU_TARGETS
 
 INF, NAN = float("inf"), float("nan")
 POOLS = {

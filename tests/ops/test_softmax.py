@@ -10,7 +10,8 @@ from tests.compare import DTYPES, assert_as_accurate, assert_compiles, assert_ma
 from tilewright.kernels.dense.softmax.tiles import softmax_tile
 from tilewright.ops.softmax import log_softmax, softmax
 from tilewright.runtime import launch
-from tilewright.runtime.targets import GPU_TARGETS, tiles_for
+from tilewright.runtime.settings import tiles_for
+from tilewright.runtime.targets import GPU_TARGETS
 
 INF, NAN = float("inf"), float("nan")
 

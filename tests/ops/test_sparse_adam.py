@@ -6,7 +6,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 from tilewright.ops import sparse_adam_
-from tilewright.runtime.targets import GPU_TARGETS, tiles_for
+from tilewright.runtime.settings import tiles_for
+from tilewright.runtime.targets import GPU_TARGETS
 
 WIDTH = 5
 

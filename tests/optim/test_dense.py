@@ -11,7 +11,8 @@ from tests.compare import assert_as_accurate
 from tilewright.kernels.dense.optim import launcher
 from tilewright.recipes.devices import nan_in_empty_tensors
 from tilewright.runtime import launch
-from tilewright.runtime.targets import GPU_TARGETS, tiles_for
+from tilewright.runtime.settings import tiles_for
+from tilewright.runtime.targets import GPU_TARGETS
 
 SHAPES = [(16, 1, 3, 3), (1,), (), (0, 3), (130, 131), (10,), (256,), (3, 5), (17,), (2, 2)]
 USUAL = {"SGD": {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01}, "Adam": {"lr": 0.1}, "AdamW": {"lr": 0.1}}

@@ -3,7 +3,8 @@ import dataclasses
 import pytest
 import torch
 
-from tilewright.runtime.targets import GPU_TARGETS, tiles_for
+from tilewright.runtime.settings import tiles_for
+from tilewright.runtime.targets import GPU_TARGETS
 from tilewright.verify.accuracy import measure
 from tilewright.verify.case import Case, Size
 from tilewright.verify.cases import all_cases, select_cases

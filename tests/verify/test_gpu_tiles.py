@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from tilewright import ops
-from tilewright.kernels.dense.gemm import tiles
+from tilewright.kernels.dense.gemm import gemm
 from tilewright.runtime.launch import observing
-from tilewright.runtime.targets import GPU_TARGETS, Target, tiles_for
+from tilewright.runtime.settings import tiles_for
+from tilewright.runtime.targets import GPU_TARGETS, Target
 from tilewright.verify.audit import record_case
 from tilewright.verify.cases import all_cases, select_cases
 from tilewright.verify.check import Draw, judge
@@ -52,7 +53,7 @@ def test_tma_on_ragged_edges(transposed):
     a, b = (torch.randint(-3, 4, shape).bfloat16() for shape in ((200, 72), (72, 136)))
     a, b = (x.t().contiguous().t() if flip else x for x, flip in zip((a, b), transposed, strict=True))
     bias = torch.randint(-3, 4, (200, 1)).bfloat16()
-    with tiles_for(GPU_TARGETS["sm_90"]), tiles.gemm.pinned(persistent=True):
+    with tiles_for(GPU_TARGETS["sm_90"]), gemm.pinned(persistent=True):
         out, names = launched(ops.addmm, bias, a, b)
     assert names == ["persistent_gemm_kernel"]
     assert torch.equal(out, torch.addmm(bias.float(), a.float(), b.float()).bfloat16())
@@ -60,7 +61,7 @@ def test_tma_on_ragged_edges(transposed):
 
 def test_what_tma_cannot_address_takes_the_pointer_path():
     x = torch.randint(-3, 4, (65, 64)).bfloat16()
-    with tiles_for(GPU_TARGETS["sm_90"]), tiles.gemm.pinned(persistent=True):
+    with tiles_for(GPU_TARGETS["sm_90"]), gemm.pinned(persistent=True):
         for a, b in [(x.view(-1)[1:4097].view(64, 64), x[:64]), (x, x[:64, :63]), (x[:1].expand(64, 64), x[:64])]:
             out, names = launched(ops.matmul, a, b)
             assert names == ["gemm_kernel"]

@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from tilewright.kernels.dense.gemm import tiles
+from tilewright.kernels.dense.gemm import gemm
 from tilewright.runtime.launch import observing
-from tilewright.runtime.targets import GPU_TARGETS, tiles_for
+from tilewright.runtime.settings import tiles_for
+from tilewright.runtime.targets import GPU_TARGETS
 from tilewright.verify.audit import plan_audit
 from tilewright.verify.case import Size
 from tilewright.verify.cases import all_cases, select_cases
@@ -29,7 +30,7 @@ def interpret_small_cases():
     launched, failures = set(), {}
     for case, pins in runs:
         with ExitStack() as stack:
-            for context in (tiles_for(TARGET), tiles.gemm.pinned(**pins), case.precision_settings()):
+            for context in (tiles_for(TARGET), gemm.pinned(**pins), case.precision_settings()):
                 stack.enter_context(context)
             stack.enter_context(observing(lambda kernel, *_: launched.add(kernel.fn.__name__)))
             if failure := judge(partial(Draw, case, torch.float32, torch.device("cpu"))).failure:

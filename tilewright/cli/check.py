@@ -59,9 +59,9 @@ def _describe_setting(device: torch.device) -> dict[str, str]:
     import torch
 
     from tilewright.compiler.host import instruction_set
+    from tilewright.kernels.unplanned import target_of
     from tilewright.recipes.devices import describe_hardware, versions
     from tilewright.runtime.cpu.build import describe_compiler
-    from tilewright.runtime.targets import target_of
 
     setting = versions() | {"python": platform.python_version(), "system": platform.platform()}
     setting |= {"device": str(device), "hardware": describe_hardware(device)}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tilewright.kernels.dense.elementwise.activations import ACTIVATIONS, READ_THEIR_INPUT
+from tilewright.kernels.shared.activations import ACTIVATIONS, READ_THEIR_INPUT
 from tilewright.ops.checks import (
     FLOAT_DTYPES,
     autocast,

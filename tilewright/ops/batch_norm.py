@@ -10,8 +10,8 @@ import torch
 from tilewright.kernels.dense.batch_norm import launcher
 from tilewright.kernels.dense.batch_norm.launcher import RunningUpdate, Transform
 from tilewright.kernels.shared.layout import memory_format, packs_channels_last
-from tilewright.kernels.shared.repack.launcher import in_format
 from tilewright.kernels.shared.sizes import accumulator_dtype
+from tilewright.kernels.unplanned import in_format
 from tilewright.ops.checks import check_activation, check_floats, device_mismatch
 from tilewright.ops.library import define
 from tilewright.runtime.pages import in_huge_pages

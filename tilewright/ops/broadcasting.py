@@ -4,24 +4,19 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
-from tilewright.kernels.dense.elementwise.geometry import Sizes
-from tilewright.runtime.pages import in_huge_pages
+from tilewright.runtime.plan import Plan
+from tilewright.runtime.spec import Sizes, Spec, dense_strides
 
 
-def empty_result(inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+def empty_result(plan: Plan, inputs: Sequence[Spec]) -> Spec:
     """Where the inputs' layouts disagree, the earlier one wins."""
     first = inputs[0]
     if len(inputs) == 1 and first.is_contiguous():
-        return in_huge_pages(torch.empty_like(first, memory_format=torch.contiguous_format))
-    layouts = [(tensor.shape, tensor.stride()) for tensor in inputs]
-    # Symbolic sizes cannot be hashed. Only tensor subclasses have them.
-    is_plain = all(type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in inputs)
-    shape, strides = (_cached_layout if is_plain else _layout)(*layouts)
-    return in_huge_pages(first.new_empty_strided(shape, strides, dtype=_promoted_dtype(inputs)))
+        return plan.empty(first.shape, first.dtype)
+    return plan.empty_strided(*_layout(*[(x.shape, x.stride()) for x in inputs]), _promoted_dtype(inputs))
 
 
 def broadcasts_to(shape: Sequence[int], to: Sequence[int]) -> bool:
@@ -29,7 +24,7 @@ def broadcasts_to(shape: Sequence[int], to: Sequence[int]) -> bool:
     return len(shape) <= len(to) and all(shape[-i] == 1 or shape[-i] == to[-i] for i in range(1, len(shape) + 1))
 
 
-def _promoted_dtype(inputs: Sequence[torch.Tensor]) -> torch.dtype:
+def _promoted_dtype(inputs: Sequence[Spec]) -> torch.dtype:
     dtypes = {tensor.dtype for tensor in inputs if tensor.ndim} or {tensor.dtype for tensor in inputs}
     return functools.reduce(torch.promote_types, dtypes)
 
@@ -40,14 +35,11 @@ def _layout(*layouts: tuple[Sizes, Sizes]) -> tuple[Sizes, Sizes]:
     if all(sizes == shape for sizes, _ in layouts):
         for order in [range(rank)[::-1], (1, 3, 2, 0)] if rank == 4 else [range(rank)[::-1]]:
             if all(_is_dense(*layout, order) for layout in layouts):
-                return shape, _dense_strides(shape, order)
+                return shape, dense_strides(shape, order)
     order = _memory_order(shape, [_expanded(*layout, shape) for layout in layouts])
     if all(layout == layouts[0] for layout in layouts) and _is_dense(*layouts[0], order):
         return layouts[0]
-    return shape, _dense_strides(shape, order)
-
-
-_cached_layout = functools.lru_cache(maxsize=4096)(_layout)
+    return shape, dense_strides(shape, order)
 
 
 def _broadcast(left: Sizes, right: Sizes) -> Sizes:
@@ -92,14 +84,5 @@ def _memory_order(shape: Sizes, all_strides: Sequence[Sizes]) -> list[int]:
 
 
 def _is_dense(shape: Sizes, strides: Sizes, order: Sequence[int]) -> bool:
-    dense = _dense_strides(shape, order)
+    dense = dense_strides(shape, order)
     return all(size == 1 or stride == wanted for size, stride, wanted in zip(shape, strides, dense, strict=True))
-
-
-def _dense_strides(shape: Sizes, order: Sequence[int]) -> Sizes:
-    strides = [0] * len(shape)
-    step: Any = 1
-    for dim in order:
-        strides[dim] = step
-        step = step * torch.sym_max(shape[dim], 1)
-    return tuple(strides)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tilewright.kernels.dense.elementwise.activations import ACTIVATIONS
+from tilewright.kernels.shared.activations import ACTIVATIONS
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 NARROW_DTYPES = (torch.bfloat16, torch.float16)

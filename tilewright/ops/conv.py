@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tilewright.kernels.dense.conv import geometry, launcher
-from tilewright.kernels.dense.gemm.launcher import Epilogue
+from tilewright.kernels.shared.epilogue import Epilogue
 from tilewright.kernels.shared.layout import empty_in_format, prefers_channels_last
 from tilewright.ops.checks import is_integer, pair
 from tilewright.ops.elementwise import sum_to_shape

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilewright.compiler.frontend import Kernel
-from tilewright.kernels.dense.elementwise import formulas
-from tilewright.kernels.dense.elementwise.activations import ACTIVATIONS, NO_ACTIVATION
-from tilewright.kernels.dense.elementwise.launcher import map_into, sum_into
+from tilewright.kernels.dense import elementwise
+from tilewright.kernels.dense.sums import sum_into
+from tilewright.kernels.shared.activations import ACTIVATIONS, NO_ACTIVATION
 from tilewright.ops.broadcasting import broadcasts_to, empty_result
 from tilewright.ops.library import define
-from tilewright.runtime.pages import in_huge_pages
+from tilewright.runtime.executor import planned
+from tilewright.runtime.plan import Plan
+from tilewright.runtime.spec import Spec
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -32,16 +34,12 @@ def sum_to_shape(x: Tensor, shape: Sequence[int], *, dtype: torch.dtype | None =
     return _sum_to_shape(x, shape, dtype)
 
 
-def _empty_sum(x: Tensor, shape: Sequence[int], dtype: torch.dtype | None) -> Tensor:
+@planned
+def _plan_sum(plan: Plan, x: Spec, shape: Sequence[int], dtype: torch.dtype | None) -> Iterator[Spec]:
     if not broadcasts_to(shape, x.shape):
         raise RuntimeError(f"sum_to_shape: size {list(shape)} is not expandable to size {list(x.shape)}")
-    return x.new_empty(shape, dtype=dtype)
-
-
-def _run_sum(x: Tensor, shape: Sequence[int], dtype: torch.dtype | None) -> Tensor:
-    out = _empty_sum(x, shape, dtype)
-    sum_into(out, x)
-    return out
+    yield (out := plan.empty(shape, dtype or x.dtype))
+    sum_into(plan, out, x)
 
 
 def _save_shape(ctx: Any, output: Tensor, x: Tensor, *_: Any) -> None:
@@ -50,8 +48,7 @@ def _save_shape(ctx: Any, output: Tensor, x: Tensor, *_: Any) -> None:
 
 _sum_to_shape = define(
     "sum_to_shape(Tensor x, SymInt[] shape, ScalarType? dtype) -> Tensor",
-    run=_run_sum,
-    fake=_empty_sum,
+    run=_plan_sum,
     save=_save_shape,
     backward=lambda ctx, grad: grad.expand(ctx.shape),
 )
@@ -79,21 +76,15 @@ def _define_map(
     broadcast shape for each tensor.
     """
 
-    def allocate(inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        first = empty_result(inputs[gradients:] + inputs[:gradients] if gradients else inputs)
-        return (
-            (first,) if outputs == 1 else (first, *[in_huge_pages(torch.empty_like(first)) for _ in range(outputs - 1)])
-        )
-
-    def fake(*args: Any) -> Any:
-        results = allocate(tuple(tensor for tensor in args[:-2] if tensor is not None))
-        return results[0] if outputs == 1 else results
-
-    def run(*args: Any) -> Any:
-        inputs = tuple([tensor for tensor in args[:-2] if tensor is not None])
-        results = allocate(inputs)
-        map_into(results, formula, inputs, NO_ACTIVATION if args[-2] is None else ACTIVATIONS[args[-2]], args[-1])
-        return results[0] if outputs == 1 else results
+    @planned
+    def run(plan: Plan, *args: Any) -> Iterator[Any]:
+        *given, activation, parameter = args
+        inputs = tuple(tensor for tensor in given if tensor is not None)
+        first = empty_result(plan, inputs[gradients:] + inputs[:gradients])
+        results = (first, *[plan.empty_like(first) for _ in range(outputs - 1)])
+        yield first if outputs == 1 else results
+        formulas = NO_ACTIVATION if activation is None else ACTIVATIONS[activation]
+        elementwise.map_into(plan, results, formula, inputs, formulas, parameter)
 
     def unbroadcast(ctx: Any, *grads: Tensor | None) -> Gradients:
         assert backward is not None
@@ -105,8 +96,8 @@ def _define_map(
     returns = "Tensor" if outputs == 1 else f"({', '.join(['Tensor'] * outputs)})"
     schema = f"{name}({tensors}, str? activation, float parameter) -> {returns}"
     if backward is None:
-        return define(schema, run=run, fake=fake)
-    return define(schema, run=run, fake=fake, save=save, backward=unbroadcast)
+        return define(schema, run=run)
+    return define(schema, run=run, save=save, backward=unbroadcast)
 
 
 def _save_activation(ctx: Any, output: Tensor, *args: Any) -> None:
@@ -148,29 +139,29 @@ def _differentiate_gated_backward(ctx: Any, *outer: Tensor | None) -> Gradients:
 
 activate = _define_map(
     "activation",
-    formulas.activated,
+    elementwise.activated,
     "Tensor x, Tensor? bias, Tensor? residual",
     save=_save_activation,
     backward=_differentiate_activation,
 )
 _activation_backward = _define_map(
     "activation_backward",
-    formulas.activated_backward,
+    elementwise.activated_backward,
     "Tensor grad, Tensor saved, Tensor? bias, Tensor? residual",
     gradients=1,
     backward=_differentiate_activation_backward,
 )
 _activation_double_backward = _define_map(
     "activation_double_backward",
-    formulas.activated_double_backward,
+    elementwise.activated_double_backward,
     "Tensor outer, Tensor grad, Tensor saved, Tensor? bias, Tensor? residual",
     gradients=2,
 )
 # These serve the activations whose backward reads the input.
-gated = _define_map("gated", formulas.gated, "Tensor gate, Tensor up", backward=_differentiate_gated)
+gated = _define_map("gated", elementwise.gated, "Tensor gate, Tensor up", backward=_differentiate_gated)
 _gated_backward = _define_map(
     "gated_backward",
-    formulas.gated_backward,
+    elementwise.gated_backward,
     "Tensor grad, Tensor gate, Tensor up",
     gradients=1,
     outputs=2,
@@ -178,7 +169,7 @@ _gated_backward = _define_map(
 )
 _gated_double_backward = _define_map(
     "gated_double_backward",
-    formulas.gated_double_backward,
+    elementwise.gated_double_backward,
     "Tensor of_gate, Tensor of_up, Tensor grad, Tensor gate, Tensor up",
     gradients=3,
     outputs=3,

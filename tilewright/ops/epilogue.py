@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from tilewright.kernels.dense.elementwise.activations import READ_THEIR_INPUT
+from tilewright.kernels.shared.activations import READ_THEIR_INPUT
 from tilewright.ops.checks import autocast, autocast_dtype, check_activation, check_floats
 from tilewright.ops.elementwise import activation_backward
 

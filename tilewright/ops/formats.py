@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor
-
-from tilewright.kernels.shared.layout import empty_in_format
-from tilewright.kernels.shared.repack.launcher import repack
+from tilewright.kernels.shared.layout import memory_format
+from tilewright.kernels.shared.repack import repack
 from tilewright.ops.library import define
+from tilewright.runtime.executor import planned
+from tilewright.runtime.plan import Plan
+from tilewright.runtime.spec import Spec
 
 
 def _define_repack(name: str, channels_last: bool) -> Any:
-    def allocate(x: Tensor) -> Tensor:
-        return empty_in_format(x, x.shape, channels_last)
+    @planned
+    def run(plan: Plan, x: Spec) -> Iterator[Spec]:
+        yield (out := plan.empty(x.shape, x.dtype, memory_format(channels_last)))
+        repack(plan, x, out)
 
-    def run(x: Tensor) -> Tensor:
-        repack(x, out := allocate(x))
-        return out
-
-    return define(f"{name}(Tensor x) -> Tensor", run=run, fake=allocate, backward=lambda ctx, grad: grad)
+    return define(f"{name}(Tensor x) -> Tensor", run=run, backward=lambda ctx, grad: grad)
 
 
 to_channels_last = _define_repack("to_channels_last", True)

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from tilewright.kernels.dense.gemm import launcher
+from tilewright.kernels.dense.gemm import multiply
+from tilewright.kernels.shared.epilogue import Epilogue
 from tilewright.ops.broadcasting import broadcasts_to
 from tilewright.ops.checks import autocast, autocast_dtype, check_floats
 from tilewright.ops.elementwise import sum_to_shape
 from tilewright.ops.epilogue import keeps_input, operands, saved_for_activation, through_activation
 from tilewright.ops.library import define
-from tilewright.runtime.pages import in_huge_pages
+from tilewright.runtime.executor import planned
+from tilewright.runtime.plan import Plan
+from tilewright.runtime.spec import Spec
 from tilewright.runtime.torch_private import unsafe_view
 
 Tensor = torch.Tensor
@@ -89,7 +93,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activat
     return _reshaped(out, shape) if activation is None else out.view(shape)
 
 
-def _size(x: Tensor) -> str:
+def _size(x: Tensor | Spec) -> str:
     return "x".join([str(size) for size in x.shape]) or "a scalar"
 
 
@@ -98,7 +102,7 @@ def _check_inner_sizes(function: str, a: Tensor, b: Tensor) -> None:
         raise RuntimeError(f"{function}: mat1 and mat2 shapes cannot be multiplied ({_size(a)} and {_size(b)})")
 
 
-def _check_bias(function: str, bias: Tensor, shape: tuple[int, ...]) -> None:
+def _check_bias(function: str, bias: Tensor | Spec, shape: tuple[int, ...]) -> None:
     if not broadcasts_to(bias.shape, shape):
         raise RuntimeError(f"{function}: cannot broadcast a bias of shape {tuple(bias.shape)} to the result's {shape}")
 
@@ -137,28 +141,24 @@ def _product(
     return _gemm(a, b, None, copy, alpha, 1.0, None, False, dtype)[0]
 
 
-def _allocate(a: Tensor, b: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    keep, dtype = rest[-2:]
-    shape = (*a.shape[:-1], b.shape[-1])
-    return in_huge_pages(a.new_empty(shape, dtype=dtype)), in_huge_pages(a.new_empty(shape if keep else 0, dtype=dtype))
-
-
-def _run(
-    a: Tensor, b: Tensor, bias: Tensor | None, copy: Tensor | None, alpha: float, beta: float,
+@planned
+def _plan(
+    plan: Plan, a: Spec, b: Spec, bias: Spec | None, copy: Spec | None, alpha: float, beta: float,
     activation: str | None, keep: bool, dtype: torch.dtype | None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+) -> Iterator[tuple[Spec, Spec]]:  # fmt: skip
+    shape = (*a.shape[:-1], b.shape[-1])
+    out, pre = plan.empty(shape, dtype or a.dtype), plan.empty(shape if keep else (0,), dtype or a.dtype)
+    yield out, pre
     b = b if copy is None else copy
     # The operator can be called without its wrapper, and a kernel must never read past a tensor.
-    if a.dim() not in (2, 3) or b.shape[:-1] != (*a.shape[:-2], a.shape[-1]) or a.dtype != b.dtype:
+    if a.dim() not in (2, 3) or b.shape != (*a.shape[:-2], a.shape[-1], shape[-1]) or a.dtype != b.dtype:
         raise RuntimeError(f"gemm: cannot multiply {_size(a)} of {a.dtype} by {_size(b)} of {b.dtype}")
     if bias is not None:
-        _check_bias("gemm", bias, (a.shape[-2], b.shape[-1]))
-    out, pre = _allocate(a, b, keep, dtype)
+        _check_bias("gemm", bias, shape[-2:])
     if alpha == 0:
         # As in BLAS, the operands are then not read, and their NaNs do not count.
         a, b = a[..., :0], b[..., :0, :]
-    launcher.gemm(a, b, launcher.Epilogue(out, pre if keep else None, bias, activation, alpha, beta))
-    return out, pre
+    multiply(plan, a, b, Epilogue(out, pre if keep else None, bias, activation, alpha, beta))
 
 
 def _save(ctx: Any, output: tuple[Tensor, Tensor], *args: Any) -> None:
@@ -197,8 +197,7 @@ def _backward(ctx: Any, grad_out: Tensor | None, grad_pre: Tensor | None) -> tup
 _gemm = define(
     "gemm(Tensor a, Tensor b, Tensor? bias, Tensor? copy, float alpha, float beta, str? activation, bool keep, "
     "ScalarType? dtype) -> (Tensor, Tensor)",
-    run=_run,
-    fake=_allocate,
+    run=_plan,
     save=_save,
     backward=_backward,
 )

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilewright.kernels.dense.elementwise import formulas
-from tilewright.kernels.dense.elementwise.activations import ACTIVATIONS
-from tilewright.kernels.dense.elementwise.launcher import map_into
+from tilewright.kernels.dense.elementwise import activated, map_into
+from tilewright.kernels.shared.activations import ACTIVATIONS
 from tilewright.ops.elementwise import activation_backward
 from tilewright.ops.library import define
+from tilewright.runtime.executor import planned
+from tilewright.runtime.plan import Plan
+from tilewright.runtime.spec import Spec
 from tilewright.runtime.torch_private import are_functorch_transforms_active, forward_ad_level, view_base
 
 
@@ -50,8 +53,10 @@ class _Overwrite(torch.autograd.Function):
         return activation_backward(grad, *ctx.saved_tensors, *ctx.settings), None, None, None
 
 
-_activation_ = define(
-    "activation_(Tensor(a!) x, str activation, float parameter) -> ()",
-    run=lambda x, activation, parameter: map_into((x,), formulas.activated, (x,), ACTIVATIONS[activation], parameter),
-    fake=lambda *_: None,
-)
+@planned
+def _plan(plan: Plan, x: Spec, activation: str, parameter: float) -> Iterator[None]:
+    yield None
+    map_into(plan, (x,), activated, (x,), ACTIVATIONS[activation], parameter)
+
+
+_activation_ = define("activation_(Tensor(a!) x, str activation, float parameter) -> ()", run=_plan)

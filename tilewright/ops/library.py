@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -9,51 +10,67 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from tilewright.ops.shortcut import add_shortcut, hidden_from_dynamo
+from tilewright.runtime import torch_private
+from tilewright.runtime.executor import planned
+from tilewright.runtime.torch_private import any_requires_grad, forward_ad_level, registered_kernels
 
 _library = torch.library.Library("tilewright", "DEF")
+_KERNEL_KEY = "CompositeExplicitAutograd"
+# What an autograd kernel is given when no mode, subclass, tracer or lazy negation has work to do below it.
+_PLAIN_KEYS = frozenset(
+    torch.DispatchKeySet(device).add(autograd).raw_repr()
+    for device, autograd in (
+        (torch.DispatchKey.CPU, torch.DispatchKey.AutogradCPU),
+        (torch.DispatchKey.CUDA, torch.DispatchKey.AutogradCUDA),
+    )
+)
 
 
 def define(
     schema: str,
     *,
     run: Callable[..., Any],
-    fake: Callable[..., Any],
+    fake: Callable[..., Any] | None = None,
     save: Callable[..., None] | None = None,
     backward: Callable[..., Any] | None = None,
     reads_back: bool = False,
 ) -> Any:
     """Define an operator whose arguments are all positional, with no defaults.
 
+    `run` is a `planned` function, which is also its own fake. If the launches depend on data, `run` is an ordinary
+    function that calls planned ones, and `fake` allocates its results.
+
     `save(ctx, output, *args)` keeps what `backward(ctx, *grads)` needs. That returns the gradients of the leading
     arguments, and gets None for an output that was not used. An operator without `backward` raises an error when a
     gradient reaches it. The schema marks the arguments that are mutated, and a name that ends in `_` also keeps the
     operator out of autograd. One that `reads_back` a value from a GPU is kept out of Inductor's CUDA graphs.
-
-    `run` must depend only on its arguments. Unless it mutates one, repeated calls on a CPU may replay its allocations
-    and launches without running its Python (runtime/cpu/replay.py).
     """
     if "[]" in schema.rpartition("->")[2]:
         raise ValueError(f"Autograd cannot see into a list of results. Return a tuple from {schema}")
     tags = [torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe] if reads_back else [torch.Tag.pt2_compliant_tag]
     name = _library.define(schema, tags=tags)
     operator = getattr(torch.ops.tilewright, name).default
-    _library.impl(name, hidden_from_dynamo(lambda *args: run(*args)), "CompositeExplicitAutograd")
-    torch.library.register_fake(operator, fake, lib=_library)
-    record = None
+    _library.impl(name, _hidden_from_dynamo(lambda *args: run(*args)), _KERNEL_KEY)
+    # From here on, the name can only be that of a kernel which has replaced this one.
+    registered_kernels.discard(f"tilewright/{name}/{_KERNEL_KEY}")
+    torch.library.register_fake(operator, run.fake if isinstance(run, planned) else fake, lib=_library)
     if not name.endswith("_"):
-        record = _recorder(name, save, backward)
-        _library.impl(name, _autograd_kernel(name, operator, record), "Autograd", with_keyset=True)
-    add_shortcut(operator, run, record)
+        kernel = _autograd_kernel(name, operator, run, _recorder(name, save, backward))
+        _library.impl(name, kernel, "Autograd", with_keyset=True)
     return operator
+
+
+def _hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    torch_private.set_code_exec_strategy(function.__code__, torch_private.SKIP_FRAME_AND_CALLEES)
+    return function
 
 
 def between_graphs(run: Callable[..., Any]) -> Callable[..., Any]:
     """Like `torch.compiler.disable`, for code that may run before Dynamo is imported, which takes seconds.
 
-    Elsewhere use `torch._disable_dynamo`, which imports it on the first call but keeps a public function's signature.
+    Elsewhere use `disable_dynamo`, which imports it on the first call but keeps a public function's signature.
     """
-    disabled = torch._disable_dynamo(run)
+    disabled = torch_private.disable_dynamo(run)
 
     def call(*args: Any) -> Any:
         return disabled(*args) if "torch._dynamo" in sys.modules else run(*args)
@@ -87,21 +104,27 @@ def _recorder(name: str, save: Callable[..., None] | None, backward: Callable[..
     return super(torch.autograd.Function, function).apply
 
 
-def _autograd_kernel(name: str, operator: Any, record: Callable[..., Any]) -> Callable[..., Any]:
-    """Stands in for `torch.library.register_autograd`, which costs more per call and lets `jvp` return zeros."""
+def _autograd_kernel(name: str, operator: Any, run: Callable[..., Any], record: Callable[..., Any]) -> Any:
+    replacements = tuple(f"tilewright/{name}/{key}" for key in ("CPU", "CUDA", _KERNEL_KEY))
 
+    def redispatch(keys: Any, *args: Any) -> Any:
+        with torch_private.AutoDispatchBelowAutograd():
+            return operator.redispatch(keys & torch_private.KEYS_BELOW_AUTOGRAD, *args)
+
+    @_hidden_from_dynamo
     def kernel(keys: Any, *args: Any) -> Any:
-        def below_autograd(*args: Any) -> Any:
-            with torch._C._AutoDispatchBelowAutograd():
-                return operator.redispatch(keys & torch._C._after_autograd_keyset, *args)
-
-        if forward_ad._current_level >= 0 and any(map(_has_tangent, args)):
+        if forward_ad_level() >= 0 and any(map(_has_tangent, args)):
             raise NotImplementedError(f"tilewright.{name} does not support forward-mode differentiation, such as jvp")
-        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
-            return below_autograd(*args)
-        if torch._C._are_functorch_transforms_active():
+        # Going back to the dispatcher would double the cost of a call, and is needless if `run` is all that is left.
+        if keys.raw_repr() in _PLAIN_KEYS and registered_kernels.isdisjoint(replacements):
+            compute = run
+        else:
+            compute = functools.partial(redispatch, keys)
+        if not (any_requires_grad(*args) and torch.is_grad_enabled()):
+            return compute(*args)
+        if torch_private.are_functorch_transforms_active():
             raise NotImplementedError(f"tilewright.{name} does not support torch.func's gradients. Use torch.autograd")
-        return record(*args, below_autograd)
+        return record(*args, compute)
 
     return kernel
 

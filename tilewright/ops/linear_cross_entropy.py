@@ -13,6 +13,7 @@ from tilewright.common.errors import KernelAssertionError
 from tilewright.kernels.dense.cross_entropy import linear
 from tilewright.kernels.dense.cross_entropy.linear import Gradients
 from tilewright.kernels.dense.cross_entropy.tiles import chunk_rows
+from tilewright.kernels.unplanned import target_of
 from tilewright.ops.checks import autocast, autocast_dtype, check_floats, is_integer
 from tilewright.ops.cross_entropy_checks import (
     check_companion,
@@ -27,7 +28,6 @@ from tilewright.ops.epilogue import compute_copy
 from tilewright.ops.library import define
 from tilewright.ops.linear_cross_entropy_options import Options, chunk_request, requested_rows
 from tilewright.runtime.pages import in_huge_pages
-from tilewright.runtime.targets import target_of
 
 _NAME = "linear_cross_entropy"
 _USUAL_IGNORE_INDEX = -100

@@ -11,7 +11,7 @@ from torch import Tensor
 from tilewright.kernels.dense.batch_norm import launcher
 from tilewright.kernels.dense.batch_norm.launcher import RunningUpdate
 from tilewright.kernels.shared.layout import packs_channels_last
-from tilewright.kernels.shared.repack.launcher import in_format
+from tilewright.kernels.unplanned import in_format
 from tilewright.ops.batch_norm import checked_terms, transform_of
 from tilewright.ops.library import between_graphs
 from tilewright.runtime.torch_private import foreach_copy_

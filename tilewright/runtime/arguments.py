@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewright.common.errors import LaunchError
 from tilewright.compiler import frontend
+from tilewright.runtime.spec import Scalar, Spec
 
 GPU_OPTIONS = frozenset({"num_warps", "num_stages", "num_ctas", "maxnreg", "debug", "sanitize_overflow"})
 POINTER_TYPES = {
@@ -31,7 +32,7 @@ POINTER_TYPES = {
     torch.uint32: "*u32",
     torch.uint64: "*u64",
 }
-_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_TENSORS = (Spec, torch.Tensor)
 _MISSING = object()
 # A tensor without storage answers with its offset from address 0. Memory is seldom mapped this low.
 _SUSPECT_ADDRESSES = 2**40
@@ -93,29 +94,39 @@ def _is_constant(value: Any) -> bool:
     return isinstance(value, tl.constexpr) or frontend.is_kernel(value)
 
 
-def flatten(values: Sequence[Any], kinds: list[Any], slots: list[Any], tensors: list[torch.Tensor]) -> None:
-    """Append a hashable kind for each value, and a slot for each that exists at run time. This runs in every launch."""
+def rebuilt(value: Any, change: Callable[[Any], Any]) -> Any:
+    """The same nest of tuples and lists, with each leaf changed."""
+    if not isinstance(value, tuple | list):
+        return change(value)
+    parts = [rebuilt(part, change) for part in value]
+    return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+
+
+def flatten(values: Sequence[Any], kinds: list[Any], slots: list[Any]) -> None:
+    """Append a hashable kind for each value, and to `slots` each value that exists at run time."""
     for value in values:
         kind = type(value)
         if kind is int:
-            kinds.append(1 if value == 1 else "i32" if -0x8000_0000 <= value <= 0x7FFF_FFFF else _wide_type(value))
+            kinds.append(1 if value == 1 else _type_name(value))
             slots.append(value)
-        elif kind in _PLAIN_TENSORS or isinstance(value, torch.Tensor):
+        elif isinstance(value, _TENSORS):
             kinds.append(value.dtype)
-            slots.append(address_of(value))
-            tensors.append(value)
+            slots.append(value)
+        elif kind is Scalar:
+            kinds.append(value.kind)
+            slots.append(value)
         elif value is None:
             kinds.append(None)
         elif isinstance(value, tuple):
             kinds.append(kind)
-            flatten(value, kinds, slots, tensors)
+            flatten(value, kinds, slots)
             kinds.append(")")
         elif isinstance(value, bool | float):
             kinds.append(kind)
             slots.append(value)
         elif isinstance(value, TensorDescriptor):
             kinds.append((kind, *value.block_shape))
-            flatten(_descriptor_parts(value), kinds, slots, tensors)
+            flatten(_descriptor_parts(value), kinds, slots)
         elif _is_constant(value):
             kinds.append(_exact(value))
         elif value is not _MISSING:
@@ -130,12 +141,6 @@ def _descriptor_parts(descriptor: TensorDescriptor) -> list[Any]:
         flags.append(descriptor.round_f32_to_tf32)
     extents = [*descriptor.shape, *descriptor.strides]
     return [descriptor.base, *extents, *flags, *extents]
-
-
-def _wide_type(value: int) -> str:
-    if not -(2**63) <= value < 2**64:
-        raise LaunchError(f"The kernel argument {value} does not fit in 64 bits")
-    return "i64" if value < 2**63 else "u64"
 
 
 def address_of(tensor: torch.Tensor) -> int:
@@ -164,7 +169,7 @@ class Slot:
         return "d" if self.type[:2] in ("fp", "bf") else _INTEGER_CODES.get(self.type, "Q")
 
     def refusal(self, value: Any) -> LaunchError:
-        given = "a tensor" if isinstance(value, torch.Tensor) else repr(value)
+        given = "a tensor" if isinstance(value, _TENSORS) else repr(value)
         return LaunchError(f"The kernel parameter {self.parameter} is declared as {self.type}, but was given {given}")
 
 
@@ -200,8 +205,10 @@ class Specialization:
             self.constants[path] = 1
             self.slots.append(Slot(parameter.name, "i32"))
             return "constexpr"
+        if isinstance(value, Scalar) and not parameter.annotated_type:
+            raise LaunchError(f"The kernel parameter {parameter.name} is given a Scalar, and so must declare its type")
         slot = Slot(parameter.name, parameter.annotated_type or _type_name(value))
-        if isinstance(value, torch.Tensor) and not slot.type.startswith("*"):
+        if isinstance(value, _TENSORS) and not slot.type.startswith("*"):
             raise slot.refusal(value)
         self.used_slots.append(len(self.slots))
         self.slots.append(slot)
@@ -213,10 +220,12 @@ class Specialization:
 
 
 def _type_name(value: Any) -> str:
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, _TENSORS):
         if value.dtype not in POINTER_TYPES:
             raise LaunchError(f"Triton has no type for tensors of {value.dtype}")
         return POINTER_TYPES[value.dtype]
     if isinstance(value, bool | float):
         return "u1" if isinstance(value, bool) else "fp32"
-    return "i32" if -(2**31) <= value < 2**31 else _wide_type(value)
+    if not -(2**63) <= value < 2**64:
+        raise LaunchError(f"The kernel argument {value} does not fit in 64 bits")
+    return "i32" if -(2**31) <= value < 2**31 else "i64" if value < 2**63 else "u64"

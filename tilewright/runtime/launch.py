@@ -1,106 +1,90 @@
-"""Run a Triton kernel on the device that holds its tensors."""
+"""Run one Triton kernel on the device that holds its tensors, outside any plan."""
 
 from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from operator import index
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from tilewright.common.errors import LaunchError
 from tilewright.compiler import frontend, host
-from tilewright.runtime import overrides
-from tilewright.runtime.arguments import Binder, Specialization, flatten
-from tilewright.runtime.cpu import recording
+from tilewright.runtime import settings
+from tilewright.runtime.arguments import Binder, Specialization, address_of, flatten
 from tilewright.runtime.cpu.checked.kernel import CheckedKernel
 from tilewright.runtime.cpu.compiled import CompiledKernel
-from tilewright.runtime.cpu.repeats import Repeats
-from tilewright.runtime.targets import is_pretending
 
 # A GPU's limits hold on a CPU too, so that a launch that passes here passes there.
 _GRID_LIMITS = (2**31 - 1, 65_535, 65_535)
 _UNUSED_AXES = {1: (1, 1), 2: (1,), 3: ()}
 
-
-class _Observer(NamedTuple):
-    see: Callable[[frontend.Kernel, tuple[int, ...], tuple[Any, ...], dict[str, Any]], None]
-    execute: bool
-
-
-_observer: _Observer | None = None
 _binders: dict[int, Binder] = {}
 _compiled: dict[tuple[Any, ...], CompiledKernel] = {}
-_repeats: dict[int, Repeats] = {}
-_forced_instruction_set: str | None = None
-_checked = os.environ.get("TILEWRIGHT_CHECKED", "").strip() not in ("", "0")
 _compiling = threading.Lock()
 
 
 def launch(kernel: frontend.Kernel, grid: Sequence[int], /, *args: Any, **keywords: Any) -> None:
     """Like `kernel[grid](*args, **keywords)`. Options that only concern a GPU, such as `num_warps`, may be given."""
-    is_ordinary = _observer is None and _forced_instruction_set is None and not _checked
-    if recording.in_progress and (watcher := recording.in_progress.get(threading.get_ident())):
-        # A GPU's launches also depend on addresses and on torch's precision settings.
-        if not is_ordinary or is_pretending():
-            watcher.spoil()
-        with torch._C.DisableTorchFunction():
-            _launch(kernel, grid, args, keywords, is_ordinary, watcher)
-    elif not (is_ordinary and (repeats := _repeats.get(id(kernel))) and repeats.run(grid, args, keywords)):
-        _launch(kernel, grid, args, keywords, is_ordinary, None)
-
-
-def _launch(
-    kernel: frontend.Kernel,
-    grid: Sequence[int],
-    args: tuple[Any, ...],
-    keywords: dict[str, Any],
-    is_ordinary: bool,
-    watcher: recording.Recording | None,
-) -> None:
-    x, y, z = _checked_grid(grid)
-    if _observer is not None:
-        _observer.see(kernel, (x, y, z), args, keywords)
-        if not _observer.execute:
+    grid, used = checked_grid(grid), settings.current
+    if used.observer is not None:
+        used.observer.see(kernel, grid, args, keywords)
+        if not used.observer.execute:
             return
-    if not frontend.is_kernel(kernel):
-        if not frontend.is_interpreted(kernel):
-            raise LaunchError(f"A kernel is a function decorated with triton.jit alone, not a {type(kernel).__name__}")
-        if watcher is not None:
-            watcher.spoil()
-        kernel[x, y, z](*args, **keywords)
+    if frontend.is_interpreted(kernel):
+        kernel[grid](*args, **keywords)
         return
+    binder = binder_of(kernel)
+    binder.check(args, keywords)
+    slots: list[Any] = []
+    flatten(binder.passed(binder.bind(args, keywords)), [], slots)
+    tensors = [slot for slot in slots if isinstance(slot, torch.Tensor)]
+    words = [address_of(slot) if isinstance(slot, torch.Tensor) else slot for slot in slots]
+    device = one_device([tensor.device for tensor in tensors] or [torch.device("cpu")])
+    if not all(grid):
+        return
+    if device.type == "cpu":
+        compiled_for(kernel, args, keywords, used)[0].run(grid, words, tensors, used.threads())
+        return
+    # Triton launches on the current device, in that device's current stream.
+    with torch.cuda.device(device):
+        # The guard does nothing if the device is current, and a new thread then has no CUDA context. Triton
+        # binds one only after it has encoded the TMA descriptors, which needs it.
+        torch.cuda.set_device(device)
+        kernel[grid](*args, **keywords)
+
+
+def binder_of(kernel: frontend.Kernel) -> Binder:
     # Hashing a kernel is slow. Its binder keeps it alive, so the id is never reused.
     if (binder := _binders.get(id(kernel))) is None:
+        if not frontend.is_kernel(kernel):
+            raise LaunchError(f"A kernel is a function decorated with triton.jit alone, not a {type(kernel).__name__}")
         binder = _binders.setdefault(id(kernel), Binder(kernel))
+    return binder
+
+
+def compiled_for(
+    kernel: frontend.Kernel, args: tuple[Any, ...], keywords: dict[str, Any], used: settings.Settings
+) -> tuple[CompiledKernel, list[Any]]:
+    """The kernel as built for the CPU and for arguments of these kinds, and the arguments that fill its slots."""
+    binder = binder_of(kernel)
     values = binder.bind(args, keywords)
-    kinds = [binder, _forced_instruction_set, _checked, len(args), *keywords, *binder.constants(values)]
+    kinds = [binder, used.vectors, used.checked, len(args), *keywords, *binder.constants(values)]
     slots: list[Any] = []
-    tensors: list[torch.Tensor] = []
-    flatten(binder.passed(values), kinds, slots, tensors)
-    for tensor in tensors:
-        if not tensor.is_cpu:
-            _launch_on_gpu(kernel, (x, y, z), tensors, args, keywords)
-            return
-    if x and y and z:
-        if (compiled := _compiled.get(key := tuple(kinds))) is None:
-            binder.check(args, keywords)
-            compiled = _compile(key, kernel, Specialization.of(binder, values))
-        compiled.run((x, y, z), slots, tensors)
-        if watcher is not None:
-            watcher.note_launch(compiled, compiled.words((x, y, z), slots, tensors), tensors)
-        elif is_ordinary and key[1:3] == (None, False):
-            if id(kernel) not in _repeats:
-                _repeats[id(kernel)] = Repeats(binder.parameters)
-            _repeats[id(kernel)].learn(compiled, args, keywords, slots)
-    else:
+    flatten(binder.passed(values), kinds, slots)
+    if (key := tuple(kinds)) not in _compiled:
         binder.check(args, keywords)
+        with _compiling:
+            if key not in _compiled:
+                build = CheckedKernel if used.checked else CompiledKernel
+                _compiled[key] = build(kernel, Specialization.of(binder, values), host.instruction_set(used.vectors))
+    return _compiled[key], slots
 
 
-def _checked_grid(grid: Sequence[int]) -> tuple[int, int, int]:
+def checked_grid(grid: Sequence[int]) -> tuple[int, int, int]:
     try:
         x, y, z = map(index, (*grid, *_UNUSED_AXES[len(grid)]))
     except (TypeError, KeyError):
@@ -110,71 +94,29 @@ def _checked_grid(grid: Sequence[int]) -> tuple[int, int, int]:
     return x, y, z
 
 
-def _compile(key: tuple[Any, ...], kernel: frontend.Kernel, specialization: Specialization) -> CompiledKernel:
-    with _compiling:
-        if key not in _compiled:
-            # From the key, since another thread may have changed the settings by now.
-            _, vectors, checked, *_ = key
-            build = CheckedKernel if checked else CompiledKernel
-            _compiled[key] = build(kernel, specialization, host.instruction_set(vectors))
-        return _compiled[key]
-
-
-def _launch_on_gpu(
-    kernel: frontend.Kernel, grid: tuple[int, ...], tensors: list[torch.Tensor], args: Any, keywords: Any
-) -> None:
-    device = tensors[0].device
-    for tensor in tensors:
-        if tensor.device != device:
-            raise LaunchError(f"Expected all tensors to be on the same device, but found {device} and {tensor.device}")
-    if device.type != "cuda":
+def one_device(devices: Sequence[torch.device]) -> torch.device:
+    device = devices[0]
+    for other in devices:
+        if other != device:
+            raise LaunchError(f"Expected all tensors to be on the same device, but found {device} and {other}")
+    if device.type not in ("cpu", "cuda"):
         raise LaunchError(f"Tilewright runs on CPUs and on CUDA and ROCm GPUs, but the tensors are on {device}")
-    if all(grid):
-        # Triton launches on the current device, in that device's current stream.
-        with torch.cuda.device(device):
-            # The guard does nothing if the device is current, and a new thread then has no CUDA context. Triton
-            # binds one only after it has encoded the TMA descriptors, which needs it.
-            torch.cuda.set_device(device)
-            kernel[grid](*args, **keywords)
+    return device
 
 
-@contextmanager
-def cpu_vectors(name: str) -> Iterator[None]:
+def cpu_vectors(name: str) -> AbstractContextManager[None]:
     """Build CPU kernels with the vector width and register count of this instruction set."""
-    global _forced_instruction_set
-    previous, _forced_instruction_set = _forced_instruction_set, name
-    overrides.note_change()
-    try:
-        yield
-    finally:
-        _forced_instruction_set = previous
-        overrides.note_change()
+    return settings.changed(vectors=name)
 
 
-@contextmanager
-def checked_mode(enabled: bool = True) -> Iterator[None]:
+def checked_mode(enabled: bool = True) -> AbstractContextManager[None]:
     """Check the memory accesses of CPU kernels, in all threads, or do not, whatever TILEWRIGHT_CHECKED says."""
-    global _checked
-    previous, _checked = _checked, enabled
-    overrides.note_change()
-    try:
-        yield
-    finally:
-        _checked = previous
-        overrides.note_change()
+    return settings.changed(checked=enabled)
 
 
-@contextmanager
-def observing(see: Callable[..., None], *, execute: bool = True) -> Iterator[None]:
+def observing(see: Callable[..., None], *, execute: bool = True) -> AbstractContextManager[None]:
     """Call `see(kernel, grid, args, keywords)` before each launch, in all threads, or instead of it."""
-    global _observer
-    previous, _observer = _observer, _Observer(see, execute)
-    overrides.note_change()
-    try:
-        yield
-    finally:
-        _observer = previous
-        overrides.note_change()
+    return settings.changed(observer=settings.Observer(see, execute))
 
 
 def _unlock_in_child() -> None:

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import functools
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from tilewright.compiler import host
-from tilewright.runtime import overrides
 
 
 @dataclass(frozen=True)
@@ -27,10 +24,6 @@ class Target:
     shared_memory: int = 0
     warp_size: int = 0
     hardware: str = ""
-
-    def __hash__(self) -> int:
-        # Each tile choice hashes its target.
-        return self.processors
 
     def anonymous(self) -> Target:
         return replace(self, hardware="")
@@ -64,17 +57,6 @@ GPU_TARGETS = {
         Target("gfx942", 304, 65_536, 64),
     )
 }
-_pretended: Target | None = None
-
-
-def target_of(tensor: torch.Tensor) -> Target:
-    if _pretended is not None:
-        return _pretended
-    return _gpu(tensor.get_device()) if tensor.is_cuda else _cpu(torch.get_num_threads())
-
-
-def is_pretending() -> bool:
-    return _pretended is not None
 
 
 def device_target(device: torch.device) -> Target:
@@ -103,16 +85,3 @@ def _gpu(index: int) -> Target:
     # The count tells a partition of a card from the whole.
     processors = card.multi_processor_count
     return Target(name, processors, shared_memory, warp_size, f"{card.name}, {name}, {processors} multiprocessors")
-
-
-@contextmanager
-def tiles_for(target: Target | None) -> Iterator[None]:
-    """Choose kernels and tiles as for `target`, in all threads, wherever the tensors are. Tuned tiles are not used."""
-    global _pretended
-    previous, _pretended = _pretended, target and target.anonymous()
-    overrides.note_change()
-    try:
-        yield
-    finally:
-        _pretended = previous
-        overrides.note_change()

@@ -48,6 +48,11 @@ def _reader(name: str) -> Callable[[Any], Any]:
     return read
 
 
+class _Everything(set[str]):
+    def isdisjoint(self, other: object) -> bool:
+        return False
+
+
 # Dynamo and tracing
 
 # `torch.compiler.disable` imports Dynamo when it decorates, which takes seconds. This waits for the first call.
@@ -58,8 +63,23 @@ register_pytree_node = _bind(
     otherwise=lambda *_: warnings.warn(_lacks("torch.utils._pytree.register_pytree_node"), stacklevel=2),
 )
 
+# After a graph break, Dynamo would trace into a planner. The public ways cost each call a microsecond or more.
+set_code_exec_strategy = _bind("torch._C._dynamo.eval_frame:set_code_exec_strategy", otherwise=lambda *_: None)
+_SKIP = _bind("torch._C._dynamo.eval_frame:_FrameAction.SKIP")
+SKIP_FRAME_AND_CALLEES = _bind("torch._C._dynamo.eval_frame:_FrameExecStrategy", otherwise=lambda *_: None)(
+    _SKIP, _SKIP
+)
+
 # The dispatcher
 
+# An autograd kernel is made of these three. `torch.library.register_autograd` makes one too, but it more than doubles
+# the cost of a small call, and lets `jvp` return zeros.
+any_requires_grad = _bind("torch._C:_any_requires_grad")
+AutoDispatchBelowAutograd = _bind("torch._C:_AutoDispatchBelowAutograd")
+KEYS_BELOW_AUTOGRAD = _bind("torch._C:_after_autograd_keyset")
+# "namespace/operator/key" for each kernel that was registered from Python. Nothing public tells as cheaply that a user
+# has replaced one of ours.
+registered_kernels = _bind("torch.library:_impls", otherwise=_Everything())
 # Hides work that only a first call does from selective checkpointing, which matches its two passes by counting.
 DisableTorchDispatch = _bind("torch._C:_DisableTorchDispatch")
 # Reads a table's weight without coming back to the guard in its `__torch_function__`.
@@ -84,6 +104,13 @@ backward_hooks = _reader("_backward_hooks")
 
 # Tensors
 
+# Takes half the time of `torch.empty_strided`, which is a seventh of a small call.
+empty_strided_cpu = _bind(
+    "torch._C._dynamo.guards:_empty_strided_cpu",
+    otherwise=lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu"),
+)
+# `torch.are_deterministic_algorithms_enabled` wraps it in a Python function, and each call of an operator asks.
+is_deterministic = _bind("torch._C:_get_deterministic_algorithms", otherwise=torch.are_deterministic_algorithms_enabled)
 # The tensor that this one is a view of, or None.
 view_base = _bind("torch:Tensor._base.__get__")
 # Reshapes a fresh result without making it a view to autograd, as torch's `matmul` does.

@@ -19,7 +19,8 @@ from tilewright.runtime.audit.coverage import modules_in, unreached
 from tilewright.runtime.audit.machine_code import MachineCode
 from tilewright.runtime.audit.records import Record
 from tilewright.runtime.launch import checked_mode, observing
-from tilewright.runtime.targets import GPU_TARGETS, Target, tiles_for
+from tilewright.runtime.settings import tiles_for
+from tilewright.runtime.targets import GPU_TARGETS, Target
 from tilewright.verify.case import Case, Maker, Size, evaluate
 from tilewright.verify.cases import all_cases
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tilewright.kernels.dense.gemm.tiles import PRECISION_SETTINGS
+from tilewright.runtime.settings import PRECISION_SETTINGS
 
 ALL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 FLOAT32, BFLOAT16 = (torch.float32,), (torch.bfloat16,)

@@ -10,7 +10,8 @@ from tests.compare import assert_compiles, assert_matches_torch
 from tilewright.kernels.sparse.attention.layout import NARROW, WIDE, sweeps_of
 from tilewright.ops.sparse import Pattern, attention, attention_layouts, causal_mask, sliding_window_mask
 from tilewright.ops.sparse.attention_layouts import indices_of, layout_of
-from tilewright.runtime.targets import GPU_TARGETS, tiles_for
+from tilewright.runtime.settings import tiles_for
+from tilewright.runtime.targets import GPU_TARGETS
 
 
 def operands(device, dtype=torch.float32, *, batch=2, heads=(2, 2), lengths=(100, 150), widths=(8, 12)):

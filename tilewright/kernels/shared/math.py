@@ -19,11 +19,11 @@ def cdiv(count, size):
 
 
 @triton.jit
-def with_eights(values, EIGHTS: tl.constexpr, FIRST: tl.constexpr):
-    """Triton notices only multiples of 16, but 8 is enough for wide loads. This shows it those that EIGHTS marks."""
+def assume_multiples_of_8(values, MULTIPLES_OF_8: tl.constexpr, FIRST: tl.constexpr):
+    """Triton notices only multiples of 16, but 8 is enough for wide loads. This shows it those that are marked."""
     shown = ()
     for i in tl.static_range(len(values)):
-        shown += (values[i] // 8 * 8 if EIGHTS[FIRST + i] else values[i],)
+        shown += (values[i] // 8 * 8 if MULTIPLES_OF_8[FIRST + i] else values[i],)
     return shown
 
 

@@ -7,6 +7,7 @@ import operator
 import torch
 import triton.language as tl
 
+from tilewright.runtime.spec import Spec
 from tilewright.runtime.targets import Target
 
 # Masked lanes of the last tile reach a little past a tensor's end.
@@ -22,7 +23,7 @@ def power_of_two(count: int, smallest: int = 1, largest: int = 2**62) -> int:
     return min(max(1 << max(count - 1, 0).bit_length(), smallest), largest)
 
 
-def index_type(*tensors: torch.Tensor | None) -> tl.dtype:
+def index_type(*tensors: Spec | None) -> tl.dtype:
     """The integer type in which a kernel can count these tensors' elements and compute offsets into them."""
     for tensor in tensors:
         if tensor is not None and (tensor.numel() > _LARGEST_32_BIT or _span(tensor) > _LARGEST_32_BIT):
@@ -30,12 +31,12 @@ def index_type(*tensors: torch.Tensor | None) -> tl.dtype:
     return tl.int32
 
 
-def _span(tensor: torch.Tensor) -> int:
+def _span(tensor: Spec) -> int:
     return 0 if tensor.is_contiguous() else sum(map(operator.mul, tensor.shape, tensor.stride()))
 
 
-def eights(target: Target, *values: int) -> tuple[bool, ...] | None:
-    """For `math.with_eights`: which values are multiples of 8, or None if a GPU's compiler would learn nothing."""
+def multiples_of_8(target: Target, *values: int) -> tuple[bool, ...] | None:
+    """For `math.assume_multiples_of_8`: which values are such, or None if a GPU's compiler would learn nothing."""
     if target.is_cpu or not any(value % 16 == 8 for value in values):
         return None
     return tuple(value % 8 == 0 for value in values)

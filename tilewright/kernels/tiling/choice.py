@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Generic, TypeVar
 
 from tilewright.kernels.tiling import tuned as winners
 from tilewright.kernels.tiling.space import Space
-from tilewright.runtime import overrides
+from tilewright.runtime import settings
 from tilewright.runtime.targets import Target
 
 Tile = TypeVar("Tile")
@@ -26,15 +26,20 @@ class TileChoice(Generic[Tile]):
         self.space = space
         self._choose = choose
         self.usual = functools.lru_cache(maxsize=_REMEMBERED_ANSWERS)(self._stored_or_default)
-        self._answer: Callable[..., Tile] = self.usual
-        self._pinned: dict[str, Any] = {}
         if space is not None:
             winners.declare(choose, space)
             TUNABLE_CHOICES[self.name] = self
 
     def __call__(self, target: Target, *problem: Hashable) -> Tile:
-        tile: Any = self._answer(target, *problem)
-        return tile._replace(**self._pinned) if self._pinned else tile
+        answer: Callable[..., Tile] = self.usual
+        pinned: dict[str, Any] = {}
+        for choice, override in settings.current.tile_overrides:
+            if choice is self and callable(override):
+                answer = override
+            elif choice is self:
+                pinned.update(override)
+        tile: Any = answer(target, *problem)
+        return tile._replace(**pinned) if pinned else tile
 
     def default(self, target: Target, *problem: Hashable) -> Tile:
         # A choice may build on another, and must not inherit a winner that was timed with the other's kernel.
@@ -46,27 +51,18 @@ class TileChoice(Generic[Tile]):
             tile = tile._replace(**stored.get(winners.key_of(self.name, problem), {}))
         return tile
 
-    @contextmanager
-    def pinned(self, **fields: Any) -> Iterator[None]:
+    def pinned(self, **fields: Any) -> AbstractContextManager[None]:
         """Override these fields of every answer."""
-        previous, self._pinned = self._pinned, self._pinned | fields
-        overrides.note_change()
-        try:
-            yield
-        finally:
-            self._pinned = previous
-            overrides.note_change()
+        return self._overridden(tuple(fields.items()))
+
+    def answering(self, answer: Callable[..., Tile]) -> AbstractContextManager[None]:
+        """Ask `answer(target, *problem)` in place of `usual`. It is asked once for each plan."""
+        return self._overridden(answer)
 
     @contextmanager
-    def answering(self, answer: Callable[..., Tile]) -> Iterator[None]:
-        """Ask `answer(target, *problem)` in place of `usual`, in all threads."""
-        previous, self._answer = self._answer, answer
-        overrides.note_change()
-        try:
+    def _overridden(self, override: Any) -> Iterator[None]:
+        with settings.changed(tile_overrides=(*settings.current.tile_overrides, (self, override))):
             yield
-        finally:
-            self._answer = previous
-            overrides.note_change()
 
 
 def tunable(space: Space) -> Callable[[Callable[..., Tile]], TileChoice[Tile]]:
@@ -79,4 +75,4 @@ def reload_winners() -> None:
     winners.read_again()
     for choice in TUNABLE_CHOICES.values():
         choice.usual.cache_clear()
-    overrides.note_change()
+    settings.change(tuned_tiles=object())

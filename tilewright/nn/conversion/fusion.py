@@ -8,7 +8,7 @@ import torch
 from torch.nn import Module
 from torch.nn.modules.module import _has_any_global_hook
 
-from tilewright.kernels.dense.elementwise.activations import ACTIVATIONS
+from tilewright.kernels.shared.activations import ACTIVATIONS
 from tilewright.nn import activation
 from tilewright.nn.conversion import adapters, twins
 from tilewright.nn.conversion.derived import Derived

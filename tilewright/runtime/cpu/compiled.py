@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import dataclasses
-import os
 import struct
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import triton
@@ -26,30 +25,6 @@ from tilewright.runtime.cpu.build import generated, load_library
 OUT_OF_MEMORY = -1
 # The fields of `launch` in support.h, which the slots follow.
 HEADER_WORDS = 7
-_is_forked = False
-
-
-def _note_fork() -> None:
-    """OpenMP would wait for ever on the parent's threads, which a fork leaves behind. So a child uses one thread."""
-    global _is_forked
-    _is_forked = True
-
-
-os.register_at_fork(after_in_child=_note_fork)
-
-
-def thread_count() -> int:
-    return 1 if _is_forked else torch.get_num_threads()
-
-
-def _are_disjoint(tensors: Sequence[torch.Tensor], exclusive: Sequence[int]) -> bool:
-    """By address, since two storages may share memory, as those made from NumPy or DLPack do."""
-    spans = [(start := (storage := x.untyped_storage()).data_ptr(), start + storage.nbytes()) for x in tensors]
-    return not any(
-        start < spans[one][1] and spans[one][0] < stop and one != other
-        for one in exclusive
-        for other, (start, stop) in enumerate(spans)
-    )
 
 
 class CompiledKernel:
@@ -79,7 +54,7 @@ class CompiledKernel:
         self.program = support.address_of(library, "program")
         self.slots = specialization.slots
         self.pointer_slots = [number for number, slot in enumerate(self.slots) if slot.type.startswith("*")]
-        self.pack = struct.Struct(f"<{HEADER_WORDS}q" + "".join(slot.code for slot in self.slots)).pack
+        self._pack = struct.Struct(f"<{HEADER_WORDS}q" + "".join(slot.code for slot in self.slots)).pack
         self._link(library, prepared)
 
     def _prepare(self, module: Module) -> Any:
@@ -88,28 +63,35 @@ class CompiledKernel:
     def _link(self, library: ctypes.CDLL, prepared: Any) -> None:
         self.run_grid = support.grid_runner()
 
-    def run(self, grid: Sequence[int], slots: Sequence[float], tensors: Sequence[torch.Tensor]) -> None:
-        if failure := self.run_grid(self._packed(grid, slots, tensors)):
-            raise self.error(failure)
+    def run(self, grid: Sequence[int], slots: Sequence[float], tensors: Sequence[torch.Tensor], threads: int) -> None:
+        if failure := self.run_grid(self.packed(grid, slots, threads, self._are_disjoint(tensors))):
+            self.fail(failure)
 
-    def error(self, failure: int) -> Exception:
+    def fail(self, failure: int) -> NoReturn:
         if failure == OUT_OF_MEMORY:
-            return MemoryError(f"No memory for the {self.arena_bytes:,} bytes of tiles in the kernel {self.name}")
+            raise MemoryError(f"No memory for the {self.arena_bytes:,} bytes of tiles in the kernel {self.name}")
         check = self._checks[failure - 1]
-        return KernelAssertionError(f"{check.message} (in the kernel {self.name}, at {check.location})")
+        raise KernelAssertionError(f"{check.message} (in the kernel {self.name}, at {check.location})")
 
-    def words(self, grid: Sequence[int], slots: Sequence[float], tensors: Sequence[torch.Tensor]) -> list[Any]:
-        # A pointer that is given as a number could lead anywhere.
-        disjoint = bool(self.exclusive) and len(tensors) == len(self.pointer_slots)
-        disjoint = disjoint and _are_disjoint(tensors, [self.pointer_slots.index(slot) for slot in self.exclusive])
-        return [self.program, self.arena_bytes, thread_count(), disjoint, *grid, *slots]
-
-    def _packed(self, grid: Sequence[int], slots: Sequence[float], tensors: Sequence[torch.Tensor]) -> bytes:
+    def packed(self, grid: Sequence[int], slots: Sequence[float], threads: int, disjoint: bool) -> bytes:
+        """A `launch` of support.h, and the slots after it."""
         try:
-            return self.pack(*self.words(grid, slots, tensors))
+            return self._pack(self.program, self.arena_bytes, threads, disjoint, *grid, *slots)
         except struct.error:
             self._refuse_misfit(slots)
             raise
+
+    def _are_disjoint(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """By address, since two storages may share memory, as those made from NumPy or DLPack do."""
+        # A pointer that is given as a number could lead anywhere.
+        if not self.exclusive or len(tensors) != len(self.pointer_slots):
+            return False
+        spans = [(start := (storage := x.untyped_storage()).data_ptr(), start + storage.nbytes()) for x in tensors]
+        return not any(
+            start < spans[one][1] and spans[one][0] < stop and one != other
+            for one in map(self.pointer_slots.index, self.exclusive)
+            for other, (start, stop) in enumerate(spans)
+        )
 
     def _refuse_misfit(self, values: Sequence[float]) -> None:
         for slot, value in zip(self.slots, values, strict=True):

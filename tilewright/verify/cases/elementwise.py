@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from tilewright import ops
-from tilewright.kernels.dense.elementwise.activations import ACTIVATIONS
+from tilewright.kernels.shared.activations import ACTIVATIONS
 from tilewright.verify.case import ALL_DTYPES, BFLOAT16, Case, Maker, Size
 
 _aligned = partial(Case, size=Size.ALIGNED, dtypes=BFLOAT16)

@@ -7,15 +7,17 @@ A tensor is dense, and is seen as (outer, channels, inner): NCHW images are (N, 
 import triton
 import triton.language as tl
 
-from tilewright.kernels.shared.math import cdiv, divide, sqrt, widen, with_eights
+from tilewright.kernels.shared.math import assume_multiples_of_8, cdiv, divide, sqrt, widen
 
 
 @triton.jit
-def place_program(outer, channels, inner, steps, BLOCK: tl.constexpr, EIGHTS: tl.constexpr, INDEX: tl.constexpr):
+def place_program(
+    outer, channels, inner, steps, BLOCK: tl.constexpr, MULTIPLES_OF_8: tl.constexpr, INDEX: tl.constexpr
+):
     """The sizes, the program's part and channels, and the range of its steps."""
     widths = (channels, inner)
-    if EIGHTS is not None:
-        widths = with_eights(widths, EIGHTS, 0)
+    if MULTIPLES_OF_8 is not None:
+        widths = assume_multiples_of_8(widths, MULTIPLES_OF_8, 0)
     sizes = (tl.cast(outer, INDEX), tl.cast(widths[0], INDEX), tl.cast(widths[1], INDEX))
     program, channel_blocks = tl.program_id(0).to(INDEX), cdiv(sizes[1], BLOCK[1])
     part = program // channel_blocks

@@ -30,11 +30,11 @@ def batch_norm_moments(
     steps,
     FOLDS: tl.constexpr,
     BLOCK: tl.constexpr,
-    EIGHTS: tl.constexpr,
+    MULTIPLES_OF_8: tl.constexpr,
     INDEX: tl.constexpr,
 ):
     """A part's count, mean and variance. They are summed about its first tile's mean, so that little cancels."""
-    sizes, part, offs_c, first, last = place_program(outer, channels, inner, steps, BLOCK, EIGHTS, INDEX)
+    sizes, part, offs_c, first, last = place_program(outer, channels, inner, steps, BLOCK, MULTIPLES_OF_8, INDEX)
     dtype: tl.constexpr = x_ptr.dtype.element_ty
     offsets, mask, held = tile_at(first, sizes, offs_c, BLOCK)
     guess = fold(widen(tl.load(x_ptr + offsets, mask, 0))) / held
@@ -74,10 +74,10 @@ def batch_norm_forward(
     VALUE: tl.constexpr,
     P: tl.constexpr,
     BLOCK: tl.constexpr,
-    EIGHTS: tl.constexpr,
+    MULTIPLES_OF_8: tl.constexpr,
     INDEX: tl.constexpr,
 ):
-    sizes, _, offs_c, first, last = place_program(outer, channels, inner, steps, BLOCK, EIGHTS, INDEX)
+    sizes, _, offs_c, first, last = place_program(outer, channels, inner, steps, BLOCK, MULTIPLES_OF_8, INDEX)
     mean, scale, shift = load_transform(mean_ptr, variance_ptr, weight_ptr, bias_ptr, eps, offs_c, sizes[1])
     for step in range(first, last):
         offsets, mask, _held = tile_at(step, sizes, offs_c, BLOCK)
@@ -106,11 +106,11 @@ def batch_norm_gradient_sums(
     P: tl.constexpr,
     FOLDS: tl.constexpr,
     BLOCK: tl.constexpr,
-    EIGHTS: tl.constexpr,
+    MULTIPLES_OF_8: tl.constexpr,
     INDEX: tl.constexpr,
 ):
     """A part's share of the weight's gradient and of the bias's."""
-    sizes, part, offs_c, first, last = place_program(outer, channels, inner, steps, BLOCK, EIGHTS, INDEX)
+    sizes, part, offs_c, first, last = place_program(outer, channels, inner, steps, BLOCK, MULTIPLES_OF_8, INDEX)
     mean, scale, shift = load_transform(mean_ptr, variance_ptr, weight_ptr, bias_ptr, eps, offs_c, sizes[1])
     products, sums = no_sums(mean.dtype, BLOCK, FOLDS), no_sums(mean.dtype, BLOCK, FOLDS)
     for step in range(first, last):
@@ -147,11 +147,11 @@ def batch_norm_input_gradient(
     BACKWARD: tl.constexpr,
     P: tl.constexpr,
     BLOCK: tl.constexpr,
-    EIGHTS: tl.constexpr,
+    MULTIPLES_OF_8: tl.constexpr,
     INDEX: tl.constexpr,
 ):
     """`share` is one over the count of a channel's values. Without the two sums, the statistics are constants."""
-    sizes, _, offs_c, first, last = place_program(outer, channels, inner, steps, BLOCK, EIGHTS, INDEX)
+    sizes, _, offs_c, first, last = place_program(outer, channels, inner, steps, BLOCK, MULTIPLES_OF_8, INDEX)
     mean, scale, shift = load_transform(mean_ptr, variance_ptr, weight_ptr, bias_ptr, eps, offs_c, sizes[1])
     if grad_weight_ptr is not None:
         each = tl.full([], share, mean.dtype)

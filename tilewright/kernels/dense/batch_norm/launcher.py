@@ -13,10 +13,10 @@ import torch
 
 from tilewright.kernels.dense.batch_norm import kernels
 from tilewright.kernels.dense.batch_norm.tiles import batch_norm_tile, merge_tile
-from tilewright.kernels.dense.elementwise.activations import ACTIVATIONS
-from tilewright.kernels.shared.sizes import accumulator_dtype, cdiv, eights, index_type
+from tilewright.kernels.shared.activations import ACTIVATIONS
+from tilewright.kernels.shared.sizes import accumulator_dtype, cdiv, index_type, multiples_of_8
+from tilewright.kernels.unplanned import target_of
 from tilewright.runtime.launch import launch
-from tilewright.runtime.targets import target_of
 
 
 class Transform(NamedTuple):
@@ -53,7 +53,7 @@ class _Pass:
         self._sizes = outer, channels, inner, tile.steps
         self._constants: dict[str, Any] = {
             "BLOCK": tile.block,
-            "EIGHTS": eights(target, channels, inner),
+            "MULTIPLES_OF_8": multiples_of_8(target, channels, inner),
             "INDEX": index_type(x),
             "num_warps": tile.warps,
         }

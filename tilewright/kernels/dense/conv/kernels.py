@@ -11,8 +11,9 @@ That keeps a dot busy when channels are few.
 import triton
 import triton.language as tl
 
-from tilewright.kernels.dense.gemm.kernels import accumulate, activate_and_store, locate_tile, share_of_steps, zeros_for
-from tilewright.kernels.shared.math import cdiv, with_eights
+from tilewright.kernels.shared.dot import accumulate, locate_tile, share_of_steps, zeros_for
+from tilewright.kernels.shared.epilogue import activate_and_store
+from tilewright.kernels.shared.math import assume_multiples_of_8, cdiv
 
 
 @triton.jit
@@ -95,7 +96,7 @@ def _load_line_of_scattered_weights(source, step):
 def conv_kernel(
     x_ptr, w_ptr, bias_ptr, out_ptr, pre_ptr, window, w_start, w_strides, out_layout, pixels, groups, depth, width,
     ACTIVATION: tl.constexpr, PARAMETER: tl.constexpr, MERGED: tl.constexpr, SCATTERED: tl.constexpr,
-    EIGHTS: tl.constexpr, PRECISION: tl.constexpr,
+    MULTIPLES_OF_8: tl.constexpr, PRECISION: tl.constexpr,
     INDEX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """Each group turns `depth` source channels into `width` output channels.
@@ -104,9 +105,12 @@ def conv_kernel(
     merged run's weights are not evenly spaced. `out_layout` is a start, then image, row and column strides; or,
     for a contiguous NCHW output, the size of a plane alone.
     """
-    if EIGHTS is not None:
-        depth, width, w_start = with_eights((depth, width, w_start), EIGHTS, 0)
-        w_strides, out_layout = with_eights(w_strides, EIGHTS, 3), with_eights(out_layout, EIGHTS, 8)
+    if MULTIPLES_OF_8 is not None:
+        depth, width, w_start = assume_multiples_of_8((depth, width, w_start), MULTIPLES_OF_8, 0)
+        w_strides, out_layout = (
+            assume_multiples_of_8(w_strides, MULTIPLES_OF_8, 3),
+            assume_multiples_of_8(out_layout, MULTIPLES_OF_8, 8),
+        )
     tiles_m, tiles_n = cdiv(pixels, BLOCK_M), cdiv(width, BLOCK_N)
     program = tl.program_id(0).to(INDEX)
     group = program % groups
@@ -168,15 +172,15 @@ def _load_pixels_of_line_transposed(source, step):
 @triton.jit(do_not_specialize=["pixels"])
 def weight_grad_kernel(
     x_ptr, grad_ptr, out_ptr, window, pixels, groups, depth, width, splits,
-    MERGED: tl.constexpr, TRANSPOSED: tl.constexpr, EIGHTS: tl.constexpr, PRECISION: tl.constexpr,
+    MERGED: tl.constexpr, TRANSPOSED: tl.constexpr, MULTIPLES_OF_8: tl.constexpr, PRECISION: tl.constexpr,
     INDEX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """The output is a contiguous (splits, groups * width, tap rows, tap columns, depth).
 
     With TRANSPOSED, which needs MERGED, the output channels are the product's columns.
     """
-    if EIGHTS is not None:
-        depth, width = with_eights((depth, width), EIGHTS, 0)
+    if MULTIPLES_OF_8 is not None:
+        depth, width = assume_multiples_of_8((depth, width), MULTIPLES_OF_8, 0)
     run = depth * window[1].taps if MERGED else depth
     runs = window[0].taps if MERGED else window[0].taps * window[1].taps
     tiles_m, tiles_n = cdiv(width, BLOCK_M), cdiv(run, BLOCK_N)

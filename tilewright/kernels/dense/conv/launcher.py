@@ -12,13 +12,13 @@ import torch
 from tilewright.kernels.dense.conv import kernels, tiles
 from tilewright.kernels.dense.conv.geometry import Phase, Window, phases
 from tilewright.kernels.dense.depthwise import launcher as depthwise
-from tilewright.kernels.dense.gemm.launcher import Epilogue, activation_constants, sum_splits
-from tilewright.kernels.dense.gemm.tiles import dot_precision
-from tilewright.kernels.shared.repack.launcher import in_format, repack, transpose
-from tilewright.kernels.shared.sizes import accumulator_dtype, eights, index_type, is_awkward
+from tilewright.kernels.shared.dot import dot_precision
+from tilewright.kernels.shared.epilogue import Epilogue
+from tilewright.kernels.shared.sizes import accumulator_dtype, index_type, is_awkward, multiples_of_8
+from tilewright.kernels.unplanned import activation_constants, in_format, repack, sum_splits, target_of, transpose
 from tilewright.runtime.launch import launch
 from tilewright.runtime.pages import in_huge_pages
-from tilewright.runtime.targets import Target, target_of
+from tilewright.runtime.targets import Target
 
 Tensor = torch.Tensor
 
@@ -139,7 +139,7 @@ def _convolve(x: Tensor, w: _Weights, window: Window, layout: tuple[int, ...], e
         *(x, w.data, epilogue.bias, epilogue.out, epilogue.pre, window, w.start, strides, layout),
         *(pixels, w.groups, w.depth, w.width, *activation_constants(epilogue.activation)),
         MERGED=merged,
-        EIGHTS=eights(target, w.depth, w.width, w.start, *strides, *layout),
+        MULTIPLES_OF_8=multiples_of_8(target, w.depth, w.width, w.start, *strides, *layout),
         SCATTERED=merged and w.tap_column != w.depth * w.source_channel,
         PRECISION=dot_precision(target, x.dtype, "conv"),
         INDEX=index,
@@ -170,7 +170,7 @@ def weight_grad(grad: Tensor, x: Tensor, window: Window, groups: int, grad_weigh
             *(x, grad, partials, window, pixels, groups, depth, width, tile.splits),
             MERGED=merged,
             TRANSPOSED=merged and tiles.transposes_weight_grad(target, width, run),
-            EIGHTS=eights(target, depth, width),
+            MULTIPLES_OF_8=multiples_of_8(target, depth, width),
             PRECISION=dot_precision(target, x.dtype, "conv"),
             INDEX=index_type(x, grad, partials),
             **tile.options(target, x.dtype),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from tilewright.kernels.dense.gemm.tiles import SMALLEST, DotTile, cpu_tile, gpu_tile, wide_type_tile
+from tilewright.kernels.shared.dot import SMALLEST, DotTile, cpu_tile, gpu_tile, wide_type_tile
 from tilewright.kernels.shared.sizes import power_of_two
 from tilewright.kernels.tiling.choice import tunable
 from tilewright.kernels.tiling.limits import CONV, CONV_WEIGHT_GRAD

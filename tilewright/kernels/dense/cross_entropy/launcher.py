@@ -10,9 +10,9 @@ from tilewright.kernels.dense.cross_entropy import kernels
 from tilewright.kernels.dense.cross_entropy.tiles import cross_entropy_tile
 from tilewright.kernels.shared.rows import Strides, packed_row_strides, rows_of
 from tilewright.kernels.shared.sizes import accumulator_dtype, index_type
+from tilewright.kernels.unplanned import target_of
 from tilewright.runtime.launch import launch
 from tilewright.runtime.pages import in_huge_pages
-from tilewright.runtime.targets import target_of
 
 _STATS_PER_ROW = 3
 _PARTIALS_BLOCK = 1024

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from tilewright.kernels.dense.cross_entropy import kernels, launcher
-from tilewright.kernels.dense.elementwise.activations import NO_ACTIVATION
-from tilewright.kernels.dense.elementwise.launcher import map_into, sum_into
-from tilewright.kernels.dense.gemm.launcher import Epilogue, gemm
+from tilewright.kernels.shared.activations import NO_ACTIVATION
+from tilewright.kernels.shared.epilogue import Epilogue
 from tilewright.kernels.shared.sizes import accumulator_dtype, cdiv
+from tilewright.kernels.unplanned import gemm, map_into, sum_into
 from tilewright.runtime.pages import in_huge_pages
 
 # Scaled gradients of the logits stay below 2 to this power, which leaves float16 a little room.

@@ -7,8 +7,9 @@ neighbouring taps of a line are unrolled, so that their products are summed in r
 import triton
 import triton.language as tl
 
-from tilewright.kernels.dense.gemm.kernels import activate_and_store, share_of_steps, zeros_for
-from tilewright.kernels.shared.math import cdiv, widen, with_eights
+from tilewright.kernels.shared.dot import share_of_steps, zeros_for
+from tilewright.kernels.shared.epilogue import activate_and_store
+from tilewright.kernels.shared.math import assume_multiples_of_8, cdiv, widen
 
 
 @triton.jit
@@ -30,13 +31,16 @@ def _load_tap(line_ptr, window, channels, offs_j, offs_c, tap_w):
 @triton.jit
 def depthwise_kernel(
     x_ptr, w_ptr, bias_ptr, out_ptr, pre_ptr, window, w_start, w_strides, out_layout, channels,
-    ACTIVATION: tl.constexpr, PARAMETER: tl.constexpr, TAPS: tl.constexpr, EIGHTS: tl.constexpr,
+    ACTIVATION: tl.constexpr, PARAMETER: tl.constexpr, TAPS: tl.constexpr, MULTIPLES_OF_8: tl.constexpr,
     INDEX: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
     """The weight's channels are contiguous. `out_layout` is a start, then image, row and column strides."""
-    if EIGHTS is not None:
-        channels, w_start = with_eights((channels, w_start), EIGHTS, 0)
-        w_strides, out_layout = with_eights(w_strides, EIGHTS, 2), with_eights(out_layout, EIGHTS, 4)
+    if MULTIPLES_OF_8 is not None:
+        channels, w_start = assume_multiples_of_8((channels, w_start), MULTIPLES_OF_8, 0)
+        w_strides, out_layout = (
+            assume_multiples_of_8(w_strides, MULTIPLES_OF_8, 2),
+            assume_multiples_of_8(out_layout, MULTIPLES_OF_8, 4),
+        )
     tiles_j, tiles_c = cdiv(window[1].positions, BLOCK_J), cdiv(channels, BLOCK_C)
     program = tl.program_id(0).to(INDEX)
     offs_c = program % tiles_c * BLOCK_C + tl.arange(0, BLOCK_C)
@@ -63,11 +67,11 @@ def depthwise_kernel(
 @triton.jit(do_not_specialize=["lines"])
 def depthwise_weight_grad_kernel(
     x_ptr, grad_ptr, out_ptr, window, lines, channels, splits,
-    TAPS: tl.constexpr, EIGHTS: tl.constexpr, INDEX: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_C: tl.constexpr,
+    TAPS: tl.constexpr, MULTIPLES_OF_8: tl.constexpr, INDEX: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
     """The output is a contiguous (splits, tap rows, tap columns, channels)."""
-    if EIGHTS is not None:
-        channels = with_eights((channels,), EIGHTS, 0)[0]
+    if MULTIPLES_OF_8 is not None:
+        channels = assume_multiples_of_8((channels,), MULTIPLES_OF_8, 0)[0]
     taps, tiles_c = window[0].taps * window[1].taps, cdiv(channels, BLOCK_C)
     program = tl.program_id(0).to(INDEX)
     first_tap, program = program % (taps // TAPS) * TAPS, program // (taps // TAPS)

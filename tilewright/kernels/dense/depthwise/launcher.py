@@ -6,11 +6,10 @@ import torch
 
 from tilewright.kernels.dense.conv.geometry import Window
 from tilewright.kernels.dense.depthwise import kernels, tiles
-from tilewright.kernels.dense.gemm.launcher import Epilogue, activation_constants, sum_splits
-from tilewright.kernels.shared.repack.launcher import transpose
-from tilewright.kernels.shared.sizes import accumulator_dtype, cdiv, eights, index_type
+from tilewright.kernels.shared.epilogue import Epilogue
+from tilewright.kernels.shared.sizes import accumulator_dtype, cdiv, index_type, multiples_of_8
+from tilewright.kernels.unplanned import activation_constants, sum_splits, target_of, transpose
 from tilewright.runtime.launch import launch
-from tilewright.runtime.targets import target_of
 
 Tensor = torch.Tensor
 
@@ -33,7 +32,7 @@ def convolve(
         *(x, by_tap, epilogue.bias, epilogue.out, epilogue.pre, window, start, strides, layout, channels),
         *activation_constants(epilogue.activation),
         TAPS=tile.taps,
-        EIGHTS=eights(target_of(x), channels, start, *strides, *layout),
+        MULTIPLES_OF_8=multiples_of_8(target_of(x), channels, start, *strides, *layout),
         INDEX=index_type(x, by_tap, epilogue.out),
         BLOCK_J=tile.pixels,
         BLOCK_C=tile.channels,
@@ -50,7 +49,7 @@ def weight_grad(grad: Tensor, x: Tensor, window: Window, grad_weight: Tensor) ->
         (tile.splits * taps // tile.taps * cdiv(channels, tile.channels),),
         *(x, grad, partials, window, lines, channels, tile.splits),
         TAPS=tile.taps,
-        EIGHTS=eights(target_of(x), channels),
+        MULTIPLES_OF_8=multiples_of_8(target_of(x), channels),
         INDEX=index_type(x, grad, partials),
         BLOCK_J=tile.pixels,
         BLOCK_C=tile.channels,

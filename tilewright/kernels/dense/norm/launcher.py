@@ -9,9 +9,9 @@ from torch import Tensor
 
 from tilewright.kernels.dense.norm import kernels, tiles
 from tilewright.kernels.shared.sizes import accumulator_dtype, cdiv, index_type
+from tilewright.kernels.unplanned import target_of
 from tilewright.runtime.launch import launch
 from tilewright.runtime.pages import in_huge_pages
-from tilewright.runtime.targets import target_of
 
 
 def forward_results(

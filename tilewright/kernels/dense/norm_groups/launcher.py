@@ -10,11 +10,10 @@ from tilewright.kernels.dense.norm.launcher import affine_gradient, packed, sum_
 from tilewright.kernels.dense.norm_groups import kernels, tiles
 from tilewright.kernels.dense.norm_whole_groups.kernels import whole_group_backward, whole_group_forward
 from tilewright.kernels.shared.layout import memory_format
-from tilewright.kernels.shared.repack.launcher import in_format
 from tilewright.kernels.shared.sizes import accumulator_dtype, cdiv, index_type
+from tilewright.kernels.unplanned import in_format, target_of
 from tilewright.runtime.launch import launch
 from tilewright.runtime.pages import in_huge_pages
-from tilewright.runtime.targets import target_of
 
 
 class _Plan:

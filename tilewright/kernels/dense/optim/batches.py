@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilewright.kernels.dense.elementwise.geometry import MapGeometry, map_geometry
-from tilewright.kernels.dense.elementwise.tiles import map_tile
 from tilewright.kernels.dense.optim.kernels import SIZE_BIAS
 from tilewright.kernels.dense.optim.tiles import update_tile
 from tilewright.kernels.shared.sizes import cdiv, index_type
-from tilewright.runtime.targets import target_of
+from tilewright.kernels.shared.strided import MapGeometry, map_geometry, map_tile
+from tilewright.kernels.unplanned import target_of
 
 # A parameter, its gradient and its state, all of one shape.
 Slot = tuple[torch.Tensor, ...]
@@ -41,7 +40,7 @@ def batches(slots: Sequence[Slot], kinds: Sequence[Hashable] = ()) -> Iterator[B
     for number, slot in enumerate(slots):
         param = slot[0]
         if not all(map(torch.Tensor.is_contiguous, slot)):
-            geometry = map_geometry(*[(tensor.shape, tensor.stride()) for tensor in slot])
+            geometry = map_geometry(*slot)
             if geometry.layout:
                 yield _strided_batch(number, slot, geometry)
                 continue

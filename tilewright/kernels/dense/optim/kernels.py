@@ -11,9 +11,9 @@ parameter's tuple ends with its float32 master weight.
 import triton
 import triton.language as tl
 
-from tilewright.kernels.dense.elementwise.kernels import count_tiles, load_tile, locate
 from tilewright.kernels.dense.optim import formulas
 from tilewright.kernels.shared import math
+from tilewright.kernels.shared.strided import count_tiles, load_tile, locate
 
 # Added to each size. Triton would compile anew for every place in the tuple where a size is 1.
 SIZE_BIAS = tl.constexpr(16)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tilewright.kernels.dense.elementwise.tiles import CPU_PROGRAM
+from tilewright.kernels.shared.strided import CPU_PROGRAM
 from tilewright.kernels.tiling.choice import tunable
 from tilewright.kernels.tiling.limits import UPDATE
 from tilewright.runtime.targets import Target

@@ -14,8 +14,8 @@ from tilewright.kernels.dense.pooling.tiles import plane_tile, pool_tile
 from tilewright.kernels.shared.layout import prefers_channels_last
 from tilewright.kernels.shared.rows import Rows, rows_of
 from tilewright.kernels.shared.sizes import cdiv, index_type
+from tilewright.kernels.unplanned import target_of
 from tilewright.runtime.launch import launch
-from tilewright.runtime.targets import target_of
 
 _LARGEST_32_BIT_COORDINATE = 2**30
 

@@ -10,9 +10,9 @@ from tilewright.kernels.dense.softmax import kernels
 from tilewright.kernels.dense.softmax.tiles import softmax_tile
 from tilewright.kernels.shared.rows import rows_of
 from tilewright.kernels.shared.sizes import index_type
+from tilewright.kernels.unplanned import target_of
 from tilewright.runtime.launch import launch
 from tilewright.runtime.pages import in_huge_pages
-from tilewright.runtime.targets import target_of
 
 
 def softmax(x: torch.Tensor, dim: int, log: bool, dtype: torch.dtype) -> torch.Tensor:

@@ -11,8 +11,8 @@ from tilewright.common.errors import KernelAssertionError
 from tilewright.kernels.shared.segments import kernels
 from tilewright.kernels.shared.segments.tiles import ID_BLOCK, segment_tile
 from tilewright.kernels.shared.sizes import accumulator_dtype, cdiv
+from tilewright.kernels.unplanned import target_of
 from tilewright.runtime.launch import launch
-from tilewright.runtime.targets import target_of
 
 _WINDOW: int = kernels.WINDOW.value
 _SHORTEST_PIECE_BITS = 7

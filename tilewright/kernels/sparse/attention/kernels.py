@@ -8,8 +8,8 @@ The gradients recompute the weights, and each row of them has one owner, so noth
 import triton
 import triton.language as tl
 
-from tilewright.kernels.dense.gemm.kernels import zeros_for
-from tilewright.kernels.shared.math import divide, widen, with_eights
+from tilewright.kernels.shared.dot import zeros_for
+from tilewright.kernels.shared.math import assume_multiples_of_8, divide, widen
 from tilewright.kernels.sparse.attention.formulas import (
     apply_bias,
     finite,
@@ -33,12 +33,18 @@ def attention_kernel(
     q_ptr, k_ptr, v_ptr, q_strides, k_strides, v_strides, widths, heads, group, queries, keys, scale: tl.float64,
     padding_ptr, bias_ptr, bias_strides, mask_batch_stride, mask_head_stride, bounds_ptr, lists,
     out_ptr, largest_ptr, reciprocal_ptr,
-    SCALED: tl.constexpr, EIGHTS: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr, OWNERS: tl.constexpr,
+    SCALED: tl.constexpr, MULTIPLES_OF_8: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr, OWNERS: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
 ):  # fmt: skip
-    if EIGHTS is not None:
-        widths, q_strides = with_eights(widths, EIGHTS, 0), with_eights(q_strides, EIGHTS, 2)
-        k_strides, v_strides = with_eights(k_strides, EIGHTS, 5), with_eights(v_strides, EIGHTS, 8)
+    if MULTIPLES_OF_8 is not None:
+        widths, q_strides = (
+            assume_multiples_of_8(widths, MULTIPLES_OF_8, 0),
+            assume_multiples_of_8(q_strides, MULTIPLES_OF_8, 2),
+        )
+        k_strides, v_strides = (
+            assume_multiples_of_8(k_strides, MULTIPLES_OF_8, 5),
+            assume_multiples_of_8(v_strides, MULTIPLES_OF_8, 8),
+        )
     batch, head, first_owner = locate(queries, heads, BLOCK_M, INDEX)
     owners = first_owner + tl.arange(0, BLOCK_M)
     in_owners = owners < queries
@@ -83,14 +89,20 @@ def attention_query_gradient_kernel(
     q_ptr, k_ptr, v_ptr, q_strides, k_strides, v_strides, widths, heads, group, queries, keys, scale: tl.float64,
     padding_ptr, bias_ptr, bias_strides, mask_batch_stride, mask_head_stride, bounds_ptr, lists,
     grad_ptr, grad_strides, largest_ptr, reciprocal_ptr, delta_ptr, out_ptr, dq_ptr,
-    SCALED: tl.constexpr, EIGHTS: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr, OWNERS: tl.constexpr,
+    SCALED: tl.constexpr, MULTIPLES_OF_8: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr, OWNERS: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
 ):  # fmt: skip
     """Also stores `delta`, the product of each row of the result with its gradient."""
-    if EIGHTS is not None:
-        widths, q_strides = with_eights(widths, EIGHTS, 0), with_eights(q_strides, EIGHTS, 2)
-        k_strides, v_strides = with_eights(k_strides, EIGHTS, 5), with_eights(v_strides, EIGHTS, 8)
-        grad_strides = with_eights(grad_strides, EIGHTS, 11)
+    if MULTIPLES_OF_8 is not None:
+        widths, q_strides = (
+            assume_multiples_of_8(widths, MULTIPLES_OF_8, 0),
+            assume_multiples_of_8(q_strides, MULTIPLES_OF_8, 2),
+        )
+        k_strides, v_strides = (
+            assume_multiples_of_8(k_strides, MULTIPLES_OF_8, 5),
+            assume_multiples_of_8(v_strides, MULTIPLES_OF_8, 8),
+        )
+        grad_strides = assume_multiples_of_8(grad_strides, MULTIPLES_OF_8, 11)
     batch, head, first_owner = locate(queries, heads, BLOCK_M, INDEX)
     owners = first_owner + tl.arange(0, BLOCK_M)
     in_owners = owners < queries
@@ -145,14 +157,20 @@ def attention_key_gradient_kernel(
     q_ptr, k_ptr, v_ptr, q_strides, k_strides, v_strides, widths, heads, group, queries, keys, scale: tl.float64,
     padding_ptr, bias_ptr, bias_strides, mask_batch_stride, mask_head_stride, bounds_ptr, lists,
     grad_ptr, grad_strides, largest_ptr, reciprocal_ptr, delta_ptr, dk_ptr, dv_ptr,
-    SCALED: tl.constexpr, EIGHTS: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr, OWNERS: tl.constexpr,
+    SCALED: tl.constexpr, MULTIPLES_OF_8: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr, OWNERS: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
 ):  # fmt: skip
     """The gradients of keys and values, summed over the query heads that share them. Scores are transposed here."""
-    if EIGHTS is not None:
-        widths, q_strides = with_eights(widths, EIGHTS, 0), with_eights(q_strides, EIGHTS, 2)
-        k_strides, v_strides = with_eights(k_strides, EIGHTS, 5), with_eights(v_strides, EIGHTS, 8)
-        grad_strides = with_eights(grad_strides, EIGHTS, 11)
+    if MULTIPLES_OF_8 is not None:
+        widths, q_strides = (
+            assume_multiples_of_8(widths, MULTIPLES_OF_8, 0),
+            assume_multiples_of_8(q_strides, MULTIPLES_OF_8, 2),
+        )
+        k_strides, v_strides = (
+            assume_multiples_of_8(k_strides, MULTIPLES_OF_8, 5),
+            assume_multiples_of_8(v_strides, MULTIPLES_OF_8, 8),
+        )
+        grad_strides = assume_multiples_of_8(grad_strides, MULTIPLES_OF_8, 11)
     batch, key_head, first_owner = locate(keys, heads // group, BLOCK_M, INDEX)
     owners = first_owner + tl.arange(0, BLOCK_M)
     in_owners = owners < keys

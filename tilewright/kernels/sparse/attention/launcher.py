@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilewright.kernels.dense.gemm.tiles import dot_precision
-from tilewright.kernels.shared.sizes import accumulator_dtype, cdiv, eights, index_type
+from tilewright.kernels.shared.dot import dot_precision
+from tilewright.kernels.shared.sizes import accumulator_dtype, cdiv, index_type, multiples_of_8
 from tilewright.kernels.sparse.attention import kernels
 from tilewright.kernels.sparse.attention.layout import Sweep
 from tilewright.kernels.sparse.attention.tiles import attention_tile
+from tilewright.kernels.unplanned import target_of
 from tilewright.runtime.launch import launch
 from tilewright.runtime.pages import in_huge_pages
-from tilewright.runtime.targets import target_of
 
 
 class Problem(NamedTuple):
@@ -92,7 +92,7 @@ def _launch(kernel: Any, problem: Problem, sweep: Sweep, grad: torch.Tensor | No
         *(() if grad is None else (grad, strides[3])),
         *others,
         SCALED=bias is not None and bias.is_floating_point(),
-        EIGHTS=eights(target, *widths, *(stride for each in strides for stride in each)),
+        MULTIPLES_OF_8=multiples_of_8(target, *widths, *(stride for each in strides for stride in each)),
         PRECISION=dot_precision(target, q.dtype, "matmul"),
         INDEX=index_type(q, k, v, grad, bias, sweep.bounds, *others),
         OWNERS=sweep.owners,

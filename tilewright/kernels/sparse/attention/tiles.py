@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from tilewright.kernels.dense.gemm.tiles import SMALLEST, DotTile
+from tilewright.kernels.shared.dot import SMALLEST, DotTile
 from tilewright.kernels.shared.sizes import power_of_two
 from tilewright.kernels.tiling.choice import TileChoice
 from tilewright.runtime.targets import Target

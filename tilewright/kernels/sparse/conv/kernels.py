@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
-from tilewright.kernels.dense.gemm.kernels import accumulate, activate_and_store, share_of_steps, zeros_for
-from tilewright.kernels.shared.math import cdiv, with_eights
+from tilewright.kernels.shared.dot import accumulate, share_of_steps, zeros_for
+from tilewright.kernels.shared.epilogue import activate_and_store
+from tilewright.kernels.shared.math import assume_multiples_of_8, cdiv
 
 
 @triton.jit
@@ -24,13 +25,13 @@ def _load_tap(source, step):
 def sparse_conv_kernel(
     x_ptr, w_ptr, bias_ptr, out_ptr, pre_ptr, sources_ptr, taps_ptr, used_ptr, order_ptr, w_strides,
     sites, taps, depth, width,
-    ACTIVATION: tl.constexpr, PARAMETER: tl.constexpr, EIGHTS: tl.constexpr, PRECISION: tl.constexpr,
+    ACTIVATION: tl.constexpr, PARAMETER: tl.constexpr, MULTIPLES_OF_8: tl.constexpr, PRECISION: tl.constexpr,
     INDEX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """A program computes one tile of a `neighbours.launcher.Table`. The weight is (width, taps, depth)."""
-    if EIGHTS is not None:
-        depth, width = with_eights((depth, width), EIGHTS, 0)
-        w_strides = with_eights(w_strides, EIGHTS, 2)
+    if MULTIPLES_OF_8 is not None:
+        depth, width = assume_multiples_of_8((depth, width), MULTIPLES_OF_8, 0)
+        w_strides = assume_multiples_of_8(w_strides, MULTIPLES_OF_8, 2)
     tiles_n = cdiv(width, BLOCK_N)
     program = tl.program_id(0).to(INDEX)
     tile = program // tiles_n
@@ -67,12 +68,12 @@ def _load_pairs(source, step):
 @triton.jit(do_not_specialize=["taps", "splits"])
 def sparse_weight_grad_kernel(
     x_ptr, grad_ptr, out_ptr, readers_ptr, sources_ptr, starts_ptr, taps, depth, width, splits,
-    EIGHTS: tl.constexpr, PRECISION: tl.constexpr,
+    MULTIPLES_OF_8: tl.constexpr, PRECISION: tl.constexpr,
     INDEX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """A program sums a share of one tap's `Pairs`. The output is a contiguous (splits, width, taps, depth)."""
-    if EIGHTS is not None:
-        depth, width = with_eights((depth, width), EIGHTS, 0)
+    if MULTIPLES_OF_8 is not None:
+        depth, width = assume_multiples_of_8((depth, width), MULTIPLES_OF_8, 0)
     tiles_m, tiles_n = cdiv(width, BLOCK_M), cdiv(depth, BLOCK_N)
     # Neighbouring programs read about the same sites.
     program = tl.program_id(0).to(INDEX)

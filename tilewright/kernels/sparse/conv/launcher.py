@@ -4,13 +4,20 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from tilewright.kernels.dense.gemm.launcher import Epilogue, activation_constants, sum_splits
-from tilewright.kernels.dense.gemm.tiles import dot_precision
-from tilewright.kernels.shared.sizes import accumulator_dtype, cdiv, eights, index_type, is_awkward, power_of_two
+from tilewright.kernels.shared.dot import dot_precision
+from tilewright.kernels.shared.epilogue import Epilogue
+from tilewright.kernels.shared.sizes import (
+    accumulator_dtype,
+    cdiv,
+    index_type,
+    is_awkward,
+    multiples_of_8,
+    power_of_two,
+)
 from tilewright.kernels.sparse.conv import kernels, tiles
 from tilewright.kernels.sparse.neighbours.launcher import Pairs, Table
+from tilewright.kernels.unplanned import activation_constants, sum_splits, target_of
 from tilewright.runtime.launch import launch
-from tilewright.runtime.targets import target_of
 
 
 def convolve(x: Tensor, weight: Tensor, table: Table, epilogue: Epilogue) -> None:
@@ -26,7 +33,7 @@ def convolve(x: Tensor, weight: Tensor, table: Table, epilogue: Epilogue) -> Non
         (count * cdiv(width, tile.n),),
         *(x, weight, bias, epilogue.out, epilogue.pre, *table, weight.stride(), len(table.order), taps, depth, width),
         *activation_constants(epilogue.activation),
-        EIGHTS=eights(target, depth, width, *weight.stride()),
+        MULTIPLES_OF_8=multiples_of_8(target, depth, width, *weight.stride()),
         PRECISION=dot_precision(target, x.dtype, "conv"),
         INDEX=index,
         **tile.options(target, x.dtype),
@@ -47,7 +54,7 @@ def weight_grad(grad: Tensor, x: Tensor, pairs: Pairs, out: Tensor) -> None:
         kernels.sparse_weight_grad_kernel,
         (tile.splits * taps * tile.tiles_in(width, depth),),
         *(x, grad, partials, *pairs, taps, depth, width, tile.splits),
-        EIGHTS=eights(target, depth, width),
+        MULTIPLES_OF_8=multiples_of_8(target, depth, width),
         PRECISION=dot_precision(target, x.dtype, "conv"),
         INDEX=index_type(x, grad, partials),
         **tile.options(target, x.dtype),

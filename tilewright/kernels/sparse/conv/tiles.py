@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from tilewright.kernels.dense.gemm.tiles import SMALLEST, DotTile, wide_type_tile
+from tilewright.kernels.shared.dot import SMALLEST, DotTile, wide_type_tile
 from tilewright.kernels.shared.sizes import cdiv, power_of_two
 from tilewright.kernels.tiling.choice import TileChoice
 from tilewright.runtime.targets import Target

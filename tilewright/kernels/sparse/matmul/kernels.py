@@ -95,12 +95,12 @@ def multiply_pieces(
     depth,
     shares,
     layout,
-    EIGHTS: tl.constexpr,
+    MULTIPLES_OF_8: tl.constexpr,
     SHARE: tl.constexpr,
     TILE: tl.constexpr,
 ):
     """Find the first row that each share owns, and sum the shares that are pieces. One more share ends the rows."""
-    layout = row_layout(layout, EIGHTS)
+    layout = row_layout(layout, MULTIPLES_OF_8)
     rows, sparse = (crow_ptr, row_count, nnz), (col_ptr, values_ptr, order_ptr, nnz, depth)
     program = tl.program_id(0)
     share, column = (program % (shares + 1)).to(tl.int64), (program // (shares + 1)).to(tl.int64) * TILE[1]
@@ -134,12 +134,12 @@ def multiply_rows(
     addend_strides,
     alpha: tl.float64,
     beta: tl.float64,
-    EIGHTS: tl.constexpr,
+    MULTIPLES_OF_8: tl.constexpr,
     SHARE: tl.constexpr,
     TILE: tl.constexpr,
 ):
     """out = alpha * (sparse @ dense) + beta * addend. With an order, entry i has the value `values[order[i]]`."""
-    layout = row_layout(layout, EIGHTS)
+    layout = row_layout(layout, MULTIPLES_OF_8)
     FLOAT: tl.constexpr = pieces_ptr.dtype.element_ty
     rows, sparse = (crow_ptr, row_count, nnz), (col_ptr, values_ptr, order_ptr, nnz, depth)
     program = tl.program_id(0)
@@ -185,7 +185,7 @@ def sample_product(
     layout,
     alpha: tl.float64,
     LEFT_EIGHTS: tl.constexpr,
-    EIGHTS: tl.constexpr,
+    MULTIPLES_OF_8: tl.constexpr,
     SHARE: tl.constexpr,
     TILE: tl.constexpr,
     IS_WIDE: tl.constexpr,
@@ -193,7 +193,7 @@ def sample_product(
     """For each entry, alpha times the dot product of its row of `left` and its column's row of `right`."""
     ENTRIES: tl.constexpr = TILE[0]
     COLUMNS: tl.constexpr = TILE[1]
-    left_layout, layout = row_layout(left_layout, LEFT_EIGHTS), row_layout(layout, EIGHTS)
+    left_layout, layout = row_layout(left_layout, LEFT_EIGHTS), row_layout(layout, MULTIPLES_OF_8)
     rows = crow_ptr, row_count, nnz
     place = tl.program_id(0).to(tl.int64) * SHARE
     columns = tl.arange(0, COLUMNS).to(tl.int64)

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from tilewright.common.errors import KernelAssertionError
-from tilewright.kernels.shared.repack.launcher import transpose
-from tilewright.kernels.shared.sizes import accumulator_dtype, cdiv, eights
+from tilewright.kernels.shared.sizes import accumulator_dtype, cdiv, multiples_of_8
 from tilewright.kernels.sparse.matmul import kernels
 from tilewright.kernels.sparse.matmul.tiles import ProductTile, product_tile
+from tilewright.kernels.unplanned import target_of, transpose
 from tilewright.runtime.launch import launch
 from tilewright.runtime.pages import in_huge_pages
-from tilewright.runtime.targets import target_of
 
 
 def _with_adjacent_columns(dense: Tensor) -> Tensor:
@@ -47,7 +46,7 @@ def _options(dense: Tensor, tile: ProductTile) -> dict[str, Any]:
     width = dense.shape[2]
     prefetched = min(tile.columns, 1 << (width.bit_length() - 1))
     return {
-        "EIGHTS": eights(target_of(dense), *_layout(dense)),
+        "MULTIPLES_OF_8": multiples_of_8(target_of(dense), *_layout(dense)),
         "SHARE": tile.share,
         "TILE": (tile.entries, tile.columns, tile.ahead, prefetched),
         "num_warps": tile.warps,
@@ -99,7 +98,10 @@ def sample(crow: Tensor, col: Tensor, left: Tensor, right: Tensor, alpha: float,
     left, right, target = _with_adjacent_columns(left), _with_adjacent_columns(right), target_of(left)
     out, tile = in_huge_pages(left.new_empty(nnz, dtype=dtype)), product_tile(target, width)
     numbers = matrices * height, nnz, height, depth, _layout(left), _layout(right), alpha
-    options = _options(right, tile) | {"LEFT_EIGHTS": eights(target, *_layout(left)), "IS_WIDE": width > tile.columns}
+    options = _options(right, tile) | {
+        "LEFT_EIGHTS": multiples_of_8(target, *_layout(left)),
+        "IS_WIDE": width > tile.columns,
+    }
     shares = cdiv(matrices * height + nnz, tile.share)
     _launch_checked(kernels.sample_product, shares, crow, col, left, right, out, *numbers, **options)
     return out

@@ -14,8 +14,8 @@ from tilewright.kernels.shared.segments.launcher import length_to_sort
 from tilewright.kernels.shared.sizes import cdiv
 from tilewright.kernels.sparse.neighbours import kernels, tiles
 from tilewright.kernels.tables.hashing.tiles import key_tile
+from tilewright.kernels.unplanned import target_of
 from tilewright.runtime.launch import launch
-from tilewright.runtime.targets import target_of
 
 # Enough to tell rare taps from frequent ones.
 _SAMPLED_SITES = 1024

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tilewright.kernels.shared.math import cdiv, widen, with_eights
+from tilewright.kernels.shared.math import assume_multiples_of_8, cdiv, widen
 
 
 @triton.jit
@@ -23,11 +23,11 @@ def _neighbours(neighbours_ptr, tap, sites, count, columns, width):
 @triton.jit(do_not_specialize=["count", "taps"])
 def sparse_max_pool_kernel(
     out_ptr, winners_ptr, x_ptr, neighbours_ptr, count: tl.int64, taps, width,
-    EIGHTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    MULTIPLES_OF_8: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """`winners` gets the row of each maximum. As in torch, that is the first of equal values, or the last NaN."""
-    if EIGHTS is not None:
-        width = with_eights((width,), EIGHTS, 0)[0]
+    if MULTIPLES_OF_8 is not None:
+        width = assume_multiples_of_8((width,), MULTIPLES_OF_8, 0)[0]
     sites, columns = _locate(width, ROWS, COLUMNS)
     best = widen(tl.zeros((ROWS, COLUMNS), x_ptr.dtype.element_ty))
     winners = tl.full((ROWS, COLUMNS), -1, tl.int32)
@@ -45,11 +45,11 @@ def sparse_max_pool_kernel(
 @triton.jit(do_not_specialize=["count", "taps"])
 def sparse_max_pool_grad_kernel(
     out_ptr, winners_ptr, grad_ptr, reverse_ptr, count: tl.int64, taps, width,
-    EIGHTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    MULTIPLES_OF_8: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Each input site sums the gradients of the windows that it won."""
-    if EIGHTS is not None:
-        width = with_eights((width,), EIGHTS, 0)[0]
+    if MULTIPLES_OF_8 is not None:
+        width = assume_multiples_of_8((width,), MULTIPLES_OF_8, 0)[0]
     sites, columns = _locate(width, ROWS, COLUMNS)
     total = widen(tl.zeros((ROWS, COLUMNS), grad_ptr.dtype.element_ty))
     for tap in range(taps):

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewright.kernels.shared.sizes import cdiv, eights
+from tilewright.kernels.shared.sizes import cdiv, multiples_of_8
 from tilewright.kernels.sparse.pooling.kernels import sparse_max_pool_grad_kernel, sparse_max_pool_kernel
 from tilewright.kernels.sparse.pooling.tiles import sparse_pool_tile
+from tilewright.kernels.unplanned import target_of
 from tilewright.runtime.launch import launch
-from tilewright.runtime.targets import target_of
 
 
 def max_pool(x: Tensor, neighbours: Tensor, out: Tensor, winners: Tensor) -> None:
@@ -28,6 +28,6 @@ def _launch(kernel: Any, out: Tensor, winners: Tensor, source: Tensor, neighbour
         kernel,
         (cdiv(count, tile.rows) * cdiv(width, tile.columns),),
         *(out, winners, source.contiguous(), neighbours, count, taps, width),
-        *(eights(target, width), tile.rows, tile.columns),
+        *(multiples_of_8(target, width), tile.rows, tile.columns),
         num_warps=tile.num_warps,
     )

@@ -8,9 +8,9 @@ from torch import Tensor
 from tilewright.kernels.shared.sizes import accumulator_dtype, cdiv
 from tilewright.kernels.sparse.softmax import kernels
 from tilewright.kernels.sparse.softmax.tiles import sparse_softmax_tile
+from tilewright.kernels.unplanned import target_of
 from tilewright.runtime.launch import launch
 from tilewright.runtime.pages import in_huge_pages
-from tilewright.runtime.targets import target_of
 
 
 def softmax(crow: Tensor, x: Tensor) -> Tensor:

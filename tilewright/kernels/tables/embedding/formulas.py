@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tilewright.kernels.shared.math import cdiv, with_eights
+from tilewright.kernels.shared.math import assume_multiples_of_8, cdiv
 
 
 @triton.jit
@@ -15,10 +15,10 @@ def program_share(width, SHARE: tl.constexpr, BLOCK_COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def row_layout(layout, EIGHTS: tl.constexpr):
+def row_layout(layout, MULTIPLES_OF_8: tl.constexpr):
     """A table's width, and the strides of its rows and of its columns."""
-    if EIGHTS is not None:
-        layout = with_eights(layout, EIGHTS, 0)
+    if MULTIPLES_OF_8 is not None:
+        layout = assume_multiples_of_8(layout, MULTIPLES_OF_8, 0)
     return layout
 
 

@@ -18,12 +18,12 @@ def gather_rows(
     count,
     table_rows,
     layout,
-    EIGHTS: tl.constexpr,
+    MULTIPLES_OF_8: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ):
     """out[i] = scales[i] * table[ids[i]], and zero in the columns where winners[ids[i]] is not positions[i]."""
-    layout = row_layout(layout, EIGHTS)
+    layout = row_layout(layout, MULTIPLES_OF_8)
     packed = layout[0], layout[0], 1
     row, column = program_share(layout[0], BLOCK_ROWS, BLOCK_COLUMNS)
     rows, columns = row + tl.arange(0, BLOCK_ROWS), column + tl.arange(0, BLOCK_COLUMNS)
@@ -51,12 +51,12 @@ def row_dots(
     layout,
     other_layout,
     OTHER_EIGHTS: tl.constexpr,
-    EIGHTS: tl.constexpr,
+    MULTIPLES_OF_8: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ):
     """The dot product of each id's row and its partner's in another table."""
-    layout, other_layout = row_layout(layout, EIGHTS), row_layout(other_layout, OTHER_EIGHTS)
+    layout, other_layout = row_layout(layout, MULTIPLES_OF_8), row_layout(other_layout, OTHER_EIGHTS)
     positions = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     partners = tl.load(partners_ptr + positions, positions < count, -1)
     ids, found = load_ids(ids_ptr, positions, partners >= 0, table_rows)
@@ -97,12 +97,12 @@ def renormalize_rows(
     power: tl.float64,
     NORM: tl.constexpr,
     FLOAT: tl.constexpr,
-    EIGHTS: tl.constexpr,
+    MULTIPLES_OF_8: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ):
     """Shrink each named row to `max_norm`. The first of a run of equal ids owns the row."""
-    layout = row_layout(layout, EIGHTS)
+    layout = row_layout(layout, MULTIPLES_OF_8)
     max_norm, power = tl.full([], max_norm, FLOAT), tl.full([], power, FLOAT)
     positions = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     ids, found = load_ids(sorted_ids_ptr, positions, positions < count, table_rows)

@@ -9,12 +9,12 @@ import torch
 import triton.language as tl
 
 from tilewright.kernels.shared.segments.launcher import sum_rows_by_id
-from tilewright.kernels.shared.sizes import cdiv, eights
+from tilewright.kernels.shared.sizes import cdiv, multiples_of_8
 from tilewright.kernels.tables.embedding import kernels
 from tilewright.kernels.tables.embedding.tiles import lookup_tile
+from tilewright.kernels.unplanned import target_of
 from tilewright.runtime.launch import launch
 from tilewright.runtime.pages import in_huge_pages
-from tilewright.runtime.targets import target_of
 
 _NORMS = {2.0: "two", 1.0: "one", 0.0: "nonzero", math.inf: "largest", -math.inf: "smallest"}
 
@@ -26,7 +26,7 @@ def layout_of(table: torch.Tensor) -> tuple[int, ...]:
 def row_options(table: torch.Tensor, tile: Any) -> dict[str, Any]:
     """The keywords of every kernel that reads rows by id."""
     return {
-        "EIGHTS": eights(target_of(table), *layout_of(table)),
+        "MULTIPLES_OF_8": multiples_of_8(target_of(table), *layout_of(table)),
         "BLOCK_ROWS": tile.rows,
         "BLOCK_COLUMNS": tile.columns,
         "num_warps": tile.warps,
@@ -65,7 +65,14 @@ def row_dots(
     out, target, count = table.new_empty(ids.shape), target_of(table), ids.numel()
     tile = lookup_tile(target, table.shape[1])
     tensors = table, ids.contiguous(), other, partners, out
-    numbers = count, table.shape[0], padding, layout_of(table), layout_of(other), eights(target, *layout_of(other))
+    numbers = (
+        count,
+        table.shape[0],
+        padding,
+        layout_of(table),
+        layout_of(other),
+        multiples_of_8(target, *layout_of(other)),
+    )
     launch(kernels.row_dots, (cdiv(count, tile.rows),), *tensors, *numbers, **row_options(table, tile))
     return out
 

@@ -129,11 +129,11 @@ def reduce_chunks(
     MODE: tl.constexpr,
     CHUNK: tl.constexpr,
     PREFETCH: tl.constexpr,
-    EIGHTS: tl.constexpr,
+    MULTIPLES_OF_8: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ):
-    layout = row_layout(layout, EIGHTS)
+    layout = row_layout(layout, MULTIPLES_OF_8)
     table, ids = (table_ptr, layout, table_rows), (ids_ptr, sample_weights_ptr, count, padding)
     chunk, column = program_share(layout[0], 1, BLOCK_COLUMNS)
     start = chunk * CHUNK
@@ -170,11 +170,11 @@ def reduce_bags(
     CHUNK: tl.constexpr,
     STEPS: tl.constexpr,
     PREFETCH: tl.constexpr,
-    EIGHTS: tl.constexpr,
+    MULTIPLES_OF_8: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ):
-    layout = row_layout(layout, EIGHTS)
+    layout = row_layout(layout, MULTIPLES_OF_8)
     table, ids = (table_ptr, layout, table_rows), (ids_ptr, sample_weights_ptr, count, padding)
     first_bag, column = program_share(layout[0], STEPS, BLOCK_COLUMNS)
     columns = column + tl.arange(0, BLOCK_COLUMNS)

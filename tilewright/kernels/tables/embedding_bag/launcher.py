@@ -19,9 +19,9 @@ from tilewright.kernels.tables.embedding.launcher import (
 )
 from tilewright.kernels.tables.embedding_bag import kernels
 from tilewright.kernels.tables.embedding_bag.tiles import BagTile, bag_tile
+from tilewright.kernels.unplanned import target_of
 from tilewright.runtime.launch import launch
 from tilewright.runtime.pages import in_huge_pages
-from tilewright.runtime.targets import target_of
 
 CHUNK = 256
 _LOCATE_BLOCK = 128

@@ -8,8 +8,8 @@ from torch import Tensor
 from tilewright.kernels.shared.sizes import cdiv
 from tilewright.kernels.tables.hashing.kernels import bloom_kernel, find_kernel, initial_rows_kernel, insert_kernel
 from tilewright.kernels.tables.hashing.tiles import initial_rows_tile, key_tile
+from tilewright.kernels.unplanned import target_of
 from tilewright.runtime.launch import launch
-from tilewright.runtime.targets import target_of
 
 
 def find(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.kernels.dense.gemm.launcher import Epilogue
+from tilewright.kernels.shared.epilogue import Epilogue
 from tilewright.kernels.sparse.conv import launcher
 from tilewright.kernels.sparse.neighbours.launcher import Pairs, Table
 from tilewright.ops.elementwise import sum_to_shape

@@ -46,10 +46,11 @@ class CheckedKernel(CompiledKernel):
         for function in ("check_row", "note_overflow"):
             support.set_pointer(library, function, support.address_of(_checker(), function))
 
-    def run(self, grid: Sequence[int], slots: Sequence[float], tensors: Sequence[torch.Tensor]) -> None:
+    def run(self, grid: Sequence[int], slots: Sequence[float], tensors: Sequence[torch.Tensor], threads: int) -> None:
         if len(tensors) != len(self._usages):
             raise LaunchError(f"Checked mode needs a tensor, not an address, for each pointer that {self.name} takes")
-        packed, order, fault = self._packed(grid, slots, tensors), _shuffled(math.prod(grid)), Fault()
+        packed = self.packed(grid, slots, threads, self._are_disjoint(tensors))
+        order, fault = _shuffled(math.prod(grid)), Fault()
         storages, shadows = lay_out(tensors, self._usages)
         failure = _checker().run_checked(
             packed, order.ctypes.data, storages, len(storages), shadows, len(shadows), ctypes.byref(fault)
@@ -64,7 +65,7 @@ class CheckedKernel(CompiledKernel):
         if failure == OUT_OF_MEMORY:
             raise MemoryError(f"No memory to run the kernel {self.name} in checked mode")
         if failure:
-            raise self.error(failure)
+            self.fail(failure)
 
     def _tensor_names(self) -> list[str]:
         names = [slot.parameter for slot in self.slots if slot.type.startswith("*")]

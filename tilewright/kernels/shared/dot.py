@@ -1,33 +1,52 @@
-"""Tiles for matrix products."""
+"""The main loop that GEMM, convolution and sparse convolution share, and the shapes of its tiles."""
 
-from __future__ import annotations
-
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+import triton
+import triton.language as tl
 
+from tilewright.kernels.shared import math
 from tilewright.kernels.shared.sizes import cdiv, power_of_two
-from tilewright.kernels.tiling.choice import tunable
-from tilewright.kernels.tiling.limits import GEMM
-from tilewright.kernels.tiling.space import plane, powers
+from tilewright.runtime.settings import PRECISION_SETTINGS
 from tilewright.runtime.targets import Target
 
+# This many rows of tiles are finished together, so that their operands stay in cache.
+GROUP_M = tl.constexpr(8)
 # A dot's tile is never smaller.
 SMALLEST = 16
 # Below this many multiply-adds, waking a second CPU thread costs more than it saves.
 _WORTH_A_THREAD = 2**18
-# In elements. Speed is not worth more memory than this.
-_LARGEST_COPY = 2**24
-# Where torch says whether an operator may use tf32. The older getters raise once a user has set these.
-PRECISION_SETTINGS: dict[str, Any] = {"matmul": torch.backends.cuda.matmul, "conv": torch.backends.cudnn.conv}  # type: ignore[attr-defined]
-_LARGE_16_BIT = {
-    # Before sm_90 operands pass through registers, and a depth of 64 spills under Triton 3.6.
-    "sm_80": (128, 256, 32, 8, 4),
-    "sm_86": (128, 128, 32, 4, 4),
-    "sm_89": (128, 128, 32, 4, 4),
-    "sm_90": (128, 256, 64, 8, 3),
-    "sm_100": (128, 256, 64, 4, 4),
-}
+
+
+@triton.jit
+def locate_tile(number, tiles_m, tiles_n):
+    first = number // (GROUP_M * tiles_n) * GROUP_M
+    height = tl.minimum(tiles_m - first, GROUP_M)
+    within = number % (GROUP_M * tiles_n)
+    return first + within % height, within // height
+
+
+@triton.jit
+def zeros_for(operand_dtype: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
+    return math.widen(tl.zeros((BLOCK_M, BLOCK_N), operand_dtype))
+
+
+@triton.jit
+def accumulate(acc, first, stop, LOAD: tl.constexpr, source, PRECISION: tl.constexpr):
+    """Add the product of the two tiles that `LOAD(source, step)` gives, for each step."""
+    for step in range(first, stop):
+        a, b = LOAD(source, step)
+        if PRECISION == "tf32":
+            a, b = math.round_to_tf32(a), math.round_to_tf32(b)
+        acc = tl.dot(a, b, acc, input_precision=PRECISION, out_dtype=acc.dtype)
+    return acc
+
+
+@triton.jit
+def share_of_steps(steps, split, splits):
+    each = math.cdiv(steps, splits)
+    return split * each, tl.minimum(split * each + each, steps)
 
 
 class DotTile(NamedTuple):
@@ -54,50 +73,6 @@ class DotTile(NamedTuple):
             "num_warps": self.warps,
             "num_stages": self.stages,
         }
-
-
-class SumTile(NamedTuple):
-    m: int
-    n: int
-
-
-@tunable(GEMM)
-def gemm(target: Target, batch: int, m: int, n: int, k: int, dtype: torch.dtype, fused: bool, aligned: bool) -> DotTile:
-    """`fused` says that the epilogue needs registers or shared memory of its own. Operands that are not
-    `aligned` are loaded an element at a time, each through a register and a pointer.
-    """
-    if target.is_cpu:
-        if max(m, n, k) <= 32 and batch > 1:
-            return DotTile(32, 32, 32)
-        tile = cpu_tile(target, batch, m, n, k, may_split=True)
-        # The dot packs nothing for so few rows, and only needs long runs of memory.
-        return tile._replace(m=SMALLEST, k=1024) if m <= 2 and k >= 1024 * tile.splits else tile
-    if dtype.itemsize > 2:
-        largest = wide_type_tile(dtype)
-    elif not aligned:
-        largest = DotTile(64, 64, 32, 4, 3)
-    elif m <= SMALLEST:
-        largest = DotTile(16, 64, 128, 4, 4)
-    elif fused or target.name not in _LARGE_16_BIT:
-        largest = DotTile(128, 128, 64, 8, 3)
-    else:
-        largest = DotTile(*_LARGE_16_BIT[target.name])
-    tile = gpu_tile(target, largest, batch, m, n, k, dtype, may_split=True)
-    # A program gains by staying only if it gets several tiles.
-    stays = target.has_tma and dtype.itemsize == 2 and batch == 1 and tile.tiles_in(m, n) >= 2 * target.processors
-    # Its output tile leaves through shared memory, in the place of a fourth stage.
-    return tile._replace(persistent=True, stages=min(tile.stages, 3)) if stays and aligned and m > SMALLEST else tile
-
-
-def transposes_first(target: Target, m: int, n: int, k: int) -> bool:
-    """Whether to copy an A that is stored by columns into rows. On a CPU, each column of tiles would copy it again."""
-    return target.is_cpu and m >= 64 and n >= 1024 and m * k <= _LARGEST_COPY
-
-
-@tunable(plane({"m": powers(1, 256), "n": powers(16, 512)}))
-def sum_splits(target: Target, n: int) -> SumTile:
-    columns = 16 if n <= 16 else 128
-    return SumTile((4096 if target.is_cpu else 16 * target.warp_size) // columns, columns)
 
 
 def wide_type_tile(dtype: torch.dtype) -> DotTile:

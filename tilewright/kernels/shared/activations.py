@@ -1,13 +1,16 @@
-"""Each activation, its backward formula, and that formula's own derivative.
+"""Each activation, its backward formula, and that formula's own derivative. Any kernel's epilogue can fuse them.
 
 `value(x, p)` is the activation, where `p` is its one parameter, if it has any. `backward(grad, saved, p)` is the
-gradient of x, where `saved` is x or the result, as the table in activations.py says. `curvature(saved, p)` is the
+gradient of x, where `saved` is x or the result, as the table at the end says. `curvature(saved, p)` is the
 derivative of `backward(1, saved, p)`; piecewise linear activations have none.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from tilewright.compiler.frontend import Kernel
 from tilewright.kernels.shared import math
 
 SQRT_HALF = tl.constexpr(0.7071067811865476)
@@ -143,56 +146,27 @@ def tanh_curvature(y, p):
     return -2 * y
 
 
-# What `map_kernel` computes. Each of these maps a tuple of input tiles to a tuple of output tiles, for any activation.
+class Activation(NamedTuple):
+    """`saves_result` says that backward reads the result and not the input. `parameter` is the default one."""
+
+    value: Kernel
+    backward: Kernel
+    curvature: Kernel | None = None
+    saves_result: bool = False
+    parameter: float = 0.0
 
 
-@triton.jit
-def _sum_from(inputs, FIRST: tl.constexpr):
-    total = inputs[FIRST]
-    for i in tl.static_range(FIRST + 1, len(inputs)):
-        total += inputs[i]
-    return total
-
-
-@triton.jit
-def activated(inputs, p, VALUE: tl.constexpr, BACKWARD: tl.constexpr, CURVATURE: tl.constexpr):
-    """The inputs are the terms of the activation's argument."""
-    total = _sum_from(inputs, 0)
-    if VALUE is not None:
-        total = VALUE(total, p)
-    return (total,)
-
-
-@triton.jit
-def activated_backward(inputs, p, VALUE: tl.constexpr, BACKWARD: tl.constexpr, CURVATURE: tl.constexpr):
-    """The inputs are the gradient and the terms of `saved`."""
-    return (BACKWARD(inputs[0], _sum_from(inputs, 1), p),)
-
-
-@triton.jit
-def activated_double_backward(inputs, p, VALUE: tl.constexpr, BACKWARD: tl.constexpr, CURVATURE: tl.constexpr):
-    """The inputs are the two gradients and the terms of `saved`."""
-    return (inputs[0] * inputs[1] * CURVATURE(_sum_from(inputs, 2), p),)
-
-
-@triton.jit
-def gated(inputs, p, VALUE: tl.constexpr, BACKWARD: tl.constexpr, CURVATURE: tl.constexpr):
-    gate, up = inputs
-    return (VALUE(gate, p) * up,)
-
-
-@triton.jit
-def gated_backward(inputs, p, VALUE: tl.constexpr, BACKWARD: tl.constexpr, CURVATURE: tl.constexpr):
-    grad, gate, up = inputs
-    return BACKWARD(grad * up, gate, p), grad * VALUE(gate, p)
-
-
-@triton.jit
-def gated_double_backward(inputs, p, VALUE: tl.constexpr, BACKWARD: tl.constexpr, CURVATURE: tl.constexpr):
-    """The gradients of `gated_backward`'s three inputs, from those of its two results."""
-    of_gate, of_up, grad, gate, up = inputs
-    return (
-        BACKWARD(of_gate * up, gate, p) + of_up * VALUE(gate, p),
-        of_gate * grad * up * CURVATURE(gate, p) + BACKWARD(of_up * grad, gate, p),
-        BACKWARD(of_gate * grad, gate, p),
-    )
+ACTIVATIONS = {
+    "relu": Activation(relu, relu_backward, saves_result=True),
+    # A result that was rounded up to 6 would lose its gradient.
+    "relu6": Activation(relu6, relu6_backward),
+    "leaky_relu": Activation(leaky_relu, leaky_relu_backward, parameter=0.01),
+    "gelu": Activation(gelu, gelu_backward, gelu_curvature),
+    "gelu_tanh": Activation(gelu_tanh, gelu_tanh_backward, gelu_tanh_curvature),
+    "silu": Activation(silu, silu_backward, silu_curvature),
+    "sigmoid": Activation(sigmoid, sigmoid_backward, sigmoid_curvature, saves_result=True),
+    "tanh": Activation(tanh, tanh_backward, tanh_curvature, saves_result=True),
+}
+NO_ACTIVATION = Activation(value=None, backward=None)
+# The names of those whose backward reads the input.
+READ_THEIR_INPUT = tuple(name for name, activation in ACTIVATIONS.items() if not activation.saves_result)

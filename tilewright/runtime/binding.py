@@ -1,0 +1,170 @@
+"""Turn a plan into what the executor runs: place its scratch, compile its kernels and bind their arguments.
+
+The values of a call are numbered: its tensors and scalars in order, then the results, then the slab of scratch.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from tilewright.common.errors import LaunchError
+from tilewright.compiler import frontend
+from tilewright.runtime import pages
+from tilewright.runtime.arguments import rebuilt
+from tilewright.runtime.cpu.compiled import HEADER_WORDS, CompiledKernel
+from tilewright.runtime.launch import checked_grid, compiled_for, launch, one_device
+from tilewright.runtime.plan import Glue, Launch, Plan
+from tilewright.runtime.settings import Settings
+from tilewright.runtime.spec import Buffer, Descriptor, Scalar, Spec
+
+# A cache line, and as much as any kernel asks of an address.
+_SCRATCH_ALIGNMENT = 128
+Values = Sequence[Any]
+
+
+class NativeStep(NamedTuple):
+    """A launch on the CPU. executor.c describes `words`, and reads these fields by position."""
+
+    words: bytes
+    kernel: CompiledKernel
+
+
+class BoundPlan(NamedTuple):
+    """executor.c reads these fields by position. `results` holds the numbers of values, as the planner gave them."""
+
+    allocations: tuple[tuple[Callable[..., Tensor], tuple[Any, ...]], ...]
+    steps: tuple[NativeStep | Callable[[Values], None], ...]
+    results: int | tuple[int | None, ...] | None
+    # A key names objects by their addresses, which stay theirs for as long as this holds them.
+    named: object
+
+
+def bind(plan: Plan, results: Any, arguments: int, settings: Settings, named: object) -> BoundPlan:
+    """`arguments` counts the tensors and scalars that the call was given."""
+    listed = [each for each in (results if isinstance(results, tuple) else [results]) if each is not None]
+    if not all(any(result is each for each in plan.allocations) for result in listed):
+        raise LaunchError("The results of a plan are tensors that it allocated, not views or arguments")
+    allocations = []
+    for number, result in enumerate(listed, arguments):
+        result.buffer.number = number
+        allocations.append(pages.allocation(result.shape, result.strides, result.dtype, plan.device))
+    used = [list(_leaves(step.arguments)) for step in plan.steps]
+    if slab_bytes := _place_scratch(used, arguments + len(listed)):
+        allocations.append(pages.allocation((slab_bytes,), (1,), torch.uint8, plan.device))
+    steps = [_bind_step(step, leaves, plan.device, settings) for step, leaves in zip(plan.steps, used, strict=True)]
+    numbers = rebuilt(results, lambda result: None if result is None else result.buffer.number)
+    return BoundPlan(tuple(allocations), tuple(filter(None, steps)), numbers, named)
+
+
+def _leaves(value: Any) -> Iterator[Spec | Descriptor]:
+    for part in value.values() if isinstance(value, dict) else value:
+        if isinstance(part, Spec):
+            yield part
+        elif isinstance(part, tuple | list):
+            yield from _leaves(part)
+        elif isinstance(part, Descriptor):
+            yield from (part, part.base)
+
+
+def _place_scratch(used: list[list[Spec | Descriptor]], slab: int) -> int:
+    """Give each piece the lowest place in the slab that is free from its first step to its last. Returns the size."""
+    lives: dict[Buffer, range] = {}
+    for step, leaves in enumerate(used):
+        for leaf in leaves:
+            if isinstance(leaf, Spec) and leaf.buffer.number < 0:
+                lives[leaf.buffer] = range(lives[leaf.buffer].start if leaf.buffer in lives else step, step + 1)
+    size, live = 0, list[Buffer]()
+    for buffer, life in lives.items():
+        live = sorted((each for each in live if life.start in lives[each]), key=lambda each: each.start)
+        buffer.is_scratch, buffer.number = True, slab
+        for other in live:
+            if buffer.start + buffer.nbytes <= other.start:
+                break
+            buffer.start = _end(other)
+        live.append(buffer)
+        size = max(size, _end(buffer))
+    return size
+
+
+def _end(buffer: Buffer) -> int:
+    return buffer.start + (buffer.nbytes // _SCRATCH_ALIGNMENT + 1) * _SCRATCH_ALIGNMENT
+
+
+def _bind_step(step: Launch | Glue, leaves: list[Spec | Descriptor], device: torch.device, settings: Settings) -> Any:
+    if isinstance(step, Glue):
+        return lambda values: step.function(*with_values(step.arguments, values))
+    one_device([device, *[leaf.device for leaf in leaves if isinstance(leaf, Spec)]])
+    is_watched = settings.checked or settings.observer is not None or not frontend.is_kernel(step.kernel)
+    if is_watched or device.type != "cpu" or any(isinstance(leaf, Descriptor) for leaf in leaves):
+        return functools.partial(_launch_with_tensors, step)
+    return _native_step(step, settings) if all(checked_grid(step.grid)) else None
+
+
+def _launch_with_tensors(step: Launch, values: Values) -> None:
+    launch(step.kernel, step.grid, **{name: with_values(each, values) for name, each in step.arguments.items()})
+
+
+def with_values(argument: Any, values: Values) -> Any:
+    """The argument, with the tensors and numbers of one call in the place of what stood for them."""
+
+    def value_of(leaf: Any) -> Any:
+        if isinstance(leaf, Descriptor):
+            return TensorDescriptor(value_of(leaf.base), list(leaf.shape), list(leaf.strides), list(leaf.block_shape))
+        if isinstance(leaf, Spec):
+            return _tensor(leaf, values[leaf.buffer.number])
+        return values[leaf.number] if isinstance(leaf, Scalar) else leaf
+
+    return rebuilt(argument, value_of)
+
+
+def _tensor(spec: Spec, whole: Tensor) -> Tensor:
+    buffer = spec.buffer
+    if buffer.is_scratch:
+        # With a storage of its own, so that checked mode knows where it ends.
+        storage = whole.untyped_storage()[buffer.start : buffer.start + buffer.nbytes]
+        return whole.new_empty(0, dtype=spec.dtype).set_(storage, spec.offset, spec.shape, spec.strides)
+    if spec.offset == 0 and whole.shape == spec.shape and whole.stride() == spec.strides:
+        return whole
+    return whole.as_strided(spec.shape, spec.strides, whole.storage_offset() + spec.offset)
+
+
+def _native_step(step: Launch, settings: Settings) -> NativeStep:
+    kernel, slots = compiled_for(step.kernel, (), step.arguments, settings)
+    patches, constants = [], []
+    for position, (slot, value) in enumerate(zip(kernel.slots, slots, strict=True)):
+        if isinstance(value, Spec):
+            patches += [HEADER_WORDS + position, value.buffer.number]
+            value = value.buffer.start + value.offset * value.itemsize
+        elif isinstance(value, Scalar):
+            if (slot.code == "d") != (value.kind is float):
+                raise slot.refusal(value.kind.__name__)
+            patches += [HEADER_WORDS + position, value.number]
+            value = 0
+        constants.append(value)
+    may_be_disjoint, pairs = _overlaps(kernel, slots)
+    packed = kernel.packed(checked_grid(step.grid), constants, settings.threads(), may_be_disjoint)
+    counts = [len(packed) // 8, len(patches) // 2, len(pairs) // 2]
+    return NativeStep(array("q", counts + patches + pairs).tobytes() + packed, kernel)
+
+
+def _overlaps(kernel: CompiledKernel, slots: Sequence[Any]) -> tuple[bool, list[int]]:
+    """Whether the memory that should be a slot's own can be, and the pairs of arguments on which that depends."""
+    pairs = []
+    for one, other in itertools.product(kernel.exclusive, kernel.pointer_slots):
+        # A pointer that is given as a number could lead anywhere.
+        if not (isinstance(slots[one], Spec) and isinstance(slots[other], Spec)):
+            return False, []
+        first, second = slots[one].buffer, slots[other].buffer
+        if one != other and first is second:
+            return False, []
+        if first is not second and first.is_argument and second.is_argument:
+            pairs += [first.number, second.number]
+    return True, pairs
