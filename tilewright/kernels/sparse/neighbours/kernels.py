@@ -6,7 +6,7 @@ A `neighbours` array is int32 (taps, sites): the row of the source that each sit
 import triton
 import triton.language as tl
 
-from tilewright.kernels.tables.hashing.kernels import probe
+from tilewright.kernels.shared.hashing import probe
 
 # Sort keys are non-negative int32, and that of padding sorts last.
 KEY_BITS, _PADDING_KEY = tl.constexpr(30), tl.constexpr(2**30)

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tilewright.kernels.shared.hashing import key_tile
 from tilewright.kernels.shared.segments.launcher import length_to_sort
 from tilewright.kernels.shared.sizes import cdiv
 from tilewright.kernels.sparse.neighbours import kernels, tiles
-from tilewright.kernels.tables.hashing.tiles import key_tile
 from tilewright.kernels.unplanned import target_of
 from tilewright.runtime.launch import launch
 

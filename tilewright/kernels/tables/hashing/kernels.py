@@ -7,40 +7,13 @@ slots is a power of two. Nothing is ever deleted: a table without some keys is b
 import triton
 import triton.language as tl
 
-from tilewright.kernels.shared import math
-from tilewright.kernels.tables.hashing import formulas
+from tilewright.kernels.shared import hashing, math
 
 
 @triton.jit
 def _positions(count, BLOCK: tl.constexpr):
     positions = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     return positions, positions < count
-
-
-@triton.jit
-def _load_pairs(pairs_ptr, rows, WIDE: tl.constexpr):
-    """With no mask to branch on, a CPU has many of these cache misses in flight at once."""
-    if WIDE:
-        first, second = tl.split(tl.load(pairs_ptr + 2 * rows[:, None] + tl.arange(0, 2)[None, :]))
-    else:
-        first, second = tl.load(pairs_ptr + 2 * rows), tl.load(pairs_ptr + 2 * rows + 1)
-    return first, second
-
-
-@triton.jit
-def probe(slots_ptr, slot_count, keys, wanted, WIDE: tl.constexpr):
-    """The value of each wanted key, or 0."""
-    slots = formulas.home_slot(keys, slot_count)
-    values = tl.zeros(keys.shape, tl.int64)
-    searching = wanted
-    probes = tl.full((), 0, tl.int64)
-    while (tl.max(searching.to(tl.int32)) != 0) & (probes < slot_count):
-        found_keys, found_values = _load_pairs(slots_ptr, slots, WIDE)
-        values = tl.where(searching & (found_keys == keys), found_values, values)
-        searching = searching & (found_keys != keys) & (found_values != 0)
-        slots = (slots + searching.to(tl.int64)) & (slot_count - 1)
-        probes += 1
-    return values
 
 
 @triton.jit(do_not_specialize=["absent", "padding_key", "step", "slot_count", "rows"])
@@ -66,7 +39,7 @@ def find_kernel(
     wanted = inside
     if HAS_PADDING:
         wanted = inside & (keys != padding_key)
-    values = probe(slots_ptr, slot_count, keys, wanted, WIDE)
+    values = hashing.probe(slots_ptr, slot_count, keys, wanted, WIDE)
     tl.store(values_ptr + positions, tl.where(wanted & (values == 0), absent, values), inside)
     if usage_ptr is not None:
         is_used = (values > 0) & (values < rows)
@@ -85,7 +58,7 @@ def insert_kernel(slots_ptr, slot_count: tl.int64, keys_ptr, values_ptr, count, 
     positions, inside = _positions(count, BLOCK)
     keys = tl.load(keys_ptr + positions * stride, inside, other=0)
     values = tl.load(values_ptr + positions * stride, inside, other=0)
-    homes = formulas.home_slot(keys, slot_count)
+    homes = hashing.home_slot(keys, slot_count)
     homeless = values != 0
     probes = tl.full((), 0, tl.int64)
     while (tl.max(homeless.to(tl.int32)) != 0) & (probes < slot_count):
@@ -103,13 +76,13 @@ def insert_kernel(slots_ptr, slot_count: tl.int64, keys_ptr, values_ptr, count, 
 def bloom_kernel(counters_ptr, size, keys_ptr, amounts_ptr, count, hashes, ADDS: tl.constexpr, BLOCK: tl.constexpr):
     """Adds each key's amount to its counters, or else sets the amount to the least of them."""
     positions, inside = _positions(count, BLOCK)
-    state = formulas.mix(tl.load(keys_ptr + positions, inside, other=0).to(tl.uint64))
+    state = hashing.mix(tl.load(keys_ptr + positions, inside, other=0).to(tl.uint64))
     if ADDS:
         amounts = tl.load(amounts_ptr + positions, inside, other=0).to(tl.int32)
     else:
         amounts = tl.full((BLOCK,), 2**31 - 1, tl.int32)
     for number in range(hashes):
-        counters = counters_ptr + (formulas.draw(state, number) % tl.cast(size, tl.uint64)).to(tl.int64)
+        counters = counters_ptr + (hashing.draw(state, number) % tl.cast(size, tl.uint64)).to(tl.int64)
         if ADDS:
             tl.atomic_add(counters, amounts, inside, sem="relaxed")
         else:
@@ -124,9 +97,9 @@ def initial_rows_kernel(
 ):
     positions, inside = _positions(count, ROWS)
     keys = tl.load(keys_ptr + positions, inside, other=0).to(tl.uint64)
-    state = formulas.mix(keys ^ formulas.draw(tl.cast(seed, tl.uint64), 0))
+    state = hashing.mix(keys ^ hashing.draw(tl.cast(seed, tl.uint64), 0))
     for block in range(math.cdiv(width, COLUMNS)):
         columns = block * COLUMNS + tl.arange(0, COLUMNS)
-        values = formulas.normal(state[:, None], columns[None, :].to(tl.int64)) * tl.full((), std, tl.float32)
+        values = hashing.normal(state[:, None], columns[None, :].to(tl.int64)) * tl.full((), std, tl.float32)
         offsets = positions[:, None] * width + columns[None, :]
         tl.store(out_ptr + offsets, values, inside[:, None] & (columns < width)[None, :])

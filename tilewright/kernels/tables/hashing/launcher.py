@@ -5,9 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from tilewright.kernels.shared.hashing import key_tile
 from tilewright.kernels.shared.sizes import cdiv
 from tilewright.kernels.tables.hashing.kernels import bloom_kernel, find_kernel, initial_rows_kernel, insert_kernel
-from tilewright.kernels.tables.hashing.tiles import initial_rows_tile, key_tile
+from tilewright.kernels.tables.hashing.tiles import initial_rows_tile
 from tilewright.kernels.unplanned import target_of
 from tilewright.runtime.launch import launch
 

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from tilewright.kernels.shared.hashing import stir
 from tilewright.kernels.shared.segments.kernels import (
     prefetch_row,
     prefetch_segment,
@@ -10,7 +11,6 @@ from tilewright.kernels.shared.segments.kernels import (
     split_program,
     sum_segments,
 )
-from tilewright.kernels.tables.hashing.formulas import stir
 
 
 @triton.jit
