@@ -8,9 +8,9 @@ time, how many entries ahead to prefetch, and how many columns of that entry's r
 import triton
 import triton.language as tl
 
+from tilewright.kernels.shared.gather import row_layout
 from tilewright.kernels.shared.math import widen
 from tilewright.kernels.sparse.matmul.formulas import find_piece, row_bounds, rows_before, split_row
-from tilewright.kernels.tables.embedding.formulas import row_layout
 
 _COUNTS = ["row_count", "nnz", "height", "depth", "shares"]
 _STEPS_IN_A_RUN = tl.constexpr(64)

@@ -10,17 +10,33 @@ ids other than padding, and the position of the first of those.
 import triton
 import triton.language as tl
 
-from tilewright.kernels.shared.math import divide, widen
-from tilewright.kernels.tables.embedding.formulas import (
+from tilewright.kernels.shared.gather import (
+    RowLayout,
     load_ids,
     load_rows,
-    prefetch_later_row,
     program_share,
     row_layout,
 )
+from tilewright.kernels.shared.math import divide, widen
 
 _COUNTS = ["count", "table_rows", "padding", "offset_count", "bag_count"]
 _NOWHERE = tl.constexpr(2**31 - 1)
+
+
+@triton.jit
+def prefetch_later_row(table, ids_ptr, position, count, column, PREFETCH: tl.constexpr):
+    """Have a CPU start to fetch the row of a later id. PREFETCH is the distance, and the shape of what to fetch.
+
+    A volatile load that nothing reads is a prefetch there. Its address is clamped to the table.
+    """
+    if PREFETCH is not None:
+        table_ptr, layout, table_rows = table
+        LINES: tl.constexpr = PREFETCH[1]
+        LINE: tl.constexpr = PREFETCH[2]
+        row = tl.load(ids_ptr + tl.minimum(position + PREFETCH[0], count - 1)).to(tl.int64)
+        last = (tl.cast(table_rows, tl.int64) - 1) * layout[1] + layout[0] - LINES * LINE
+        start = tl.maximum(tl.minimum(row * layout[1] + column, last), 0)
+        tl.load(table_ptr + start + tl.arange(0, LINES * LINE), volatile=True)
 
 
 @triton.jit
@@ -87,10 +103,12 @@ def _add_chunks(state, chunk_results, start, stop, width, columns, MODE: tl.cons
     for chunk in range(start, stop, value.shape[0]):
         chunks = chunk + tl.arange(0, value.shape[0]).to(tl.int64)
         present = chunks < stop
-        x = load_rows(values_ptr, (width, width, 1), chunks, present, columns)
+        x = load_rows(values_ptr, RowLayout(width, width, 1), chunks, present, columns)
         if MODE == "max":
             wins = present[:, None] & (x > value)
-            winners = tl.where(wins, load_rows(winners_ptr, (width, width, 1), chunks, present, columns), winners)
+            winners = tl.where(
+                wins, load_rows(winners_ptr, RowLayout(width, width, 1), chunks, present, columns), winners
+            )
             value = tl.where(wins, x, value)
             firsts = tl.minimum(firsts, tl.load(facts_ptr + 2 * chunks + 1, present, _NOWHERE))
         else:

@@ -6,23 +6,19 @@ from typing import NamedTuple
 
 import torch
 
+from tilewright.kernels.shared import gather as gathering
+from tilewright.kernels.shared.gather import layout_of, row_options, shares_grid
 from tilewright.kernels.shared.segments.launcher import sum_rows_by_id
 from tilewright.kernels.shared.sizes import accumulator_dtype, cdiv
-from tilewright.kernels.tables.embedding.launcher import (
-    gather,
-    layout_of,
-    lookup_gradient,
-    row_dots,
-    row_options,
-    shares_grid,
-    sparse_table,
-)
+from tilewright.kernels.tables.embedding.launcher import lookup_gradient, sparse_table
 from tilewright.kernels.tables.embedding_bag import kernels
 from tilewright.kernels.tables.embedding_bag.tiles import BagTile, bag_tile
 from tilewright.kernels.unplanned import target_of
+from tilewright.runtime.executor import planned
 from tilewright.runtime.launch import launch
 from tilewright.runtime.pages import in_huge_pages
 
+gather, row_dots_into = planned(gathering.gather), planned(gathering.row_dots_into)
 CHUNK = 256
 _LOCATE_BLOCK = 128
 # In elements. The CPU compiler prefetches a tile's rows only if they are as wide as its vectors.
@@ -91,7 +87,8 @@ def reduce_bags(
     tensors = table, bags.ids.contiguous(), starts, sample_weights, chunk_results
     numbers = count, rows, padding, starts.shape[0], number, layout_of(table)
     tile = bag_tile(target_of(table), width)
-    options = row_options(table, tile) | {"PREFETCH": _prefetch(table, tile)}
+    options = row_options(target_of(table), table, tile) | {"PREFETCH": _prefetch(table, tile)}
+    del options["table_ptr"], options["table_rows"], options["layout"]
     if chunks:
         grid = shares_grid(chunks, 1, width, tile.columns)
         launch(kernels.reduce_chunks, grid, *tensors, *numbers, "max" if mode == "max" else "sum", CHUNK, **options)
@@ -116,7 +113,8 @@ def _locate(
 
 
 def sample_weight_gradient(grad: torch.Tensor, table: torch.Tensor, bags: Bags, padding: int) -> torch.Tensor:
-    return row_dots(table, bags.ids, grad, _locate(bags)[0], padding)
+    row_dots_into(table, bags.ids, grad, _locate(bags)[0], out := table.new_empty(bags.ids.shape), padding)
+    return out
 
 
 def table_gradient(
