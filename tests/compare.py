@@ -3,9 +3,9 @@
 import torch
 import torch.nn.functional as F
 
+from tilewright.cases.case import is_float
 from tilewright.recipes.devices import nan_in_empty_tensors
 from tilewright.verify.accuracy import measure
-from tilewright.verify.case import is_float
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 TORCH_ACTIVATIONS = {

@@ -5,15 +5,13 @@ from pathlib import Path
 import pytest
 import torch
 
-import tilewright as tw
-from tilewright.bench import case, contenders
 from tilewright.bench.runner import Runner
 from tilewright.cli import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = {str(page.relative_to(ROOT)): page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 # These have tests of their own: the first in tests/ops/sparse/test_guide.py, and the others below.
-TESTED_APART = ["docs/sparse.md", "docs/benchmarks.md", "docs/tuning.md"]
+TESTED_APART = ["docs/sparse.md", "docs/benchmarks.md", "docs/tuning.md", "docs/verification.md"]
 TESTED_APART += ["docs/checkpoints.md", "docs/checkpoint-importing.md", "docs/checkpoint-exporting.md"]
 
 
@@ -54,8 +52,8 @@ def test_the_checkpoint_examples_and_commands_run():
 
 
 def test_the_example_of_a_benchmark_case_runs():
-    names = run_examples("docs/benchmarks.md", **vars(contenders) | vars(case) | {"tw": tw, "torch": torch})
-    assert Runner(torch.device("cpu"), torch.float32, ["eager"], seconds=0).run(names["CASES"][0]).failure is None
+    (case,) = run_examples("docs/benchmarks.md")["CASES"]
+    assert Runner(torch.device("cpu"), torch.float32, ["eager"], seconds=0).run(case).failure is None
 
 
 def test_the_example_of_a_tunable_choice_is_the_real_one():

@@ -5,9 +5,10 @@ from functools import partial
 import pytest
 import torch
 
-from tilewright.bench.case import Case, Setup
-from tilewright.bench.cases import checkpoint
 from tilewright.bench.runner import Runner
+from tilewright.cases.declaration import benchmark
+from tilewright.cases.families import checkpoint
+from tilewright.cases.maker import Maker
 
 SMALL = {"size": 100_000, "width": 16}
 BUILDS = {
@@ -25,7 +26,7 @@ def leaves_no_folder(tmp_path, monkeypatch):
 
 
 def run(build, device, dtype=torch.float32):
-    return Runner(device, dtype, ["dcp"], seconds=0).run(Case("checkpoint-small", "", build))
+    return Runner(device, dtype, ["dcp"], seconds=0).run(benchmark("checkpoint-small", "", build))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -55,17 +56,17 @@ def test_an_interrupted_case_removes_its_folders(device, monkeypatch):
 def test_every_save_reaches_the_disk(device, monkeypatch):
     synced = []
     monkeypatch.setattr(os, "fsync", synced.append)
-    setup = Setup(device, torch.float32)
-    for contender in BUILDS["save"](setup).contenders:
+    make = Maker(device, torch.float32)
+    for contender in BUILDS["save"](make).contenders:
         synced.clear()
         contender.prepare()()
         assert len(synced) >= 2, contender.label
-    setup.close()
+    make.close()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_the_full_model_has_its_size_and_tensors_of_all_sizes(dtype):
-    model = checkpoint.transformer(Setup(torch.device("meta"), dtype), checkpoint.MODEL_BYTES, checkpoint.WIDTH)
+    model = checkpoint.transformer(Maker(torch.device("meta"), dtype), checkpoint.MODEL_BYTES, checkpoint.WIDTH)
     sizes = [each.nbytes for each in model.parameters()]
     assert sum(sizes) == pytest.approx(512e6, rel=1e-4)
     assert min(sizes) < 4e3 and 128e6 <= max(sizes) < 160e6

@@ -4,31 +4,32 @@ import pytest
 import torch
 
 from tests.operators import operators_of
-from tilewright.bench.case import Case, Setup
-from tilewright.bench.cases import models
 from tilewright.bench.runner import Runner
+from tilewright.cases.declaration import benchmark
+from tilewright.cases.families import model as family
+from tilewright.cases.maker import Maker
 
 
-def tiny_task(setup):
-    x = setup.randn(4, 8)
+def tiny_task(make):
+    x = make.randn(4, 8)
 
     def make_model():
         return torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU())
 
-    return models.Task(make_model, lambda model: model(x).float().square().mean(), 4, "rows")
+    return family.Task(make_model, lambda model: model(x).float().square().mean(), 4, "rows")
 
 
 @pytest.mark.parametrize("mixed", [False, True])
 def test_a_converted_step_agrees_with_the_stock_one(device, mixed):
-    case = Case("model-tiny", "", lambda setup: models._eager(setup, {"": tiny_task(setup)}, mixed))
+    case = benchmark("model-tiny", "", lambda make: family._eager(make, {"": tiny_task(make)}, mixed))
     report = Runner(device, torch.float32, ["eager"], seconds=0).run(case)
     assert (report.failure, list(report.fastest_variants)) == (None, ["tilewright", "eager"])
-    ours, stock = (operators_of(each.prepare()) for each in case.build(Setup(device, torch.float32)).contenders)
+    ours, stock = (operators_of(each.prepare()) for each in case.workload(Maker(device, torch.float32)).contenders)
     assert {"gemm", "sgd_"} <= set(ours) and not stock
 
 
 def test_a_case_is_skipped_without_its_library(device):
-    case = dataclasses.replace(models.CASES[0], needs="no_such_module")
+    case = dataclasses.replace(family.CASES[0], needs="no_such_module")
     report = Runner(device, torch.float32, ["eager"], seconds=0).run(case)
     assert report.skipped == {case.name: "it needs no_such_module, which is not installed"}
     assert report.failure is report.as_json()["ratio"] is None

@@ -1,13 +1,13 @@
 import pytest
 
-from tilewright.bench.case import Case
 from tilewright.bench.report import CaseReport, Cost, FamilySummary, Measurement, summarize_families
 from tilewright.bench.timing import Timing
+from tilewright.cases.declaration import benchmark
 
 
 def report_of(name, seconds):
     measurements = [Measurement(*label.partition(" ")[::2], Timing([each] * 5)) for label, each in seconds.items()]
-    return CaseReport(Case(name, "", None), measurements, Cost(amount=8, ceiling=16, rate_unit="GFLOP/s"))
+    return CaseReport(benchmark(name, "", None), measurements, Cost(amount=8, ceiling=16, rate_unit="GFLOP/s"))
 
 
 def test_the_ratio_is_against_the_fastest_variant_of_the_fastest_peer():

@@ -5,8 +5,13 @@ import torch
 
 from tests.bench.made_up import made_up_case
 from tilewright.bench import ceilings
-from tilewright.bench.case import Case, Contender, Setup, Workload
 from tilewright.bench.runner import Runner
+from tilewright.cases.declaration import benchmark
+from tilewright.cases.maker import Maker
+from tilewright.cases.workload import (
+    Contender,
+    Workload,
+)
 from tilewright.common.errors import CompileError
 
 
@@ -38,7 +43,9 @@ def test_the_compile_peer_compiles(device):
 
 def test_each_variant_gets_its_memory_format(device):
     strides = []
-    workload = made_up_case(ours=lambda x: strides.append(x.stride()) or x, grad=False).build(Setup(device, torch.half))
+    workload = made_up_case(ours=lambda x: strides.append(x.stride()) or x, grad=False).workload(
+        Maker(device, torch.half)
+    )
     for contender in workload.contenders[:2]:
         contender.prepare()()
     assert strides == [(60, 1, 15, 3), (60, 20, 5, 1)]
@@ -66,7 +73,7 @@ def test_wrong_state_shows_although_the_first_call_is_right(device):
         return lambda: [total.mul_(decay).add_(1)]
 
     contenders = [Contender("tilewright", lambda: accumulator(0.8)), Contender("eager", lambda: accumulator(0.9))]
-    assert "disagrees" in run(Case("state", "", lambda _: Workload(contenders)), device).failure
+    assert "disagrees" in run(benchmark("state", "", lambda _: Workload(contenders)), device).failure
 
 
 def test_our_error_fails_the_case(device):
@@ -74,11 +81,11 @@ def test_our_error_fails_the_case(device):
 
 
 def test_a_peer_that_cannot_run_is_reported_and_left_out(device):
-    def build(setup):
-        workload = made_up_case().build(setup)
+    def build(make):
+        workload = made_up_case().workload(make)
         return dataclasses.replace(workload, contenders=[*workload.contenders, Contender("other", raises)])
 
-    report = run(Case("made-up", "", build), device, ["other"])
+    report = run(benchmark("made-up", "", build), device, ["other"])
     assert (report.failure, report.skipped, report.ratio) == (None, {"other": "no compiler"}, None)
     assert labels(report) == ["tilewright NHWC", "tilewright NCHW"]
 
@@ -98,6 +105,6 @@ def test_a_peer_with_another_formula_answers_to_its_own_reference(device, refere
 
     contenders = [Contender(name, giving(1.0)) for name in ("tilewright", "eager")]
     contenders.append(Contender("other", giving(2.0), reference=giving(reference)))
-    report = run(Case("formulas", "", lambda _: Workload(contenders)), device, ["other"])
+    report = run(benchmark("formulas", "", lambda _: Workload(contenders)), device, ["other"])
     assert (report.failure or "").startswith("other disagrees with its reference") == fails
     assert labels(report) == ([] if fails else ["tilewright", "other"])

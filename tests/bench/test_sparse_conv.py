@@ -1,15 +1,19 @@
 import pytest
 import torch
 
-from tilewright.bench.case import BenchError, Setup
-from tilewright.bench.cases import sparse_conv
 from tilewright.bench.runner import Runner
-from tilewright.bench.scans import SCAN_VARIABLE, lidar_scan
+from tilewright.cases.catalog import benchmarks
+from tilewright.cases.families import sparse_conv
+from tilewright.cases.maker import Maker
+from tilewright.cases.scans import SCAN_VARIABLE, lidar_scan
+from tilewright.cases.workload import (
+    BenchError,
+)
 
 
 def test_the_generated_scan_is_as_sparse_as_a_real_one(monkeypatch):
     monkeypatch.delenv(SCAN_VARIABLE, raising=False)
-    problem = sparse_conv.Problem(Setup(torch.device("cpu"), torch.float32), True, False)
+    problem = sparse_conv.Problem(Maker(torch.device("cpu"), torch.float32), True, False)
     sites, pairs = len(problem.coords), sum(len(readers) for readers, _ in problem.rulebook())
     assert (sites, pairs / sites) == pytest.approx((13_400, 4.2), rel=0.03)
 
@@ -41,6 +45,8 @@ def test_a_scan_of_another_width_is_refused(tmp_path, monkeypatch, columns):
 def test_spconv_agrees_and_is_timed_on_one_thread_and_on_all():
     pytest.importorskip("spconv")
     threads = torch.get_num_threads()
-    report = Runner(torch.device("cpu"), torch.float32, ["spconv"], seconds=0).run(sparse_conv.CASES[0])
+    report = Runner(torch.device("cpu"), torch.float32, ["spconv"], seconds=0).run(
+        benchmarks(["sparse_conv-cached-fwd"])[0]
+    )
     assert (report.failure, report.skipped, torch.get_num_threads()) == (None, {}, threads)
     assert [each.variant for each in report.measurements if each.contender == "spconv"] == ["1 thread", "unchecked"]

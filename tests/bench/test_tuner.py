@@ -20,17 +20,16 @@ from tests.kernels.stored_tiles import (
     stored,
     write,
 )
-from tilewright.bench.case import Case, Workload
-from tilewright.bench.cases.optim import RULES
-from tilewright.bench.contenders import function_contenders
 from tilewright.bench.tuning.tuner import Tuner
+from tilewright.cases.declaration import Operator, benchmark, tensors
+from tilewright.cases.families.optim import steps
 from tilewright.kernels.dense.optim.tiles import update_tile
 from tilewright.kernels.dense.softmax.tiles import softmax_tile
 from tilewright.runtime.targets import device_target
 
 
 def softmax_case(name="softmax", shape=SHAPE, ours=lambda x: tw.ops.softmax(x, 1)):
-    return Case(name, "", lambda setup: Workload(function_contenders(ours, torch.softmax, [setup.randn(*shape)])))
+    return Operator(ours, torch.softmax, tensors).benchmark(name, shape)
 
 
 def present_rows():
@@ -155,6 +154,6 @@ def test_an_update_in_place_is_compared_from_fresh_state(tiles_file):
         call()
         return 0.5 if update_tile(device_target(CPU)).block == 128 else 1.0
 
-    search = only_search(tune(stopwatch, Case("sgd", "", lambda setup: RULES["sgd"].build([(33, 7)], setup))))
+    search = only_search(tune(stopwatch, benchmark("sgd", "", lambda make: steps("SGD", [(33, 7)], make))))
     assert search.skipped == []
     assert stored(tiles_file)[0]["tile"] == search.default | {"block": 128}

@@ -6,8 +6,12 @@ import pytest
 import torch
 
 from tests.bench.made_up import made_up_case
-from tilewright.bench import registry
-from tilewright.bench.case import Case, Contender, Workload
+from tilewright.cases import catalog
+from tilewright.cases.declaration import benchmark
+from tilewright.cases.workload import (
+    Contender,
+    Workload,
+)
 
 QUICK = ("--peers", "eager", "--seconds", "0")
 
@@ -15,12 +19,12 @@ QUICK = ("--peers", "eager", "--seconds", "0")
 @pytest.fixture(autouse=True)
 def cases(monkeypatch):
     made_up = [made_up_case(name="good-a"), made_up_case(name="good-b"), made_up_case(ours=torch.sin, name="wrong")]
-    monkeypatch.setattr(registry, "CASES", made_up)
+    monkeypatch.setattr(catalog, "all_cases", lambda: made_up)
 
 
 def test_list_shows_the_cases_that_match(tilewright):
     assert tilewright("bench", "--list", "*-b", "wrong").out == (
-        "good-b  a [bold]small[/bold] case\nwrong   a [bold]small[/bold] case\n"
+        "good-b  a [bold]small[/bold] case, with gradients\nwrong   a [bold]small[/bold] case, with gradients\n"
     )
     listed = json.loads(tilewright("bench", "--list", "--json").out)["cases"]
     assert [case["family"] for case in listed] == ["good", "good", "wrong"]
@@ -77,16 +81,16 @@ def test_plot_says_what_to_install(tilewright, monkeypatch):
 
 
 def test_a_case_that_asks_for_it_shows_extra_memory(tilewright, monkeypatch):
-    def build(setup):
+    def build(make):
         def contender(name, megabytes):
             return Contender(
-                name, lambda: lambda: [torch.zeros(megabytes * 10**6, dtype=torch.uint8, device=setup.device)[:1]]
+                name, lambda: lambda: [torch.zeros(megabytes * 10**6, dtype=torch.uint8, device=make.device)[:1]]
             )
 
         contenders = [contender("tilewright", 10), contender("eager", 40)]
         return Workload(contenders, counted=(5, "keys/s"), measures_memory=True, memory_landmarks={"input": 2_500_000})
 
-    monkeypatch.setattr(registry, "CASES", [Case("hungry", "", build), made_up_case()])
+    monkeypatch.setattr(catalog, "all_cases", lambda: [benchmark("hungry", "", build), made_up_case()])
     out = tilewright("bench", *QUICK).out
     assert len(re.findall(r"[\d.]+ keys/s\n", out)) == 2
     assert re.search(r"  extra memory: tilewright [\d.]+ MB; eager [\d.]+ MB, [\d.]+x ours; input 2.5 MB\n", out)

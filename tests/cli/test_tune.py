@@ -16,21 +16,19 @@ from tests.kernels.stored_tiles import (
     write,
 )
 from tilewright import ops
-from tilewright.bench import registry
-from tilewright.bench.case import Case, Setup, Workload
-from tilewright.bench.contenders import function_contenders
 from tilewright.bench.tuning import tuner
 from tilewright.bench.tuning.cases import cases_to_tune
+from tilewright.cases import catalog
+from tilewright.cases.declaration import Operator, benchmark, tensors
+from tilewright.cases.maker import Maker
 
 
 @pytest.fixture
 def stopwatch(monkeypatch, tiles_file):
-    def build(setup):
-        return Workload(function_contenders(lambda x: ops.softmax(x, 1), torch.softmax, [setup.randn(*SHAPE)]))
-
+    small = Operator(lambda x: ops.softmax(x, 1), torch.softmax, tensors).benchmark("small", SHAPE)
     fake = TileStopwatch(fewer_rows_are_faster)
     monkeypatch.setattr(tuner, "stopwatch_for", lambda device: fake)
-    monkeypatch.setattr(registry, "CASES", [Case("small", "", build), Case("broken", "", lambda setup: 1 / 0)])
+    monkeypatch.setattr(catalog, "all_cases", lambda: [small, benchmark("broken", "", lambda make: 1 / 0)])
     return fake
 
 
@@ -119,7 +117,7 @@ def test_an_unusable_file_is_an_error_before_any_timing(tune, stopwatch, tmp_pat
 
 def test_own_shapes_replace_the_default_cases_and_run():
     cases = cases_to_tune([], ["5 X 6 x 7", "2x5x6x7"], ["5x6x7"], ["2x4x9x8, out=6, kernel=3, stride=2, groups=2"])
-    calls = [case.build(Setup(CPU, torch.float32)).contenders[0].prepare() for case in cases]
+    calls = [case.workload(Maker(CPU, torch.float32)).contenders[0].prepare() for case in cases]
     shapes = [(5, 6), (5, 6), (2, 5, 6), (2, 5, 6), (5, 7), (2, 6, 4, 3)]
     assert [call()[0].shape for call in calls] == shapes
 

@@ -3,10 +3,10 @@ import json
 import pytest
 
 from tests.verify import planted
+from tilewright.cases import catalog
+from tilewright.cases.case import Case
 from tilewright.cli.audit import TargetName
 from tilewright.runtime.targets import GPU_TARGETS
-from tilewright.verify import cases
-from tilewright.verify.case import Case
 
 
 def test_check_prints_versions_and_a_row_for_each_dtype(tilewright):
@@ -23,7 +23,7 @@ def test_check_prints_versions_and_a_row_for_each_dtype(tilewright):
 
 def test_check_fails_on_a_wrong_result(tilewright, monkeypatch):
     wrong = Case("wrong-[red]", lambda x: x + 1, lambda x: x + 2, lambda make: [make.randn(3)])
-    monkeypatch.setattr(cases, "all_cases", lambda: [wrong])
+    monkeypatch.setattr(catalog, "all_cases", lambda: [wrong])
     status, out, err = tilewright("check", "--device", "cpu")
     assert (status, err) == (1, "tilewright: 1 of 1 checks failed\n")
     assert "wrong-[red]" in out and "FAILED: our root-mean-square error is 1," in out
@@ -63,7 +63,7 @@ def test_audit_reports_the_code_of_a_real_launch(tilewright):
 
 
 def test_audit_fails_on_a_fault(tilewright, monkeypatch):
-    monkeypatch.setattr(cases, "all_cases", lambda: [planted.FAULTY["compiled out"]])
+    monkeypatch.setattr(catalog, "all_cases", lambda: [planted.FAULTY["compiled out"]])
     status, out, err = tilewright("audit", "unchecked", "--target", "sm_80")
     assert (status, err) == (1, "tilewright: the audit found 1 fault\n")
     assert "FAULT sm_80: unchecked-index bfloat16: lookup: an index check was compiled out" in out

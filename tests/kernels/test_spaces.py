@@ -7,14 +7,14 @@ from contextlib import ExitStack
 import pytest
 import torch
 
+from tilewright.cases.case import Size
+from tilewright.cases.catalog import checked_cases
 from tilewright.kernels.tiling.choice import TUNABLE_CHOICES
 from tilewright.kernels.tiling.limits import CONV, GEMM
 from tilewright.kernels.tiling.tuned import key_of
 from tilewright.runtime.settings import tiles_for
 from tilewright.runtime.targets import GPU_TARGETS, Target
 from tilewright.verify.audit import record_case
-from tilewright.verify.case import Size
-from tilewright.verify.cases import all_cases
 from tilewright.verify.check import compare
 
 TARGETS = {"cpu": Target("cpu", 4), **GPU_TARGETS}
@@ -31,7 +31,7 @@ def uses(target):
         found[choice.name].setdefault(case.name, (case, problem))
         return choice.usual(target, *problem)
 
-    for case in all_cases():
+    for case in checked_cases():
         if not case.compile_only:
             with ExitStack() as stack:
                 for choice in TUNABLE_CHOICES.values():

@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
+from tilewright.cases.case import BFLOAT16, Case, Size
 from tilewright.runtime.launch import launch
-from tilewright.verify.case import BFLOAT16, Case, Size
 
 
 @triton.jit

@@ -6,12 +6,12 @@ import triton
 
 from tests.verify import planted
 from tilewright import kernels
+from tilewright.cases.catalog import checked_cases
 from tilewright.runtime.audit.compile import compile_records
 from tilewright.runtime.audit.coverage import modules_in, unreached
 from tilewright.runtime.audit.records import Record
 from tilewright.runtime.targets import GPU_TARGETS
 from tilewright.verify.audit import compile_launches, plan_audit
-from tilewright.verify.cases import all_cases
 
 
 def audited(cases, target):
@@ -67,7 +67,7 @@ def test_a_kernel_without_a_case_is_caught():
 
 
 def test_the_cases_reach_every_kernel():
-    recorded = plan_audit(all_cases(), GPU_TARGETS["sm_90"], full=False).recorded
+    recorded = plan_audit(checked_cases(), GPU_TARGETS["sm_90"], full=False).recorded
     assert unreached(modules_in(kernels), recorded) == []
 
 

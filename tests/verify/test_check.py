@@ -3,11 +3,11 @@ import dataclasses
 import pytest
 import torch
 
+from tilewright.cases.case import Case, Size
+from tilewright.cases.catalog import checked_cases
 from tilewright.runtime.settings import tiles_for
 from tilewright.runtime.targets import GPU_TARGETS
 from tilewright.verify.accuracy import measure
-from tilewright.verify.case import Case, Size
-from tilewright.verify.cases import all_cases, select_cases
 from tilewright.verify.check import planned_checks
 
 CPU = torch.device("cpu")
@@ -61,14 +61,14 @@ def one_element_off(a, b):
     ],
 )
 def test_a_planted_loss_of_precision_is_caught(name, dtype, plant, seed):
-    (case,) = select_cases([name])
+    (case,) = checked_cases([name])
     sound = dataclasses.replace(case, dtypes=[dtype], derivatives=0)
     outcomes = values_of([sound, dataclasses.replace(sound, ours=plant)], seed)
     assert outcomes[0].failure is None and "error is" in outcomes[1].failure
 
 
 def test_the_real_kernel_is_caught_when_it_rounds_to_tf32():
-    (case,) = select_cases(["matmul-long"])
+    (case,) = checked_cases(["matmul-long"])
     with tiles_for(GPU_TARGETS["sm_90"]):
         assert "error is" in values_of([dataclasses.replace(case, allows_tf32=True)], 0)[0].failure
 
@@ -81,7 +81,7 @@ def test_a_loss_that_hides_under_the_largest_value_is_caught():
 
 
 def test_the_verdict_on_the_noisiest_cases_is_the_same_for_any_seed():
-    cases = select_cases(["sparse_attention-odd", "sparse_matrix-odd-addmm", "linear_cross_entropy-odd"])
+    cases = checked_cases(["sparse_attention-odd", "sparse_matrix-odd-addmm", "linear_cross_entropy-odd"])
     assert [outcome for seed in range(20) for outcome in values_of(cases, seed) if outcome.failure] == []
 
 
@@ -112,16 +112,8 @@ def test_one_wrong_element_of_a_large_result_is_found(place, neighbour):
     assert "NaN" in measure(ours, theirs, theirs.double()).failure
 
 
-def test_case_names_are_unique_and_select():
-    names = [case.name for case in all_cases()]
-    assert len(set(names)) == len(names)
-    assert [case.name for case in select_cases(["conv2d-odd"])] == [
-        name for name in names if name.startswith("conv2d-odd")
-    ]
-
-
 def test_a_case_leaves_torchs_precision_settings_as_they_were():
-    (case,) = select_cases(["conv2d-tf32"])
+    (case,) = checked_cases(["conv2d-tf32"])
     before = torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision
     with case.precision_settings():
         assert (torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision) == ("ieee", "tf32")
@@ -130,5 +122,5 @@ def test_a_case_leaves_torchs_precision_settings_as_they_were():
 
 @pytest.mark.gpu
 def test_streams_graphs_and_second_card():
-    checks = planned_checks([case for case in all_cases() if case.size == Size.SMALL], torch.device("cuda"))
+    checks = planned_checks([case for case in checked_cases() if case.size == Size.SMALL], torch.device("cuda"))
     assert [outcome for check in checks if (outcome := check()).failure] == []

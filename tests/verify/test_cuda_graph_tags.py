@@ -5,10 +5,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewright as tw
+from tilewright.cases.catalog import checked_cases
 from tilewright.runtime.settings import tiles_for
 from tilewright.runtime.targets import GPU_TARGETS
 from tilewright.verify.audit import record_case
-from tilewright.verify.cases import all_cases
 
 aten = torch.ops.aten
 TARGET = GPU_TARGETS["sm_90"]
@@ -62,7 +62,7 @@ def read_backs(monkeypatch):
 
 
 def test_no_case_reads_back_inside_an_untagged_operator(read_backs):
-    for case in all_cases():
+    for case in checked_cases():
         if case.size.value == "small":
             record_case(case, case.dtypes[0], TARGET)
     assert len(read_backs.seen) > 40 and read_backs.untagged() == set()

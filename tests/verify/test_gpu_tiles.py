@@ -6,15 +6,15 @@ import pytest
 import torch
 
 from tilewright import ops
+from tilewright.cases.catalog import checked_cases
 from tilewright.kernels.dense.gemm import gemm
 from tilewright.runtime.launch import observing
 from tilewright.runtime.settings import tiles_for
 from tilewright.runtime.targets import GPU_TARGETS, Target
 from tilewright.verify.audit import record_case
-from tilewright.verify.cases import all_cases, select_cases
 from tilewright.verify.check import Draw, judge
 
-RUNNABLE = {case.name: case for case in all_cases() if not case.compile_only}
+RUNNABLE = {case.name: case for case in checked_cases() if not case.compile_only}
 
 
 def what_the_cpu_would_run(records):
@@ -70,7 +70,7 @@ def test_what_tma_cannot_address_takes_the_pointer_path():
 
 def test_a_card_without_tf32_does_not_round_to_it():
     x, turing = torch.tensor([[1024.75]]), Target("sm_75", 40, 65_536, 32)
-    with tiles_for(turing), select_cases(["conv2d-tf32"])[0].precision_settings():
+    with tiles_for(turing), checked_cases(["conv2d-tf32"])[0].precision_settings():
         assert ops.conv2d(x[None], torch.ones(1, 1, 1, 1)).item() == 1024.75
 
 
@@ -78,7 +78,7 @@ def test_tf32_rounds_to_nearest_and_only_when_allowed():
     x = torch.tensor([[1024.75], [-1024.25], [torch.inf], [torch.nan]])
     with tiles_for(GPU_TARGETS["sm_90"]):
         exact = ops.matmul(x, torch.ones(1, 1))
-        with select_cases(["matmul-tf32"])[0].precision_settings():
+        with checked_cases(["matmul-tf32"])[0].precision_settings():
             rounded = ops.matmul(x, torch.ones(1, 1))
     torch.testing.assert_close(exact, x, rtol=0, atol=0, equal_nan=True)
     torch.testing.assert_close(rounded, x.round(), rtol=0, atol=0, equal_nan=True)

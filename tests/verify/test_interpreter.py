@@ -11,22 +11,22 @@ from pathlib import Path
 import pytest
 import torch
 
+from tilewright.cases.case import Size
+from tilewright.cases.catalog import checked_cases
 from tilewright.kernels.dense.gemm import gemm
 from tilewright.runtime.launch import observing
 from tilewright.runtime.settings import tiles_for
 from tilewright.runtime.targets import GPU_TARGETS
 from tilewright.verify.audit import plan_audit
-from tilewright.verify.case import Size
-from tilewright.verify.cases import all_cases, select_cases
 from tilewright.verify.check import Draw, judge
 
 TARGET = GPU_TARGETS["sm_90"]
 
 
-def interpret_small_cases():
+def interpret_smchecked_cases():
     """Small problems would never choose TMA, so one case is run again with it pinned."""
-    runs = [(case, {}) for case in all_cases() if case.size == Size.SMALL]
-    runs += [(case, {"persistent": True}) for case in select_cases(["linear-small"])]
+    runs = [(case, {}) for case in checked_cases() if case.size == Size.SMALL]
+    runs += [(case, {"persistent": True}) for case in checked_cases(["linear-small"])]
     launched, failures = set(), {}
     for case, pins in runs:
         with ExitStack() as stack:
@@ -50,8 +50,10 @@ def test_every_kernel_gives_torchs_values_in_the_interpreter():
     assert finished.returncode == 0, finished.stderr[-3000:]
     report = json.loads(finished.stdout)
     assert report["failures"] == {}
-    assert set(report["launched"]) == {record.name for record in plan_audit(all_cases(), TARGET, full=False).recorded}
+    assert set(report["launched"]) == {
+        record.name for record in plan_audit(checked_cases(), TARGET, full=False).recorded
+    }
 
 
 if __name__ == "__main__":
-    print(json.dumps(interpret_small_cases()))
+    print(json.dumps(interpret_smchecked_cases()))

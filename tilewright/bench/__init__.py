@@ -1,1 +1,1 @@
-"""The cases, timing and reports behind `tilewright bench`. Internal."""
+"""The timing and reports behind `tilewright bench`. Internal."""

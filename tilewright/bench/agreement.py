@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from tilewright.bench.case import Call
+from tilewright.cases.workload import Call
 
 # State such as momentum shows in results only after the first call.
 CALLS_BEFORE_CHECK = 3
@@ -17,7 +17,13 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 def settled_results(call: Call, once: bool = False) -> list[torch.Tensor]:
     for _ in range(0 if once else CALLS_BEFORE_CHECK - 1):
         call()
-    return [tensor.detach().clone() for tensor in call()]
+    return [_stored_values(tensor.detach()).clone() for tensor in call()]
+
+
+def _stored_values(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.layout == torch.strided:
+        return tensor
+    return (tensor.coalesce() if tensor.is_sparse else tensor).values()
 
 
 def tolerance_for(device: torch.device, dtype: torch.dtype) -> float:

@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from tilewright.bench.case import BenchError
 from tilewright.bench.report import CaseReport
 from tilewright.bench.runner import Environment
+from tilewright.cases.workload import BenchError
 
 FASTER_COLOUR = "#2a7ab0"
 SLOWER_COLOUR = "#d9822b"

@@ -7,8 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tilewright.bench.case import OURS, Case
 from tilewright.bench.timing import Timing
+from tilewright.cases.case import Case
+from tilewright.cases.workload import (
+    OURS,
+)
 
 # Less than this is lost among the interpreter's own allocations, so ratios of memory count it as this much.
 LEAST_MEMORY_BYTES = 10**6

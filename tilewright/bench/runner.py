@@ -11,11 +11,21 @@ from dataclasses import dataclass
 import torch
 
 from tilewright.bench.agreement import find_disagreement, settled_results, tolerance_for
-from tilewright.bench.case import EAGER, OURS, BenchError, Call, Case, Contender, Setup, Workload
 from tilewright.bench.ceilings import Ceilings
 from tilewright.bench.memory import extra_peak_bytes
 from tilewright.bench.report import CaseReport, Cost, Measurement
 from tilewright.bench.timing import stopwatch_for, time_in_turn, time_slow_calls
+from tilewright.cases.case import Case
+from tilewright.cases.maker import Maker
+from tilewright.cases.workload import (
+    EAGER,
+    OURS,
+    PEERS,
+    BenchError,
+    Call,
+    Contender,
+    Workload,
+)
 from tilewright.common.dtypes import dtype_name
 from tilewright.recipes.devices import describe_hardware, make_current, versions
 
@@ -53,8 +63,8 @@ class Runner:
         # A user who wants speed lets cuDNN search for its best algorithm, so the peers get that too.
         was_searching, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
         try:
-            with closing(Setup(self._device, self._dtype)) as setup:
-                return self._measure(case, case.build(setup))
+            with closing(Maker(self._device, self._dtype)) as make:
+                return self._measure(case, case.workload(make))
         except RuntimeError as error:
             return CaseReport(case, failure=_first_line(error))
         finally:
@@ -119,6 +129,22 @@ class Runner:
             amount, unit = workload.counted
             return Cost(amount, None, unit)
         return None
+
+
+def select_peers(choice: str) -> list[str]:
+    """`choice` is names between commas, `none`, or `all` for every peer that is installed."""
+    names = [name.strip().lower() for name in choice.split(",")]
+    installed = [name for name, module in PEERS.items() if importlib.util.find_spec(module)]
+    if names == ["all"]:
+        return installed
+    if names == ["none"]:
+        return []
+    for name in names:
+        if name not in PEERS:
+            raise BenchError(f"unknown peer {name!r}; use all, none, or some of {', '.join(PEERS)}")
+        if name not in installed:
+            raise BenchError(f"the peer {name} needs the module {PEERS[name]}, which is not installed")
+    return names
 
 
 def _first_line(error: Exception) -> str:

@@ -30,7 +30,7 @@ _DEFAULT_MOST_JOBS = 8
 def audit(
     patterns: Annotated[
         list[str] | None,
-        typer.Argument(metavar="CASE", help="A name, its first words (conv2d) or a glob. Left out: all."),
+        typer.Argument(metavar="CASE", help="A family, a name, its first words (conv2d) or a glob. Left out: all."),
     ] = None,
     targets: Annotated[
         list[TargetName] | None, typer.Option("--target", help="May be repeated. Left out: all five.")
@@ -40,12 +40,12 @@ def audit(
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
 ) -> None:
     """Compile the kernels for GPUs, and inspect the code. Needs no GPU."""
+    from tilewright.cases.catalog import checked_cases
     from tilewright.recipes.devices import versions
     from tilewright.runtime.targets import GPU_TARGETS
     from tilewright.verify.audit import compile_plans, plan_audit, unreached_kernels
-    from tilewright.verify.cases import select_cases
 
-    cases = select_cases(patterns or [])
+    cases = checked_cases(patterns or [])
     plans = [plan_audit(cases, GPU_TARGETS[name], full=full) for name in dict.fromkeys(targets or TargetName)]
     unreached = [] if patterns else unreached_kernels(plans)
     total = sum(len(plan.launches) for plan in plans)

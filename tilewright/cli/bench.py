@@ -15,9 +15,9 @@ from tilewright.cli.output import console, passing_note, print_error, print_json
 from tilewright.common.text import printable
 
 if TYPE_CHECKING:
-    from tilewright.bench.case import Case
     from tilewright.bench.report import CaseReport
     from tilewright.bench.runner import Runner
+    from tilewright.cases.case import Case
 
 
 class Dtype(StrEnum):
@@ -29,7 +29,7 @@ class Dtype(StrEnum):
 def bench(
     patterns: Annotated[
         list[str] | None,
-        typer.Argument(metavar="CASE", help="A name, its first words (gemm, gemm-1024) or a glob. Left out: all."),
+        typer.Argument(metavar="CASE", help="A family, a name, its first words (gemm-1024) or a glob. Left out: all."),
     ] = None,
     list_only: Annotated[bool, typer.Option("--list", help="Show the cases and time nothing.")] = False,
     peers: Annotated[str, typer.Option(help="all, none, or names such as eager,compile.")] = "all",
@@ -46,11 +46,11 @@ def bench(
     import torch
 
     from tilewright.bench.plot import check_can_plot, plot_ratios
-    from tilewright.bench.registry import select_cases, select_peers
-    from tilewright.bench.runner import Runner
+    from tilewright.bench.runner import Runner, select_peers
+    from tilewright.cases.catalog import benchmarks
     from tilewright.recipes.devices import choose_device
 
-    cases = select_cases(patterns or [])
+    cases = benchmarks(patterns or [])
     if list_only:
         list_cases(cases, as_json)
         return

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
-from tilewright.bench.case import OURS
 from tilewright.bench.report import CaseReport, FamilySummary, Measurement
 from tilewright.bench.runner import Environment
+from tilewright.cases.workload import OURS
 from tilewright.common.text import printable
 
 

@@ -20,21 +20,21 @@ _HEADINGS = ["case", "dtype", "aspect", "our error", "PyTorch's", "verdict"]
 def check(
     patterns: Annotated[
         list[str] | None,
-        typer.Argument(metavar="CASE", help="A name, its first words (conv2d) or a glob. Left out: all."),
+        typer.Argument(metavar="CASE", help="A family, a name, its first words (conv2d) or a glob. Left out: all."),
     ] = None,
     device: Annotated[str, typer.Option(help="cpu, cuda, cuda:N, or auto: a GPU if there is one.")] = "auto",
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Chooses the random inputs.")] = 0,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
 ) -> None:
     """Compare every operator with PyTorch on this machine. The reference is in float64. Run it for a bug report."""
+    from tilewright.cases.catalog import checked_cases
     from tilewright.common.errors import TilewrightError
     from tilewright.recipes.devices import choose_device, make_current
-    from tilewright.verify.cases import select_cases
     from tilewright.verify.check import planned_checks
 
     chosen = choose_device(device)
     make_current(chosen)
-    checks = planned_checks(select_cases(patterns or []), chosen, seed)
+    checks = planned_checks(checked_cases(patterns or []), chosen, seed)
     if not checks:
         raise TilewrightError("the chosen cases are only compiled, never run; use tilewright audit")
     setting = _describe_setting(chosen)

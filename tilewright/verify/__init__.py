@@ -1,1 +1,1 @@
-"""Evidence that the kernels are right: one set of cases, audited for GPUs and checked against PyTorch."""
+"""Evidence that the kernels are right: the cases, audited for GPUs and checked against PyTorch."""

@@ -11,6 +11,9 @@ from typing import Any
 import torch
 
 from tilewright import kernels
+from tilewright.cases.case import Case, Size
+from tilewright.cases.catalog import checked_cases
+from tilewright.cases.maker import Maker
 from tilewright.common.dtypes import dtype_name
 from tilewright.common.errors import TilewrightError
 from tilewright.runtime.audit import rules
@@ -21,8 +24,6 @@ from tilewright.runtime.audit.records import Record
 from tilewright.runtime.launch import checked_mode, observing
 from tilewright.runtime.settings import tiles_for
 from tilewright.runtime.targets import GPU_TARGETS, Target
-from tilewright.verify.case import Case, Maker, Size, evaluate
-from tilewright.verify.cases import all_cases
 
 # Every distinct launch is compiled for this target, and one for each kernel and tile for the others.
 PRIMARY_TARGET = "sm_90"
@@ -64,7 +65,7 @@ def record_case(case: Case, dtype: torch.dtype, target: Target) -> list[Record]:
     # A case that `reads_values` runs once, so checked kernels suit it: they take less time to build.
     with tiles_for(target), case.precision_settings(), checked_mode():
         with observing(lambda *launch: records.append(Record.of(*launch)), execute=case.reads_values):
-            evaluate(case.ours, case.inputs(make), case.derivatives, make.like)
+            case.evaluate(case.ours, case.inputs(make), make.like)
     return records
 
 
@@ -128,5 +129,7 @@ def compile_plans(plans: Sequence[Plan], jobs: int, on_progress: Callable[[], No
 def unreached_kernels(plans: Sequence[Plan]) -> list[str]:
     """Some kernels serve only some cards, so the other targets' launches count too."""
     audited = {plan.target for plan in plans}
-    others = [plan_audit(all_cases(), target, full=False) for target in GPU_TARGETS.values() if target not in audited]
+    others = [
+        plan_audit(checked_cases(), target, full=False) for target in GPU_TARGETS.values() if target not in audited
+    ]
     return unreached(modules_in(kernels), [record for plan in (*plans, *others) for record in plan.recorded])

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
+from tilewright.cases.case import Case, Size, is_float
+from tilewright.cases.maker import Maker
 from tilewright.recipes.devices import nan_in_empty_tensors
 from tilewright.verify import gpu_checks
 from tilewright.verify.accuracy import Accuracy, averaged, measure, measure_typical
-from tilewright.verify.case import Case, Maker, Size, evaluate, is_float
 
 # The largest error of one draw of the inputs swings widely, ours and PyTorch's apart, and most in a small result. So a
 # case is judged on means over draws, and gets more of them for as long as it uses over half of its allowance.
@@ -79,7 +80,7 @@ class Draw:
         return Maker(self._device, self._dtype, generator=torch.Generator().manual_seed(seed))
 
     def _results(self, function: Callable[..., torch.Tensor], inputs: Sequence[Any]) -> list[torch.Tensor]:
-        return evaluate(function, inputs, self._case.derivatives, self._maker(2 * self._number + 1).like)
+        return self._case.evaluate(function, inputs, self._maker(2 * self._number + 1).like)
 
 
 def judge(draw: Callable[[int], Draw], fewest_draws: int = 1) -> Accuracy:

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from tilewright.cases.case import Case, is_float
+from tilewright.cases.maker import Maker
 from tilewright.common.errors import TilewrightError
 from tilewright.runtime.torch_private import cuda_sleep
-from tilewright.verify.case import Case, Maker, evaluate, is_float
 
 # Long enough that a kernel on another stream would overtake it.
 _DELAY_CYCLES = 50_000_000
@@ -17,7 +18,7 @@ _DELAY_CYCLES = 50_000_000
 
 def _run(case: Case, inputs: Sequence[Any]) -> list[torch.Tensor]:
     # The incoming gradient is made on the device, as a graph cannot hold a copy from the host.
-    return evaluate(case.ours, inputs, case.derivatives, lambda output: output.detach().cos())
+    return case.evaluate(case.ours, inputs, lambda output: output.detach().cos())
 
 
 def _require_same(found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> None:

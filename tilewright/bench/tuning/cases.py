@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from functools import partial
-from typing import Any
 
-import torch.nn.functional as F
-
-import tilewright as tw
-from tilewright.bench.case import BenchError, Case, Setup, Workload
-from tilewright.bench.cases.gemm import product
-from tilewright.bench.contenders import IMAGE_FORMATS, function_contenders
-from tilewright.bench.registry import select_cases
+from tilewright.cases.case import Case
+from tilewright.cases.catalog import benchmarks
+from tilewright.cases.families.conv import CONV
+from tilewright.cases.families.gemm import BMM, MATMUL
+from tilewright.cases.families.linear import LINEAR
+from tilewright.cases.maker import NHWC
+from tilewright.cases.workload import (
+    BenchError,
+)
 
 DEFAULT_PATTERNS = (
     "gemm-1024-n?",
@@ -40,7 +40,7 @@ def cases_to_tune(
     """The default set, if nothing at all is asked for."""
     own = [case for text in matmuls for case in _matmul_cases(text)]
     own += [*map(_linear_case, linears), *map(_conv_case, convs)]
-    named = select_cases(patterns or DEFAULT_PATTERNS) if patterns or not own else []
+    named = benchmarks(patterns or DEFAULT_PATTERNS) if patterns or not own else []
     return list({case.name: case for case in own + named}.values())
 
 
@@ -58,43 +58,29 @@ def _spelled(sizes: Sequence[int]) -> str:
 def _matmul_cases(text: str) -> list[Case]:
     """Layouts share a winner, so it is timed on the two commonest."""
     sizes = _sizes(text, (3, 4), f"--matmul takes positive sizes MxNxK or BxMxNxK, such as 512x768x64, not {text!r}")
-    return [
-        Case(f"matmul-{_spelled(sizes)}-{layout}", "a matrix product", partial(product, sizes, layout))
-        for layout in ("nn", "nt")
-    ]
+    *batch, m, n, k = sizes
+    product = BMM if batch else MATMUL
+    return [product.benchmark(f"matmul-{_spelled(sizes)}-{layout}", layout, m, n, k, *batch) for layout in ("nn", "nt")]
 
 
 def _linear_case(text: str) -> Case:
     sizes = _sizes(text, (3,), f"--linear takes positive sizes ROWSxINxOUT, such as 512x768x3072, not {text!r}")
-    rows, inputs, outputs = sizes
-
-    def build(setup: Setup) -> Workload:
-        x, weight = setup.randn(rows, inputs, grad=True), setup.randn(outputs, inputs, scale=inputs**-0.5, grad=True)
-        return Workload(function_contenders(tw.ops.linear, F.linear, [x, weight, setup.randn(outputs, grad=True)]))
-
-    return Case(f"linear-{_spelled(sizes)}", "a linear layer with bias, with gradients", build)
+    return LINEAR.benchmark(f"linear-{_spelled(sizes)}", *sizes, derivatives=1)
 
 
 def _conv_case(text: str) -> Case:
     shape, *settings = text.split(",")
     image = _sizes(shape, (4,), f"--conv starts with positive sizes NxCxHxW, as in {_CONV_EXAMPLE}, not {text!r}")
     given = _conv_settings(settings, text)
-    options: dict[str, Any] = _CONV_DEFAULTS | given
+    options = _CONV_DEFAULTS | given
     outputs, kernel = options.pop("out"), options.pop("kernel")
     if image[1] % options["groups"] or outputs % options["groups"]:
         raise BenchError(f"--conv {text!r}: groups must divide both the input and the output channels")
     if options["dilation"] * (kernel - 1) >= min(image[2:]) + 2 * options["padding"]:
         raise BenchError(f"--conv {text!r}: the kernel is larger than the padded image")
-    depth = image[1] // options["groups"]
-
-    def build(setup: Setup) -> Workload:
-        x = setup.randn(*image, grad=True)
-        weight = setup.randn(outputs, depth, kernel, kernel, scale=(depth * kernel**2) ** -0.5, grad=True)
-        ours, theirs = partial(tw.ops.conv2d, **options), partial(F.conv2d, **options)
-        return Workload(function_contenders(ours, theirs, [x, weight], IMAGE_FORMATS))
-
+    filters = (outputs, image[1] // options["groups"], kernel, kernel)
     name = ",".join([f"conv-{_spelled(image)}", *(f"{name}={value}" for name, value in given.items())])
-    return Case(name, "a convolution, with gradients", build)
+    return CONV.using(**options).benchmark(name, image, filters, NHWC, False, derivatives=1)
 
 
 def _conv_settings(settings: Sequence[str], text: str) -> dict[str, int]:

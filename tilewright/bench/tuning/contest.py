@@ -8,9 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.bench.agreement import find_disagreement
-from tilewright.bench.case import Call, Contender
 from tilewright.bench.timing import SAMPLE_SECONDS, Stopwatch, time_in_turn
 from tilewright.bench.tuning.trials import Trial
+from tilewright.cases.workload import (
+    Call,
+    Contender,
+)
 from tilewright.runtime.cpu.replay import CALLS_BEFORE_RECORDING
 
 # A winner gains this much on average, and loses less than this on any one call.
@@ -41,6 +44,9 @@ class Contest:
         self._references = [default.results(contender) for contender in contenders]
         with default.applied():
             self._calls = [contender.prepare() for contender in contenders]
+            # A first call makes its incoming gradient, which must not be timed.
+            for call in self._calls:
+                call()
 
     def fault(self, trial: Trial) -> str | None:
         """Why the tile cannot be used, if it cannot. This also compiles it."""

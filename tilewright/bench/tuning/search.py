@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tilewright.bench.case import Case
 from tilewright.bench.tuning.contest import Contest
 from tilewright.bench.tuning.trials import Problem, Trial
+from tilewright.cases.case import Case
 from tilewright.kernels.tiling import tuned as winners
 from tilewright.kernels.tiling.choice import TUNABLE_CHOICES, reload_winners
 from tilewright.kernels.tiling.space import Fields, Space

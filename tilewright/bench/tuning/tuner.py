@@ -10,11 +10,16 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 
 from tilewright.bench.agreement import tolerance_for
-from tilewright.bench.case import OURS, Case, Contender, Setup
 from tilewright.bench.timing import Stopwatch, stopwatch_for
 from tilewright.bench.tuning.contest import Contest, describe
 from tilewright.bench.tuning.search import Search
 from tilewright.bench.tuning.trials import Problem, consulted_by
+from tilewright.cases.case import Case
+from tilewright.cases.maker import Maker
+from tilewright.cases.workload import (
+    OURS,
+    Contender,
+)
 from tilewright.kernels.tiling import tuned_file as winners_file
 from tilewright.kernels.tiling.choice import reload_winners
 from tilewright.kernels.tiling.tuned import Key
@@ -68,7 +73,7 @@ class Tuner:
                     yield search
 
     def _contenders(self, case: Case) -> dict[str, Contender]:
-        workload = case.build(Setup(self._device, self._dtype))
+        workload = case.workload(Maker(self._device, self._dtype))
         return {each.variant: each for each in workload.contenders if each.name == OURS}
 
     def _consulted_by(self, contender: Contender) -> dict[Key, Problem]:

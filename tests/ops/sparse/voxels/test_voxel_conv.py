@@ -7,9 +7,9 @@ import triton.language as tl
 
 import tilewright as tw
 from tests.compare import DTYPES, TORCH_ACTIVATIONS, assert_as_accurate, assert_matches_torch
+from tilewright.cases.dense_voxels import DenseGrid, random_coords
 from tilewright.kernels.sparse.conv import launcher, tiles
 from tilewright.ops import sparse
-from tilewright.verify.dense_voxels import DenseGrid, random_coords
 
 HALVING = (2, 1, 1)
 

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from tests.compare import DTYPES, assert_matches_torch
+from tilewright.cases.dense_voxels import DenseGrid, random_coords
 from tilewright.kernels.sparse.neighbours.launcher import Window
 from tilewright.ops import sparse
-from tilewright.verify.dense_voxels import DenseGrid, random_coords
 
 SIZE = (2, 6, 7, 8)
 

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from tilewright.cases.dense_voxels import random_coords
 from tilewright.kernels.sparse.neighbours import launcher, tiles
 from tilewright.ops import sparse
 from tilewright.runtime.launch import observing
-from tilewright.verify.dense_voxels import random_coords
 
 SIZE = (2, 6, 7, 8)
 

@@ -3,8 +3,8 @@ import dataclasses
 import pytest
 import torch
 
+from tilewright.cases.dense_voxels import DenseGrid, random_coords
 from tilewright.ops.sparse import VoxelTensor, global_avg_pool
-from tilewright.verify.dense_voxels import DenseGrid, random_coords
 
 SIZE = (2, 4, 5, 6)
 

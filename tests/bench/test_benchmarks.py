@@ -1,0 +1,85 @@
+import functools
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from tilewright.bench import runner
+from tilewright.bench.runner import Runner, select_peers
+from tilewright.cases.catalog import benchmarks
+from tilewright.cases.maker import Maker
+from tilewright.cases.workload import (
+    BenchError,
+)
+
+# The cheapest case of each kind. `tilewright bench` checks all the others whenever it times them.
+SAMPLE = [
+    "train-mnist",
+    "gemm-few-rows-tt",
+    "gemm-bmm-small-nn",
+    "gemm16-bfloat16",
+    "linear-gelu-fwd",
+    "conv-mnist-1-fwdbwd",
+    "elementwise-relu-small",
+    "elementwise-small-relu-fwdbwd",
+    "linear-small-fwdbwd",
+    "optim-adamw-small",
+    "elementwise-swiglu-fwd",
+    "elementwise-bias-gelu-fwdbwd",
+    "softmax-log-1024-fwd",
+    "loss-cross-entropy-mnist-fwdbwd",
+    "pool-global-fwdbwd",
+    "embedding-bag-sum-fwd",
+    "hash-train-zipf",
+    "norm-layer-768-fwd",
+    "batch_norm-eval-fwd",
+    "optim-adamw-many",
+    "sparse_adam-step-small",
+    "sparse_conv-cached-fwdbwd",
+    "sparse_matrix-density-1-fwd",
+    "sparse_attention-window-fwd",
+]
+
+
+@functools.cache
+def shared_runner(device):
+    """Measures the ceilings once for all cases."""
+    return Runner(device, torch.float32, ["eager"], seconds=0)
+
+
+def test_peers_are_those_named_or_those_installed(monkeypatch):
+    monkeypatch.setattr(runner, "PEERS", {"eager": "torch", "compile": "torch", "rare": "no_such_module"})
+    assert select_peers("all") == select_peers("eager, compile") == ["eager", "compile"]
+    assert select_peers("none") == []
+    with pytest.raises(BenchError, match="needs the module no_such_module"):
+        select_peers("rare")
+    with pytest.raises(BenchError, match="unknown peer 'jax'"):
+        select_peers("eager,jax")
+
+
+def test_the_sample_covers_every_family():
+    # The checkpoint and model cases are too large for it, and have tests of their own.
+    assert {case.family for case in benchmarks(SAMPLE)} == {case.family for case in benchmarks()} - {
+        "checkpoint",
+        "model",
+    }
+
+
+@pytest.mark.parametrize("case", benchmarks(SAMPLE), ids=lambda case: case.name)
+def test_tilewright_agrees_with_eager_and_is_timed(device, case):
+    report = shared_runner(device).run(case)
+    assert (report.failure, report.skipped) == (None, {})
+    assert list(report.fastest_variants) == ["tilewright", "eager"]
+
+
+# torch's counter ignores groups in a convolution's weight gradient, so grouped layers are checked forward only.
+COUNTED = ["train", "gemm-qkv", "gemm-bmm", "linear-gelu", "conv-*-fwd", "conv-mnist", "conv-resnet-stem", "conv-1x1"]
+
+
+@pytest.mark.parametrize("case", benchmarks(COUNTED), ids=lambda case: case.name)
+def test_flop_counts_equal_torchs(case):
+    workload = case.workload(Maker(torch.device("meta"), torch.float32))
+    call = next(each for each in workload.contenders if each.name == "eager").prepare()
+    with FlopCounterMode(display=False) as counter:
+        call()
+    assert workload.flops == counter.get_total_flops()

@@ -1,0 +1,84 @@
+"""Two-dimensional convolutions."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tilewright import ops
+from tilewright.cases.case import ALL_DTYPES, BFLOAT16, FLOAT32, Case
+from tilewright.cases.declaration import Operator
+from tilewright.cases.maker import NCHW, NHWC, Maker
+
+Shape = tuple[int, ...]
+
+
+def _layer(
+    make: Maker, image: Shape, filters: Shape, layout: torch.memory_format = NHWC, bias: bool = True
+) -> list[Tensor]:
+    inputs = [make.images(image, layout), make.images(filters, layout, scale=math.prod(filters[1:]) ** -0.5)]
+    return [*inputs, make.randn(filters[0])] if bias else inputs
+
+
+def _flops(x: Tensor, weight: Tensor, *_: Tensor, **settings: Any) -> int:
+    outputs = F.conv2d(x.to("meta"), weight.to("meta"), **settings).numel()
+    return (1 + x.requires_grad + weight.requires_grad) * 2 * outputs * weight[0].numel()
+
+
+CONV = Operator(ops.conv2d, F.conv2d, _layer, "{} by {}", flops=_flops, precision="conv", both_layouts=True)
+PADDED = CONV.using(padding=1)
+STRIDED, STEM, SHORTCUT = PADDED.using(stride=2), CONV.using(stride=2, padding=3), CONV.using(stride=2)
+_on_tensor_cores = partial(Operator.aligned, needs_tensor_cores=True)
+# A network's first layer reads the data, which needs no gradient.
+_FIRST_LAYER = [0]
+
+
+def _without_bias(conv: Operator, name: str, image: Shape, filters: Shape, **traits: Any) -> list[Case]:
+    return conv.benchmarks(name, image, filters, NHWC, False, **traits)
+
+
+CASES = [
+    PADDED.small("conv2d-odd", (2, 3, 7, 6), (5, 3, 3, 3), NCHW, dtypes=ALL_DTYPES),
+    PADDED.small("conv2d-odd-stem", (2, 3, 7, 6), (16, 3, 3, 3)),
+    CONV.using(stride=2, dilation=2, groups=2).small("conv2d-odd-dilated", (2, 6, 9, 8), (4, 3, 2, 2)),
+    PADDED.using(groups=5).small("conv2d-odd-depthwise", (2, 5, 7, 6), (5, 1, 3, 3)),
+    _on_tensor_cores(PADDED, "conv2d-3x3", (10, 64, 56, 56), (64, 64, 3, 3)),
+    _on_tensor_cores(PADDED, "conv2d-3x3-wide", (5, 128, 56, 56), (128, 128, 3, 3)),
+    _on_tensor_cores(CONV, "conv2d-3x3-narrow", (64, 16, 26, 26), (32, 16, 3, 3)),
+    _on_tensor_cores(STRIDED, "conv2d-strided", (2, 64, 28, 28), (128, 64, 3, 3)),
+    _on_tensor_cores(CONV, "conv2d-1x1", (16, 128, 56, 56), (128, 128, 1, 1)),
+    _on_tensor_cores(PADDED, "conv2d-multiples-of-8", (5, 72, 56, 56), (120, 72, 3, 3)),
+    _on_tensor_cores(PADDED.using(groups=4), "conv2d-grouped", (2, 128, 14, 14), (128, 32, 3, 3)),
+    _on_tensor_cores(CONV, "conv2d-planes", (8, 64, 32, 32), (64, 64, 1, 1), NCHW),
+    _on_tensor_cores(PADDED, "conv2d-64-bit", (520, 64, 256, 256), (64, 64, 3, 3), compile_only=True),
+    PADDED.using(groups=72).aligned("conv2d-depthwise-multiples-of-8", (12, 72, 28, 28), (72, 1, 3, 3)),
+    PADDED.using(groups=128).aligned("conv2d-depthwise", (8, 128, 28, 28), (128, 1, 3, 3)),
+    PADDED.aligned("conv2d-float32", (8, 32, 20, 20), (64, 32, 3, 3), dtypes=FLOAT32),
+    PADDED.aligned(
+        "conv2d-tf32", (16, 64, 56, 56), (64, 64, 3, 3), dtypes=FLOAT32, allows_tf32=True, compile_only=True
+    ),
+    STEM.unaligned("conv2d-stem", (2, 3, 64, 64), (64, 3, 7, 7), dtypes=BFLOAT16),
+    *CONV.benchmarks("conv-mnist-1", (64, 1, 28, 28), (16, 1, 3, 3), constants=_FIRST_LAYER),
+    *CONV.benchmarks("conv-mnist-2", (64, 16, 26, 26), (32, 16, 3, 3)),
+    # Every distinct convolution of ResNet-18 on images of 224 x 224.
+    *_without_bias(STEM, "conv-resnet-stem", (16, 3, 224, 224), (64, 3, 7, 7), constants=_FIRST_LAYER),
+    *_without_bias(PADDED, "conv-resnet-64", (16, 64, 56, 56), (64, 64, 3, 3)),
+    *_without_bias(PADDED, "conv-resnet-128", (16, 128, 28, 28), (128, 128, 3, 3)),
+    *_without_bias(PADDED, "conv-resnet-256", (16, 256, 14, 14), (256, 256, 3, 3)),
+    *_without_bias(PADDED, "conv-resnet-512", (16, 512, 7, 7), (512, 512, 3, 3)),
+    *_without_bias(STRIDED, "conv-resnet-strided-128", (16, 64, 56, 56), (128, 64, 3, 3)),
+    *_without_bias(STRIDED, "conv-resnet-strided-256", (16, 128, 28, 28), (256, 128, 3, 3)),
+    *_without_bias(STRIDED, "conv-resnet-strided-512", (16, 256, 14, 14), (512, 256, 3, 3)),
+    *_without_bias(SHORTCUT, "conv-resnet-shortcut-128", (16, 64, 56, 56), (128, 64, 1, 1)),
+    *_without_bias(SHORTCUT, "conv-resnet-shortcut-256", (16, 128, 28, 28), (256, 128, 1, 1)),
+    *_without_bias(SHORTCUT, "conv-resnet-shortcut-512", (16, 256, 14, 14), (512, 256, 1, 1)),
+    *_without_bias(CONV, "conv-1x1", (16, 256, 28, 28), (64, 256, 1, 1)),
+    *_without_bias(PADDED.using(groups=8), "conv-grouped", (16, 256, 14, 14), (256, 32, 3, 3)),
+    *_without_bias(PADDED.using(groups=192), "conv-depthwise", (16, 192, 28, 28), (192, 1, 3, 3)),
+    *_without_bias(STRIDED.using(groups=96), "conv-depthwise-strided", (16, 96, 56, 56), (96, 1, 3, 3)),
+]
