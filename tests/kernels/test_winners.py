@@ -13,7 +13,7 @@ import torch
 from tests.kernels.stored_tiles import CPU, DEFAULT, PROBLEM, document, entry, softmax_tile_launched, stored, write
 from tilewright.kernels.dense.depthwise.tiles import depthwise, depthwise_weight_grad
 from tilewright.kernels.dense.gemm import gemm
-from tilewright.kernels.dense.softmax.tiles import softmax_tile
+from tilewright.kernels.dense.softmax import softmax_tile
 from tilewright.kernels.tiling import tuned as winners
 from tilewright.kernels.tiling import tuned_file as winners_file
 from tilewright.kernels.tiling.choice import reload_winners, tunable

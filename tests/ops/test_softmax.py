@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.compare import DTYPES, assert_as_accurate, assert_compiles, assert_matches_torch
-from tilewright.kernels.dense.softmax.tiles import softmax_tile
+from tilewright.kernels.dense.softmax import softmax_tile
 from tilewright.ops.softmax import log_softmax, softmax
 from tilewright.runtime import launch
 from tilewright.runtime.settings import tiles_for

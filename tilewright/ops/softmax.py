@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tilewright.kernels.dense.softmax import launcher
+from tilewright.kernels.dense.softmax import softmax_backward, softmax_forward
 from tilewright.ops.checks import NARROW_DTYPES, autocast_dtype, check_floats, is_integer
 from tilewright.ops.library import define
 
@@ -59,13 +59,11 @@ def _save(ctx: Any, y: torch.Tensor, x: torch.Tensor, dim: int, log: bool, dtype
 
 _softmax = define(
     "softmax(Tensor x, int dim, bool log, ScalarType dtype) -> Tensor",
-    run=launcher.softmax,
-    fake=lambda x, dim, log, dtype: x.new_empty(x.shape, dtype=dtype),
+    run=softmax_forward,
     save=_save,
     backward=lambda ctx, grad: _softmax_backward(grad, *ctx.saved_tensors, *ctx.options),
 )
 _softmax_backward: Any = define(
     "softmax_backward(Tensor grad, Tensor y, int dim, bool log, ScalarType dtype) -> Tensor",
-    run=launcher.softmax_backward,
-    fake=lambda grad, y, dim, log, dtype: y.new_empty(y.shape, dtype=dtype),
+    run=softmax_backward,
 )

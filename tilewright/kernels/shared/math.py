@@ -80,3 +80,9 @@ def tanh(x):
     else:
         shortfall = square * (315 + square * 14) / (945 + square * (420 + square * 15))
     return tl.where(size < 0.75, x - x * shortfall, tl.where(x < 0, -far, far))
+
+
+@triton.jit
+def finite_shift(peak):
+    """What to subtract before `exp`. A stretch of -inf must add zero to a row's sum, not NaN."""
+    return tl.where(peak == float("-inf"), 0, peak)

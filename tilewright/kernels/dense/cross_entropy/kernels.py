@@ -9,15 +9,14 @@ apart because their sum loses digits when the logits are large.
 import triton
 import triton.language as tl
 
-from tilewright.kernels.dense.softmax.formulas import (
+from tilewright.kernels.shared.math import divide, finite_shift
+from tilewright.kernels.shared.rows import (
     add_exponentials,
-    finite_shift,
     program_rows,
     row_starts,
     tile_mask,
     tile_pointers,
 )
-from tilewright.kernels.shared.math import divide
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import torch
 
 from tilewright.kernels.dense.cross_entropy import kernels
 from tilewright.kernels.dense.cross_entropy.tiles import cross_entropy_tile
-from tilewright.kernels.shared.rows import Strides, packed_row_strides, rows_of
+from tilewright.kernels.shared.rows import packed_row_strides, rows_of
 from tilewright.kernels.shared.sizes import accumulator_dtype, index_type
 from tilewright.kernels.unplanned import target_of
 from tilewright.runtime.launch import launch
@@ -153,7 +153,7 @@ def gradients_into(
     )
 
 
-def _broadcast_strides(tensor: torch.Tensor, shape: torch.Size) -> Strides:
+def _broadcast_strides(tensor: torch.Tensor, shape: torch.Size) -> tuple[int, ...]:
     """Its strides against the logits. A tensor without the class dimension repeats along it."""
     strides = tensor.stride()
     return strides if len(strides) == len(shape) else (strides[0], 0, *strides[1:])

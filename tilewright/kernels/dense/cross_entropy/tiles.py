@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tilewright.kernels.dense.softmax.tiles import RowTile, gpu_row_tile
+from tilewright.kernels.shared.rows import RowTile, gpu_row_tile
 from tilewright.kernels.shared.sizes import cdiv, power_of_two
 from tilewright.kernels.tiling.choice import tunable
 from tilewright.kernels.tiling.limits import row_space

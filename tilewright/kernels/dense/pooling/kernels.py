@@ -12,8 +12,8 @@ from tilewright.kernels.dense.pooling.formulas import (
     window_bounds,
     within,
 )
-from tilewright.kernels.dense.softmax.formulas import program_rows, row_starts, tile_mask, tile_pointers
 from tilewright.kernels.shared.math import cdiv, divide, maximum, widen
+from tilewright.kernels.shared.rows import program_rows, row_starts, tile_mask, tile_pointers
 
 # Summing a plane in two levels rounds less than one long running sum.
 _SUMMED_TOGETHER = tl.constexpr(16)

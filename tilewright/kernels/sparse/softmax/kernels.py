@@ -7,8 +7,7 @@ which is when there is a `grad_ptr`, x is the softmax and only the second counts
 import triton
 import triton.language as tl
 
-from tilewright.kernels.dense.softmax.formulas import finite_shift
-from tilewright.kernels.shared.math import divide, widen
+from tilewright.kernels.shared.math import divide, finite_shift, widen
 from tilewright.kernels.sparse.matmul.formulas import find_piece, row_bounds, rows_before, split_row
 
 _COUNTS = ["row_count", "nnz"]
