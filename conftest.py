@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tilewright.kernels.tiling.choice import reload_winners
+from tilewright.kernels.tiling.choice import reload_tuned_tiles
 
 # Tests, and the processes that they start, must neither use nor change the tiles that the user has tuned.
 os.environ["TILEWRIGHT_TILES"] = "off"
@@ -12,9 +12,9 @@ os.environ["TILEWRIGHT_TILES"] = "off"
 
 @pytest.fixture
 def tiles_file(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[Path]:
-    """Where winners are stored during the test. It does not exist yet."""
+    """Where tuned tiles are stored during the test. It does not exist yet."""
     path = tmp_path / "tuned" / "tiles.json"
     monkeypatch.setenv("TILEWRIGHT_TILES", str(path))
-    reload_winners()
+    reload_tuned_tiles()
     yield path
-    reload_winners()
+    reload_tuned_tiles()

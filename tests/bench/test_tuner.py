@@ -78,7 +78,7 @@ def test_luck_does_not_win(tiles_file, costs):
     assert not tiles_file.exists()
 
 
-def test_a_winner_may_not_slow_another_case_that_would_share_it(tiles_file):
+def test_a_tuned_tile_may_not_slow_another_case_that_would_share_it(tiles_file):
     def stopwatch(call, repeats):
         (keywords,) = launches_of(call, execute=False)
         return 1.0 if keywords["BLOCK_ROWS"] != 8 else 1.1 if keywords["LOG"] else 0.5
@@ -116,14 +116,14 @@ def test_a_faulty_tile_is_skipped_untimed_and_unseated_if_stored(tiles_file, fau
     assert (4, 64) not in stopwatch.tiles
 
 
-def test_a_winner_that_has_fallen_behind_the_default_is_removed(tiles_file):
+def test_a_tuned_tile_that_has_fallen_behind_the_default_is_removed(tiles_file):
     write(tiles_file, document(entry(4, 32)))
     tune(TileStopwatch(lambda *tile: 0.9 if tile == DEFAULT else 1.0))
     assert stored(tiles_file) == []
     assert softmax_tile_launched() == DEFAULT
 
 
-def test_an_interruption_keeps_the_winners_so_far(tiles_file):
+def test_an_interruption_keeps_the_tuned_tiles_so_far(tiles_file):
     def cost(rows, columns):
         if rows == 4:
             raise KeyboardInterrupt

@@ -50,7 +50,7 @@ def test_tune_show_and_forget(tune, stopwatch, tiles_file):
     assert stored(tiles_file) == [foreign]
 
 
-def test_json_reports_winners_and_failures(tune, stopwatch):
+def test_json_reports_tuned_tiles_and_failures(tune, stopwatch):
     status, out, err = tune("*", "--json")
     report = json.loads(out)
     (search,) = report["searches"]

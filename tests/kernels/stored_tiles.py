@@ -5,7 +5,7 @@ import json
 import torch
 
 import tilewright as tw
-from tilewright.kernels.tiling.choice import reload_winners
+from tilewright.kernels.tiling.choice import reload_tuned_tiles
 from tilewright.runtime.launch import observing
 from tilewright.runtime.targets import device_target
 
@@ -28,7 +28,7 @@ def document(*entries):
 def write(path, content):
     path.parent.mkdir(exist_ok=True)
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    reload_winners()
+    reload_tuned_tiles()
 
 
 def stored(path):

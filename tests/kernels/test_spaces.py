@@ -9,8 +9,9 @@ import torch
 
 from tilewright.cases.case import Size
 from tilewright.cases.catalog import checked_cases
+from tilewright.kernels.dense.conv.tiles import conv
+from tilewright.kernels.dense.gemm import gemm
 from tilewright.kernels.tiling.choice import TUNABLE_CHOICES
-from tilewright.kernels.tiling.limits import CONV, GEMM
 from tilewright.kernels.tiling.tuned import key_of
 from tilewright.runtime.settings import tiles_for
 from tilewright.runtime.targets import GPU_TARGETS, Target
@@ -53,9 +54,9 @@ def random_legal_tile(choice, target, problem, rng):
 @pytest.mark.parametrize("name", TUNABLE_CHOICES)
 def test_legal_tiles_give_right_results(name, target):
     choice, rng, target = TUNABLE_CHOICES[name], random.Random(name + target), TARGETS[target]
-    awkward = [use for use in uses(target)[name] if use[0].size == Size.SMALL] or uses(target)[name]
-    assert awkward, "no case of `tilewright check` consults it"
-    for case, _ in rng.sample(awkward, min(2, len(awkward))):
+    small = [use for use in uses(target)[name] if use[0].size == Size.SMALL] or uses(target)[name]
+    assert small, "no case of `tilewright check` consults it"
+    for case, _ in rng.sample(small, min(2, len(small))):
 
         @functools.cache
         def answer(target, *problem):
@@ -76,7 +77,7 @@ def test_every_default_has_somewhere_to_climb(target):
 
 def test_neighbours_are_one_step_or_one_trade_away():
     start = {"m": 16, "n": 512, "k": 512, "splits": 3}
-    found = GEMM.neighbours(TARGETS["cpu"], start, LARGE_PRODUCT | {"m": 64})
+    found = gemm.space.neighbours(TARGETS["cpu"], start, LARGE_PRODUCT | {"m": 64})
     changes = [{"m": 32}, {"n": 256}, {"k": 1024}, {"k": 256}, {"splits": 6}, {"splits": 1}, {"m": 32, "n": 256}]
     assert found == [start | change for change in changes]
 
@@ -94,9 +95,9 @@ def test_neighbours_are_one_step_or_one_trade_away():
     ],
 )
 def test_products_that_a_card_could_not_run_are_illegal(target, tile, problem):
-    assert GEMM.refusal(TARGETS[target], GPU_TILE | {"stages": 2}, LARGE_PRODUCT) is None
-    assert "does not fit" in GEMM.refusal(TARGETS[target], GPU_TILE | tile, LARGE_PRODUCT | problem)
+    assert gemm.space.refusal(TARGETS[target], GPU_TILE | {"stages": 2}, LARGE_PRODUCT) is None
+    assert "does not fit" in gemm.space.refusal(TARGETS[target], GPU_TILE | tile, LARGE_PRODUCT | problem)
 
 
 def test_convolutions_keep_their_warps():
-    assert "warps" not in CONV.values(TARGETS["sm_90"])
+    assert "warps" not in conv.space.values(TARGETS["sm_90"])

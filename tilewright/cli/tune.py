@@ -41,13 +41,13 @@ def tune(
     ] = None,
     device: Annotated[str, typer.Option(help="cpu, cuda, cuda:N, or auto: a GPU if there is one.")] = "auto",
     dtype: Annotated[Dtype, typer.Option(help="Type of the inputs and weights.")] = Dtype.FLOAT32,
-    minutes: Annotated[float, typer.Option(help="Stop after about this long, keeping the winners so far.")] = 10,
+    minutes: Annotated[float, typer.Option(help="Stop after about this long, keeping the tiles tuned so far.")] = 10,
     list_only: Annotated[bool, typer.Option("--list", help="Show the chosen cases and time nothing.")] = False,
-    show: Annotated[bool, typer.Option("--show", help="Show the stored winners and time nothing.")] = False,
-    forget: Annotated[bool, typer.Option("--forget", help="Remove this device's stored winners.")] = False,
+    show: Annotated[bool, typer.Option("--show", help="Show the tuned tiles and time nothing.")] = False,
+    forget: Annotated[bool, typer.Option("--forget", help="Remove this device's tuned tiles.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
 ) -> None:
-    """Find the fastest tiles for this device. The winners are stored for later runs."""
+    """Find the fastest tiles for this device, and store them for later runs."""
     if not 0 < minutes < math.inf:
         raise typer.BadParameter(f"--minutes must be a finite number above 0, not {minutes}")
     if list_only + show + forget > 1:
@@ -137,8 +137,8 @@ def _show(target: Target, as_json: bool) -> None:
     entries = review(path := required_location(), target)
     if as_json:
         # A hand-edited entry may hold NaN, which JSON cannot.
-        winners = json.loads(json.dumps(entries), parse_constant=str)
-        print_json({"file": path, "hardware": target.hardware, "winners": winners})
+        listed = json.loads(json.dumps(entries), parse_constant=str)
+        print_json({"file": path, "hardware": target.hardware, "winners": listed})
     elif not entries:
         print(printable(f"No tuned tiles in {path}"))
     else:
@@ -151,12 +151,12 @@ def _show(target: Target, as_json: bool) -> None:
 
 
 def _forget(target: Target, as_json: bool) -> None:
-    from tilewright.kernels.tiling.choice import reload_winners
+    from tilewright.kernels.tiling.choice import reload_tuned_tiles
     from tilewright.kernels.tiling.tuned import forget
     from tilewright.kernels.tiling.tuned_file import required_location
 
     count = forget(path := required_location(), target)
-    reload_winners()
+    reload_tuned_tiles()
     if as_json:
         print_json({"file": path, "hardware": target.hardware, "forgotten": count})
     else:

@@ -1,1 +1,1 @@
-"""`tilewright tune`: time candidate tiles on the cases that use them, and store the winners."""
+"""`tilewright tune`: time candidate tiles on the cases that use them, and store the fastest."""

@@ -56,7 +56,7 @@ def _spelled(sizes: Sequence[int]) -> str:
 
 
 def _matmul_cases(text: str) -> list[Case]:
-    """Layouts share a winner, so it is timed on the two commonest."""
+    """Layouts share a tuned tile, so it is timed on the two commonest."""
     sizes = _sizes(text, (3, 4), f"--matmul takes positive sizes MxNxK or BxMxNxK, such as 512x768x64, not {text!r}")
     *batch, m, n, k = sizes
     product = BMM if batch else MATMUL

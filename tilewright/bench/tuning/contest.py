@@ -16,7 +16,7 @@ from tilewright.cases.workload import (
 )
 from tilewright.runtime.cpu.replay import CALLS_BEFORE_RECORDING
 
-# A winner gains this much on average, and loses less than this on any one call.
+# A better tile gains this much on average, and loses less than this on any one call.
 MARGIN = 1.03
 SHARE_OF_ROUNDS_TO_WIN = 0.75
 GLANCES = 2

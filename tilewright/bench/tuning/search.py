@@ -9,23 +9,23 @@ from typing import Any
 from tilewright.bench.tuning.contest import Contest
 from tilewright.bench.tuning.trials import Problem, Trial
 from tilewright.cases.case import Case
-from tilewright.kernels.tiling import tuned as winners
-from tilewright.kernels.tiling.choice import TUNABLE_CHOICES, reload_winners
+from tilewright.kernels.tiling import tuned
+from tilewright.kernels.tiling.choice import TUNABLE_CHOICES, reload_tuned_tiles
 from tilewright.kernels.tiling.space import Fields, Space
 from tilewright.runtime.targets import Target
 
 
 @dataclass
 class Search:
-    """`cases` names the variant of each that consults the key. A `winner` of None is the default tile."""
+    """`cases` names the variant of each that consults the key. A `best` of None is the default tile."""
 
     path: Path
     target: Target
-    key: winners.Key
+    key: tuned.Key
     space: Space
     default: Fields
     stored_before: Fields | None
-    winner: Fields | None
+    best: Fields | None
     cases: dict[Case, str] = field(default_factory=dict)
     speedup: float = 1.0
     tried: list[Fields] = field(default_factory=list)
@@ -34,8 +34,8 @@ class Search:
     is_needed: bool = True
 
     @classmethod
-    def of(cls, path: Path, target: Target, key: winners.Key, problem: Problem) -> Search:
-        choice, stored = TUNABLE_CHOICES[key.choice], winners.winners_for(target).get(key)
+    def of(cls, path: Path, target: Target, key: tuned.Key, problem: Problem) -> Search:
+        choice, stored = TUNABLE_CHOICES[key.choice], tuned.tiles_of(target).get(key)
         assert choice.space is not None
         default = choice.space.fields_of(target, choice.default(target, *problem))
         return cls(path, target, key, choice.space, default, stored, stored)
@@ -46,7 +46,7 @@ class Search:
 
     @property
     def tile(self) -> Fields:
-        return self.winner or self.default
+        return self.best or self.default
 
     @property
     def is_finished(self) -> bool:
@@ -56,15 +56,15 @@ class Search:
         return Trial(self.target, self.key, fields)
 
     def _candidates(self) -> list[Fields]:
-        # What was once a winner may since have fallen behind the default.
+        # A tuned tile may since have fallen behind the default.
         tiles = [self.default, *self.space.neighbours(self.target, self.tile, dict(self.key.problem))]
         return [tile for tile in tiles if tile != self.start and tile not in self.tried]
 
-    def drop_faulty_winner(self, contest: Contest) -> None:
-        if self.winner is not None and (fault := contest.fault(self.trial(self.winner))):
-            self.skipped.append((self.winner, fault))
-            self.tried += [self.winner, self.default]
-            self._crown(None, 1.0)
+    def drop_faulty_tile(self, contest: Contest) -> None:
+        if self.best is not None and (fault := contest.fault(self.trial(self.best))):
+            self.skipped.append((self.best, fault))
+            self.tried += [self.best, self.default]
+            self._adopt(None, 1.0)
 
     def try_next(self, contest: Contest) -> None:
         fields = self._candidates()[0]
@@ -72,15 +72,15 @@ class Search:
         candidate = self.trial(contestant)
         if fault := contest.fault(candidate):
             self.skipped.append((fields, fault))
-        elif gain := contest.gain(self.trial(self.winner), candidate):
-            self._crown(contestant, self.speedup * gain)
+        elif gain := contest.gain(self.trial(self.best), candidate):
+            self._adopt(contestant, self.speedup * gain)
         self.tried.append(fields)
 
-    def _crown(self, winner: Fields | None, speedup: float) -> None:
+    def _adopt(self, fields: Fields | None, speedup: float) -> None:
         """Stored at once, so that no kind of ending loses it."""
-        winners.store(self.path, self.target, self.key, winner)
-        self.winner, self.speedup = winner, speedup
-        reload_winners()
+        tuned.store(self.path, self.target, self.key, fields)
+        self.best, self.speedup = fields, speedup
+        reload_tuned_tiles()
 
     def as_json(self) -> dict[str, Any]:
         return {

@@ -20,10 +20,10 @@ from tilewright.cases.workload import (
     OURS,
     Contender,
 )
-from tilewright.kernels.tiling import tuned_file as winners_file
-from tilewright.kernels.tiling.choice import reload_winners
+from tilewright.kernels.tiling import tuned_file
+from tilewright.kernels.tiling.choice import reload_tuned_tiles
 from tilewright.kernels.tiling.tuned import Key
-from tilewright.kernels.tiling.tuned_file import WinnersError
+from tilewright.kernels.tiling.tuned_file import TunedTilesError
 from tilewright.recipes.devices import make_current
 from tilewright.runtime.targets import device_target
 
@@ -41,9 +41,9 @@ class Tuner:
         stopwatch: Stopwatch | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.path = winners_file.required_location()
-        winners_file.check_editable(self.path)
-        reload_winners()
+        self.path = tuned_file.required_location()
+        tuned_file.check_editable(self.path)
+        reload_tuned_tiles()
         make_current(device)
         self.target = device_target(device)
         self.searches: dict[Key, Search] = {}
@@ -80,7 +80,7 @@ class Tuner:
         try:
             return consulted_by(contender, self.target)
         except Exception:
-            # A stored winner may be at fault, and only its search can unseat it.
+            # A tuned tile may be at fault, and only its search can unseat it.
             return consulted_by(contender, self.target, tuned=False)
 
     def _survey(self, case: Case) -> None:
@@ -99,18 +99,18 @@ class Tuner:
         """Inputs are made anew for each turn, so that only one key's take up memory."""
         try:
             contenders = [self._contenders(case)[variant] for case, variant in search.cases.items()]
-            # Another key's winner may have done away with the launch, and then only noise would be timed.
+            # Another key's tuned tile may have done away with the launch, and then only noise would be timed.
             contenders = [each for each in contenders if search.key in self._consulted_by(each)]
             if not contenders:
                 search.is_needed = False
                 return
             contest = Contest(contenders, search.trial(None), self._stopwatch, tolerance_for(self._device, self._dtype))
-            search.drop_faulty_winner(contest)
+            search.drop_faulty_tile(contest)
             while not search.is_finished:
                 search.try_next(contest)
                 if self._clock() >= pause:
                     return
-        except WinnersError:
+        except TunedTilesError:
             raise
         except Exception as error:
             search.failure = describe(error)

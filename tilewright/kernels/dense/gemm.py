@@ -23,7 +23,7 @@ from tilewright.kernels.shared.epilogue import Epilogue, activate_and_store, fin
 from tilewright.kernels.shared.repack import transpose_into
 from tilewright.kernels.shared.sizes import accumulator_dtype, index_type, multiples_of_8
 from tilewright.kernels.tiling.choice import tunable
-from tilewright.kernels.tiling.limits import GEMM
+from tilewright.kernels.tiling.limits import dot_fits, dot_space, splits_fit
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import ALIGNMENT, Descriptor, Spec
 from tilewright.runtime.targets import Target
@@ -140,7 +140,25 @@ def persistent_gemm_kernel(
         out_ptr.store([first_m, first_n], acc.to(out_ptr.dtype))
 
 
-@tunable(GEMM)
+_SMALLEST_DOT_FOR_8_WARPS = 64 * 128
+
+
+def _fits(target: Target, tile: Any, problem: Any) -> bool:
+    itemsize = problem.dtype.itemsize
+    if not splits_fit(tile, problem.batch * problem.m * problem.n, problem.k):
+        return False
+    if target.is_cpu:
+        return True
+    if tile.warps == 8 and tile.m * tile.n < _SMALLEST_DOT_FOR_8_WARPS:
+        return False
+    if not tile.persistent:
+        return dot_fits(target, tile, itemsize)
+    may_stay = target.has_tma and problem.aligned and itemsize == 2 and problem.batch == tile.splits == 1
+    # It stores through shared memory while it loads. A fused epilogue may have two outputs, both float32.
+    return may_stay and dot_fits(target, tile, itemsize, 8 if problem.fused else itemsize)
+
+
+@tunable(dot_space(_fits, may_split=True, warps=(4, 8), persistent=(False, True)))
 def gemm(target: Target, batch: int, m: int, n: int, k: int, dtype: torch.dtype, fused: bool, aligned: bool) -> DotTile:
     """`fused` says that the epilogue needs registers or shared memory of its own. Operands that are not
     `aligned` are loaded an element at a time, each through a register and a pointer.

@@ -22,7 +22,7 @@ from tilewright.kernels.shared.strided import (
     tile_width,
 )
 from tilewright.kernels.tiling.choice import tunable
-from tilewright.kernels.tiling.limits import SUM
+from tilewright.kernels.tiling.space import plane, powers
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Sizes, Spec
 from tilewright.runtime.targets import Target
@@ -84,7 +84,10 @@ class SumTile(NamedTuple):
     num_warps: int = WARPS
 
 
-@tunable(SUM)
+_SIDES = {"kept": powers(1, 2048), "summed": powers(1, 4096)}
+
+
+@tunable(plane(_SIDES, warps="num_warps", steps_per_split=range(8, _LONGEST_CHAIN + 1)))
 def sum_tile(
     target: Target, kept: int, summed: int, outer_kept: int, outer_summed: int, sums_columns: bool, itemsize: int
 ) -> SumTile:

@@ -42,7 +42,7 @@ def multiples_of_8(target: Target, *values: int) -> tuple[bool, ...] | None:
     return tuple(value % 8 == 0 for value in values)
 
 
-def is_awkward(index: tl.dtype, depth: int, width: int) -> bool:
+def has_costly_loads(index: tl.dtype, depth: int, width: int) -> bool:
     """Whether a GPU's loads need more registers: their offsets have 64 bits, or they take one element at a time."""
     return index is tl.int64 or depth % 8 != 0 or width % 8 != 0
 

@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from tilewright.kernels.shared.math import cdiv as ceil_div
 from tilewright.kernels.shared.sizes import cdiv, power_of_two
+from tilewright.kernels.tiling import space
 from tilewright.kernels.tiling.choice import tunable
-from tilewright.kernels.tiling.limits import MAP
 from tilewright.runtime.spec import Sizes, Spec
 from tilewright.runtime.targets import Target
 
@@ -209,7 +209,14 @@ def tile_width(columns: int, elements: int) -> int:
     return 256 if columns >= 1024 or columns % 256 == 0 else 64
 
 
-@tunable(MAP)
+def _map_fits(target: Target, tile: Any, problem: Any) -> bool:
+    return (tile.rows == 1 or not problem.single_row) and space.holds(target, tile.rows * tile.columns, tile)
+
+
+_MAP_FIELDS = {"rows": space.powers(1, 1024), "columns": space.powers(4, 4096), "steps": space.powers(1, 512)}
+
+
+@tunable(space.Space(_MAP_FIELDS, _map_fits, {"num_warps": space.WARPS}))
 def map_tile(target: Target, columns: int, single_row: bool, transposes: bool, itemsize: int) -> MapTile:
     if transposes:
         elements = 1024 if target.is_cpu else gpu_elements(target, itemsize)

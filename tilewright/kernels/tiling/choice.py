@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Generic, TypeVar
 
-from tilewright.kernels.tiling import tuned as winners
+from tilewright.kernels.tiling import tuned
 from tilewright.kernels.tiling.space import Space
 from tilewright.runtime import settings
 from tilewright.runtime.targets import Target
@@ -27,7 +27,7 @@ class TileChoice(Generic[Tile]):
         self._choose = choose
         self.usual = functools.lru_cache(maxsize=_REMEMBERED_ANSWERS)(self._stored_or_default)
         if space is not None:
-            winners.declare(choose, space)
+            tuned.declare(choose, space)
             TUNABLE_CHOICES[self.name] = self
 
     def __call__(self, target: Target, *problem: Hashable) -> Tile:
@@ -42,13 +42,13 @@ class TileChoice(Generic[Tile]):
         return tile._replace(**pinned) if pinned else tile
 
     def default(self, target: Target, *problem: Hashable) -> Tile:
-        # A choice may build on another, and must not inherit a winner that was timed with the other's kernel.
+        # A choice may build on another, and must not inherit a tuned tile that was timed with the other's kernel.
         return self._choose(target.anonymous(), *problem)
 
     def _stored_or_default(self, target: Target, *problem: Hashable) -> Tile:
         tile: Any = self.default(target, *problem)
-        if self.space is not None and target.hardware and (stored := winners.winners_for(target)):
-            tile = tile._replace(**stored.get(winners.key_of(self.name, problem), {}))
+        if self.space is not None and target.hardware and (stored := tuned.tiles_of(target)):
+            tile = tile._replace(**stored.get(tuned.key_of(self.name, problem), {}))
         return tile
 
     def pinned(self, **fields: Any) -> AbstractContextManager[None]:
@@ -70,9 +70,9 @@ def tunable(space: Space) -> Callable[[Callable[..., Tile]], TileChoice[Tile]]:
     return lambda choose: TileChoice(choose, space)
 
 
-def reload_winners() -> None:
+def reload_tuned_tiles() -> None:
     """Make the next choice read the file of tuned tiles again."""
-    winners.read_again()
+    tuned.read_again()
     for choice in TUNABLE_CHOICES.values():
         choice.usual.cache_clear()
     settings.change(tuned_tiles=object())

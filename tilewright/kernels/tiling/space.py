@@ -29,7 +29,7 @@ _MOST_GPU_ELEMENTS = 4096
 class Space:
     """The legal values of each field, rising, and a rule that they must meet together.
 
-    `fields` starts with the tile's two sides. `gpu_fields` mean nothing to a CPU. Problems share a winner if their
+    `fields` starts with the tile's two sides. `gpu_fields` mean nothing to a CPU. Problems share a tuned tile if their
     sizes round up to the same powers of two, except for the parameters named in `exact`.
     """
 
@@ -61,7 +61,7 @@ class Space:
     def neighbours(self, target: Target, fields: Fields, problem: Mapping[str, Any]) -> list[Fields]:
         """The legal tiles one step away: in one field, or up in one side and down in the other."""
         values = self.values(target)
-        # A default need not be legal for all the problems that would share a winner.
+        # A default need not be legal for all the problems that would share a tuned tile.
         start = {name: _nearest(legal, fields[name]) for name, legal in values.items()}
         steps = {name: list(_steps(legal, start[name])) for name, legal in values.items()}
         moves = [{}, *({name: value} for name in values for value in steps[name])]

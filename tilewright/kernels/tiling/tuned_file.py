@@ -18,7 +18,7 @@ VERSION = 1
 _OFF = ("off", "0", "no", "none", "false")
 
 
-class WinnersError(TilewrightError):
+class TunedTilesError(TilewrightError):
     """The file of tuned tiles, or an entry of it, cannot be used."""
 
 
@@ -32,21 +32,21 @@ def location() -> Path | None:
 
 def required_location() -> Path:
     if (path := location()) is None:
-        raise WinnersError(f"{VARIABLE} switches tuned tiles off; unset it, or set it to the path of a file")
+        raise TunedTilesError(f"{VARIABLE} switches tuned tiles off; unset it, or set it to the path of a file")
     return path
 
 
 def read(path: Path) -> list[Any]:
     """The entries, unchecked. A missing or empty file has none."""
 
-    def unreadable(reason: str) -> WinnersError:
-        return WinnersError(
+    def unreadable(reason: str) -> TunedTilesError:
+        return TunedTilesError(
             f"cannot read tuned tiles from {path}: {reason}. Repair or delete it, or set {VARIABLE} to another file"
         )
 
     try:
         if path.exists() and not path.is_file():
-            raise WinnersError(f"{path} is not a regular file; set {VARIABLE} to a file for tuned tiles, or to off")
+            raise TunedTilesError(f"{path} is not a regular file; set {VARIABLE} to a file for tuned tiles, or to off")
         content = path.read_bytes()
     except (FileNotFoundError, NotADirectoryError):
         return []
@@ -98,4 +98,6 @@ def _locked(path: Path) -> Iterator[Path]:
             yield real
     except OSError as error:
         reason = f"{error.filename} is not a folder" if isinstance(error, FileExistsError) else error.strerror or error
-        raise WinnersError(f"cannot write tuned tiles to {path}: {reason}. Set {VARIABLE} to a writable file") from None
+        raise TunedTilesError(
+            f"cannot write tuned tiles to {path}: {reason}. Set {VARIABLE} to a writable file"
+        ) from None

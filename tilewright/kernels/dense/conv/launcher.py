@@ -14,7 +14,7 @@ from tilewright.kernels.dense.conv.geometry import Phase, Window, phases
 from tilewright.kernels.dense.depthwise import launcher as depthwise
 from tilewright.kernels.shared.dot import dot_precision
 from tilewright.kernels.shared.epilogue import Epilogue
-from tilewright.kernels.shared.sizes import accumulator_dtype, index_type, is_awkward, multiples_of_8
+from tilewright.kernels.shared.sizes import accumulator_dtype, has_costly_loads, index_type, multiples_of_8
 from tilewright.kernels.unplanned import activation_constants, in_format, repack, sum_splits, target_of, transpose
 from tilewright.runtime.launch import launch
 from tilewright.runtime.pages import in_huge_pages
@@ -131,7 +131,7 @@ def _convolve(x: Tensor, w: _Weights, window: Window, layout: tuple[int, ...], e
     target, pixels = target_of(x), x.shape[0] * window[0].positions * window[1].positions
     merged, run, runs = _runs(target, window, w.groups, w.depth)
     index = index_type(x, w.data, epilogue.out)
-    tile = tiles.conv(target, w.groups, pixels, w.width, run, runs, x.dtype, is_awkward(index, w.depth, w.width))
+    tile = tiles.conv(target, w.groups, pixels, w.width, run, runs, x.dtype, has_costly_loads(index, w.depth, w.width))
     strides = (w.tap_row, w.tap_column, w.source_channel, w.output_channel, w.group)
     launch(
         kernels.conv_kernel,
@@ -158,7 +158,7 @@ def weight_grad(grad: Tensor, x: Tensor, window: Window, groups: int, grad_weigh
         return
     merged, run, runs = _runs(target, window, groups, depth)
     tile = tiles.conv_weight_grad(
-        target, groups, pixels, width, run, runs, x.dtype, is_awkward(index_type(x, grad), depth, width)
+        target, groups, pixels, width, run, runs, x.dtype, has_costly_loads(index_type(x, grad), depth, width)
     )
     with _channels_last(grad_weight) as out:
         partials = out

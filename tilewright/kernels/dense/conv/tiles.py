@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from tilewright.kernels.shared.dot import SMALLEST, DotTile, cpu_tile, gpu_tile, wide_type_tile
 from tilewright.kernels.shared.sizes import power_of_two
 from tilewright.kernels.tiling.choice import tunable
-from tilewright.kernels.tiling.limits import CONV, CONV_WEIGHT_GRAD
+from tilewright.kernels.tiling.limits import dot_fits, dot_space, splits_fit
 from tilewright.runtime.targets import Target
 
 _CACHED_ELEMENTS = 2**16
@@ -30,24 +32,33 @@ def writes_planes(target: Target, plane: int) -> bool:
     return target.is_cpu and plane >= 32
 
 
-def _largest_gpu_tile(target: Target, dtype: torch.dtype, awkward: bool) -> DotTile:
-    """`awkward` loads need more registers: their offsets have 64 bits, or they take one element at a time."""
+def _largest_gpu_tile(target: Target, dtype: torch.dtype, costly_loads: bool) -> DotTile:
+    """Costly loads need more registers: their offsets have 64 bits, or they take one element at a time."""
     if dtype.itemsize > 2:
         return wide_type_tile(dtype)
     # Triton convolutions are reported to go wrong at 8 warps.
-    if awkward:
+    if costly_loads:
         return DotTile(64, 64, 32, 4, 4)
     # Elsewhere a wider tile and its pointers need every register, or more.
     return DotTile(128, 128, 64, 4, 3) if target.name in ("sm_90", "gfx942") else DotTile(128, 64, 64, 4, 3)
 
 
-@tunable(CONV)
+def _conv_fits(target: Target, tile: Any, problem: Any) -> bool:
+    return dot_fits(target, tile, problem.dtype.itemsize)
+
+
+def _conv_weight_grad_fits(target: Target, tile: Any, problem: Any) -> bool:
+    outputs = problem.groups * problem.width * problem.runs * problem.run
+    return splits_fit(tile, outputs, problem.pixels) and _conv_fits(target, tile, problem)
+
+
+@tunable(dot_space(_conv_fits, may_split=False, exact=["runs"]))
 def conv(
-    target: Target, groups: int, pixels: int, width: int, run: int, runs: int, dtype: torch.dtype, awkward: bool
+    target: Target, groups: int, pixels: int, width: int, run: int, runs: int, dtype: torch.dtype, costly_loads: bool
 ) -> DotTile:
     if not target.is_cpu:
         return gpu_tile(
-            target, _largest_gpu_tile(target, dtype, awkward), groups, pixels, width, run, dtype, may_split=False
+            target, _largest_gpu_tile(target, dtype, costly_loads), groups, pixels, width, run, dtype, may_split=False
         )
     tile = cpu_tile(target, groups, pixels, width, run * runs, may_split=False)
     # Each step packs its weights again. A narrow tile leaves room in the cache for more pixels to share that.
@@ -58,13 +69,20 @@ def conv(
     )
 
 
-@tunable(CONV_WEIGHT_GRAD)
+@tunable(dot_space(_conv_weight_grad_fits, may_split=True, exact=["runs"]))
 def conv_weight_grad(
-    target: Target, groups: int, pixels: int, width: int, run: int, runs: int, dtype: torch.dtype, awkward: bool
+    target: Target, groups: int, pixels: int, width: int, run: int, runs: int, dtype: torch.dtype, costly_loads: bool
 ) -> DotTile:
     if not target.is_cpu:
         return gpu_tile(
-            target, _largest_gpu_tile(target, dtype, awkward), groups * runs, width, run, pixels, dtype, may_split=True
+            target,
+            _largest_gpu_tile(target, dtype, costly_loads),
+            groups * runs,
+            width,
+            run,
+            pixels,
+            dtype,
+            may_split=True,
         )
     tile = DotTile(64 if width <= 64 else 256, 64 if run <= 64 else 256, 128)
     programs = groups * runs * tile.tiles_in(width, run)

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from tilewright.kernels.shared.sizes import cdiv, power_of_two
 from tilewright.kernels.tiling.choice import tunable
-from tilewright.kernels.tiling.limits import DEPTHWISE_SIDES
-from tilewright.kernels.tiling.space import plane
+from tilewright.kernels.tiling.space import plane, powers
 from tilewright.runtime.targets import Target
 
 _MOST_UNROLLED_TAPS = 7
+# `taps` must divide the window's, and the default `splits` keep sums short, so neither is tuned.
+_SIDES = {"pixels": powers(2, 256), "channels": powers(8, 256)}
 
 
 class DepthwiseTile(NamedTuple):
@@ -20,7 +21,7 @@ class DepthwiseTile(NamedTuple):
     splits: int = 1
 
 
-@tunable(plane(DEPTHWISE_SIDES, exact=["channels", "taps"]))
+@tunable(plane(_SIDES, exact=["channels", "taps"]))
 def depthwise(target: Target, width: int, channels: int, taps: int) -> DepthwiseTile:
     """`width` and `taps` count along one line."""
     # A CPU copies a row of channels that is partly masked, and reads a whole one in place.
@@ -28,7 +29,7 @@ def depthwise(target: Target, width: int, channels: int, taps: int) -> Depthwise
     return DepthwiseTile(power_of_two(width, 8, 2048 // across), across, taps if 0 < taps <= _MOST_UNROLLED_TAPS else 1)
 
 
-@tunable(plane(DEPTHWISE_SIDES, exact=["channels", "rows", "taps"]))
+@tunable(plane(_SIDES, exact=["channels", "rows", "taps"]))
 def depthwise_weight_grad(target: Target, lines: int, width: int, channels: int, rows: int, taps: int) -> DepthwiseTile:
     tile = depthwise(target, width, channels, taps)
     tile = tile._replace(pixels=min(tile.pixels, (2048 if target.is_amd else 1024) // tile.channels))

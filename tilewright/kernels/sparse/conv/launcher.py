@@ -9,8 +9,8 @@ from tilewright.kernels.shared.epilogue import Epilogue
 from tilewright.kernels.shared.sizes import (
     accumulator_dtype,
     cdiv,
+    has_costly_loads,
     index_type,
-    is_awkward,
     multiples_of_8,
     power_of_two,
 )
@@ -27,7 +27,7 @@ def convolve(x: Tensor, weight: Tensor, table: Table, epilogue: Epilogue) -> Non
         weight = weight.contiguous()
     x, bias = x.contiguous(), None if epilogue.bias is None else epilogue.bias.contiguous()
     index = index_type(x, weight, epilogue.out, table.sources)
-    tile = tiles.sparse_conv(target, height, width, depth, x.dtype, is_awkward(index, depth, width))
+    tile = tiles.sparse_conv(target, height, width, depth, x.dtype, has_costly_loads(index, depth, width))
     launch(
         kernels.sparse_conv_kernel,
         (count * cdiv(width, tile.n),),
@@ -45,8 +45,8 @@ def weight_grad(grad: Tensor, x: Tensor, pairs: Pairs, out: Tensor) -> None:
     if not out.numel():
         return
     x, grad, target, (width, taps, depth) = x.contiguous(), grad.contiguous(), target_of(x), out.shape
-    awkward = is_awkward(index_type(x, grad), depth, width)
-    tile = tiles.sparse_weight_grad(target, power_of_two(len(pairs.readers)), taps, width, depth, x.dtype, awkward)
+    costly_loads = has_costly_loads(index_type(x, grad), depth, width)
+    tile = tiles.sparse_weight_grad(target, power_of_two(len(pairs.readers)), taps, width, depth, x.dtype, costly_loads)
     partials = out
     if tile.splits > 1:
         partials = x.new_empty((1, tile.splits, width, taps * depth), dtype=accumulator_dtype(x.dtype))

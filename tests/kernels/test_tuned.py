@@ -5,6 +5,7 @@ import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -14,24 +15,27 @@ from tests.kernels.stored_tiles import CPU, DEFAULT, PROBLEM, document, entry, s
 from tilewright.kernels.dense.depthwise.tiles import depthwise, depthwise_weight_grad
 from tilewright.kernels.dense.gemm import gemm
 from tilewright.kernels.dense.softmax import softmax_tile
-from tilewright.kernels.tiling import tuned as winners
-from tilewright.kernels.tiling import tuned_file as winners_file
-from tilewright.kernels.tiling.choice import reload_winners, tunable
-from tilewright.kernels.tiling.tuned_file import WinnersError
+from tilewright.kernels.tiling import tuned, tuned_file
+from tilewright.kernels.tiling.choice import TUNABLE_CHOICES, reload_tuned_tiles, tunable
+from tilewright.kernels.tiling.tuned_file import TunedTilesError
 from tilewright.runtime import targets
 from tilewright.runtime.settings import tiles_for
-from tilewright.runtime.targets import GPU_TARGETS, device_target
+from tilewright.runtime.targets import GPU_TARGETS, Target, device_target
 
 pytestmark = pytest.mark.filterwarnings("error:Tilewright")
 
+# Written by release 9013686: for each of its tunable choices, a tile other than the default, on a CPU and on a card.
+RELEASED = Path(__file__).with_name("released_tiles.json")
+RELEASED_TARGETS = {"a CPU": Target("cpu", 4), "a card": GPU_TARGETS["sm_90"]}
 
-def test_nearby_shapes_share_a_winner(tiles_file):
+
+def test_nearby_shapes_share_a_tuned_tile(tiles_file):
     write(tiles_file, document(entry()))
     assert softmax_tile_launched((100, 60)) == softmax_tile_launched((128, 33)) == (4, 32)
     assert softmax_tile_launched((129, 60)) == DEFAULT
 
 
-def test_a_winner_is_for_one_thread_count(tiles_file):
+def test_a_tuned_tile_is_for_one_thread_count(tiles_file):
     write(tiles_file, document(entry()))
     threads = torch.get_num_threads()
     torch.set_num_threads(threads + 1)
@@ -47,7 +51,7 @@ def test_entries_of_other_hardware_are_neither_used_nor_judged(tiles_file):
     assert softmax_tile_launched() == DEFAULT
 
 
-def test_pinning_beats_a_winner_and_pretending_ignores_it(tiles_file):
+def test_pinning_beats_a_tuned_tile_and_pretending_ignores_it(tiles_file):
     write(tiles_file, document(entry()))
     with softmax_tile.pinned(rows=8):
         assert softmax_tile_launched() == (8, 32)
@@ -57,8 +61,8 @@ def test_pinning_beats_a_winner_and_pretending_ignores_it(tiles_file):
 
 def test_exact_sizes_are_not_shared_and_nested_choices_inherit_nothing(tiles_file):
     target = device_target(CPU)
-    winners.store(tiles_file, target, winners.key_of("depthwise", (28, 96, 3)), {"pixels": 4, "channels": 16})
-    reload_winners()
+    tuned.store(tiles_file, target, tuned.key_of("depthwise", (28, 96, 3)), {"pixels": 4, "channels": 16})
+    reload_tuned_tiles()
     assert depthwise(target, 30, 96, 3)[:3] == (4, 16, 3)
     assert depthwise(target, 28, 128, 3).pixels != 4
     assert depthwise(target, 28, 96, 4).pixels != 4
@@ -91,7 +95,7 @@ def test_the_file_is_in_the_cache_folder_unless_moved_or_switched_off(tiles_file
     monkeypatch.setenv("HOME", "/home/someone")
     for value, expected in {"": tiles_file, "~/t.json": "/home/someone/t.json", " OFF": None, "0": None}.items():
         monkeypatch.setenv("TILEWRIGHT_TILES", value)
-        assert str(winners_file.location()) == str(expected)
+        assert str(tuned_file.location()) == str(expected)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -127,10 +131,10 @@ def test_an_unreadable_file_warns_once_and_is_never_overwritten(tiles_file, cont
     (warning,) = warnings_while_launching(DEFAULT)
     assert reason in warning
     assert str(tiles_file) in warning
-    with pytest.raises(WinnersError, match=reason):
-        winners.store(tiles_file, target, winners.key_of("update_tile", ()), None)
-    with pytest.raises(WinnersError, match=reason):
-        winners.forget(tiles_file, target)
+    with pytest.raises(TunedTilesError, match=reason):
+        tuned.store(tiles_file, target, tuned.key_of("update_tile", ()), None)
+    with pytest.raises(TunedTilesError, match=reason):
+        tuned.forget(tiles_file, target)
     assert tiles_file.read_bytes() == before
 
 
@@ -152,7 +156,7 @@ def test_an_unreadable_file_warns_once_and_is_never_overwritten(tiles_file, cont
         ({"problem": PROBLEM | {"interleaved": "no"}}, "interleaved='no'"),
     ],
 )
-def test_a_bad_entry_warns_once_and_spoils_no_other(tiles_file, changes, reason):
+def test_a_bad_entry_warns_once_and_affects_no_other(tiles_file, changes, reason):
     write(tiles_file, document(entry(**changes), 7, entry(rows=8, problem=PROBLEM | {"count": 256})))
     (warning,) = warnings_while_launching(DEFAULT)
     assert reason in warning
@@ -164,9 +168,9 @@ def test_writers_merge(tiles_file):
     """Each opens the lock for itself, as processes would."""
     strangers = [entry(hardware="another"), entry(choice="newer"), "a note"]
     write(tiles_file, document(*strangers, entry(rows=2)))
-    keys = [winners.key_of("softmax_tile", (64, 2**bits, False, False)) for bits in range(24)]
+    keys = [tuned.key_of("softmax_tile", (64, 2**bits, False, False)) for bits in range(24)]
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda key: winners.store(tiles_file, device_target(CPU), key, entry()["tile"]), keys))
+        list(pool.map(lambda key: tuned.store(tiles_file, device_target(CPU), key, entry()["tile"]), keys))
     assert stored(tiles_file)[:3] == strangers
     found = sorted(stored(tiles_file)[3:], key=lambda each: each["problem"]["count"])
     assert found == [entry(problem=PROBLEM | {"count": 2**bits}) for bits in range(24)]
@@ -176,7 +180,7 @@ def test_a_linked_file_stays_linked(tiles_file, tmp_path):
     write(shared := tmp_path / "shared.json", "")
     tiles_file.parent.mkdir()
     tiles_file.symlink_to(shared)
-    winners.store(tiles_file, device_target(CPU), winners.key_of("softmax_tile", PROBLEM.values()), entry()["tile"])
+    tuned.store(tiles_file, device_target(CPU), tuned.key_of("softmax_tile", PROBLEM.values()), entry()["tile"])
     assert stored(shared) == [entry()]
 
 
@@ -192,10 +196,31 @@ def test_a_card_is_known_by_its_name_and_size(tiles_file, monkeypatch):
 
     problem = (1, 4096, 4096, 4096, torch.bfloat16, False, True)
     tile = {"m": 64, "n": 128, "k": 64, "splits": 1, "warps": 4, "stages": 5, "persistent": True}
-    winners.store(tiles_file, h100, winners.key_of("gemm", problem), tile)
-    reload_winners()
+    tuned.store(tiles_file, h100, tuned.key_of("gemm", problem), tile)
+    reload_tuned_tiles()
     assert gemm(h100, *problem)._asdict() == tile
     assert gemm(GPU_TARGETS["sm_90"], *problem).m == gemm(h100, *problem[:4], torch.float16, False, True).m == 128
+
+
+@pytest.mark.parametrize("old", stored(RELEASED), ids=lambda old: f"{old['choice']} on {old['hardware']}")
+def test_every_tile_that_the_release_stored_is_used(tiles_file, old):
+    write(tiles_file, RELEASED.read_bytes())
+    target = replace(RELEASED_TARGETS[old["hardware"]], hardware=old["hardware"])
+    key, fields = tuned.parse(old, target)
+    assert list(fields.values()) == list(old["tile"].values())
+    choice, problem = TUNABLE_CHOICES[key.choice], dict(key.problem).values()
+    assert choice(target, *problem) == choice.default(target, *problem)._replace(**fields)
+    assert choice(target, *problem) != choice.default(target, *problem)
+
+
+def test_an_entry_with_old_names_is_read_and_replaced(tiles_file, monkeypatch):
+    renaming = tuned.Renaming("softmax_tile", parameters={"size": "length"}, fields={"height": "rows"})
+    monkeypatch.setitem(tuned.RENAMED, "old_softmax", renaming)
+    problem = {"size" if name == "length" else name: value for name, value in PROBLEM.items()}
+    write(tiles_file, document(entry(choice="old_softmax", problem=problem, tile={"height": 4, "columns": 32})))
+    assert softmax_tile_launched() == (4, 32)
+    tuned.store(tiles_file, device_target(CPU), tuned.key_of("softmax_tile", PROBLEM.values()), entry(rows=8)["tile"])
+    assert stored(tiles_file) == [entry(rows=8)]
 
 
 def test_two_choices_cannot_share_a_name():
