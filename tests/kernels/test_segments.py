@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tilewright.kernels.shared.segments.launcher import sum_rows_by_id
+from tilewright.kernels.shared.segments import sum_rows_by_id
 from tilewright.runtime.launch import checked_mode, observing
 from tilewright.runtime.settings import tiles_for
 from tilewright.runtime.targets import GPU_TARGETS
@@ -57,9 +57,9 @@ def test_sums_do_not_depend_on_the_numbering_of_ids():
 
 def test_one_frequent_id_is_shared_among_programs():
     launches = {}
-    with observing(lambda kernel, grid, args, keywords: launches.update({kernel.__name__: args})):
+    with observing(lambda kernel, grid, args, keywords: launches.update({kernel.__name__: keywords})):
         sum_rows_by_id(torch.zeros(65536, dtype=torch.int64), torch.ones(65536, 3), 2)
-    _, _, _, pieces, piece_bits = launches["sum_pieces_kernel"][0]
+    _, _, _, pieces, piece_bits = launches["sum_pieces_kernel"]["segments"]
     assert 1 << piece_bits == 256
     assert torch.equal(pieces[::32], torch.full((256, 3), 256.0))
 

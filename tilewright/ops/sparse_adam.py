@@ -15,10 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.common.errors import KernelAssertionError
 from tilewright.common.tensors import is_expanded
+from tilewright.kernels.shared.segments import id_error
 from tilewright.kernels.shared.sizes import accumulator_dtype
-from tilewright.kernels.tables.optim import formulas
-from tilewright.kernels.tables.optim.launcher import update_rows
+from tilewright.kernels.tables import optim
 from tilewright.ops.checks import check_floats, device_mismatch, is_integer
 from tilewright.ops.library import define
 
@@ -145,21 +146,13 @@ def _run(
     if weight.numel():
         _check_writable(tables)
     torch.autograd.graph.increment_version(tables)
-    width = grads.numel() // ids.numel()
-    with reshaped_for_writing(tables, (len(weight), width)) as flat_tables:
-        update_rows(
-            formula,
-            flat_tables,
-            ids.reshape(-1),
-            grads.reshape(-1, width),
-            step=int(count),
-            rate=lr * rate_factor(int(count), beta1, beta2),
-            betas=(beta1, beta2),
-            eps=eps,
-            shrink=1 - lr * weight_decay,
-            grad_factor=grad_factor,
-            row_keys=row_keys,
-        )
+    rate, shrink = lr * rate_factor(int(count), beta1, beta2), 1 - lr * weight_decay
+    numbers = optim.Step(optim.salt_of(int(count)), grad_factor, shrink, rate, eps, beta1, 1 - beta1, beta2, 1 - beta2)
+    with reshaped_for_writing(tables, (len(weight), grads.numel() // ids.numel())) as flat_tables:
+        try:
+            optim.update_rows(formula, flat_tables, ids, grads, row_keys, numbers)
+        except KernelAssertionError:
+            raise id_error(ids, len(weight)) from None
 
 
 @contextmanager
@@ -187,6 +180,6 @@ def _define(name: str, formula: Any, rate_factor: Callable[[int, float, float], 
     )
 
 
-adam_rows_ = _define("sparse_adam_", formulas.sparse_adam, _bias_correction)
-async_adam_rows_ = _define("sparse_adam_async_", formulas.async_adam, _bias_correction)
-async_rmsprop_rows_ = _define("sparse_rmsprop_async_", formulas.async_rmsprop, lambda *_: 1.0)
+adam_rows_ = _define("sparse_adam_", optim.sparse_adam, _bias_correction)
+async_adam_rows_ = _define("sparse_adam_async_", optim.async_adam, _bias_correction)
+async_rmsprop_rows_ = _define("sparse_rmsprop_async_", optim.async_rmsprop, lambda *_: 1.0)

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from tilewright.kernels.dense.optim.kernels import find_slot
 from tilewright.kernels.shared import math
-from tilewright.kernels.shared.segments.kernels import prefetch_segment, segment_range, split_program, sum_segments
+from tilewright.kernels.shared.segments import prefetch_segment, segment_range, split_program, sum_segments
 from tilewright.kernels.shared.strided import count_tiles, load_tile, locate
 
 

@@ -9,10 +9,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tilewright.common.errors import KernelAssertionError
 from tilewright.kernels.dense.clipping import kernels
 from tilewright.kernels.dense.optim.batches import Slot, batches
-from tilewright.kernels.shared.segments.launcher import sort_into_segments
+from tilewright.kernels.shared.segments import id_error, sort_into_segments
+from tilewright.runtime.executor import planned
 from tilewright.runtime.launch import launch
+from tilewright.runtime.plan import Plan
+from tilewright.runtime.spec import Spec
 
 _ORDERS = {1.0: "1", 2.0: "2", math.inf: "inf"}
 _PARTS_BLOCK = 1024
@@ -40,13 +44,20 @@ def dense_norm_parts(tensors: Sequence[Tensor], order: float) -> list[Tensor]:
     return found
 
 
+@planned
+def _sparse_norm_parts(plan: Plan, ids: Spec, rows: Spec, table_rows: int, order: float) -> Spec:
+    programs, arguments = sort_into_segments(plan, ids, rows, table_rows)
+    parts, name = plan.empty((programs,), torch.float64), _ORDERS.get(order, "other")
+    plan.launch(kernels.sparse_norm_parts_kernel, (programs,), **arguments, parts_ptr=parts, order=order, ORDER=name)
+    return parts
+
+
 def sparse_norm_parts(ids: Tensor, rows: Tensor, table_rows: int, order: float) -> Tensor:
     """The rows of a repeated id are summed first. `rows` is 2-D and not empty."""
-    found = sort_into_segments(ids, rows, table_rows)
-    parts = rows.new_empty(found.programs, dtype=torch.float64)
-    arguments = (*found.arguments, parts, *_order_arguments(order))
-    launch(kernels.sparse_norm_parts_kernel, (found.programs,), *arguments, num_warps=found.num_warps)
-    return parts
+    try:
+        return _sparse_norm_parts(ids, rows, table_rows, order)
+    except KernelAssertionError:
+        raise id_error(ids, table_rows) from None
 
 
 def finish_norm(

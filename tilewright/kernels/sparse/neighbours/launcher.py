@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tilewright.kernels.shared.hashing import key_tile
-from tilewright.kernels.shared.segments.launcher import length_to_sort
+from tilewright.kernels.shared.segments import length_to_sort
 from tilewright.kernels.shared.sizes import cdiv
 from tilewright.kernels.sparse.neighbours import kernels, tiles
 from tilewright.kernels.unplanned import target_of

@@ -8,7 +8,7 @@ import torch
 import triton.language as tl
 
 from tilewright.kernels.shared import gather as gathering
-from tilewright.kernels.shared.segments.launcher import sum_rows_by_id
+from tilewright.kernels.shared.segments import sum_rows_by_id
 from tilewright.kernels.shared.sizes import cdiv
 from tilewright.kernels.tables.embedding import kernels
 from tilewright.kernels.unplanned import target_of

@@ -8,7 +8,7 @@ import torch
 
 from tilewright.kernels.shared import gather as gathering
 from tilewright.kernels.shared.gather import layout_of, row_options, shares_grid
-from tilewright.kernels.shared.segments.launcher import sum_rows_by_id
+from tilewright.kernels.shared.segments import sum_rows_by_id
 from tilewright.kernels.shared.sizes import accumulator_dtype, cdiv
 from tilewright.kernels.tables.embedding.launcher import lookup_gradient, sparse_table
 from tilewright.kernels.tables.embedding_bag import kernels

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.kernels.shared.segments.launcher import sum_rows_by_id
+from tilewright.kernels.shared.segments import sum_rows_by_id
 from tilewright.kernels.shared.sizes import accumulator_dtype
 from tilewright.kernels.sparse.pooling import launcher
 from tilewright.ops.checks import check_floats
