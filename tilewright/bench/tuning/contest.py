@@ -14,7 +14,6 @@ from tilewright.cases.workload import (
     Call,
     Contender,
 )
-from tilewright.runtime.cpu.replay import CALLS_BEFORE_RECORDING
 
 # A better tile gains this much on average, and loses less than this on any one call.
 MARGIN = 1.03
@@ -99,8 +98,8 @@ class Contest:
         """Tiles are switched outside the timed region."""
         assert isinstance(call, _Entrant)
         with call.trial.applied():
-            # Switching forgets what was recorded, and recording again must not be timed.
-            for _ in range(CALLS_BEFORE_RECORDING if repeats > 1 else 0):
+            # The first call with other tiles makes a new plan, which must not be timed.
+            if repeats > 1:
                 call.call()
             return self._stopwatch(call.call, repeats)
 
