@@ -17,17 +17,16 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewright.common.errors import LaunchError
 from tilewright.compiler import frontend
-from tilewright.runtime import pages
+from tilewright.runtime import gpu, pages
 from tilewright.runtime.arguments import rebuilt
 from tilewright.runtime.cpu.compiled import HEADER_WORDS, CompiledKernel
-from tilewright.runtime.launch import checked_grid, compiled_for, launch, one_device
+from tilewright.runtime.launch import binder_of, checked_grid, compiled_for, launch, one_device
 from tilewright.runtime.plan import Glue, Launch, Plan
 from tilewright.runtime.settings import Settings
-from tilewright.runtime.spec import Buffer, Descriptor, Scalar, Spec
+from tilewright.runtime.spec import Buffer, Descriptor, Scalar, Spec, Values
 
 # A cache line, and as much as any kernel asks of an address.
 _SCRATCH_ALIGNMENT = 128
-Values = Sequence[Any]
 
 
 class NativeStep(NamedTuple):
@@ -102,10 +101,16 @@ def _bind_step(step: Launch | Glue, leaves: list[Spec | Descriptor], device: tor
     if isinstance(step, Glue):
         return lambda values: step.function(*with_values(step.arguments, values))
     one_device([device, *[leaf.device for leaf in leaves if isinstance(leaf, Spec)]])
-    is_watched = settings.checked or settings.observer is not None or not frontend.is_kernel(step.kernel)
-    if is_watched or device.type != "cpu" or any(isinstance(leaf, Descriptor) for leaf in leaves):
+    is_watched = settings.observer is not None or not frontend.is_kernel(step.kernel)
+    has_descriptors = any(isinstance(leaf, Descriptor) for leaf in leaves)
+    if is_watched or (device.type == "cpu" and (settings.checked or has_descriptors)):
         return functools.partial(_launch_with_tensors, step)
-    return _native_step(step, settings) if all(checked_grid(step.grid)) else None
+    if not all(grid := checked_grid(step.grid)):
+        return None
+    if device.type == "cpu":
+        return _native_step(step, settings)
+    binder_of(step.kernel).check((), step.arguments)
+    return gpu.BoundLaunch(step.kernel, grid, step.arguments, device)
 
 
 def _launch_with_tensors(step: Launch, values: Values) -> None:

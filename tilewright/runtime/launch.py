@@ -13,7 +13,7 @@ import torch
 
 from tilewright.common.errors import LaunchError
 from tilewright.compiler import frontend, host
-from tilewright.runtime import settings
+from tilewright.runtime import gpu, settings
 from tilewright.runtime.arguments import Binder, Specialization, address_of, flatten
 from tilewright.runtime.cpu.checked.kernel import CheckedKernel
 from tilewright.runtime.cpu.compiled import CompiledKernel
@@ -49,11 +49,7 @@ def launch(kernel: frontend.Kernel, grid: Sequence[int], /, *args: Any, **keywor
     if device.type == "cpu":
         compiled_for(kernel, args, keywords, used)[0].run(grid, words, tensors, used.threads())
         return
-    # Triton launches on the current device, in that device's current stream.
-    with torch.cuda.device(device):
-        # The guard does nothing if the device is current, and a new thread then has no CUDA context. Triton
-        # binds one only after it has encoded the TMA descriptors, which needs it.
-        torch.cuda.set_device(device)
+    with gpu.current_device(device):
         kernel[grid](*args, **keywords)
 
 

@@ -11,6 +11,8 @@ import torch
 
 ALIGNMENT = 16
 Sizes = tuple[int, ...]
+# The tensors and scalars of one call, by their numbers.
+Values = Sequence[Any]
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,25 +14,11 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewright.compiler import frontend
+from tilewright.runtime.gpu import TensorStandIn
 
 _ALIGNMENT = 16
 # On AMD, Triton specialises for tensors that 32-bit offsets can cover.
 _SMALL_STORAGE = 2**31 - 1
-
-
-@dataclass(frozen=True)
-class TensorStandIn:
-    """All that Triton looks at when it specialises a kernel for a tensor."""
-
-    dtype: torch.dtype
-    misalignment: int
-    storage_bytes: int
-
-    def data_ptr(self) -> int:
-        return self.misalignment
-
-    def ptr_range(self) -> int:
-        return self.storage_bytes
 
 
 @dataclass(frozen=True)
@@ -89,7 +75,7 @@ def _kind(value: Any) -> Any:
     if isinstance(value, TensorDescriptor):
         return value.base.dtype, value.block_shape
     if isinstance(value, TensorStandIn):
-        return value.dtype, value.misalignment == 0, value.storage_bytes <= _SMALL_STORAGE
+        return value.dtype, value.address == 0, value.storage_bytes <= _SMALL_STORAGE
     if type(value) is int:
         return value == 1, value % _ALIGNMENT == 0, -(2**31) <= value < 2**31
     return type(value) if isinstance(value, bool | float) else value
