@@ -397,6 +397,55 @@ def test_keys_do_not_age_in_a_step_that_the_scaler_skips(device, dtype):
         assert (table.steps, table.evict().tolist()) == (steps, evicted)
 
 
+class Recomputed(torch.autograd.Function):
+    """A reentrant checkpoint of another library's."""
+
+    @staticmethod
+    def forward(ctx, region, x):
+        ctx.region, ctx.x = region, x.detach().requires_grad_()
+        return region(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            ctx.region(ctx.x).backward(grad)
+        return None, ctx.x.grad
+
+
+def reentrant(region, x):
+    return checkpoint(region, x, use_reentrant=True)
+
+
+def hooked(region, x):
+    return checkpoint(region, x, use_reentrant=False)
+
+
+def reentrant_in_hooked(region, x):
+    return hooked(lambda x: reentrant(region, x).exp().log(), x)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (1, 2, 0)], ids=str)
+@pytest.mark.parametrize(
+    "calls",
+    [[Recomputed.apply] * 3, [reentrant, hooked, reentrant], [hooked, reentrant, hooked], [reentrant_in_hooked] * 3],
+    ids=["another library's", "mostly reentrant", "mostly hooked", "nested"],
+)
+def test_each_repeat_of_the_same_keys_finds_its_own_first_pass(calls, order):
+    """The three passes see no key admitted, then one, then both."""
+
+    def gradients(calls):
+        table = HashEmbedding(4, min_count=3, seed=0)
+        inputs = [torch.full((4,), 1.0 + number, requires_grad=True) for number in range(3)]
+        losses = [
+            call(lambda x: (table(ids(1, 2, 2)) * x).sin(), x).sum() for call, x in zip(calls, inputs, strict=True)
+        ]
+        for number in order:
+            losses[number].backward()
+        return [x.grad for x in inputs], gradients_of(table)
+
+    torch.testing.assert_close(gradients(calls), gradients([lambda region, x: region(x)] * 3))
+
+
 def test_a_lookup_that_is_too_old_to_repeat_raises():
     table, scale = HashEmbedding(2, min_count=2), torch.ones((), requires_grad=True)
     first, *_ = (checkpoint(lambda key: table(ids(key)) * scale, key, use_reentrant=False) for key in range(257))

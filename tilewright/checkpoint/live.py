@@ -17,7 +17,7 @@ from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.meta import derived_names
 from tilewright.checkpoint.tensors import identity
 from tilewright.checkpoint.wrappers import KeyCleaner, is_instance, refuse_fsdp1
-from tilewright.tables.streaming import tables_left_out
+from tilewright.tables.streaming import without_tables
 
 if TYPE_CHECKING:
     from tilewright.tables.table import KeyedTable
@@ -40,8 +40,8 @@ class LiveModel:
         self.raw_keys: dict[str, str] = {}
         if isinstance(model, Module):
             refuse_fsdp1(model)
-            with interrupts.held(), tables_left_out():
-                raw: Mapping[str, Any] = model.state_dict(keep_vars=True)
+            with interrupts.held():
+                raw: Mapping[str, Any] = without_tables(lambda: model.state_dict(keep_vars=True))
             self.clean_path, self.clean_key = KeyCleaner(model).clean, KeyCleaner(model, of_state_dict=True).clean
         elif isinstance(model, Mapping):
             raw, self.clean_path, self.clean_key = model, _unchanged, _unchanged

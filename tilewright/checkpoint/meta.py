@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import Module, RNNBase
 
 from tilewright.checkpoint.errors import CheckpointError
+from tilewright.runtime.torch_private import init_flat_weights, set_flat_weight_refs
 
 
 def with_memory(empty: Tensor, device: torch.device | None) -> Tensor:
@@ -59,9 +60,9 @@ def _released(model: Module | None) -> Iterator[None]:
                 vars(module)[name] = vars(module)[name].detach()
     recurrent = [module for module in modules if isinstance(module, RNNBase)]
     for module in recurrent:
-        module._flat_weight_refs = []
+        set_flat_weight_refs(module, [])
     try:
         yield
     finally:
         for module in recurrent:
-            module._init_flat_weights()
+            init_flat_weights(module)

@@ -10,6 +10,7 @@ from torch import Tensor
 from tilewright.checkpoint.boxes import Box
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.common.tensors import is_distributed
+from tilewright.runtime.torch_private import local_shape_and_offset
 
 
 def check_dense(tensor: Tensor, name: str) -> None:
@@ -40,13 +41,11 @@ def local_box(tensor: Any, name: str) -> Box:
     """Where `local_tensor` lies in the whole."""
     if not is_distributed(tensor):
         return Box.whole(tensor.shape)
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
     if any(placement.is_partial() for placement in tensor.placements):
         raise CheckpointError(f"{name!r} is a partial sum over ranks. Redistribute it first")
     if tensor.device_mesh.get_coordinate() is None:
         raise CheckpointError(f"This rank is outside the device mesh of {name!r}")
-    size, start = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
+    size, start = local_shape_and_offset(tensor)
     local = local_tensor(tensor)
     if tuple(size) != local.shape and (local.numel() or all(size)):
         raise CheckpointError(f"This rank's shard of {name!r} is {list(local.shape)}; its placements say {list(size)}")

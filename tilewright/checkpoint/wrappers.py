@@ -7,9 +7,9 @@ import sys
 from torch.nn import Module
 
 from tilewright.checkpoint.errors import CheckpointError
+from tilewright.runtime.torch_private import ACTIVATION_WRAPPER, COMPILED_WRAPPER
 
 _MIXED_PRECISION = ("tilewright.nn.mixed_precision", "MixedPrecision")
-_ACTIVATION_WRAPPER = ("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper")
 # A wrapper's module and class, and the attribute that holds what it wraps. One that was never imported cannot be in
 # use, and some are slow to import.
 _WRAPPERS = (
@@ -17,8 +17,8 @@ _WRAPPERS = (
     ("tilewright.nn.parallel", "BareReplica", "module"),
     ("torch.nn.parallel.distributed", "DistributedDataParallel", "module"),
     ("torch.nn.parallel.data_parallel", "DataParallel", "module"),
-    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
-    (*_ACTIVATION_WRAPPER, "_checkpoint_wrapped_module"),
+    (*COMPILED_WRAPPER, "_orig_mod"),
+    (*ACTIVATION_WRAPPER, "_checkpoint_wrapped_module"),
 )
 WRAPPER_NAMES = frozenset(inner for _, _, inner in _WRAPPERS)
 
@@ -66,7 +66,7 @@ def spelled(module: Module | None, key: str) -> str:
 
 def hides_its_name(module: Module) -> bool:
     """Whether this is a wrapper whose state dict has the keys of what it wraps."""
-    return is_instance(module, *_MIXED_PRECISION) or is_instance(module, *_ACTIVATION_WRAPPER)
+    return is_instance(module, *_MIXED_PRECISION) or is_instance(module, *ACTIVATION_WRAPPER)
 
 
 def is_wrappers_hook(hook: object) -> bool:

@@ -9,9 +9,10 @@ import torch
 from tilewright.nn.batch_norm_handle import NormWithHandle
 from tilewright.nn.fused_activation import Twin, WithActivation
 from tilewright.ops.batch_norm import batch_norm
+from tilewright.runtime.torch_private import BatchNormBase, NormBase
 
 
-class _Normalising(torch.nn.modules.batchnorm._NormBase):
+class _Normalising(NormBase):
     activation: str | None
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
@@ -44,7 +45,7 @@ class BatchNormAct(WithActivation, NormWithHandle, _Normalising):
         self._twin._check_input_dim(self, input)  # type: ignore[attr-defined]
 
 
-class _PlainBatchNorm(Twin, _Normalising, torch.nn.modules.batchnorm._BatchNorm):
+class _PlainBatchNorm(Twin, _Normalising, BatchNormBase):
     def __init__(self, *args: Any, device: Any = None, activation: str | None = None, **options: Any) -> None:
         """The arguments are torch's, which differ between its versions. `skip_init` looks for `device`."""
         super().__init__(*args, **(options if device is None else options | {"device": device}))

@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 from torch.nn import Module
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+
+from tilewright.runtime.torch_private import BatchNormBase, NormBase
 
 _HANDLE = "statistics"
 _TENSORS = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
 _SHARED = (*_TENSORS, "num_features", "eps", "momentum", "affine", "track_running_stats", "training")
 
 
-class Handle(_BatchNorm):
+class Handle(BatchNormBase):
     """A child with no keys of its own, whose attributes are its parent's.
 
     Without it, `update_bn` and `convert_sync_batchnorm` would pass over the parent and say nothing.
@@ -44,7 +45,7 @@ class Handle(_BatchNorm):
     _load_from_state_dict = Module._load_from_state_dict
 
 
-class NormWithHandle(_NormBase):
+class NormWithHandle(NormBase):
     """Has the state of torch's batch norm, and is not an instance of it."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:

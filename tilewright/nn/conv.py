@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tilewright.nn.fused_activation import Twin, WithActivation
 from tilewright.ops.conv import conv1d, conv2d
+from tilewright.runtime.torch_private import padding_by_side
 
 
 class _Convolution(torch.nn.Module):
@@ -26,7 +27,7 @@ class _Convolution(torch.nn.Module):
     def _apply_weights(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
         padding = self.padding
         if self.padding_mode != "zeros":
-            input = torch.nn.functional.pad(input, self._reversed_padding_repeated_twice, mode=self.padding_mode)
+            input = torch.nn.functional.pad(input, padding_by_side(self), mode=self.padding_mode)
             padding = 0
         settings = (self.stride, padding, self.dilation, self.groups)
         return self._convolve(input, weight, bias, *settings, activation=activation)

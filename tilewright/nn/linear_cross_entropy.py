@@ -6,19 +6,20 @@ import math
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.nn.modules.loss import _WeightedLoss
 
 from tilewright.ops.linear_cross_entropy import linear_cross_entropy
 from tilewright.ops.linear_cross_entropy_options import Options
 
 if TYPE_CHECKING:
-    _Twin = _WeightedLoss
+    _Twin = torch.nn.Module
 else:
-    _Twin = getattr(torch.nn, "LinearCrossEntropyLoss", _WeightedLoss)
+    _Twin = getattr(torch.nn, "LinearCrossEntropyLoss", torch.nn.Module)
 
 
 class LinearCrossEntropyLoss(_Twin):
     """Like `torch.nn.LinearCrossEntropyLoss`, and a subclass of it from torch 2.13 on."""
+
+    weight: torch.Tensor | None
 
     def __init__(
         self,
@@ -40,7 +41,9 @@ class LinearCrossEntropyLoss(_Twin):
         if not 0 <= label_smoothing <= 1:
             raise RuntimeError(f"label_smoothing must be between 0.0 and 1.0, but got {label_smoothing}")
         # The twin's constructor is passed over, so that every release of torch gets the same module.
-        _WeightedLoss.__init__(self, weight, reduction=reduction)
+        torch.nn.Module.__init__(self)
+        self.register_buffer("weight", weight)
+        self.reduction = reduction
         self.num_classes, self.out_features = num_classes, out_features
         self.ignore_index, self.label_smoothing, self.options = ignore_index, label_smoothing, options
         self.linear = torch.nn.Linear(in_features, num_classes * math.prod(out_features), bias, device, dtype)

@@ -22,6 +22,7 @@ class MixedPrecision(torch.nn.Module):
     """
 
     _left_narrow: Sequence[widening.Place] = ()
+    _loading_prefix: str
 
     def __init__(self, module: torch.nn.Module, dtype: torch.dtype = torch.bfloat16) -> None:
         super().__init__()
@@ -113,7 +114,7 @@ def _add_own_name(wrapper: MixedPrecision, state: dict[str, Any], prefix: str, *
     _renamed(state, prefix, prefix + "module.")
     if prefix + "module" not in getattr(state, "_metadata", ()):
         _copy_metadata(state, prefix, prefix + "module.")
-    wrapper._loading_prefix = prefix  # type: ignore[assignment]
+    wrapper._loading_prefix = prefix
 
 
 def _report_without_own_name(wrapper: MixedPrecision, incompatible: Any) -> None:

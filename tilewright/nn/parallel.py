@@ -10,9 +10,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.parallel.distributed import DistributedDataParallel, _find_tensors
+from torch.nn.parallel.distributed import DistributedDataParallel
 
-from tilewright.runtime.torch_private import disable_dynamo
+from tilewright.runtime.torch_private import (
+    IGNORED_BY_DDP,
+    current_graph_task_id,
+    disable_dynamo,
+    find_tensors,
+    queue_callback,
+    view_base,
+)
 from tilewright.tables.collectives import (
     copy_from_first_rank,
     gather_rows,
@@ -23,8 +30,6 @@ from tilewright.tables.collectives import (
 from tilewright.tables.exchange import exchange_of
 from tilewright.tables.sharding import shard_table
 from tilewright.tables.table import KeyedTable
-
-_IGNORED = "_ddp_params_and_buffers_to_ignore"
 
 
 def data_parallel(model: torch.nn.Module, **ddp_options: Any) -> DistributedDataParallel | BareReplica:
@@ -42,7 +47,7 @@ def data_parallel(model: torch.nn.Module, **ddp_options: Any) -> DistributedData
     tables = [each for each in model.modules() if isinstance(each, KeyedTable)]
     for table in tables:
         shard_table(table, group)
-    users_ignored = set(getattr(model, _IGNORED, ()))
+    users_ignored = set(getattr(model, IGNORED_BY_DDP, ()))
     sparse = _sparse_weights(model, users_ignored)
     ours = {id(each) for each in (*sparse, *(table.weight for table in tables))}
     names = {name for name, each in model.named_parameters(remove_duplicate=False) if id(each) in ours}
@@ -98,9 +103,9 @@ class _SparseReducer:
     @disable_dynamo
     def watch(self, replica: Any, _inputs: Any, output: Any) -> None:
         hook = self._in_synced_backward if replica.require_backward_grad_sync else self._in_backward
-        for tensor in _find_tensors(output):
+        for tensor in find_tensors(output):
             # A view loses its hooks when it is changed in place.
-            for each in (tensor, tensor._base):
+            for each in (tensor, view_base(tensor)):
                 if each is not None and each.grad_fn is not None:
                     each.register_hook(hook)
 
@@ -112,9 +117,9 @@ class _SparseReducer:
     @disable_dynamo
     def _in_synced_backward(self, grad: Tensor) -> None:
         self._in_backward(grad)
-        if self._sparse and (this_pass := torch._C._current_graph_task_id()) != self._averaged_pass:
+        if self._sparse and (this_pass := current_graph_task_id()) != self._averaged_pass:
             self._averaged_pass = this_pass
-            torch.autograd.Variable._execution_engine.queue_callback(self._average_sparse)
+            queue_callback(self._average_sparse)
 
     @torch.no_grad()
     def _average_sparse(self) -> None:
@@ -155,12 +160,12 @@ def _sparse_weights(model: torch.nn.Module, ignored: set[str]) -> list[Tensor]:
 
 @contextlib.contextmanager
 def _ignoring(model: torch.nn.Module, names: set[str]) -> Iterator[None]:
-    before = getattr(model, _IGNORED, None)
-    setattr(model, _IGNORED, sorted(names))
+    before = getattr(model, IGNORED_BY_DDP, None)
+    setattr(model, IGNORED_BY_DDP, sorted(names))
     try:
         yield
     finally:
         if before is None:
-            delattr(model, _IGNORED)
+            delattr(model, IGNORED_BY_DDP)
         else:
-            setattr(model, _IGNORED, before)
+            setattr(model, IGNORED_BY_DDP, before)

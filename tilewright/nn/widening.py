@@ -11,16 +11,17 @@ from torch import Tensor
 from torch.nn import Module
 
 from tilewright.ops.checks import NARROW_DTYPES
+from tilewright.runtime.torch_private import NormBase, forward_pre_hooks, is_managed_by_fsdp
 
 # Autocast does not make the operands of these alike, and PyTorch refuses most mixtures.
-_NORMS = (torch.nn.LayerNorm, torch.nn.GroupNorm, torch.nn.modules.batchnorm._NormBase)
+_NORMS = (torch.nn.LayerNorm, torch.nn.GroupNorm, NormBase)
 # A parameter, by its layer and its name there.
 Place = tuple[Module, str]
 
 
 def layers_to_widen(model: Module) -> list[Module]:
     """Those that train a 16-bit parameter. FSDP's are left out: it lends a layer 16-bit copies for each pass."""
-    return [layer for layer in model.modules() if _trains_in_16_bits(layer) and not _is_sharded(layer)]
+    return [layer for layer in model.modules() if _trains_in_16_bits(layer) and not is_managed_by_fsdp(layer)]
 
 
 def left_narrow(model: Module) -> list[Place]:
@@ -36,7 +37,7 @@ def refuse_unfrozen_shards(places: Sequence[Place]) -> None:
     """FSDP has fixed the dtype of its shards, so it is too late to widen one."""
     for layer, name in places:
         param = layer._parameters.get(name)
-        if _is_sharded(layer) and param is not None and param.requires_grad and param.dtype in NARROW_DTYPES:
+        if is_managed_by_fsdp(layer) and param is not None and param.requires_grad and param.dtype in NARROW_DTYPES:
             raise RuntimeError(
                 f"The {name} of a {type(layer).__name__} was sharded in 16 bits and now trains, so its gradients "
                 "would be summed in 16 bits. Unfreeze it, or call float() on it, before MixedPrecision and fully_shard"
@@ -66,12 +67,8 @@ def adapt_frozen_norms(model: Module) -> None:
     """A frozen norm is given its input in its own dtype, although a trained layer before it may give float32."""
     for layer in model.modules():
         if isinstance(layer, _NORMS) and _is_frozen_in_16_bits(layer):
-            if _cast_input not in layer._forward_pre_hooks.values():
+            if _cast_input not in forward_pre_hooks(layer).values():
                 layer.register_forward_pre_hook(_cast_input)
-
-
-def _is_sharded(layer: Module) -> bool:
-    return getattr(layer, "_is_fsdp_managed_module", False)
 
 
 def _trains_in_16_bits(layer: Module) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from tilewright import nn
 from tilewright.recipes.settings import Dtype, Engine, Settings
@@ -29,7 +28,8 @@ class _Widened(torch.nn.Module):
         self.module = module
 
     def forward(self, *inputs: Any) -> Any:
-        return tree_map_only(torch.Tensor, lambda x: x.float() if x.is_floating_point() else x, self.module(*inputs))
+        result = self.module(*inputs)
+        return tuple(each.float() for each in result) if isinstance(result, tuple) else result.float()
 
 
 class _Autocast(torch.nn.Module):

@@ -10,7 +10,7 @@ import functools
 import pkgutil
 import warnings
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch.autograd import forward_ad
@@ -41,9 +41,10 @@ def _reader(name: str) -> Callable[[Any], Any]:
     """For an attribute that only instances have."""
 
     def read(owner: Any) -> Any:
-        if not hasattr(owner, name):
-            raise NotImplementedError(_lacks(f"{type(owner).__name__}.{name}"))
-        return getattr(owner, name)
+        try:
+            return getattr(owner, name)
+        except AttributeError:
+            raise NotImplementedError(_lacks(f"{type(owner).__name__}.{name}")) from None
 
     return read
 
@@ -51,6 +52,17 @@ def _reader(name: str) -> Callable[[Any], Any]:
 class _Everything(set[str]):
     def isdisjoint(self, other: object) -> bool:
         return False
+
+
+def _writer(name: str) -> Callable[[Any, Any], None]:
+    read = _reader(name)
+
+    def write(owner: Any, value: Any) -> None:
+        read(owner)
+        # Past `__setattr__`, in which a wrapper may hand the value to what it wraps.
+        object.__setattr__(owner, name, value)
+
+    return write
 
 
 # Dynamo and tracing
@@ -62,6 +74,15 @@ register_pytree_node = _bind(
     "torch.utils._pytree:register_pytree_node",
     otherwise=lambda *_: warnings.warn(_lacks("torch.utils._pytree.register_pytree_node"), stacklevel=2),
 )
+# The class of `torch.compile(module)`, by its module and name: importing it would import Dynamo.
+COMPILED_WRAPPER = ("torch._dynamo.eval_frame", "OptimizedModule")
+
+
+def assume_constant_result(function: Any) -> Any:
+    """What the one in `torch.compiler` does, without importing Dynamo."""
+    function._dynamo_marked_constant = True
+    return function
+
 
 # After a graph break, Dynamo would trace into a planner. The public ways cost each call a microsecond or more.
 set_code_exec_strategy = _bind("torch._C._dynamo.eval_frame:set_code_exec_strategy", otherwise=lambda *_: None)
@@ -100,7 +121,25 @@ current_graph_task_id = _bind("torch._C:_current_graph_task_id")
 # Runs a function when the present backward pass ends, as DistributedDataParallel does.
 queue_callback = _bind("torch.autograd:Variable._execution_engine.queue_callback")
 # The hooks on a tensor, or None. Nothing public tells whether ours is still among them.
-backward_hooks = _reader("_backward_hooks")
+backward_hooks, set_backward_hooks = _reader("_backward_hooks"), _writer("_backward_hooks")
+# The shape that a leaf had when its node was made. A table that has grown since must still send that one.
+input_metadata = _reader("_input_metadata")
+# Raises for a leaf whose gradient `torch.autograd.grad` is to return, which a sharded table cannot give.
+will_engine_execute_node = _bind("torch._C:_will_engine_execute_node")
+# Checkpointing tells a region neither that it will be repeated, nor which of its calls a repeat belongs to. The first
+# two show whether it may be, and the numbers of autograd's nodes put calls in order. All are only read.
+is_forward_grad_enabled = _bind("torch._C:_is_fwd_grad_enabled")
+saved_tensors_hooks = _bind("torch._C:_autograd._top_saved_tensors_default_hooks")
+current_node = _bind("torch._C:_current_autograd_node")
+next_node_number = _bind("torch.autograd:_get_sequence_nr")
+_node_number_method = _reader("_sequence_nr")
+# Where a `GradScaler` notes overflows. It has no public way to learn of another rank's.
+found_inf_per_device = _bind("torch.amp:GradScaler._found_inf_per_device")
+
+
+def node_number(node: Any) -> int:
+    return _node_number_method(node)()
+
 
 # Tensors
 
@@ -124,3 +163,63 @@ offsets_to_coordinates = _bind("torch:_convert_indices_from_csr_to_coo")
 jagged_dim = _reader("_ragged_idx")
 # Keeps a stream busy for a number of cycles, so that a kernel on the wrong stream runs too early.
 cuda_sleep = _bind("torch.cuda:_sleep")
+
+
+def quantized_tensor(storage: torch.UntypedStorage, dtype: torch.dtype, *geometry_and_scheme: Any) -> torch.Tensor:
+    """No public function makes one from its integers. The name of this one is part of `torch.save`'s format."""
+    typed = torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+    return _bind("torch._utils:_rebuild_qtensor")(typed, *geometry_and_scheme, False, None)
+
+
+def local_shape_and_offset(tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Where this rank's part of a DTensor lies. It is bound late, because its module is slow to import."""
+    locate = _bind("torch.distributed.tensor._utils:compute_local_shape_and_global_offset")
+    return locate(tensor.shape, tensor.device_mesh, tensor.placements)
+
+
+# Modules
+
+# Torch's `update_bn` and `convert_sync_batchnorm`, and other libraries, recognise norms by these classes.
+if TYPE_CHECKING:
+    BatchNormBase, NormBase = torch.nn.modules.batchnorm._BatchNorm, torch.nn.modules.batchnorm._NormBase
+else:
+    BatchNormBase = _bind("torch.nn.modules.batchnorm:_BatchNorm")
+    NormBase = _bind("torch.nn.modules.batchnorm:_NormBase")
+# Hooks can be added in public, but not listed. A checkpoint runs the load hooks itself, and watches what they do.
+load_pre_hooks, set_load_pre_hooks = _reader("_load_state_dict_pre_hooks"), _writer("_load_state_dict_pre_hooks")
+load_post_hooks = _reader("_load_state_dict_post_hooks")
+forward_pre_hooks = _reader("_forward_pre_hooks")
+# Fusion must not skip the call of a module that a hook would see.
+has_any_global_hook = _bind("torch.nn.modules.module:_has_any_global_hook")
+# The buffers that a state dict leaves out. Only making one tells in public, and that runs the user's code.
+non_persistent_names = _reader("_non_persistent_buffers_set")
+# What a convolution gives to `pad` for modes other than zeros, with `padding="same"` worked out.
+padding_by_side = _reader("_reversed_padding_repeated_twice")
+# An RNN holds weak references to its weights, which `swap_tensors` refuses. These drop them and make them anew.
+set_flat_weight_refs = _writer("_flat_weight_refs")
+init_flat_weights = _bind("torch.nn:RNNBase._init_flat_weights")
+
+
+def has_call_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling this module does more than `forward`, global hooks aside. Fusion asks in each call."""
+    try:
+        if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+            return True
+        return module._compiled_call_impl is not None
+    except AttributeError as error:
+        raise NotImplementedError(_lacks("of a Module's hooks")) from error
+
+
+# Distributed training
+
+# The only way to keep DistributedDataParallel away from a parameter.
+IGNORED_BY_DDP = "_ddp_params_and_buffers_to_ignore"
+# The tensors in a model's output, exactly as DistributedDataParallel finds them.
+find_tensors = _bind("torch.nn.parallel.distributed:_find_tensors")
+# The base of the activation checkpointing wrappers, by its module and name. It has no public path.
+ACTIVATION_WRAPPER = ("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper")
+
+
+def is_managed_by_fsdp(module: torch.nn.Module) -> bool:
+    """`FSDPModule` marks only the modules given to `fully_shard`, and not those inside them."""
+    return getattr(module, "_is_fsdp_managed_module", False)

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tilewright.runtime.torch_private import queue_callback
 from tilewright.tables.collectives import swap_numbers, swap_rows
 from tilewright.tables.ownership import order_by_owner
 
@@ -112,7 +113,7 @@ class Exchange:
         with self._lock:
             self._forget_failed_pass()
             if self._delivery is None:
-                torch.autograd.Variable._execution_engine.queue_callback(deliver)
+                queue_callback(deliver)
                 self._delivery = weakref.ref(deliver)
 
     def meet(

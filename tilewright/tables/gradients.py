@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from tilewright.ops.library import define
+from tilewright.runtime.torch_private import backward_hooks, current_graph_task_id, input_metadata, set_backward_hooks
 from tilewright.tables.directory import RESERVED_ROWS
 from tilewright.tables.store import Store, fit_gradient
 
@@ -34,12 +35,12 @@ class _Arrival:
 def watch_weight(store: Store) -> None:
     """Best called before the user can add hooks, which would see the gradient before it is resized."""
     weight = store.weight
-    if not any(isinstance(hook, _Arrival) for hook in (weight._backward_hooks or {}).values()):
+    if not any(isinstance(hook, _Arrival) for hook in (backward_hooks(weight) or {}).values()):
         was_trained = weight.requires_grad
         weight.requires_grad_().register_hook(_Arrival(store))
         weight.requires_grad_(was_trained)
     # A weight that was swapped for one with memory still lists its hooks, but calls them only once they are set anew.
-    weight._backward_hooks = weight._backward_hooks
+    set_backward_hooks(weight, backward_hooks(weight))
 
 
 def refuse_after_removal(store: Store, removals: int) -> None:
@@ -71,7 +72,7 @@ class RowsOf(torch.autograd.Function):
         if ctx.has_unknown:
             kept = (indices[0] >= RESERVED_ROWS).nonzero().view(-1)
             indices, values = indices[:, kept], values.index_select(0, kept)
-        noted_shape = accumulator._input_metadata[0].shape
+        noted_shape = input_metadata(accumulator)[0].shape
         return torch.sparse_coo_tensor(indices, values, noted_shape, check_invariants=False), None, None, None
 
 
@@ -83,11 +84,11 @@ def _announce(store: Store, removals: int, accumulator: Any) -> None:
         accumulator.register_hook(lambda *_: store.journal.end_accumulation())
         accumulator.register_prehook(partial(store.journal.run, _before_accumulation, store, by_pass))
         accumulator.metadata["removals"] = by_pass
-    by_pass.setdefault(torch._C._current_graph_task_id(), removals)
+    by_pass.setdefault(current_graph_task_id(), removals)
 
 
 def _before_accumulation(store: Store, removals_by_pass: dict[int, int], grads: tuple[Tensor | None]) -> None:
-    refuse_after_removal(store, removals_by_pass.pop(torch._C._current_graph_task_id(), store.removals))
+    refuse_after_removal(store, removals_by_pass.pop(current_graph_task_id(), store.removals))
     if grads[0] is not None:
         fit_gradient(grads[0], store.rows)
         fit_gradient(store.weight.grad, store.rows)

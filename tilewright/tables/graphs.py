@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import threading
 
+from tilewright.runtime.torch_private import assume_constant_result
+
 _has_traced = False
 
 
+@assume_constant_result
 def note_tracing() -> bool:
-    """The note is for all tables, since Dynamo runs one graph on any table of the same shape."""
+    """The note is for all tables, since Dynamo runs one graph on any table of the same shape.
+
+    Dynamo calls this while it traces.
+    """
     global _has_traced
     _has_traced = True
     return True
-
-
-# Dynamo then calls it while it traces. This is `torch.compiler.assume_constant_result`, without its slow import.
-note_tracing._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def may_be_running() -> bool:

@@ -15,6 +15,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from tilewright.runtime.torch_private import queue_callback
+
 T = TypeVar("T")
 Step = Callable[[], object]
 
@@ -67,7 +69,7 @@ class Journal:
         def mark() -> None:
             pass
 
-        torch.autograd.Variable._execution_engine.queue_callback(mark)
+        queue_callback(mark)
         self._accumulation = threading.get_ident(), weakref.ref(mark)
 
     def end_accumulation(self) -> None:

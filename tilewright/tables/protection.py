@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from tilewright.runtime.torch_private import disable_dynamo
+from tilewright.runtime.torch_private import DisableTorchFunctionSubclass, disable_dynamo
 
 _NOT_BY_POSITION = (
     "The weight of a HashEmbedding cannot be written by position: its rows belong to keys, in any order, and later "
@@ -32,9 +32,9 @@ _BLENDS = {"add", "sub", "lerp", "copy", "addcmul", "addcdiv"}
 _KEEP_ROWS = {*_BLENDS, "mul", "div", "truediv", "clone", "detach", "data", "to", "cpu", "cuda", "float", "double"}
 _WRITERS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__", "broadcast", "all_reduce"}
 _NO_WRITERS = {"requires_grad_", "share_memory_", "detach_"}
-_GET_DATA = vars(torch._C.TensorBase)["data"].__get__
+_GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 
-unprotected = torch._C.DisableTorchFunctionSubclass
+unprotected = DisableTorchFunctionSubclass
 
 
 class Role(Enum):

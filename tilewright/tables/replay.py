@@ -8,6 +8,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tilewright.runtime.torch_private import (
+    current_graph_task_id,
+    current_node,
+    is_forward_grad_enabled,
+    next_node_number,
+    node_number,
+    saved_tensors_hooks,
+)
+
 _MOST_REMEMBERED = 256
 
 
@@ -19,19 +28,26 @@ class Found(NamedTuple):
 
 
 class _Entry(NamedTuple):
+    """`next_node` is the number that autograd was to give its next node, which places the lookup among them."""
+
     next_node: int
+    in_function: bool
     keys: Tensor
     found: Found
 
 
 def is_recomputing() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return current_graph_task_id() != -1
 
 
-def may_be_recomputed() -> bool:
-    """A reentrant checkpoint runs inside an autograd function, and the other kind under saved-tensor hooks."""
-    in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-    return in_function or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+def _is_in_function() -> bool:
+    """Inside the forward pass of an autograd function, where a reentrant checkpoint first runs its region."""
+    return not is_forward_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def _is_under_hooks() -> bool:
+    """Under saved-tensor hooks, where the other kind of checkpoint runs its region both times."""
+    return saved_tensors_hooks(True) is not None
 
 
 class RecentLookups:
@@ -46,31 +62,32 @@ class RecentLookups:
 
     def remember(self, keys: Tensor, found: Found) -> None:
         """Until some key goes without a row, searching again gives the same answer."""
-        if (found.has_unknown or self._entries) and may_be_recomputed():
+        if (found.has_unknown or self._entries) and (_is_in_function() or _is_under_hooks()):
             self._has_forgotten |= len(self._entries) == _MOST_REMEMBERED
-            self._entries.append(_Entry(torch.autograd._get_sequence_nr(), keys, found))
+            self._entries.append(_Entry(next_node_number(), _is_in_function(), keys, found))
 
     def clear(self) -> None:
         self._entries.clear()
         self._has_forgotten = False
 
     def recall(self, keys: Tensor) -> Found | None:
-        """Of the lookups of these keys, the one in the region that is being recomputed.
-
-        The node that is running tells the region. A reentrant checkpoint's node was made before all its lookups, and
-        otherwise the node is one of the region's last.
-        """
-        node = torch._C._current_autograd_node()
-        remembered = list(self._entries)
-        entries = remembered[::-1]
-        if node is not None and node.name() == "CheckpointFunctionBackward":
-            entries = [entry for entry in remembered if entry.next_node > node._sequence_nr()]
-        elif node is not None:
-            entries = [entry for entry in entries if entry.next_node <= node._sequence_nr()]
-        found = next((entry.found for entry in entries if torch.equal(entry.keys, keys)), None)
+        """Of the lookups of these keys, the one in the region that is being recomputed."""
+        found = next((entry.found for entry in self._nearest_first() if torch.equal(entry.keys, keys)), None)
         if found is None and self._has_forgotten:
             raise RuntimeError(
                 f"A hash table can repeat only its last {_MOST_REMEMBERED} checkpointed lookups since the optimizer's "
                 "step. Look the keys up outside the checkpointed function, or several batches at once"
             )
         return found
+
+    def _nearest_first(self) -> list[_Entry]:
+        """A region under hooks is recomputed by one of its last nodes, and a reentrant one by the node before it."""
+        entries, node = list(self._entries), current_node()
+        if node is None:
+            return entries[::-1]
+        running = node_number(node)
+        earlier = [entry for entry in reversed(entries) if entry.next_node <= running]
+        later = [entry for entry in entries if entry.next_node > running and entry.in_function]
+        alike = [entry for entry in earlier if entry.in_function == _is_in_function()] if _is_under_hooks() else []
+        # A checkpoint inside a reentrant one is recomputed by nodes that came after all first passes.
+        return alike + later + [entry for entry in earlier if entry.in_function]

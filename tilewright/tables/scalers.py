@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from tilewright.runtime.torch_private import found_inf_per_device
+
 
 def calling_scaler() -> torch.amp.GradScaler | None:
     """A scaler leaves no reference to itself on the optimizer, so only the call stack tells."""
@@ -19,5 +21,5 @@ def calling_scaler() -> torch.amp.GradScaler | None:
 def report_overflow(optimizer: torch.optim.Optimizer) -> None:
     """Another rank's scaler is about to lower its scale. Gradients of different scales could not be averaged."""
     if (scaler := calling_scaler()) is not None:
-        by_device: dict[Any, torch.Tensor] = scaler._found_inf_per_device(optimizer)
+        by_device: dict[Any, torch.Tensor] = found_inf_per_device(scaler, optimizer)
         by_device[torch.device("cpu")] = torch.ones((), device="cpu")

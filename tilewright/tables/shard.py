@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from tilewright.runtime.torch_private import will_engine_execute_node
 from tilewright.tables.collectives import gather_rows, swap_rows
 from tilewright.tables.directory import RESERVED_ROWS, UNKNOWN_ROW
 from tilewright.tables.eviction import least_used
@@ -151,6 +152,6 @@ def _check_backward(ctx: Any) -> None:
     refuse_after_removal(ctx.shard.store, ctx.removals)
     try:
         # Torch refuses this question about a leaf whose gradient `torch.autograd.grad` is to return.
-        torch._C._will_engine_execute_node(ctx.next_functions[0][0])
+        will_engine_execute_node(ctx.next_functions[0][0])
     except RuntimeError:
         raise RuntimeError("torch.autograd.grad cannot give a sharded table's gradient. Use backward()") from None

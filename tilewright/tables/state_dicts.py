@@ -89,7 +89,7 @@ def owned_part(state: Mapping[str, Tensor], owns: Callable[[Tensor], Tensor]) ->
 
 def add_wrapper_name(wrapper: torch.nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
     """A load hook of a wrapper that has one child. Gives that child's name to the entries of tables that lack it."""
-    inner = f"{prefix}{next(iter(wrapper._modules))}."
+    inner = f"{prefix}{next(wrapper.named_children())[0]}."
     bare = (key for key in state_dict if key.startswith(prefix) and not key.startswith(inner))
     for table in [key.removesuffix("last_used") for key in bare if key.rpartition(".")[2] == "last_used"]:
         if all(table + name in state_dict for name in ("keys", *SCALARS)):

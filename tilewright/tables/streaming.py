@@ -2,31 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
-import sys
-import traceback
-from collections.abc import Iterator
-from contextvars import ContextVar
-from types import FrameType
+from collections.abc import Callable
+from contextvars import ContextVar, copy_context
+from typing import TypeVar
 
-_asked_by: ContextVar[FrameType | None] = ContextVar("tables_left_out", default=None)
+T = TypeVar("T")
+
+_left_out = ContextVar("tables_left_out", default=False)
 
 
-def tables_left_out() -> contextlib.AbstractContextManager[None]:
-    """Within this, `state_dict()` and `load_state_dict()` pass over tables."""
-    return _asking(sys._getframe(1))
+def without_tables(work: Callable[[], T]) -> T:
+    """Calls `work`, in which `state_dict()` and `load_state_dict()` pass over tables."""
+    # A context of its own leaves nothing to take back, which Ctrl-C could prevent.
+    context = copy_context()
+    context.run(_left_out.set, True)
+    return context.run(work)
 
 
 def are_tables_left_out() -> bool:
-    """Only while the function that asked is running. Ctrl-C may have kept it from taking its request back."""
-    asker = _asked_by.get()
-    return asker is not None and any(frame is asker for frame, _ in traceback.walk_stack(sys._getframe()))
-
-
-@contextlib.contextmanager
-def _asking(frame: FrameType) -> Iterator[None]:
-    token = _asked_by.set(frame)
-    try:
-        yield
-    finally:
-        _asked_by.reset(token)
+    return _left_out.get()

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tilewright.common.state_names import MOMENTS
 from tilewright.ops.checks import FLOAT_DTYPES
+from tilewright.runtime.torch_private import load_pre_hooks, non_persistent_names
 from tilewright.tables import graphs
 from tilewright.tables.admission import new_admission
 from tilewright.tables.directory import RESERVED_ROWS, Directory, filled
@@ -225,7 +226,7 @@ class KeyedTable(torch.nn.Module):
             # Torch's `get_model_state_dict` follows each key as a path of attributes. Its `set_model_state_dict`
             # insists on a key for each parameter that is not listed here.
             vars(self)[self.placement.name] = weakref.proxy(self)
-            self._non_persistent_buffers_set.add("weight")
+            non_persistent_names(self).add("weight")
 
     def extra_repr(self) -> str:
         options = {"padding_key": self.padding_key, "min_count": self.min_count or None, **vars(self.limits)}
@@ -279,7 +280,7 @@ class KeyedTable(torch.nn.Module):
     ) -> None:
         if are_tables_left_out():
             return
-        for hook in self._load_state_dict_pre_hooks.values():
+        for hook in load_pre_hooks(self).values():
             hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
         entries = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
         states, unexpected = by_placement(entries)

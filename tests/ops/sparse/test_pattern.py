@@ -3,6 +3,7 @@ import pickle
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from tests.ops.sparse.matrix_samples import FORMS, LargestDense, filled, in_form, random_mask, stored_values
 from tilewright.ops.sparse import Pattern
@@ -135,6 +136,26 @@ def test_gradient_reaches_the_values_given_to_torchs_constructor_and_stays_spars
         loss.backward()
     assert [values_of(grad).tolist() for grad in (only, both[0], seen[-1])] == [[4, 8]] * 3
     assert both[1].tolist() == values.grad.tolist() == [8, 4, 8]
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_constructed_batch_stays_sparse_under_a_hook_that_changes_its_gradient(device, checkpointed):
+    size, source = 500, torch.tensor([[1.0, 2], [3, 4]], device=device, requires_grad=True)
+
+    def loss_of(source):
+        tensor = csr([[0] + [2] * size] * 2, [[1, 5], [0, 2]], 2 * source, (2, size, size), device)
+        tensor.register_hook(lambda grad: Pattern.from_sparse(grad).to_sparse(values_of(grad).clamp(max=10)))
+        return values_of(tensor).square().sum()
+
+    loss = checkpoint(loss_of, source, use_reentrant=False) if checkpointed else loss_of(source)
+    with LargestDense(4 * size):
+        loss.backward()
+    assert source.grad.tolist() == [[8, 16], [20, 20]]
+
+
+def test_a_constructed_tensor_has_second_derivatives(device):
+    values = torch.tensor([1.0, 2, 3], dtype=torch.float64, device=device, requires_grad=True)
+    assert torch.autograd.gradgradcheck(lambda v: values_of(csr([0, 3, 3], [1, 0, 1], v, (2, 2), device)) ** 3, values)
 
 
 def test_torchs_use_of_the_same_csr_tensor_counts_once():

@@ -17,6 +17,7 @@ from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.foreign.pickles import PLAIN_DATA, Builders, Inert
 from tilewright.checkpoint.storage.safetensors_file import are_sizes
 from tilewright.checkpoint.values import Piece, Values
+from tilewright.runtime.torch_private import quantized_tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,9 +146,7 @@ def _quantized(
     stored: tuple[Tensor, torch.dtype], offset: int, shape: Any, strides: Any, scheme: Any, *_: Any
 ) -> Tensor:
     integers, dtype = stored
-    # No public function makes a quantized tensor from its integers. This one's name is part of the file format.
-    storage = torch.TypedStorage(wrap_storage=integers.untyped_storage(), dtype=dtype, _internal=True)
-    return torch._utils._rebuild_qtensor(storage, offset, shape, strides, scheme, False, None)
+    return quantized_tensor(integers.untyped_storage(), dtype, offset, shape, strides, scheme)
 
 
 def _nested(buffer: Tensor, shapes: Tensor, strides: Tensor, offsets: Tensor) -> Tensor:

@@ -7,33 +7,40 @@ import inspect
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.modules.module import _IncompatibleKeys
 
 from tilewright.checkpoint.live import is_table
 from tilewright.checkpoint.wrappers import hides_its_name, is_wrappers_hook
-from tilewright.tables.streaming import tables_left_out
+from tilewright.runtime.torch_private import load_post_hooks, load_pre_hooks, non_persistent_names, set_load_pre_hooks
+from tilewright.tables.streaming import without_tables
 
 State = dict[str, Any]
 
 
+class _Incompatible(NamedTuple):
+    """What torch gives a load post-hook."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
 def has_loading_code(module: Module) -> bool:
     """Whether anything runs before its tensors are copied."""
-    return _loader(module) is not Module._load_from_state_dict or bool(_own(module._load_state_dict_pre_hooks))
+    return _loader(module) is not Module._load_from_state_dict or bool(_own(load_pre_hooks(module)))
 
 
 def is_plain_batch_norm(module: Module) -> bool:
     """All that its code does is to make up for a missing `num_batches_tracked`."""
     is_batch_norm = _loader(module) is torch.nn.BatchNorm1d._load_from_state_dict
-    return is_batch_norm and not _own(module._load_state_dict_pre_hooks)
+    return is_batch_norm and not _own(load_pre_hooks(module))
 
 
 def has_post_hooks(module: Module) -> bool:
-    return bool(_own(module._load_state_dict_post_hooks))
+    return bool(_own(load_post_hooks(module)))
 
 
 def overrides_load_state_dict(module: Module) -> bool:
@@ -63,20 +70,20 @@ def descendants(module: Module, prefix: str) -> Iterator[tuple[str, Module]]:
 
 def own_tensors(module: Module) -> dict[str, Tensor]:
     """Those that torch copies into."""
-    buffers = ((name, each) for name, each in module._buffers.items() if name not in module._non_persistent_buffers_set)
+    buffers = ((name, each) for name, each in module._buffers.items() if name not in non_persistent_names(module))
     return {name: each for name, each in (*module._parameters.items(), *buffers) if each is not None}
 
 
 def run_post_hooks(model: Module, missing: list[str], unexpected: list[str]) -> None:
     for module in reversed(list(model.modules())):
-        for hook in list(module._load_state_dict_post_hooks.values()):
-            hook(module, _IncompatibleKeys(missing, unexpected))
+        for hook in list(load_post_hooks(module).values()):
+            hook(module, _Incompatible(missing, unexpected))
 
 
 def mute_wrappers_post_hooks(model: Module) -> None:
     """For a sandbox. FSDP2 would keep what it sees of the parameters."""
     for module in model.modules():
-        hooks = module._load_state_dict_post_hooks
+        hooks = load_post_hooks(module)
         for number in [number for number, hook in hooks.items() if is_wrappers_hook(hook)]:
             del hooks[number]
 
@@ -98,18 +105,18 @@ class Walk:
 
     def through_override(self, model: Module, state: State) -> None:
         """By way of the model's own `load_state_dict`, post-hooks included."""
-        with _copying_in_place(), tables_left_out(), contextlib.ExitStack() as stack:
+        with _copying_in_place(), contextlib.ExitStack() as stack:
             for module in model.modules():
                 stack.enter_context(self._watching(module))
             state = OrderedDict(state)
             named = model.named_modules(remove_duplicate=False)
             state._metadata = {name: self.metadata_of(name and f"{name}.", each) for name, each in named}  # type: ignore[attr-defined]
-            model.load_state_dict(state, strict=False)
+            without_tables(lambda: model.load_state_dict(state, strict=False))
 
     def _visit(self, module: Module, prefix: str, state: State) -> None:
         arguments = state, prefix, self.metadata_of(prefix, module), True, self.missing, self.unexpected, self.errors
         if hides_its_name(module):
-            for hook in _own(module._load_state_dict_pre_hooks):
+            for hook in _own(load_pre_hooks(module)):
                 hook(*arguments)
         else:
             with self._watching(module):
@@ -123,7 +130,7 @@ class Walk:
     @contextlib.contextmanager
     def _watching(self, module: Module) -> Iterator[None]:
         """Pre-hooks run after whatever a subclass does first, so the last of them sees what torch will copy."""
-        hooks = module._load_state_dict_pre_hooks
+        hooks = load_pre_hooks(module)
 
         def run_all(state: State, prefix: str, *rest: Any) -> None:
             for hook in list(hooks.values()):
@@ -131,11 +138,11 @@ class Walk:
             self.missing, self.unexpected = rest[2:4]
             self.before_copy(module, state, prefix)
 
-        vars(module)["_load_state_dict_pre_hooks"] = {0: run_all}
+        set_load_pre_hooks(module, {0: run_all})
         try:
             yield
         finally:
-            vars(module)["_load_state_dict_pre_hooks"] = hooks
+            set_load_pre_hooks(module, hooks)
 
 
 def _loader(module: Module) -> object:

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch.nn import Module
-from torch.nn.modules.module import _has_any_global_hook
 
 from tilewright.kernels.shared.activations import ACTIVATIONS
 from tilewright.nn import activation
 from tilewright.nn.conversion import adapters, twins
 from tilewright.nn.conversion.derived import Derived
+from tilewright.runtime.torch_private import has_any_global_hook, has_call_hooks
 
 _LAYERS = (*twins.FUSING, adapters.TransposedLinear)
 _OUR_CLASSES = (*twins.FUSING, *twins.ACTIVATIONS)
@@ -48,7 +48,7 @@ def fused_activation(layer: Module, follower: Module) -> str | None:
     if not (is_ours(layer) and is_ours(follower)):
         return None
     name = pair_name(layer, type(layer), follower, type(follower))
-    return None if name is None or _is_watched(layer) or _is_watched(follower) or _has_any_global_hook() else name
+    return None if name is None or _is_watched(layer) or _is_watched(follower) or has_any_global_hook() else name
 
 
 def is_ours(module: Module) -> bool:
@@ -74,6 +74,4 @@ def pair_name(layer: Module, layer_class: type, follower: Module, follower_class
 
 
 def _is_watched(module: Module) -> bool:
-    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
-        return True
-    return module._compiled_call_impl is not None or "forward" in module.__dict__ or "_conv_forward" in module.__dict__
+    return has_call_hooks(module) or "forward" in module.__dict__ or "_conv_forward" in module.__dict__

@@ -12,6 +12,7 @@ from tilewright.nn import batch_norm as dense
 from tilewright.nn.batch_norm_handle import Handle
 from tilewright.ops.sparse.voxels import VoxelTensor
 from tilewright.ops.sync_batch_norm import sync_batch_norm
+from tilewright.runtime.torch_private import BatchNormBase
 from tilewright.tables.collectives import has_process_group
 
 
@@ -102,8 +103,7 @@ class SyncBatchNorm(BatchNorm):
 
 
 def _is_batch_norm(module: torch.nn.Module) -> bool:
-    kinds = (torch.nn.modules.batchnorm._BatchNorm, dense.BatchNormAct)
-    return isinstance(module, kinds) and not isinstance(module, Handle)
+    return isinstance(module, BatchNormBase | dense.BatchNormAct) and not isinstance(module, Handle)
 
 
 _CONVERTIBLE = (

@@ -47,7 +47,7 @@ def indices_of(masks: Sequence[Any]) -> list[Tensor]:
 
 def held_layout(patterns: Sequence[Pattern]) -> Layout | None:
     """The layout that the first pattern holds for this list, if any. Dynamo traces through this."""
-    for others, layout in getattr(patterns[0], "_attention_layouts", ()):
+    for others, layout in patterns[0]._attention_layouts:
         if len(others) == len(patterns) - 1 and all(others[i] is patterns[i + 1] for i in range(len(others))):
             return layout
     return None
@@ -74,7 +74,7 @@ def lay_out(pattern: Pattern) -> None:
 
 
 def _hold(patterns: Sequence[Any], layout: Layout) -> None:
-    held = getattr(patterns[0], "_attention_layouts", ())
+    held = patterns[0]._attention_layouts
     patterns[0]._attention_layouts = ((tuple(patterns[1:]), layout), *held)[:_MOST_LISTS]
 
 

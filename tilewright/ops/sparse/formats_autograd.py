@@ -23,8 +23,8 @@ def values_of(tensor: Tensor, rows: Rows, merge: Merge | None) -> Tensor:
     def track() -> tuple[Rows, Tensor]:
         # Copies, because `zero_`, `add_` or `t_` on the tensor may overwrite them before the backward pass.
         own = Rows(rows.crow.clone(), rows.col.clone(), rows.shape)
-        tracked = _Values.apply(tensor, values, own, *_bypass_constructor(tensor, own, merge))
-        return own, mend_accumulation(tensor, tracked)
+        _mend_constructor(tensor.grad_fn, own, merge)
+        return own, mend_accumulation(tensor, _Values.apply(tensor, values, own))
 
     return share_gradient(tensor, values, rows, track)
 
@@ -108,74 +108,60 @@ def _build(rows: Rows, values: Tensor, layout: torch.layout) -> Tensor:
 
 class _Values(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, values: Tensor, rows: Rows, bypass: Any, _: Tensor | None) -> Tensor:
-        ctx.rows, ctx.layout, ctx.bypass = rows, tensor.layout, bypass
+    def forward(ctx: Any, tensor: Tensor, values: Tensor, rows: Rows) -> Tensor:
+        ctx.rows, ctx.layout = rows, tensor.layout
         return values.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        token = None
-        if ctx.bypass is not None:
-            ctx.bypass.task, token = torch._C._current_graph_task_id(), grad.new_empty(0)
         # Torch keeps a COO gradient as `.grad` without a copy, even if another gradient shares its values.
         grad = grad.clone() if ctx.layout == torch.sparse_coo else grad
-        return assemble(ctx.rows, grad, ctx.layout), None, None, None, token
+        return assemble(ctx.rows, grad, ctx.layout), None, None
 
 
-class _Bypass:
-    """Takes the gradient of a CSR tensor away from the backward of `torch.sparse_csr_tensor`, for `_Deliver`.
+def _mend_constructor(node: Any, rows: Rows, merge: Merge | None) -> None:
+    """If `node` is the backward of `torch.sparse_csr_tensor`, give it a decoy to work on, and replace its result.
 
-    That backward makes the gradient dense, and fails on batches and on repeated columns. The gradient is taken last,
-    so hooks and `autograd.grad` see it as usual. `task` is the backward pass in which `_Deliver` has yet to run.
+    It would make the gradient dense, and it fails on batches and on repeated columns. A node's hooks run after its
+    tensor's, so those and `autograd.grad` see the gradient as usual.
+    """
+    if type(node).__name__.startswith("SparseCompressedTensorBackward") and not node.metadata.get(__name__):
+        node.metadata[__name__] = True
+        node.register_prehook(_hand_in_decoy)
+        node.register_hook(partial(_replace_result, rows, merge))
+
+
+class _Decoy(torch.nn.Parameter):
+    """Gets through `grad.to_dense().sparse_mask(tensor).values()` at no cost, with a result of the right shape.
+
+    Hiding the gradient would not do: a hook cannot replace a result of None. `Parameter` is the base because its
+    constructor is the one public way to give a sparse tensor another class.
     """
 
-    task: int | None = None
-    grad: Tensor | None = None
+    gradient: Tensor
 
-    def __call__(self, grads: tuple[Tensor | None, ...]) -> tuple[None] | None:
-        if self.task != torch._C._current_graph_task_id():
-            return None
-        self.grad = grads[0]
-        return (None,)
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return args[1].detach() if operator is torch.ops.aten.sparse_mask.default else args[0]
 
 
-def _bypass_constructor(tensor: Tensor, rows: Rows, merge: Merge | None) -> tuple[_Bypass | None, Tensor | None]:
-    """If `torch.sparse_csr_tensor` made the tensor: a bypass, and a token whose gradient goes to the values."""
-    node: Any = tensor.grad_fn
-    if not type(node).__name__.startswith("SparseCompressedTensorBackward"):
-        return None, None
-    # Under activation checkpointing, asking for the values would run the forward pass again.
-    if not hasattr(node, "_raw_saved_values") or node._raw_saved_values.unpack_hook is not None:
-        return None, None
-    try:
-        values = node._saved_values
-    except RuntimeError:  # They were freed or changed, which is an error only in a backward pass.
-        return None, None
-    bypass = _Bypass()
-    token = _Deliver.apply(values, rows, merge, bypass)
-    node.register_prehook(bypass)
-    # The engine runs the highest number first, and delivery must come after the constructor's node.
-    token.grad_fn._set_sequence_nr(0)
-    node._set_sequence_nr(max(node._sequence_nr(), 1))
-    return bypass, token
+def _hand_in_decoy(grads: tuple[Tensor | None]) -> tuple[Tensor] | None:
+    if type(grad := grads[0]) is not Tensor:
+        return None
+    decoy = _Decoy(grad, requires_grad=False)
+    decoy.gradient = grad
+    return (decoy,)
 
 
-class _Deliver(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, rows: Rows, merge: Merge | None, bypass: _Bypass) -> Tensor:
-        ctx.shape, ctx.rows, ctx.merge, ctx.bypass = values.shape, rows, merge, bypass
-        return values.new_empty(0)
-
-    @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        grad, ctx.bypass.grad, ctx.bypass.task = ctx.bypass.grad, None, None
-        if grad is not None:
-            grad = values_at(grad, ctx.rows)
-            if ctx.merge is not None:
-                order, counts = ctx.merge
-                grad = grad[torch.empty_like(order).index_copy_(0, order, torch.repeat_interleave(counts))]
-            grad = grad.reshape(ctx.shape)
-        return grad, None, None, None
+def _replace_result(
+    rows: Rows, merge: Merge | None, results: tuple[Tensor | None], grads: tuple[Tensor | None]
+) -> tuple[Tensor] | None:
+    if results[0] is None or not isinstance(grads[0], _Decoy):
+        return None
+    grad = values_at(grads[0].gradient, rows)
+    if merge is not None:
+        grad = grad[torch.empty_like(merge.order).index_copy_(0, merge.order, torch.repeat_interleave(merge.counts))]
+    return (grad.reshape(results[0].shape),)
 
 
 class _Assemble(torch.autograd.Function):

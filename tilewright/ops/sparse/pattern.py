@@ -25,6 +25,8 @@ class Pattern:
     col_indices: Tensor
     shape: tuple[int, ...]
     _transpose: tuple[Tensor, Tensor, Tensor] | None
+    # For each list of masks that this pattern leads: the others, and the layout that attention built for the list.
+    _attention_layouts: tuple[tuple[tuple[Pattern, ...], list[Tensor]], ...] = ()
 
     def __init__(self, crow_indices: Tensor, col_indices: Tensor, shape: Sequence[int]) -> None:
         sizes = tuple(operator.index(size) for size in shape)

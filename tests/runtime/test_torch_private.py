@@ -1,0 +1,353 @@
+"""Torch's private names stay in one module, do what that says of them, and may go missing."""
+
+import ast
+import contextlib
+import inspect
+import pkgutil
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import tilewright
+from tilewright.runtime import torch_private as private
+
+PACKAGE = Path(tilewright.__file__).parent
+HOME = Path(private.__file__)
+EXEMPT = {"ops/library.py", "ops/shortcut.py", "runtime/cpu/replay.py", "runtime/cpu/recording.py", "runtime/launch.py"}
+
+# Names with an underscore that any module may use, by the reason.
+ALLOWED = {
+    "Python documents them": "_asdict _fields _field_defaults _make _replace _exit _getframe _thread",
+    "Torch documents them, for tensors that may be uncoalesced": "_indices _values _nnz",
+    "It is an argument in the documented signature of softmax": "_stacklevel",
+    "Torch means subclasses to override them": (
+        "_apply _call_impl _check_input_dim _conv_forward _load_from_state_dict _save_to_state_dict "
+        "_step_supports_amp_scaling"
+    ),
+    "Every pickled module holds them, and the public iterators skip None and repeats": "_buffers _modules _parameters",
+    "They are keys in saved state dicts": "_extra_state _last_lr _metadata _orig_mod _schedulers",
+}
+ALLOWED_NAMES = {name for names in ALLOWED.values() for name in names.split()}
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__") and name != "_"
+
+
+def inherited_names():
+    """Defining one of these overrides torch's, so it does not make the name ours."""
+    layers = nn.Conv2d(1, 1, 1), nn.BatchNorm1d(1), nn.Embedding(1, 1), nn.Sequential(), nn.RNN(1, 1)
+    others = torch.ones(1), torch.optim.Adam(layers[0].parameters()), torch.autograd.Function
+    return {name for each in (*layers, *others) for name in dir(each) if is_private(name)}
+
+
+def defined_names(tree):
+    for node in ast.walk(tree):
+        match node:
+            case ast.FunctionDef(name=name) | ast.ClassDef(name=name) | ast.Name(id=name, ctx=ast.Store()):
+                yield name
+            case ast.Attribute(value=ast.Name(id="self" | "cls"), attr=name, ctx=ast.Store()):
+                yield name
+
+
+def foreign_names(tree, ours, inherited, reads_pickles=False):
+    """The private names in a module that are not the package's own, each with its line.
+
+    The paths that a reader of pickles has in strings belong to `torch.save`'s format, and are never imported.
+    """
+    for node in ast.walk(tree):
+        match node:
+            case ast.Import(names=aliases):
+                names = [part for alias in aliases for part in alias.name.split(".")]
+            case ast.ImportFrom(module=str(module), names=aliases) if not module.startswith(("tilewright", "triton")):
+                names = [*module.split("."), *(alias.name for alias in aliases)]
+            case ast.Attribute(attr=name):
+                is_torchs = re.match(r"torch\.[\w.]+$", ast.unparse(node))
+                names = [name] if is_torchs or name not in ours else []
+            case ast.Call(func=ast.Name(id="getattr" | "hasattr" | "setattr"), args=[_, ast.Constant(str(name)), *_]):
+                names = [name] if name not in ours else []
+            case ast.Constant(str(text)) if re.fullmatch(r"torch\.[\w.:]+", text) and not reads_pickles:
+                names = re.split("[.:]", text)
+            case ast.Constant(str(name)) if name in inherited:
+                names = [name]
+            case ast.ClassDef(bases=[_, *_], body=body):
+                names = [each.name for each in body if isinstance(each, ast.FunctionDef) and each.name in inherited]
+            case ast.keyword(arg=str(name)):
+                names = [name] if name not in ours else []
+            case _:
+                names = []
+        yield from ((node.lineno, name) for name in names if is_private(name) and name not in ALLOWED_NAMES)
+
+
+def test_no_other_module_uses_a_private_name():
+    trees = {path: ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py") if path != HOME}
+    inherited = inherited_names()
+    ours = {name for tree in trees.values() for name in defined_names(tree)} - inherited
+    found = {
+        f"{path.relative_to(PACKAGE)}:{line}: {name}"
+        for path, tree in trees.items()
+        if str(path.relative_to(PACKAGE)) not in EXEMPT
+        for line, name in foreign_names(tree, ours, inherited, reads_pickles=path.parent.name == "foreign")
+    }
+    assert not found, "Use public API, or add these to runtime/torch_private.py:\n" + "\n".join(sorted(found))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import torch._dynamo",
+        "from torch._C import DispatchKey",
+        "from torch.nn import _reduction",
+        "torch._own()",
+        "tensor._version",
+        "getattr(module, '_is_new', False)",
+        "vars(module)['_forward_hooks']",
+        "sys.modules.get('torch._dynamo')",
+        "class Layer(Module):\n def _replicate_for_data_parallel(self): pass",
+        "torch.TypedStorage(_internal=True)",
+    ],
+)
+def test_the_scan_finds_each_kind_of_use(source):
+    assert list(foreign_names(ast.parse(source), {"_own"}, inherited_names()))
+
+
+def test_each_name_has_a_user_and_a_test():
+    bound = {name for name in defined_names(ast.parse(HOME.read_text())) if name in vars(private) and name[0] != "_"}
+    users = set(re.findall(r"\w+", "".join(path.read_text() for path in PACKAGE.rglob("*.py") if path != HOME)))
+    assert bound - users == set()
+    assert bound - set(re.findall(r"private\.(\w+)", Path(__file__).read_text())) == set()
+
+
+def test_the_package_imports_without_any_of_them():
+    program = """
+import pkgutil, torch, warnings
+pkgutil.resolve_name = lambda name: getattr(torch, "no_such_name")
+del torch.autograd.forward_ad._current_level
+with warnings.catch_warnings(record=True) as caught:
+    import tilewright as tw
+torch.autograd.forward_ad._current_level = -1
+print(*(each.message for each in caught if "Tilewright" in str(each.message)))
+tw.nn.BatchNorm1d(2, activation="relu")
+"""
+    finished = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=PACKAGE.parent)
+    assert "register_pytree_node" in finished.stdout, finished.stderr
+    last = finished.stderr.splitlines()[-1]
+    assert last.startswith("NotImplementedError") and "batchnorm._" in last and torch.__version__ in last
+
+
+@pytest.mark.parametrize(
+    "use", [private.jagged_dim, private.has_call_hooks, lambda owner: private.set_flat_weight_refs(owner, [])]
+)
+def test_a_missing_attribute_names_the_version(use):
+    with pytest.raises(NotImplementedError, match=re.escape(torch.__version__)):
+        use(object())
+
+
+def test_names_for_dynamo():
+    calls = []
+
+    @private.assume_constant_result
+    def once():
+        calls.append("traced")
+        return 2
+
+    @private.disable_dynamo
+    def outside(x):
+        calls.append(torch.compiler.is_compiling())
+        return x
+
+    compiled = torch.compile(lambda x: outside(x * once()), backend="eager")
+    assert [compiled(torch.ones(())).item() for _ in range(2)] == [2, 2]
+    assert calls[-2:] == [False, False] and set(calls[:-2]) == {"traced"}
+    assert isinstance(torch.compile(nn.ReLU()), pkgutil.resolve_name(":".join(private.COMPILED_WRAPPER)))
+
+
+def test_a_registered_class_is_taken_apart():
+    class Box(list):
+        pass
+
+    private.register_pytree_node(Box, lambda box: (list(box), None), lambda parts, _: Box(parts))
+    result = torch.vmap(lambda box: box)(Box([torch.ones(2)]))
+    assert type(result) is Box and result[0].tolist() == [1, 1]
+
+
+def test_guards_that_turn_overrides_off():
+    class Refusing(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *_):
+            raise AssertionError
+
+    x = torch.ones(2, 2)
+    refusing = x.as_subclass(Refusing)
+    with private.DisableTorchFunctionSubclass():
+        assert refusing.sum() == 4
+    with FlopCounterMode(display=False) as counter:
+        x @ x
+        with private.DisableTorchDispatch():
+            x @ x
+    assert counter.get_total_flops() == 16
+
+
+def test_transforms_are_noticed():
+    seen = []
+    torch.func.grad(lambda x: seen.append(private.are_functorch_transforms_active()) or x)(torch.ones(()))
+    assert seen == [True] and not private.are_functorch_transforms_active()
+    with forward_ad.dual_level():
+        assert private.forward_ad_level() == 0
+    assert private.forward_ad_level() == -1
+
+
+def test_the_state_of_a_backward_pass():
+    x, passes, order = torch.ones(3, requires_grad=True), [], []
+    number = private.next_node_number()
+    y = x.sum()
+    accumulator = y.grad_fn.next_functions[0][0]
+
+    def hook(*_):
+        passes.append(private.current_graph_task_id())
+        assert private.node_number(private.current_node()) == number
+        assert private.will_engine_execute_node(accumulator)
+        private.queue_callback(lambda: order.append(x.grad[0].item()))
+
+    y.grad_fn.register_prehook(hook)
+    y.backward()
+    y.backward()
+    assert len({-1, *passes}) == 3 and order == [1, 2]
+    assert (private.current_graph_task_id(), private.current_node()) == (-1, None)
+    assert list(private.input_metadata(accumulator)[0].shape) == [3]
+    with pytest.raises(RuntimeError, match="leaf node"):
+        torch.autograd.grad(y, x)
+
+
+@pytest.mark.parametrize(
+    ("reentrant", "expected"), [(True, [(False, False), (True, False)]), (False, [(True, True)] * 2)]
+)
+def test_the_state_in_a_checkpointed_region(reentrant, expected):
+    seen = []
+
+    def region(x):
+        seen.append((private.is_forward_grad_enabled(), private.saved_tensors_hooks(True) is not None))
+        return x.sin()
+
+    checkpoint(region, torch.ones((), requires_grad=True), use_reentrant=reentrant).backward()
+    assert seen == expected
+
+
+def test_a_tensors_hooks_can_be_moved():
+    x, y = (torch.ones((), requires_grad=True) for _ in range(2))
+    assert private.backward_hooks(x) is None
+    x.register_hook(torch.neg)
+    private.set_backward_hooks(y, private.backward_hooks(x))
+    y.backward()
+    assert y.grad == -1
+
+
+def test_a_scaler_can_be_told_of_an_overflow():
+    x = torch.ones((), requires_grad=True)
+    optimizer, scaler = torch.optim.SGD([x]), torch.amp.GradScaler("cpu", init_scale=4.0)
+    scaler.scale(x).backward()
+    scaler.step(optimizer)
+    private.found_inf_per_device(scaler, optimizer)[x.device] = torch.ones(())
+    scaler.update()
+    assert scaler.get_scale() == 2
+
+
+def test_views_and_copies():
+    x = torch.arange(4.0)
+    assert private.view_base(x) is None and private.view_base(x[1:]) is x
+    square = private.unsafe_view(x, (2, 2))
+    assert private.view_base(square) is None and square.data_ptr() == x.data_ptr()
+    private.foreach_copy_([x[:2], x[2:]], [torch.ones(2), torch.zeros(2)])
+    assert x.tolist() == [1, 1, 0, 0]
+
+
+def test_sparse_nested_and_quantized_tensors():
+    rows, columns = torch.tensor([0, 0, 2]), torch.tensor([1, 3, 0])
+    offsets = private.rows_to_offsets(rows, 3)
+    assert offsets.tolist() == [0, 2, 2, 3]
+    assert torch.equal(private.offsets_to_coordinates(offsets, columns), torch.stack([rows, columns]))
+    nested = torch.nested.nested_tensor([torch.ones(1, 4), torch.ones(2, 4)], layout=torch.jagged)
+    assert [private.jagged_dim(each) for each in (nested, nested.transpose(1, 2))] == [1, 2]
+    integers = torch.tensor([2, 4], dtype=torch.int8).untyped_storage()
+    quantized = private.quantized_tensor(integers, torch.qint8, 0, (2,), (1,), (torch.per_tensor_affine, 0.5, 0))
+    assert quantized.dequantize().tolist() == [1, 2]
+
+
+def test_sleeping_takes_cycles():
+    assert list(inspect.signature(private.cuda_sleep).parameters) == ["cycles"]
+
+
+def test_the_bases_of_norms():
+    assert issubclass(nn.SyncBatchNorm, private.BatchNormBase) and issubclass(nn.InstanceNorm1d, private.NormBase)
+    assert not issubclass(nn.InstanceNorm1d, private.BatchNormBase)
+
+
+@pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"])
+def test_hooks_of_calls_are_noticed(kind):
+    module = nn.ReLU()
+    with getattr(module, f"register_{kind}")(print):
+        assert private.has_call_hooks(module) and not private.has_any_global_hook()
+        assert (print in private.forward_pre_hooks(module).values()) == (kind == "forward_pre_hook")
+    with getattr(nn.modules.module, f"register_module_{kind}")(print):
+        assert private.has_any_global_hook() and not private.has_call_hooks(module)
+    module.compile()
+    assert private.has_call_hooks(module)
+
+
+def test_what_loading_reads_of_a_module():
+    module, calls = nn.Module(), []
+    module.register_buffer("scratch", torch.ones(1), persistent=False)
+    module.register_load_state_dict_pre_hook(lambda *_: calls.append("pre"))
+    module.register_load_state_dict_post_hook(after := lambda *_: calls.append("post"))
+    assert private.non_persistent_names(module) == {"scratch"}
+    assert list(private.load_post_hooks(module).values()) == [after]
+    private.set_load_pre_hooks(module, {-1: lambda *_: calls.append("first"), **private.load_pre_hooks(module)})
+    module.load_state_dict({})
+    assert calls == ["first", "pre", "post"]
+
+
+def test_a_convolutions_padding():
+    assert list(private.padding_by_side(nn.Conv2d(1, 1, (3, 4), padding="same"))) == [1, 2, 1, 1]
+
+
+def test_an_rnn_lets_go_of_its_weights():
+    rnn = nn.RNN(1, 1, bias=False)
+    private.set_flat_weight_refs(rnn, [])
+    torch.utils.swap_tensors(rnn.weight_ih_l0, nn.Parameter(torch.zeros(1, 1)))
+    private.init_flat_weights(rnn)
+    assert rnn(torch.ones(1, 1))[0].item() == 0
+
+
+@contextlib.contextmanager
+def one_rank():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def test_names_for_distributed_training():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import init_device_mesh
+
+    model = nn.Sequential(nn.Linear(2, 3))
+    assert list(private.find_tensors({"a": [model[0].bias, 1]})) == [model[0].bias]
+    assert isinstance(checkpoint_wrapper(model), pkgutil.resolve_name(":".join(private.ACTIVATION_WRAPPER)))
+    with one_rank():
+        setattr(model, private.IGNORED_BY_DDP, ["0.bias"])
+        assert nn.parallel.DistributedDataParallel(model).parameters_to_ignore == {"0.bias"}
+        assert not private.is_managed_by_fsdp(model[0])
+        fully_shard(model, mesh=init_device_mesh("cpu", (1,)))
+        assert private.is_managed_by_fsdp(model[0])
+        assert private.local_shape_and_offset(model[0].weight) == ((3, 2), (0, 0))
