@@ -3,6 +3,7 @@
 import fcntl
 import itertools
 import linecache
+import multiprocessing
 import os
 import signal
 import sys
@@ -116,6 +117,19 @@ def test_an_export_that_is_interrupted_as_it_ends_unlocks_its_folder(tmp_path, m
     descriptor = os.open(tmp_path / "out", os.O_RDONLY)
     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     os.close(descriptor)
+
+
+def test_a_child_forked_during_an_export_does_not_keep_its_lock(tmp_path):
+    with Replacement(tmp_path):
+        child = multiprocessing.get_context("fork").Process(target=signal.pause)
+        child.start()
+    descriptor = os.open(tmp_path, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    finally:
+        os.close(descriptor)
+        child.kill()
+        child.join()
 
 
 def test_a_load_ends_and_leaves_the_old_model_or_the_new(tmp_path):

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from tilewright.checkpoint.storage.disk import make_folder, sync_folder, write_all, writing
+from tilewright.checkpoint.storage.disk import make_folder, remove_empty, sync_folder, write_all, writing
+from tilewright.checkpoint.storage.locking import FolderLock
 
 
 class Replacement:
@@ -26,12 +26,10 @@ class Replacement:
 
     def __enter__(self) -> Replacement:
         with contextlib.ExitStack() as stack:
-            stack.callback(_remove_empty, make_folder(self._folder))
-            descriptor = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
-            stack.callback(os.close, descriptor)
-            # Some network file systems cannot lock a folder.
-            with contextlib.suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            lock = FolderLock(self._folder)
+            stack.callback(lock.release)
+            stack.callback(lambda: remove_empty(lock.new_folders))
+            lock.take()
             self._settle()
             stack.callback(self._settle)
             self._cleanup = stack.pop_all()
@@ -68,7 +66,7 @@ class Replacement:
                     if (self._old / name).exists():
                         _move(self._old / name, self._folder / name)
             for name in (*leaving, *arriving):
-                _remove_empty([self._folder / parent for parent in Path(name).parents[:-1]])
+                remove_empty([self._folder / parent for parent in Path(name).parents[:-1]])
             self._journal.unlink()
         shutil.rmtree(self._work, ignore_errors=True)
 
@@ -77,9 +75,3 @@ def _move(source: Path, target: Path) -> None:
     make_folder(target.parent)
     os.replace(source, target)
     sync_folder(target.parent)
-
-
-def _remove_empty(folders: Sequence[Path]) -> None:
-    for folder in folders:
-        with contextlib.suppress(OSError):
-            folder.rmdir()

@@ -8,7 +8,6 @@ and then those files of its journal that the manifest does not name. That order 
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import secrets
 import threading
@@ -17,7 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.checkpoint.errors import CheckpointError
-from tilewright.checkpoint.storage.disk import make_folder, reading, sync_folder, write_all, writing
+from tilewright.checkpoint.storage.disk import reading, remove_empty, sync_folder, write_all, writing
+from tilewright.checkpoint.storage.locking import FolderLock
 from tilewright.checkpoint.storage.manifest import (
     DATA_FILE,
     FILE_KINDS,
@@ -39,8 +39,7 @@ class Transaction:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.generation = secrets.token_hex(8)
-        self._lock: int | None = None
-        self._new_folders: list[Path] = []
+        self._lock = FolderLock(folder)
         self._journalled: set[str] = set()
         self._committed: set[str] | None = None
         self._prepared: set[str] = set()
@@ -94,16 +93,15 @@ class Transaction:
 
     def close(self) -> None:
         """What cannot be removed now stays in the journal for the next save."""
-        if self._lock is None:
+        if not self._lock.is_held:
             return
         try:
             with contextlib.suppress(OSError, CheckpointError):
                 self._clear_own()
-            with contextlib.suppress(OSError):
-                for folder in self._new_folders if self._committed is None else ():
-                    folder.rmdir()
+            if self._committed is None:
+                remove_empty(self._lock.new_folders)
         finally:
-            self._release_lock()
+            self._lock.release()
 
     def _clear_own(self) -> None:
         if self._committed is not None:
@@ -153,31 +151,12 @@ class Transaction:
             raise CheckpointError(f"{error}. All ranks must save to one folder on a shared file system") from error
 
     def _take_lock(self) -> None:
-        """Waits for any other save to this folder. One that fails may take the folder away with it."""
         # This thread's last save may still have its lock, if a signal handler broke into it to make this one.
-        process, last = getattr(_this_thread, "last", (None, self))
+        process, last = getattr(_this_thread, "last", (None, self._lock))
         if process == os.getpid():
-            last._release_lock()
-        _this_thread.last = os.getpid(), self
-        while True:
-            self._new_folders += make_folder(self.folder)
-            with contextlib.suppress(FileNotFoundError):
-                self._lock = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
-                try:
-                    fcntl.flock(self._lock, fcntl.LOCK_EX)
-                except OSError:
-                    return
-                if os.path.samestat(os.fstat(self._lock), os.stat(self.folder)):
-                    return
-            self._release_lock()
-
-    def _release_lock(self) -> None:
-        if self._lock is not None:
-            # Closing alone would leave the lock with any child that was forked meanwhile.
-            with contextlib.suppress(OSError):
-                fcntl.flock(self._lock, fcntl.LOCK_UN)
-            lock, self._lock = self._lock, None
-            os.close(lock)
+            last.release()
+        _this_thread.last = os.getpid(), self._lock
+        self._lock.take()
 
     def _overtaken(self) -> CheckpointError:
         return CheckpointError(f"Another save to {self.folder} began during this one and took its place")
