@@ -5,6 +5,7 @@ import contextlib
 import inspect
 import pkgutil
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -22,7 +23,6 @@ from tilewright.runtime import torch_private as private
 
 PACKAGE = Path(tilewright.__file__).parent
 HOME = Path(private.__file__)
-EXEMPT = {"ops/library.py", "ops/shortcut.py", "runtime/cpu/replay.py", "runtime/cpu/recording.py", "runtime/launch.py"}
 
 # Names with an underscore that any module may use, by the reason.
 ALLOWED = {
@@ -95,7 +95,6 @@ def test_no_other_module_uses_a_private_name():
     found = {
         f"{path.relative_to(PACKAGE)}:{line}: {name}"
         for path, tree in trees.items()
-        if str(path.relative_to(PACKAGE)) not in EXEMPT
         for line, name in foreign_names(tree, ours, inherited, reads_pickles=path.parent.name == "foreign")
     }
     assert not found, "Use public API, or add these to runtime/torch_private.py:\n" + "\n".join(sorted(found))
@@ -144,6 +143,20 @@ tw.nn.BatchNorm1d(2, activation="relu")
     assert last.startswith("NotImplementedError") and "batchnorm._" in last and torch.__version__ in last
 
 
+def test_each_name_may_go_missing_alone(monkeypatch):
+    resolve, asked = pkgutil.resolve_name, []
+    monkeypatch.setattr(pkgutil, "resolve_name", lambda name: asked.append(name) or resolve(name))
+    runpy.run_path(HOME)
+    assert len(asked) > 20
+    for missing in asked:
+        resolve(missing)
+        monkeypatch.setattr(
+            pkgutil, "resolve_name", lambda name, gone=missing: resolve(name + "_gone" * (name == gone))
+        )
+        found = runpy.run_path(HOME)
+        found["set_code_exec_strategy"]((lambda: None).__code__, found["SKIP_FRAME_AND_CALLEES"])
+
+
 @pytest.mark.parametrize(
     "use", [private.jagged_dim, private.has_call_hooks, lambda owner: private.set_flat_weight_refs(owner, [])]
 )
@@ -169,6 +182,45 @@ def test_names_for_dynamo():
     assert [compiled(torch.ones(())).item() for _ in range(2)] == [2, 2]
     assert calls[-2:] == [False, False] and set(calls[:-2]) == {"traced"}
     assert isinstance(torch.compile(nn.ReLU()), pkgutil.resolve_name(":".join(private.COMPILED_WRAPPER)))
+
+
+def test_dynamo_skips_a_frame_and_what_it_calls():
+    def inner(x):
+        return x + torch.compiler.is_compiling()
+
+    def outer(x):
+        return inner(x)
+
+    private.set_code_exec_strategy(outer.__code__, private.SKIP_FRAME_AND_CALLEES)
+    # Dynamo does not inline what it is to leave alone, and so meets `outer` as a frame of its own.
+    uninlined = torch.compiler.disable(lambda x: outer(x), recursive=False)
+    assert torch.compile(lambda x: uninlined(x), backend="eager")(torch.zeros(())) == 0
+
+
+def test_an_autograd_kernel_can_be_made_and_is_listed():
+    def kernel(keys, x):
+        assert private.any_requires_grad(1, [x]) and not private.any_requires_grad(1, x.detach())
+        with private.AutoDispatchBelowAutograd():
+            return torch.ops.private_test.twice.default.redispatch(keys & private.KEYS_BELOW_AUTOGRAD, x)
+
+    library = torch.library.Library("private_test", "DEF")
+    library.define("twice(Tensor x) -> Tensor")
+    library.impl("twice", lambda x: 2 * x, "CPU")
+    library.impl("twice", kernel, "Autograd", with_keyset=True)
+    assert "private_test/twice/CPU" in private.registered_kernels
+    result = torch.ops.private_test.twice(torch.ones((), requires_grad=True))
+    assert result == 2 and not result.requires_grad
+
+
+def test_the_fast_forms_of_public_functions():
+    made = private.empty_strided_cpu((2, 3), (1, 2), torch.float16)
+    assert (made.shape, made.stride(), made.dtype, made.is_cpu) == ((2, 3), (1, 2), torch.float16, True)
+    try:
+        torch.use_deterministic_algorithms(True)
+        assert private.is_deterministic()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert not private.is_deterministic()
 
 
 def test_a_registered_class_is_taken_apart():

@@ -34,7 +34,7 @@ def _bind(name: str, otherwise: Any = None) -> Any:
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError):
-        return otherwise or _stand_in(name.replace(":", "."))
+        return _stand_in(name.replace(":", ".")) if otherwise is None else otherwise
 
 
 def _reader(name: str) -> Callable[[Any], Any]:
@@ -85,11 +85,14 @@ def assume_constant_result(function: Any) -> Any:
 
 
 # After a graph break, Dynamo would trace into a planner. The public ways cost each call a microsecond or more.
-set_code_exec_strategy = _bind("torch._C._dynamo.eval_frame:set_code_exec_strategy", otherwise=lambda *_: None)
-_SKIP = _bind("torch._C._dynamo.eval_frame:_FrameAction.SKIP")
-SKIP_FRAME_AND_CALLEES = _bind("torch._C._dynamo.eval_frame:_FrameExecStrategy", otherwise=lambda *_: None)(
-    _SKIP, _SKIP
+_set_strategy, _Strategy, _SKIP = (
+    _bind(f"torch._C._dynamo.eval_frame:{name}", otherwise=False)
+    for name in ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction.SKIP")
 )
+if False in (_set_strategy, _Strategy, _SKIP):
+    set_code_exec_strategy, SKIP_FRAME_AND_CALLEES = lambda *_: None, None
+else:
+    set_code_exec_strategy, SKIP_FRAME_AND_CALLEES = _set_strategy, _Strategy(_SKIP, _SKIP)
 
 # The dispatcher
 
