@@ -7,6 +7,7 @@ import torch
 
 from tests.recipes.idx_files import first_digits, write_folder
 from tilewright.checkpoint import CheckpointError, FlexCheckpoint
+from tilewright.recipes.catalogue import RECIPES
 from tilewright.recipes.errors import TrainingError
 from tilewright.recipes.events import Progress, Resumed
 from tilewright.recipes.launch import train
@@ -205,11 +206,9 @@ class Regression(Recipe):
 class RegressionSettings(Settings):
     recipe_name = "regression"
 
-    def load_recipe(self, device):
-        return Regression()
 
-
-def test_another_recipe_resumes_exactly_too(saving):
+def test_another_recipe_resumes_exactly_too(saving, monkeypatch):
+    monkeypatch.setitem(RECIPES, "regression", lambda *_: Regression())
     settings = RegressionSettings(epochs=3, batch_size=6, device="cpu", checkpoint=saving.checkpoint)
     interrupt(replace(settings, checkpoint_every=5), after=5)
     resumed = train(replace(settings, resume=True))

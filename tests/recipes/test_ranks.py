@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tilewright.recipes.catalogue import RECIPES
 from tilewright.recipes.mnist.settings import MnistSettings
 from tilewright.recipes.ranks import Rank
 from tilewright.recipes.training import train_rank
@@ -20,7 +21,7 @@ def test_a_rank_makes_its_gpu_current_before_it_joins(monkeypatch, device):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "set_device", calls.append)
     monkeypatch.setattr(dist, "init_process_group", join)
-    monkeypatch.setattr(MnistSettings, "load_recipe", lambda *_: None)
+    monkeypatch.setitem(RECIPES, "mnist", lambda *_: None)
     with pytest.raises(ConnectionError):
         train_rank(MnistSettings(device=device), Rank(3, 4, 1, 2), print)
     assert calls == [torch.device("cuda", 1), "nccl"]

@@ -11,6 +11,7 @@ from tilewright.recipes.errors import DeviceError, TrainingError
 from tilewright.recipes.launch import train
 from tilewright.recipes.mnist.data import load_dataset
 from tilewright.recipes.mnist.model import TORCH_MEMORY_FORMATS, MnistCnn
+from tilewright.recipes.mnist.recipe import MnistRecipe
 from tilewright.recipes.mnist.settings import MemoryFormat, MnistSettings
 from tilewright.recipes.settings import Engine
 from tilewright.recipes.trainer import Trainer
@@ -78,7 +79,7 @@ def test_feature_maps_have_the_memory_format_asked_for(device, engine, memory_fo
 
 
 def operators_in_a_step(engine, device, **options):
-    recipe = MnistSettings(engine=engine).load_recipe(device)
+    recipe = MnistRecipe(MnistSettings(engine=engine), device)
     trainer = Trainer(recipe, recipe.model(), **options)
     batch = recipe.train.batch(torch.arange(64))
     trainer.warm_up([[batch]])

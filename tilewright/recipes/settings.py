@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
-
-if TYPE_CHECKING:
-    import torch
-
-    from tilewright.recipes.recipe import Recipe
+from typing import Any, ClassVar
 
 FLOAT32_MAX = 3.4e38
 # A field's name, whether its value is valid, and what it must be.
@@ -39,7 +33,7 @@ def flag(field: str) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(ABC):
+class Settings:
     """A recipe's subclass adds its own options, and may change defaults. `batch_size` is the total over all ranks."""
 
     recipe_name: ClassVar[str]
@@ -76,10 +70,6 @@ class Settings(ABC):
         for name in ("checkpoint_every", "resume"):
             if getattr(self, name) and self.eval_only:
                 raise ValueError(f"--eval-only neither trains nor saves; leave out {flag(name)}")
-
-    @abstractmethod
-    def load_recipe(self, device: torch.device) -> Recipe:
-        """Reads the data. Each rank calls this."""
 
     def requirements(self) -> Iterator[Requirement]:
         yield "epochs", self.epochs >= 1, "at least 1"

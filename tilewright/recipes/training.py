@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
+from tilewright.recipes.catalogue import RECIPES
 from tilewright.recipes.checkpoints import RunCheckpoint
 from tilewright.recipes.devices import describe_hardware, make_current, synchronize
 from tilewright.recipes.digest import digest_of
@@ -30,7 +31,7 @@ def train_rank(settings: Settings, rank: Rank, listener: Listener) -> Result:
     device = rank.choose_device(settings.device)
     make_current(device)
     try:
-        recipe = settings.load_recipe(device)
+        recipe = RECIPES[settings.recipe_name](settings, device)
         if settings.data and recipe.data_description:
             listener(Loaded(recipe.data_description))
         with rank.joined(device):

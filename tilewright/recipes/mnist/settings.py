@@ -5,14 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import TYPE_CHECKING
 
 from tilewright.recipes.settings import Requirement, Settings
-
-if TYPE_CHECKING:
-    import torch
-
-    from tilewright.recipes.recipe import Recipe
 
 
 class MemoryFormat(StrEnum):
@@ -37,8 +31,3 @@ class MnistSettings(Settings):
     def requirements(self) -> Iterator[Requirement]:
         yield from super().requirements()
         yield "momentum", 0 <= self.momentum < 1, "at least 0 and below 1"
-
-    def load_recipe(self, device: torch.device) -> Recipe:
-        from tilewright.recipes.mnist.recipe import MnistRecipe
-
-        return MnistRecipe(self, device)

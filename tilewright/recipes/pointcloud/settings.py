@@ -4,14 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from tilewright.recipes.settings import Requirement, Settings
-
-if TYPE_CHECKING:
-    import torch
-
-    from tilewright.recipes.recipe import Recipe
 
 MOST_RESOLUTION = 4096
 
@@ -32,8 +26,3 @@ class PointCloudSettings(Settings):
         yield from super().requirements()
         yield "resolution", 2 <= self.resolution <= MOST_RESOLUTION, f"from 2 to {MOST_RESOLUTION}"
         yield "bin_columns", self.bin_columns is None or self.bin_columns >= 3, "at least 3"
-
-    def load_recipe(self, device: torch.device) -> Recipe:
-        from tilewright.recipes.pointcloud.recipe import PointCloudRecipe
-
-        return PointCloudRecipe(self, device)

@@ -6,14 +6,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import TYPE_CHECKING
 
 from tilewright.recipes.settings import Requirement, Settings
-
-if TYPE_CHECKING:
-    import torch
-
-    from tilewright.recipes.recipe import Recipe
 
 
 class DecimalMark(StrEnum):
@@ -47,8 +41,3 @@ class RecsysSettings(Settings):
 
     def column_names(self) -> list[str] | None:
         return None if self.columns is None else [each.strip() for each in self.columns.split(",")]
-
-    def load_recipe(self, device: torch.device) -> Recipe:
-        from tilewright.recipes.recsys.recipe import RecsysRecipe
-
-        return RecsysRecipe(self, device)

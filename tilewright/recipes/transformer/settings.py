@@ -4,14 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from tilewright.recipes.settings import Requirement, Settings
-
-if TYPE_CHECKING:
-    import torch
-
-    from tilewright.recipes.recipe import Recipe
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,8 +30,3 @@ class TransformerSettings(Settings):
         yield "global_tokens", 0 <= self.global_tokens <= self.context, "from 0 to --context"
         # Rotary positions turn a head's features in pairs.
         yield "dim", self.dim >= 1 and self.dim % (2 * self.heads) == 0, "a positive multiple of twice --heads"
-
-    def load_recipe(self, device: torch.device) -> Recipe:
-        from tilewright.recipes.transformer.recipe import TransformerRecipe
-
-        return TransformerRecipe(self, device)
