@@ -59,8 +59,6 @@ class Case:
     reads_values: bool = False
     # Whether `torch.compile` can take `ours` as one graph.
     is_traceable: bool = True
-    # False where the twin is a formula, whose strides mean nothing.
-    has_twins_strides: bool = True
 
     # Functions of the inputs. They count the gradients that those require.
     flops: Callable[..., int] | None = None

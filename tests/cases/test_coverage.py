@@ -1,0 +1,26 @@
+import torch
+
+from tests.operators import Operators
+from tilewright.cases.case import Size
+from tilewright.cases.catalog import checked_cases
+from tilewright.cases.maker import Maker
+from tilewright.runtime.launch import checked_mode
+
+# It computes nothing: it raises an error from inside a compiled graph.
+ONLY_RAISES = {"refuse_table_gradient"}
+
+
+def test_a_small_case_reaches_every_operator(device, set_threads):
+    set_threads(2)
+    with checked_mode(False), Operators() as reached:
+        for case in checked_cases():
+            if case.size == Size.SMALL:
+                make = Maker(device, case.dtypes[0])
+                with case.precision_settings():
+                    case.evaluate(case.ours, case.inputs(make), make.like)
+    defined = {
+        name.removeprefix("tilewright::")
+        for name in torch._C._dispatch_get_all_op_names()
+        if name.startswith("tilewright::")
+    }
+    assert defined - set(reached) == ONLY_RAISES
