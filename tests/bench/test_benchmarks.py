@@ -8,9 +8,7 @@ from tilewright.bench import runner
 from tilewright.bench.runner import Runner, select_peers
 from tilewright.cases.catalog import benchmarks
 from tilewright.cases.maker import Maker
-from tilewright.cases.workload import (
-    BenchError,
-)
+from tilewright.cases.workload import BenchError
 
 # The cheapest case of each kind. `tilewright bench` checks all the others whenever it times them.
 SAMPLE = [

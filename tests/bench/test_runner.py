@@ -8,10 +8,7 @@ from tilewright.bench import ceilings
 from tilewright.bench.runner import Runner
 from tilewright.cases.declaration import benchmark
 from tilewright.cases.maker import Maker
-from tilewright.cases.workload import (
-    Contender,
-    Workload,
-)
+from tilewright.cases.workload import Contender, Workload
 from tilewright.common.errors import CompileError
 
 

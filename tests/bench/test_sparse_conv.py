@@ -6,9 +6,7 @@ from tilewright.cases.catalog import benchmarks
 from tilewright.cases.families import sparse_conv
 from tilewright.cases.maker import Maker
 from tilewright.cases.scans import SCAN_VARIABLE, lidar_scan
-from tilewright.cases.workload import (
-    BenchError,
-)
+from tilewright.cases.workload import BenchError
 
 
 def test_the_generated_scan_is_as_sparse_as_a_real_one(monkeypatch):

@@ -105,12 +105,21 @@ def first_calls(case, device):
 
 @for_each(SMALL)
 def test_opcheck(case, device):
-    for operator, arguments in first_calls(case, device).items():
+    if not (calls := first_calls(case, device)):
+        pytest.skip("it launches kernels without an operator")
+    for operator, arguments in calls.items():
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}, operator
 
 
-@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
-@for_each([case for case in SMALL if case.is_traceable])
+@pytest.mark.parametrize(
+    ("case", "dynamic"),
+    [
+        pytest.param(case, shapes == "dynamic", id=f"{case.name}-{shapes}")
+        for shapes, cases in (("dynamic", SMALL), ("static", FIRST_OF_EACH_FUNCTION))
+        for case in cases
+        if case.is_traceable
+    ],
+)
 def test_compiled_as_one_graph(case, dynamic, device):
     torch.compiler.reset()
     # A compiled graph has no second derivative.

@@ -8,10 +8,7 @@ import torch
 from tests.bench.made_up import made_up_case
 from tilewright.cases import catalog
 from tilewright.cases.declaration import benchmark
-from tilewright.cases.workload import (
-    Contender,
-    Workload,
-)
+from tilewright.cases.workload import Contender, Workload
 
 QUICK = ("--peers", "eager", "--seconds", "0")
 

@@ -258,14 +258,6 @@ def test_second_derivatives_are_refused(training):
         grad.sum().backward()
 
 
-def test_opcheck():
-    mean, variance, *affine = per_channel()
-    leaves = [each.requires_grad_() for each in (channels_last(3, 5, 4, 7), *affine)]
-    torch.library.opcheck(torch.ops.tilewright.batch_norm, (*leaves, 1e-5, None))
-    torch.library.opcheck(torch.ops.tilewright.batch_norm_tracked, (*leaves, mean, variance, None, 0.1, 1e-5, None))
-    torch.library.opcheck(torch.ops.tilewright.batch_norm_eval, (*leaves, mean, variance, 1e-5, None))
-
-
 @both_modes
 def test_compiles(training):
     mean, variance, *affine = per_channel()

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.compare import DTYPES, assert_as_accurate, assert_compiles, assert_matches_torch
+from tests.compare import DTYPES, assert_as_accurate, assert_matches_torch
 from tilewright.ops import embedding, embedding_bag
 
 ROWS, WIDTH = 50, 20
@@ -166,14 +166,6 @@ def test_errors_are_torchs(error, arguments):
             function(*arguments).sum().backward()
 
 
-@pytest.mark.parametrize("max_norm", [None, 4.0])
-def test_compiles(max_norm, device):
-    def lookup(ids, weight):
-        return embedding(ids, weight.clone(), -2, max_norm, scale_grad_by_freq=True)
-
-    assert_compiles(lookup, torch.randint(ROWS, (7, 9), device=device), torch.randn(ROWS, WIDTH, device=device))
-
-
 @pytest.mark.parametrize("padding_idx", [None, 2])
 def test_sparse_compiles(padding_idx, device):
     torch.compiler.reset()
@@ -186,12 +178,6 @@ def test_sparse_compiles(padding_idx, device):
     assert_same_entries(
         *(sparse_gradient(f, ids, weight, grad, padding_idx=padding_idx) for f in (compiled, F.embedding))
     )
-
-
-def test_opcheck(device):
-    ids, weight = torch.randint(ROWS, (7, 9), device=device), torch.randn(ROWS, WIDTH, device=device)
-    torch.library.opcheck(torch.ops.tilewright.embedding_renorm_, (weight, ids, 4.0, 2.0))
-    torch.library.opcheck(torch.ops.tilewright.embedding, (weight.requires_grad_(), ids, 3, False, False))
 
 
 def test_a_sparse_gradient_shares_no_memory(device):

@@ -208,12 +208,3 @@ def test_compiles(sparse, device):
 
     ids, offsets = bags(device, closed=True)
     assert_compiles(bag, ids, offsets, torch.randn(ROWS, WIDTH, device=device), torch.randn(len(ids), device=device))
-
-
-@pytest.mark.parametrize("mode", ["sum", "max"])
-def test_opcheck(mode, device):
-    ids, offsets = bags(device)
-    weight = torch.randn(ROWS, WIDTH, device=device, requires_grad=True)
-    sample_weights = torch.randn(len(ids), device=device, requires_grad=True) if mode == "sum" else None
-    arguments = weight, sample_weights, ids, offsets, False, mode, 7, False, False
-    torch.library.opcheck(torch.ops.tilewright.embedding_bag, arguments)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.compare import assert_compiles, assert_matches_torch
+from tests.compare import assert_matches_torch
 from tilewright import ops
 from tilewright.runtime.settings import tiles_for
 from tilewright.runtime.targets import device_target
@@ -100,13 +100,3 @@ def test_second_derivatives_are_refused():
     (grad,) = torch.autograd.grad(ops.group_norm(x, 6)[0, 0, 0], x, create_graph=True)
     with pytest.raises(NotImplementedError, match="Second derivatives"):
         grad.sum().backward()
-
-
-def test_compiles():
-    x, affine = images((3, 6, 5, 7), True), torch.randn(2, 6)
-    assert_compiles(lambda x, weight, bias: ops.group_norm(x, 2, weight, bias), x, *affine)
-
-
-def test_opcheck():
-    x, weight, bias = (each.requires_grad_() for each in (images((3, 6, 5, 7), True), torch.randn(6), torch.randn(6)))
-    torch.library.opcheck(torch.ops.tilewright.group_norm.default, (x, weight, bias, 2, 1e-5, True, x.dtype))

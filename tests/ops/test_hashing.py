@@ -44,19 +44,6 @@ def test_threads_that_insert_at_once_lose_no_key(device):
     assert usage[1:7].tolist() == [[40_000, 3]] * 5 + [[0, 0]]
 
 
-def test_operators_pass_opcheck(device):
-    slots, keys, values = filled(EDGES, 16, device)
-    for operator, arguments in [
-        (hashing.hash_find, (slots, keys.expand(2, -1).t(), 1, None)),
-        (hashing.hash_touch_, (slots, torch.zeros_like(slots), keys, values, 1, 0, 0)),
-        (hashing.hash_insert_, (slots, keys[:1] + 7, values[:1])),
-        (hashing.hash_rehash, (filled([5], 2, device)[0], 32)),
-        (hashing.bloom_add_, (torch.zeros(9, dtype=torch.int32, device=device), keys, values, 2)),
-        (hashing.initial_rows, (keys, 3, -4, 0.1, torch.float32)),
-    ]:
-        torch.library.opcheck(operator, arguments)
-
-
 @pytest.mark.parametrize("slots", [torch.zeros(12, 2).long(), torch.zeros(0, 2).long(), torch.zeros(8, 2)])
 def test_malformed_slots_are_refused(slots):
     with pytest.raises(RuntimeError, match="slots"):

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.compare import DTYPES, assert_compiles, assert_matches_torch
+from tests.compare import DTYPES, assert_matches_torch
 from tilewright.kernels.dense.cross_entropy import linear
 from tilewright.ops import linear_cross_entropy
 from tilewright.ops.linear_cross_entropy_options import LinearCrossEntropyOptions, Options
@@ -148,15 +148,6 @@ def test_float16_overflows_only_where_the_gradient_does(device):
     apart(x.half().double(), exact, target.double(), bias.double(), weight=weight.double()).backward()
     assert (found - exact.grad).norm() < torch.finfo(torch.float16).eps * exact.grad.norm()
     assert not autocast_gradients(torch.float16, x, matrix, bias, target, torch.inf)[1].isfinite().any()
-
-
-@pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_opcheck_and_compile(device, reduction):
-    *tensors, labels = layer(device)
-    assert_compiles(partial(loss, linear_cross_entropy, reduction=reduction), *tensors, labels)
-    leaves = [tensor.requires_grad_() for tensor in tensors]
-    args = (*leaves, labels, None, None, reduction, -100, 0.0, torch.float32, 8, 0, [reduction == "mean"] * 3)
-    assert set(torch.library.opcheck(torch.ops.tilewright.linear_cross_entropy.default, args).values()) == {"SUCCESS"}
 
 
 def test_vmap(device):

@@ -193,8 +193,3 @@ def test_compiles():
         return ops.rms_norm(normed, (33,), weight) + summed
 
     assert_compiles(block, torch.randn(2, 3, 4, 33), torch.randn(2, 3, 4, 33), *parameters("layer_norm", 33))
-
-
-def test_opcheck():
-    x, weight, bias = torch.randn(7, 33, requires_grad=True), *parameters("layer_norm", 33, requires_grad=True)
-    torch.library.opcheck(torch.ops.tilewright.row_norm.default, (x, None, weight, bias, 1, 1e-5, True, x.dtype))

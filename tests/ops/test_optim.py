@@ -30,11 +30,6 @@ each_operator = pytest.mark.parametrize(("operator", "arguments"), [(sgd_, sgd_a
 
 
 @each_operator
-def test_opcheck(operator, arguments, device):
-    assert set(torch.library.opcheck(operator, arguments(device)).values()) == {"SUCCESS"}
-
-
-@each_operator
 def test_compiles_whole(operator, arguments, device):
     torch.compiler.reset()
     results = []

@@ -129,14 +129,6 @@ def test_rounding_keeps_every_value_that_needs_none(dtype):
     assert_close(tables[0], values, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("name", ["sparse_adam_", "sparse_adam_async_", "sparse_rmsprop_async_"])
-def test_opcheck(device, name):
-    tables = tables_for(torch.randn(9, WIDTH, device=device))
-    batch = torch.tensor([3, 0, 3], device=device), torch.randn(3, WIDTH, device=device)
-    arguments = (*tables, *batch, None, None, 2, None, 0.1, 0.9, 0.99, 1e-8, 0.1, 1.0)
-    torch.library.opcheck(getattr(torch.ops.tilewright, name).default, arguments)
-
-
 @pytest.mark.parametrize(("backend", "as_tensors"), [("aot_eager", False), ("aot_eager", True), ("inductor", False)])
 def test_it_compiles_whole_and_once_for_all_steps_and_rates(backend, as_tensors):
     torch.compiler.reset()

@@ -9,9 +9,7 @@ from typing import Any
 
 from tilewright.bench.timing import Timing
 from tilewright.cases.case import Case
-from tilewright.cases.workload import (
-    OURS,
-)
+from tilewright.cases.workload import OURS
 
 # Less than this is lost among the interpreter's own allocations, so ratios of memory count it as this much.
 LEAST_MEMORY_BYTES = 10**6

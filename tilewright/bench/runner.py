@@ -17,15 +17,7 @@ from tilewright.bench.report import CaseReport, Cost, Measurement
 from tilewright.bench.timing import stopwatch_for, time_in_turn, time_slow_calls
 from tilewright.cases.case import Case
 from tilewright.cases.maker import Maker
-from tilewright.cases.workload import (
-    EAGER,
-    OURS,
-    PEERS,
-    BenchError,
-    Call,
-    Contender,
-    Workload,
-)
+from tilewright.cases.workload import EAGER, OURS, PEERS, BenchError, Call, Contender, Workload
 from tilewright.common.dtypes import dtype_name
 from tilewright.recipes.devices import describe_hardware, make_current, versions
 

@@ -11,9 +11,7 @@ from tilewright.cases.families.conv import CONV
 from tilewright.cases.families.gemm import BMM, MATMUL
 from tilewright.cases.families.linear import LINEAR
 from tilewright.cases.maker import NHWC
-from tilewright.cases.workload import (
-    BenchError,
-)
+from tilewright.cases.workload import BenchError
 
 DEFAULT_PATTERNS = (
     "gemm-1024-n?",

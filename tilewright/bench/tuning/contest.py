@@ -10,10 +10,7 @@ from typing import Any
 from tilewright.bench.agreement import find_disagreement
 from tilewright.bench.timing import SAMPLE_SECONDS, Stopwatch, time_in_turn
 from tilewright.bench.tuning.trials import Trial
-from tilewright.cases.workload import (
-    Call,
-    Contender,
-)
+from tilewright.cases.workload import Call, Contender
 
 # A better tile gains this much on average, and loses less than this on any one call.
 MARGIN = 1.03

@@ -10,9 +10,7 @@ from typing import Any
 import torch
 
 from tilewright.bench.agreement import settled_results
-from tilewright.cases.workload import (
-    Contender,
-)
+from tilewright.cases.workload import Contender
 from tilewright.kernels.tiling.choice import TUNABLE_CHOICES, TileChoice
 from tilewright.kernels.tiling.space import Fields
 from tilewright.kernels.tiling.tuned import Key, key_of

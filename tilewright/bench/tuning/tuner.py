@@ -16,10 +16,7 @@ from tilewright.bench.tuning.search import Search
 from tilewright.bench.tuning.trials import Problem, consulted_by
 from tilewright.cases.case import Case
 from tilewright.cases.maker import Maker
-from tilewright.cases.workload import (
-    OURS,
-    Contender,
-)
+from tilewright.cases.workload import OURS, Contender
 from tilewright.kernels.tiling import tuned_file
 from tilewright.kernels.tiling.choice import reload_tuned_tiles
 from tilewright.kernels.tiling.tuned import Key

@@ -12,9 +12,7 @@ from torch import Tensor
 from tilewright import ops
 from tilewright.cases.case import FLOAT32
 from tilewright.cases.declaration import Operator, tensors
-from tilewright.cases.workload import (
-    Function,
-)
+from tilewright.cases.workload import Function
 
 
 def _weight_gradient(out: Tensor, weight: Tensor) -> Tensor:

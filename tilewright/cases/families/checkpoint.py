@@ -12,13 +12,7 @@ import torch
 
 from tilewright.cases.declaration import benchmark
 from tilewright.cases.maker import Maker
-from tilewright.cases.workload import (
-    OURS,
-    BenchError,
-    Call,
-    Contender,
-    Workload,
-)
+from tilewright.cases.workload import OURS, BenchError, Call, Contender, Workload
 from tilewright.checkpoint import FlexCheckpoint
 
 MODEL_BYTES = 512_000_000

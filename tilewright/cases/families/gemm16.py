@@ -9,12 +9,7 @@ import torch
 import tilewright as tw
 from tilewright.cases.declaration import benchmark
 from tilewright.cases.maker import Maker
-from tilewright.cases.workload import (
-    EAGER,
-    OURS,
-    Contender,
-    Workload,
-)
+from tilewright.cases.workload import EAGER, OURS, Contender, Workload
 
 SIDE = 1024
 

@@ -13,13 +13,7 @@ from tilewright.cases.case import BFLOAT16, FLOAT32
 from tilewright.cases.declaration import Operator, benchmark
 from tilewright.cases.lookups import IDS, ROWS, WIDTH, Problem
 from tilewright.cases.maker import Maker
-from tilewright.cases.workload import (
-    EAGER,
-    OURS,
-    Call,
-    Contender,
-    Workload,
-)
+from tilewright.cases.workload import EAGER, OURS, Call, Contender, Workload
 from tilewright.kernels.shared.sizes import power_of_two
 from tilewright.ops import hashing
 

@@ -13,15 +13,7 @@ from torch import Tensor
 from tilewright import nn, optim
 from tilewright.cases.declaration import benchmark
 from tilewright.cases.maker import Maker
-from tilewright.cases.workload import (
-    COMPILE,
-    EAGER,
-    IMAGE_LAYOUTS,
-    OURS,
-    Call,
-    Contender,
-    Workload,
-)
+from tilewright.cases.workload import COMPILE, EAGER, IMAGE_LAYOUTS, OURS, Call, Contender, Workload
 
 # Small enough that rounding does not make the contenders' losses drift apart before they are compared.
 LEARNING_RATE = 1e-6

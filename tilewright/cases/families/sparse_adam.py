@@ -20,14 +20,7 @@ from tilewright.cases.case import ALL_DTYPES, BFLOAT16, FLOAT32, Case
 from tilewright.cases.declaration import Operator, benchmark
 from tilewright.cases.lookups import IDS, ROWS, WIDTH, Problem
 from tilewright.cases.maker import Maker
-from tilewright.cases.workload import (
-    EAGER,
-    OURS,
-    BenchError,
-    Call,
-    Contender,
-    Workload,
-)
+from tilewright.cases.workload import EAGER, OURS, BenchError, Call, Contender, Workload
 from tilewright.kernels.shared.sizes import accumulator_dtype
 
 # A large eps keeps the step from hanging on the sign of a sum near zero.

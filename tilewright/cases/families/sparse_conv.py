@@ -20,16 +20,7 @@ from tilewright.cases.declaration import Operator, benchmark
 from tilewright.cases.dense_voxels import DenseGrid, random_coords
 from tilewright.cases.maker import Maker
 from tilewright.cases.scans import lidar_scan
-from tilewright.cases.workload import (
-    EAGER,
-    OURS,
-    BenchError,
-    Call,
-    Contender,
-    Function,
-    Workload,
-    call_of,
-)
+from tilewright.cases.workload import EAGER, OURS, BenchError, Call, Contender, Function, Workload, call_of
 from tilewright.ops import sparse
 
 CHANNELS, VOXEL_SIZE = 64, (0.05, 0.05, 0.1)

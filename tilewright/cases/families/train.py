@@ -8,14 +8,7 @@ import torch
 
 from tilewright.cases.declaration import benchmark
 from tilewright.cases.maker import Maker
-from tilewright.cases.workload import (
-    COMPILE,
-    EAGER,
-    OURS,
-    Call,
-    Contender,
-    Workload,
-)
+from tilewright.cases.workload import COMPILE, EAGER, OURS, Call, Contender, Workload
 from tilewright.recipes.mnist.data import load_dataset
 from tilewright.recipes.mnist.settings import MemoryFormat, MnistSettings
 from tilewright.recipes.settings import Engine

@@ -3,7 +3,6 @@ import torch
 
 from tests.compare import DTYPES, assert_matches_torch
 from tilewright.cases.dense_voxels import DenseGrid, random_coords
-from tilewright.kernels.sparse.neighbours.launcher import Window
 from tilewright.ops import sparse
 
 SIZE = (2, 6, 7, 8)
@@ -69,11 +68,3 @@ def test_no_sites(device):
     assert out.tolist() == [[0.0] * 5] * 2
     out.sum().backward()
     assert features.grad.shape == (0, 5)
-
-
-def test_opcheck(device):
-    grid, features = sample(device)
-    sites, operators = grid.voxels(features.requires_grad_()).sites, torch.ops.tilewright
-    _, links = sites.strided("test", Window((2, 2, 2), (2, 2, 2), (0, 0, 0), (1, 1, 1)))
-    torch.library.opcheck(operators.sparse_max_pool, (features, links.neighbours, links.reverse))
-    torch.library.opcheck(operators.average_rows, (features, sites.axes[0], 2))
