@@ -1,120 +1,109 @@
 """The operators under hash tables. `slots` is int64 [a power of two, 2]: keys and values, with 0 for no value."""
 
-from __future__ import annotations
-
-from typing import Any
+from collections.abc import Iterator
 
 import torch
-from torch import Tensor
+from torch.autograd.graph import increment_version
 
-from tilewright.kernels.tables.hashing import launcher
+from tilewright.kernels.tables import hashing
 from tilewright.ops.library import define
-from tilewright.runtime.pages import in_huge_pages
+from tilewright.runtime.executor import planned
+from tilewright.runtime.plan import Plan
+from tilewright.runtime.spec import Scalar, Spec
 
 
-def _check_pairs(name: str, pairs: Tensor) -> None:
+def _check_pairs(name: str, pairs: Spec) -> None:
     if pairs.dtype != torch.int64 or pairs.ndim != 2 or pairs.shape[1] != 2 or not pairs.is_contiguous():
         raise RuntimeError(f"{name} must be contiguous int64 of shape [n, 2], not {pairs.dtype} {list(pairs.shape)}")
 
 
-def _check_slots(slots: Tensor) -> None:
+def _check_slots(slots: Spec) -> None:
     _check_pairs("slots", slots)
-    if slots.shape[0].bit_count() != 1:
-        raise RuntimeError(f"The number of slots must be a power of two, not {slots.shape[0]}")
+    if len(slots).bit_count() != 1:
+        raise RuntimeError(f"The number of slots must be a power of two, not {len(slots)}")
 
 
-def _flat(name: str, tensor: Tensor, like: Tensor | None = None) -> Tensor:
-    if tensor.dtype != torch.int64 or (like is not None and tensor.shape != like.shape):
+def _per_key(plan: Plan, name: str, tensor: Spec, keys: Spec | None = None) -> Spec:
+    if tensor.dtype != torch.int64 or (keys is not None and tensor.shape != keys.shape):
         raise RuntimeError(f"{name} must be int64, one for each key, not {tensor.dtype} {list(tensor.shape)}")
-    return tensor.contiguous().view(-1)
+    return plan.contiguous(tensor)
 
 
-def _find(slots: Tensor, keys: Tensor, absent: int, padding_key: int | None) -> Tensor:
+@planned
+def _find(plan: Plan, slots: Spec, keys: Spec, absent: int, padding_key: int | None) -> Iterator[Spec]:
+    yield (values := plan.empty(keys.shape, torch.int64))
     _check_slots(slots)
-    return launcher.find(slots, _flat("keys", keys), absent, padding_key).view(keys.shape)
+    hashing.find(plan, values, slots, _per_key(plan, "keys", keys), absent, padding_key)
 
 
+@planned
 def _touch(
-    slots: Tensor,
-    usage: Tensor,
-    keys: Tensor,
-    occurrences: Tensor | None,
-    step: int,
+    plan: Plan,
+    slots: Spec,
+    usage: Spec,
+    keys: Spec,
+    occurrences: Spec | None,
+    step: Scalar,
     absent: int,
     padding_key: int | None,
-) -> Tensor:
+) -> Iterator[Spec]:
+    """Also counts each key in its row of `usage`, and records the step there."""
+    yield (values := plan.empty(keys.shape, torch.int64))
     _check_slots(slots)
     _check_pairs("usage", usage)
     if not len(usage):
         raise RuntimeError("usage needs at least the row 0, which no key has")
-    occurrences = None if occurrences is None else _flat("occurrences", occurrences, keys)
-    torch.autograd.graph.increment_version(usage)
-    return launcher.find(slots, _flat("keys", keys), absent, padding_key, usage, occurrences, step).view(keys.shape)
+    occurrences = None if occurrences is None else _per_key(plan, "occurrences", occurrences, keys)
+    plan.glue(increment_version, usage)
+    hashing.find(plan, values, slots, _per_key(plan, "keys", keys), absent, padding_key, usage, occurrences, step)
 
 
-def _insert(slots: Tensor, keys: Tensor, values: Tensor) -> None:
+@planned
+def _insert(plan: Plan, slots: Spec, keys: Spec, values: Spec) -> Iterator[None]:
+    """The keys must be distinct, and absent from the table."""
+    yield None
     _check_slots(slots)
-    torch.autograd.graph.increment_version(slots)
-    launcher.insert(slots, _flat("keys", keys), _flat("values", values, keys))
+    plan.glue(increment_version, slots)
+    hashing.insert(plan, slots, _per_key(plan, "keys", keys), _per_key(plan, "values", values, keys))
 
 
-def _rehash(slots: Tensor, slot_count: int) -> Tensor:
-    larger = in_huge_pages(slots.new_empty(slot_count, 2)).zero_()
+@planned
+def _rehash(plan: Plan, slots: Spec, slot_count: int) -> Iterator[Spec]:
+    yield (larger := plan.empty((slot_count, 2), torch.int64))
     _check_slots(slots)
     _check_slots(larger)
-    launcher.insert(larger, *slots.unbind(1))
-    return larger
+    hashing.insert(plan, plan.fill(larger, 0), slots[:, 0], slots[:, 1], stride=2)
 
 
-def _bloom_add(counters: Tensor, keys: Tensor, amounts: Tensor, hashes: int) -> Tensor:
+@planned
+def _bloom_add(plan: Plan, counters: Spec, keys: Spec, amounts: Spec, hashes: int) -> Iterator[Spec]:
+    yield (estimates := plan.empty(keys.shape, torch.int64))
     if counters.dtype != torch.int32 or not counters.is_contiguous() or not counters.numel():
         raise RuntimeError(
             f"counters must be contiguous int32 and not empty, not {counters.dtype} {list(counters.shape)}"
         )
-    torch.autograd.graph.increment_version(counters)
-    return launcher.bloom_add(counters, _flat("keys", keys), _flat("amounts", amounts, keys), hashes).view(keys.shape)
+    plan.glue(increment_version, counters)
+    keys, amounts = _per_key(plan, "keys", keys), _per_key(plan, "amounts", amounts, keys)
+    hashing.bloom_add(plan, estimates, counters, keys, amounts, hashes)
 
 
-def _empty_rows(keys: Tensor, width: int, seed: int, std: float, dtype: torch.dtype) -> Tensor:
-    return keys.new_empty((keys.numel(), width), dtype=dtype)
+@planned
+def _initial_rows(plan: Plan, keys: Spec, width: int, seed: Scalar, std: Scalar, dtype: torch.dtype) -> Iterator[Spec]:
+    yield (rows := plan.empty((keys.numel(), width), dtype))
+    hashing.initial_rows(plan, rows, _per_key(plan, "keys", keys), seed, std)
 
 
-def _initial_rows(keys: Tensor, width: int, seed: int, std: float, dtype: torch.dtype) -> Tensor:
-    rows = _empty_rows(keys, width, seed, std, dtype)
-    launcher.initial_rows(rows, _flat("keys", keys), seed, std)
-    return rows
-
-
-def _one_for_each_key(_: Tensor, keys: Tensor, *__: Any) -> Tensor:
-    return keys.new_empty(keys.shape)
-
-
-hash_find = define(
-    "hash_find(Tensor slots, Tensor keys, int absent, int? padding_key) -> Tensor", run=_find, fake=_one_for_each_key
-)
-# Also counts each key in its row of `usage`, and records the step there.
+hash_find = define("hash_find(Tensor slots, Tensor keys, int absent, int? padding_key) -> Tensor", run=_find)
 hash_touch_ = define(
     "hash_touch_(Tensor slots, Tensor(a!) usage, Tensor keys, Tensor? occurrences, int step, int absent, "
     "int? padding_key) -> Tensor",
     run=_touch,
-    fake=lambda slots, usage, keys, *_: _one_for_each_key(slots, keys),
 )
-# The keys must be distinct, and absent from the table.
-hash_insert_ = define(
-    "hash_insert_(Tensor(a!) slots, Tensor keys, Tensor values) -> ()", run=_insert, fake=lambda *_: None
-)
-hash_rehash = define(
-    "hash_rehash(Tensor slots, int slot_count) -> Tensor",
-    run=_rehash,
-    fake=lambda slots, slot_count: slots.new_empty(slot_count, 2),
-)
+hash_insert_ = define("hash_insert_(Tensor(a!) slots, Tensor keys, Tensor values) -> ()", run=_insert)
+hash_rehash = define("hash_rehash(Tensor slots, int slot_count) -> Tensor", run=_rehash)
 bloom_add_ = define(
-    "bloom_add_(Tensor(a!) counters, Tensor keys, Tensor amounts, int hashes) -> Tensor",
-    run=_bloom_add,
-    fake=_one_for_each_key,
+    "bloom_add_(Tensor(a!) counters, Tensor keys, Tensor amounts, int hashes) -> Tensor", run=_bloom_add
 )
 initial_rows = define(
-    "initial_rows(Tensor keys, int width, int seed, float std, ScalarType dtype) -> Tensor",
-    run=_initial_rows,
-    fake=_empty_rows,
+    "initial_rows(Tensor keys, int width, int seed, float std, ScalarType dtype) -> Tensor", run=_initial_rows
 )

@@ -1,13 +1,19 @@
-"""A hash table with linear probing, a counting Bloom filter, and the rows that keys start with.
+"""A hash table, a counting Bloom filter, and the rows that keys start with.
 
-A slot is two int64: a key and its value. The value 0 marks an empty slot, so any key can be stored. The number of
-slots is a power of two. Nothing is ever deleted: a table without some keys is built anew.
+`shared/hashing.py` describes the slots. Nothing is ever deleted: a table without some keys is built anew.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from tilewright.kernels.shared import hashing, math
+from tilewright.kernels.shared.sizes import cdiv
+from tilewright.kernels.tiling.choice import TileChoice
+from tilewright.runtime.plan import Plan
+from tilewright.runtime.spec import Scalar, Spec
+from tilewright.runtime.targets import Target
 
 
 @triton.jit
@@ -18,21 +24,10 @@ def _positions(count, BLOCK: tl.constexpr):
 
 @triton.jit(do_not_specialize=["absent", "padding_key", "step", "slot_count", "rows"])
 def find_kernel(
-    slots_ptr,
-    slot_count: tl.int64,
-    keys_ptr,
-    values_ptr,
-    count,
-    absent: tl.int64,
-    padding_key: tl.int64,
-    usage_ptr,
-    rows: tl.int64,
-    occurrences_ptr,
-    step: tl.int64,
-    HAS_PADDING: tl.constexpr,
-    WIDE: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
+    values_ptr, slots_ptr, slot_count: tl.int64, keys_ptr, count, absent: tl.int64, padding_key: tl.int64,
+    usage_ptr, rows: tl.int64, occurrences_ptr, step: tl.int64,
+    HAS_PADDING: tl.constexpr, WIDE: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     """The padding key gives 0. With `usage_ptr`, a value is a row of two numbers: a count, and the latest step."""
     positions, inside = _positions(count, BLOCK)
     keys = tl.load(keys_ptr + positions, inside, other=0)
@@ -103,3 +98,66 @@ def initial_rows_kernel(
         values = hashing.normal(state[:, None], columns[None, :].to(tl.int64)) * tl.full((), std, tl.float32)
         offsets = positions[:, None] * width + columns[None, :]
         tl.store(out_ptr + offsets, values, inside[:, None] & (columns < width)[None, :])
+
+
+class RowTile(NamedTuple):
+    rows: int
+    columns: int
+    num_warps: int = 4
+
+
+@TileChoice
+def initial_rows_tile(target: Target) -> RowTile:
+    return RowTile(32, 16)
+
+
+def find(
+    plan: Plan,
+    values: Spec,
+    slots: Spec,
+    keys: Spec,
+    absent: int,
+    padding_key: int | None,
+    usage: Spec | None = None,
+    occurrences: Spec | None = None,
+    step: Scalar | int = 0,
+) -> None:
+    """All tensors are contiguous."""
+    tile, count = hashing.key_tile(plan.target), keys.numel()
+    plan.launch(
+        find_kernel, (cdiv(count, tile.keys),),
+        values_ptr=values, slots_ptr=slots, slot_count=len(slots), keys_ptr=keys, count=count, absent=absent,
+        usage_ptr=usage, rows=0 if usage is None else len(usage), occurrences_ptr=occurrences, step=step,
+        padding_key=padding_key or 0, HAS_PADDING=padding_key is not None,
+        WIDE=tile.wide_loads, BLOCK=tile.keys, num_warps=tile.num_warps,
+    )  # fmt: skip
+
+
+def insert(plan: Plan, slots: Spec, keys: Spec, values: Spec, stride: int = 1) -> None:
+    """`keys` and `values` are contiguous, or with a `stride` of 2, the columns of another table's slots."""
+    tile, count = hashing.key_tile(plan.target), keys.numel()
+    plan.launch(
+        insert_kernel, (cdiv(count, tile.keys),),
+        slots_ptr=slots, slot_count=len(slots), keys_ptr=keys, values_ptr=values, count=count, stride=stride,
+        BLOCK=tile.keys, num_warps=tile.num_warps, debug=True, sanitize_overflow=False,
+    )  # fmt: skip
+
+
+def bloom_add(plan: Plan, estimates: Spec, counters: Spec, keys: Spec, amounts: Spec, hashes: int) -> None:
+    """The estimates come from a launch of their own, so they do not depend on the order of the keys."""
+    tile, count = hashing.key_tile(plan.target), keys.numel()
+    for tensor, adds in ((amounts, True), (estimates, False)):
+        plan.launch(
+            bloom_kernel, (cdiv(count, tile.keys),),
+            counters_ptr=counters, size=counters.numel(), keys_ptr=keys, amounts_ptr=tensor, count=count, hashes=hashes,
+            ADDS=adds, BLOCK=tile.keys, num_warps=tile.num_warps,
+        )  # fmt: skip
+
+
+def initial_rows(plan: Plan, out: Spec, keys: Spec, seed: Scalar, std: Scalar) -> None:
+    tile, (count, width) = initial_rows_tile(plan.target), out.shape
+    plan.launch(
+        initial_rows_kernel, (cdiv(count, tile.rows),),
+        out_ptr=out, keys_ptr=keys, count=count, width=width, seed=seed, std=std,
+        ROWS=tile.rows, COLUMNS=tile.columns, num_warps=tile.num_warps,
+    )  # fmt: skip
