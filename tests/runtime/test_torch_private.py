@@ -181,6 +181,7 @@ def test_names_for_dynamo():
     compiled = torch.compile(lambda x: outside(x * once()), backend="eager")
     assert [compiled(torch.ones(())).item() for _ in range(2)] == [2, 2]
     assert calls[-2:] == [False, False] and set(calls[:-2]) == {"traced"}
+    assert private.DYNAMO_MODULE in sys.modules
     assert isinstance(torch.compile(nn.ReLU()), pkgutil.resolve_name(":".join(private.COMPILED_WRAPPER)))
 
 

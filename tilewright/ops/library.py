@@ -73,7 +73,7 @@ def between_graphs(run: Callable[..., Any]) -> Callable[..., Any]:
     disabled = torch_private.disable_dynamo(run)
 
     def call(*args: Any) -> Any:
-        return disabled(*args) if "torch._dynamo" in sys.modules else run(*args)
+        return disabled(*args) if torch_private.DYNAMO_MODULE in sys.modules else run(*args)
 
     return call
 

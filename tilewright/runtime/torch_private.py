@@ -74,6 +74,8 @@ register_pytree_node = _bind(
     "torch.utils._pytree:register_pytree_node",
     otherwise=lambda *_: warnings.warn(_lacks("torch.utils._pytree.register_pytree_node"), stacklevel=2),
 )
+# Until this is imported, nothing is being compiled.
+DYNAMO_MODULE = "torch._dynamo"
 # The class of `torch.compile(module)`, by its module and name: importing it would import Dynamo.
 COMPILED_WRAPPER = ("torch._dynamo.eval_frame", "OptimizedModule")
 

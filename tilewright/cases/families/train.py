@@ -10,6 +10,7 @@ from tilewright.cases.declaration import benchmark
 from tilewright.cases.maker import Maker
 from tilewright.cases.workload import COMPILE, EAGER, OURS, Call, Contender, Workload
 from tilewright.recipes.mnist.data import load_dataset
+from tilewright.recipes.mnist.recipe import MnistRecipe
 from tilewright.recipes.mnist.settings import MemoryFormat, MnistSettings
 from tilewright.recipes.settings import Engine
 from tilewright.recipes.trainer import Trainer
@@ -29,7 +30,7 @@ def mnist_step(make: Maker) -> Workload:
 
     def prepare(name: str, memory_format: MemoryFormat) -> Call:
         engine = Engine.TILEWRIGHT if name == OURS else Engine.TORCH
-        recipe = MnistSettings(engine=engine, memory_format=memory_format, lr=LEARNING_RATE).load_recipe(make.device)
+        recipe = MnistRecipe(MnistSettings(engine=engine, memory_format=memory_format, lr=LEARNING_RATE), make.device)
         torch.manual_seed(0)
         model = recipe.model().to(make.dtype)
         trainer = Trainer(recipe, model, compiled=name == COMPILE)
