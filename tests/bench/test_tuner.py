@@ -23,8 +23,8 @@ from tests.kernels.stored_tiles import (
 from tilewright.bench.tuning.tuner import Tuner
 from tilewright.cases.declaration import Operator, benchmark, tensors
 from tilewright.cases.families.optim import steps
-from tilewright.kernels.dense.optim.tiles import update_tile
 from tilewright.kernels.dense.softmax import softmax_tile
+from tilewright.kernels.shared.batches import update_tile
 from tilewright.runtime.targets import device_target
 
 

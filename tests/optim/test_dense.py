@@ -8,7 +8,6 @@ import torch
 
 import tilewright as tw
 from tests.compare import assert_as_accurate
-from tilewright.kernels.dense.optim import launcher
 from tilewright.recipes.devices import nan_in_empty_tensors
 from tilewright.runtime import launch
 from tilewright.runtime.settings import tiles_for
@@ -262,10 +261,10 @@ def test_grad_scaler(name, settings, fused, device):
     assert scalers[0].get_scale() == 256
 
 
-def test_many_tensors_share_a_launch(device, monkeypatch):
+def test_many_tensors_share_a_launch(device):
     launches = []
-    monkeypatch.setattr(launcher, "launch", lambda *args, **keywords: launches.append(launch.launch(*args, **keywords)))
-    step_together(make(tw, "SGD", random_tensors(device, shapes=[(16 * n,) for n in range(1, 9)])), steps=1)
+    with launch.observing(lambda *_: launches.append(1)):
+        step_together(make(tw, "SGD", random_tensors(device, shapes=[(16 * n,) for n in range(1, 9)])), steps=1)
     assert len(launches) == 1
 
 

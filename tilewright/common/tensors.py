@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import sys
-
-from torch import Tensor
+from typing import Any
 
 
 def is_distributed(tensor: object) -> bool:
@@ -13,6 +12,6 @@ def is_distributed(tensor: object) -> bool:
     return kind is not None and isinstance(tensor, kind)
 
 
-def is_expanded(tensor: Tensor) -> bool:
+def is_expanded(tensor: Any) -> bool:
     """Whether a stride of 0 makes several elements share memory, so that the tensor cannot be written to."""
     return any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

@@ -7,14 +7,13 @@ from torch import Tensor
 
 from tilewright.kernels.shared.activations import ACTIVATIONS, READ_THEIR_INPUT
 from tilewright.ops.checks import (
-    FLOAT_DTYPES,
     autocast,
     autocast_dtype,
     check_activation,
     check_floats,
     device_mismatch,
 )
-from tilewright.ops.elementwise import activate, gated
+from tilewright.ops.elementwise import PLAIN, activate, gated
 from tilewright.ops.inplace import can_overwrite, overwrite
 
 _DEFAULT_PARAMETERS = {name: activation.parameter for name, activation in ACTIVATIONS.items()}
@@ -34,7 +33,8 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
     """`torch.nn.functional.leaky_relu`."""
     if not isinstance(negative_slope, int | float) and not hasattr(negative_slope, "__float__"):
         raise TypeError(f"leaky_relu: negative_slope must be a number, not {type(negative_slope).__name__}")
-    return _unary("leaky_relu", "leaky_relu", input, inplace, float(negative_slope))
+    slope = None if negative_slope == _DEFAULT_PARAMETERS["leaky_relu"] else float(negative_slope)
+    return _unary("leaky_relu", "leaky_relu", input, inplace, slope)
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
@@ -82,10 +82,16 @@ def bias_act(x: Tensor, bias: Tensor | None, activation: str | None, *, residual
     return activate(x, bias, residual, activation, 0.0 if activation is None else _DEFAULT_PARAMETERS[activation])
 
 
-def _unary(function: str, activation: str, x: Tensor, inplace: bool = False, parameter: float = 0.0) -> Tensor:
-    # The full check costs a tenth of a small call.
-    if not (isinstance(x, Tensor) and x.dtype in FLOAT_DTYPES and x.layout == torch.strided and not x.is_nested):
-        check_floats(function, input=x)
+def _unary(function: str, activation: str, x: Tensor, inplace: bool = False, parameter: float | None = None) -> Tensor:
+    """Without a `parameter`, the activation takes its default one."""
+    if not inplace and parameter is None:
+        try:
+            return PLAIN[activation](x)
+        except RuntimeError:
+            # The operator refuses all that this check does. Checking first would add a tenth to a small call.
+            check_floats(function, input=x)
+            raise
+    check_floats(function, input=x)
     if not inplace:
         return activate(x, None, None, activation, parameter)
     if can_overwrite(x):
@@ -94,7 +100,7 @@ def _unary(function: str, activation: str, x: Tensor, inplace: bool = False, par
     is_saved = activation in READ_THEIR_INPUT and (
         torch.compiler.is_exporting() or (x.requires_grad and torch.is_grad_enabled())
     )
-    return x.copy_(activate(x.clone() if is_saved else x, None, None, activation, parameter))
+    return x.copy_(_unary(function, activation, x.clone() if is_saved else x, False, parameter))
 
 
 def _gelu_form(function: str, approximate: str) -> str:

@@ -17,23 +17,25 @@ ACTIVATION_NAMES = tuple(ACTIVATIONS)
 
 def check_floats(function: str, **tensors: torch.Tensor | None) -> None:
     """The tensors are dense, of one float dtype and on one device. Only `bias`, `residual` and `weight` may be None."""
-    first_name, first = next(iter(tensors.items()))
+    first_name = ""
     for name, tensor in tensors.items():
-        if tensor is None and name != first_name and name in ("bias", "residual", "weight"):
-            continue
-        if not isinstance(tensor, torch.Tensor) or first is None:
+        if not isinstance(tensor, torch.Tensor):
+            if tensor is None and first_name and name in ("bias", "residual", "weight"):
+                continue
             raise TypeError(f"{function}: {name} must be a Tensor, not {type(tensor).__name__}")
         if tensor.layout != torch.strided or tensor.is_nested:
             raise NotImplementedError(f"{function}: {name} must be a dense tensor, not a sparse or nested one")
-        if tensor.dtype != first.dtype:
+        if not first_name:
+            first_name, first, dtype, device = name, tensor, tensor.dtype, tensor.device
+            if dtype not in FLOAT_DTYPES:
+                raise NotImplementedError(
+                    f"{function}: {name} must be float32, bfloat16, float16 or float64, not {dtype}"
+                )
+        elif tensor.dtype != dtype:
             raise RuntimeError(
-                f"{function}: {first_name} and {name} must have the same dtype, not {first.dtype} and {tensor.dtype}"
+                f"{function}: {first_name} and {name} must have the same dtype, not {dtype} and {tensor.dtype}"
             )
-        if tensor.dtype not in FLOAT_DTYPES:
-            raise NotImplementedError(
-                f"{function}: {name} must be float32, bfloat16, float16 or float64, not {tensor.dtype}"
-            )
-        if tensor.device != first.device:
+        elif tensor.device != device:
             raise device_mismatch(function, first_name, first, name, tensor)
 
 

@@ -13,6 +13,7 @@ from tilewright.kernels.dense import elementwise
 from tilewright.kernels.dense.sums import sum_into
 from tilewright.kernels.shared.activations import ACTIVATIONS, NO_ACTIVATION
 from tilewright.ops.broadcasting import broadcasts_to, empty_result
+from tilewright.ops.checks import FLOAT_DTYPES
 from tilewright.ops.library import define
 from tilewright.runtime.executor import planned
 from tilewright.runtime.plan import Plan
@@ -23,6 +24,8 @@ Gradients = tuple[Tensor | None, ...]
 
 def activation_backward(grad: Tensor, saved: Tensor, activation: str, parameter: float | None = None) -> Tensor:
     """The gradient of an activation's input, laid out like `saved`: its result or its input, as its table says."""
+    if parameter is None and not torch.is_grad_enabled():
+        return _PLAIN_BACKWARD[activation](grad, saved)
     parameter = ACTIVATIONS[activation].parameter if parameter is None else parameter
     return _activation_backward(grad, saved, None, None, activation, parameter)
 
@@ -60,6 +63,21 @@ def _save_inputs(ctx: Any, output: Any, *args: Any) -> None:
     ctx.shapes = [None if tensor is None else tensor.shape for tensor in args[:-2]]
 
 
+def _plan_map(
+    plan: Plan, formula: Kernel, given: Sequence[Spec | None], gradients: int, outputs: int,
+    activation: str | None, parameter: float,
+) -> Iterator[Any]:  # fmt: skip
+    """The first few tensors are `gradients`, which have the last say in the layout."""
+    inputs = tuple(tensor for tensor in given if tensor is not None)
+    if any(tensor.dtype not in FLOAT_DTYPES for tensor in inputs):
+        raise NotImplementedError(f"{activation} takes floats, not {', '.join(str(each.dtype) for each in inputs)}")
+    first = empty_result(plan, inputs[gradients:] + inputs[:gradients])
+    results = (first, *[plan.empty_like(first) for _ in range(outputs - 1)])
+    yield first if outputs == 1 else results
+    formulas = NO_ACTIVATION if activation is None else ACTIVATIONS[activation]
+    elementwise.map_into(plan, results, formula, inputs, formulas, parameter)
+
+
 def _define_map(
     name: str,
     formula: Kernel,
@@ -72,19 +90,13 @@ def _define_map(
 ) -> Any:
     """Define an operator that applies `formula` to those of its tensors that are given.
 
-    The first few tensors are `gradients`, which have the last say in the layout. `backward` returns a gradient of the
-    broadcast shape for each tensor.
+    `backward` returns a gradient of the broadcast shape for each tensor.
     """
 
     @planned
     def run(plan: Plan, *args: Any) -> Iterator[Any]:
         *given, activation, parameter = args
-        inputs = tuple(tensor for tensor in given if tensor is not None)
-        first = empty_result(plan, inputs[gradients:] + inputs[:gradients])
-        results = (first, *[plan.empty_like(first) for _ in range(outputs - 1)])
-        yield first if outputs == 1 else results
-        formulas = NO_ACTIVATION if activation is None else ACTIVATIONS[activation]
-        elementwise.map_into(plan, results, formula, inputs, formulas, parameter)
+        return _plan_map(plan, formula, given, gradients, outputs, activation, parameter)
 
     def unbroadcast(ctx: Any, *grads: Tensor | None) -> Gradients:
         assert backward is not None
@@ -174,3 +186,30 @@ _gated_double_backward = _define_map(
     gradients=3,
     outputs=3,
 )
+
+
+def _define_plain(name: str) -> tuple[Any, Any]:
+    """An activation alone, and its gradient. Each further argument of an operator adds a tenth to a small call."""
+    activation = ACTIVATIONS[name]
+
+    @planned
+    def forward(plan: Plan, x: Spec) -> Iterator[Spec]:
+        return _plan_map(plan, elementwise.activated, (x,), 0, 1, name, activation.parameter)
+
+    @planned
+    def backward(plan: Plan, grad: Spec, saved: Spec) -> Iterator[Spec]:
+        return _plan_map(plan, elementwise.activated_backward, (grad, saved), 1, 1, name, activation.parameter)
+
+    operator = define(
+        f"{name}(Tensor x) -> Tensor",
+        run=forward,
+        save=lambda ctx, output, x: ctx.save_for_backward(output if activation.saves_result else x),
+        backward=lambda ctx, grad: activation_backward(grad, *ctx.saved_tensors, name),
+    )
+    return operator, define(f"{name}_backward(Tensor grad, Tensor saved) -> Tensor", run=backward)
+
+
+PLAIN: dict[str, Any] = {}
+_PLAIN_BACKWARD: dict[str, Any] = {}
+for _name in ACTIVATIONS:
+    PLAIN[_name], _PLAIN_BACKWARD[_name] = _define_plain(_name)

@@ -46,8 +46,9 @@ def operands(
     function: str, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, activation: str | None
 ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
     """The input, the weight's copy if it needs one, and the bias, as autocast wants them and checked."""
-    dtype = autocast_dtype(input)
-    x, copy, bias = autocast(input, dtype), compute_copy(weight, dtype), autocast(bias, dtype)
+    x, copy = input, None
+    if (dtype := autocast_dtype(input)) is not None:
+        x, copy, bias = autocast(input, dtype), compute_copy(weight, dtype), autocast(bias, dtype)
     check_floats(function, input=x, weight=weight if copy is None else copy, bias=bias)
     if weight is None or copy is not None:
         check_floats(function, weight=weight)

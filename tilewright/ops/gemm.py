@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tilewright.kernels.dense.gemm import multiply
+from tilewright.kernels.dense.sums import sum_into
 from tilewright.kernels.shared.epilogue import Epilogue
 from tilewright.ops.broadcasting import broadcasts_to
 from tilewright.ops.checks import autocast, autocast_dtype, check_floats
@@ -71,6 +72,9 @@ def addmm(
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None) -> Tensor:
     """As `torch.nn.functional.linear`, followed by the activation of that name."""
     x, copy, bias = operands("linear", input, weight, bias, activation)
+    # Ordinary calls have an operator of their own, with fewer arguments and no views around it.
+    if activation is None and copy is None and _is_ordinary(x, weight, bias):
+        return _linear(x, weight, bias)
     if x.dim() == 0 or weight.dim() not in (1, 2):
         raise RuntimeError(
             f"linear: input must be at least 1D and weight 1D or 2D, but got {_size(x)} and {_size(weight)}"
@@ -91,6 +95,13 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activat
         return out
     # Backward may read an activation's result, and only a true view would notice a change to it.
     return _reshaped(out, shape) if activation is None else out.view(shape)
+
+
+def _is_ordinary(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    sizes, shape = x.shape, weight.shape
+    if len(shape) != 2 or not sizes or sizes[-1] != shape[1] or not (bias is None or bias.shape == (shape[0],)):
+        return False
+    return weight.is_contiguous() and (len(sizes) == 2 or x.is_contiguous())
 
 
 def _size(x: Tensor | Spec) -> str:
@@ -149,16 +160,20 @@ def _plan(
     shape = (*a.shape[:-1], b.shape[-1])
     out, pre = plan.empty(shape, dtype or a.dtype), plan.empty(shape if keep else (0,), dtype or a.dtype)
     yield out, pre
-    b = b if copy is None else copy
-    # The operator can be called without its wrapper, and a kernel must never read past a tensor.
+    _multiply(plan, a, b if copy is None else copy, Epilogue(out, pre if keep else None, bias, activation, alpha, beta))
+
+
+def _multiply(plan: Plan, a: Spec, b: Spec, epilogue: Epilogue) -> None:
+    shape = epilogue.out.shape
+    # An operator can be called without its wrapper, and a kernel must never read past a tensor.
     if a.dim() not in (2, 3) or b.shape != (*a.shape[:-2], a.shape[-1], shape[-1]) or a.dtype != b.dtype:
         raise RuntimeError(f"gemm: cannot multiply {_size(a)} of {a.dtype} by {_size(b)} of {b.dtype}")
-    if bias is not None:
-        _check_bias("gemm", bias, shape[-2:])
-    if alpha == 0:
+    if epilogue.bias is not None:
+        _check_bias("gemm", epilogue.bias, shape[-2:])
+    if epilogue.alpha == 0:
         # As in BLAS, the operands are then not read, and their NaNs do not count.
         a, b = a[..., :0], b[..., :0, :]
-    multiply(plan, a, b, Epilogue(out, pre if keep else None, bias, activation, alpha, beta))
+    multiply(plan, a, b, epilogue)
 
 
 def _save(ctx: Any, output: tuple[Tensor, Tensor], *args: Any) -> None:
@@ -178,7 +193,8 @@ def _backward(ctx: Any, grad_out: Tensor | None, grad_pre: Tensor | None) -> tup
     alpha, beta = ctx.alpha, ctx.beta
     grad = through_activation(
         ctx.activation, grad_out, grad_pre, saved, lambda: _gemm(a, b, bias, copy, alpha, beta, None, False, None)[0]
-    ).to(ctx.a_dtype)
+    )
+    grad = grad if grad.dtype == ctx.a_dtype else grad.to(ctx.a_dtype)
     grad_a = grad_b = grad_bias = None
     if ctx.needs_input_grad[0]:
         grad_a = _product(grad, b.mT, None if copy is None else copy.mT, alpha)
@@ -200,4 +216,63 @@ _gemm = define(
     run=_plan,
     save=_save,
     backward=_backward,
+)
+
+
+def _rows(plan: Plan, x: Spec) -> Spec:
+    return plan.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+@planned
+def _plan_linear(plan: Plan, x: Spec, weight: Spec, bias: Spec | None) -> Iterator[Spec]:
+    yield (out := plan.empty((*x.shape[:-1], weight.shape[0]), x.dtype))
+    _multiply(plan, _rows(plan, x), weight.mT, Epilogue(_rows(plan, out), bias=bias))
+
+
+@planned
+def _plan_linear_backward(
+    plan: Plan, grad: Spec, x: Spec | None, weight: Spec | None, has_bias: bool
+) -> Iterator[tuple[Spec | None, ...]]:
+    """The gradient of the input is made if the weight is given, and that of the weight if the input is."""
+    *leading, width = grad.shape
+    grad_x = None if weight is None else plan.empty((*leading, weight.shape[1]), grad.dtype)
+    grad_weight = None if x is None else plan.empty((width, x.shape[-1]), grad.dtype)
+    grad_bias = plan.empty((width,), grad.dtype) if has_bias else None
+    yield grad_x, grad_weight, grad_bias
+    rows = _rows(plan, grad)
+    if weight is not None and grad_x is not None:
+        _multiply(plan, rows, weight, Epilogue(_rows(plan, grad_x)))
+    if x is not None and grad_weight is not None:
+        _multiply(plan, rows.mT, _rows(plan, x), Epilogue(grad_weight))
+    if grad_bias is not None:
+        sum_into(plan, grad_bias, rows)
+
+
+def _save_linear(ctx: Any, output: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    needs_x, needs_weight = ctx.needs_input_grad[:2]
+    ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
+
+
+def _differentiate_linear(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (x, weight), needs_bias = ctx.saved_tensors, ctx.needs_input_grad[2]
+    if not torch.is_grad_enabled():
+        return _linear_backward(grad, x, weight, needs_bias)
+    # A second derivative may follow, and these have derivatives of their own.
+    rows = _as_rows(grad)
+    return (
+        None if weight is None else _product(rows, weight).view(*grad.shape[:-1], weight.shape[1]),
+        None if x is None else _product(rows.mT, _as_rows(x)),
+        sum_to_shape(rows, rows.shape[1:]) if needs_bias else None,
+    )
+
+
+_linear = define(
+    "linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor",
+    run=_plan_linear,
+    save=_save_linear,
+    backward=_differentiate_linear,
+)
+_linear_backward = define(
+    "linear_backward(Tensor grad, Tensor? x, Tensor? weight, bool has_bias) -> (Tensor, Tensor, Tensor)",
+    run=_plan_linear_backward,
 )

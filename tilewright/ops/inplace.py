@@ -29,7 +29,7 @@ def can_overwrite(x: Tensor) -> bool:
     return x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)
 
 
-def overwrite(x: Tensor, activation: str, parameter: float) -> Tensor:
+def overwrite(x: Tensor, activation: str, parameter: float | None) -> Tensor:
     if x.requires_grad and torch.is_grad_enabled():
         return _Overwrite.apply(x, None if ACTIVATIONS[activation].saves_result else x.clone(), activation, parameter)
     _activation_(x, activation, parameter)
@@ -41,7 +41,7 @@ class _Overwrite(torch.autograd.Function):
     """`before` is a copy of the input, if backward reads that. It is made outside, so double backward reaches it."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, before: Tensor | None, activation: str, parameter: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, before: Tensor | None, activation: str, parameter: float | None) -> Tensor:
         _activation_(x, activation, parameter)
         ctx.mark_dirty(x)
         ctx.save_for_backward(x if before is None else before)
@@ -54,9 +54,10 @@ class _Overwrite(torch.autograd.Function):
 
 
 @planned
-def _plan(plan: Plan, x: Spec, activation: str, parameter: float) -> Iterator[None]:
+def _plan(plan: Plan, x: Spec, activation: str, parameter: float | None) -> Iterator[None]:
     yield None
-    map_into(plan, (x,), activated, (x,), ACTIVATIONS[activation], parameter)
+    formulas = ACTIVATIONS[activation]
+    map_into(plan, (x,), activated, (x,), formulas, formulas.parameter if parameter is None else parameter)
 
 
-_activation_ = define("activation_(Tensor(a!) x, str activation, float parameter) -> ()", run=_plan)
+_activation_ = define("activation_(Tensor(a!) x, str activation, float? parameter) -> ()", run=_plan)

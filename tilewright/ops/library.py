@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 
 from tilewright.runtime import torch_private
 from tilewright.runtime.executor import planned
-from tilewright.runtime.torch_private import any_requires_grad, forward_ad_level, registered_kernels
+from tilewright.runtime.torch_private import forward_ad_level, registered_kernels
 
 _library = torch.library.Library("tilewright", "DEF")
 _KERNEL_KEY = "CompositeExplicitAutograd"
@@ -55,7 +55,7 @@ def define(
     registered_kernels.discard(f"tilewright/{name}/{_KERNEL_KEY}")
     torch.library.register_fake(operator, run.fake if isinstance(run, planned) else fake, lib=_library)
     if not name.endswith("_"):
-        kernel = _autograd_kernel(name, operator, run, _recorder(name, save, backward))
+        kernel = _autograd_kernel(schema, operator, run, _recorder(name, save, backward))
         _library.impl(name, kernel, "Autograd", with_keyset=True)
     return operator
 
@@ -94,7 +94,8 @@ def _recorder(name: str, save: Callable[..., None] | None, backward: Callable[..
                 f"tilewright.{name} has no derivative. Second derivatives exist for dense and sparse matrix "
                 "products, convolutions, activations, gates, average pooling and embedding."
             )
-        found = backward(ctx, *grads) if any(grad is not None for grad in grads) else ()
+        is_unused = grads[0] is None and all(grad is None for grad in grads)
+        found = () if is_unused else backward(ctx, *grads)
         found = found if isinstance(found, tuple) else (found,)
         return found + (None,) * (len(ctx.needs_input_grad) - len(found))
 
@@ -104,7 +105,9 @@ def _recorder(name: str, save: Callable[..., None] | None, backward: Callable[..
     return super(torch.autograd.Function, function).apply
 
 
-def _autograd_kernel(name: str, operator: Any, run: Callable[..., Any], record: Callable[..., Any]) -> Any:
+def _autograd_kernel(schema: str, operator: Any, run: Callable[..., Any], record: Callable[..., Any]) -> Any:
+    name, _, parameters = schema.rpartition(") ->")[0].partition("(")
+    tensors = [at for at, each in enumerate(parameters.split(", ")) if each.split()[0] in ("Tensor", "Tensor?")]
     replacements = tuple(f"tilewright/{name}/{key}" for key in ("CPU", "CUDA", _KERNEL_KEY))
 
     def redispatch(keys: Any, *args: Any) -> Any:
@@ -117,10 +120,13 @@ def _autograd_kernel(name: str, operator: Any, run: Callable[..., Any], record: 
             raise NotImplementedError(f"tilewright.{name} does not support forward-mode differentiation, such as jvp")
         # Going back to the dispatcher would double the cost of a call, and is needless if `run` is all that is left.
         if keys.raw_repr() in _PLAIN_KEYS and registered_kernels.isdisjoint(replacements):
-            compute = run
+            compute = run.execute if type(run) is planned else run
         else:
             compute = functools.partial(redispatch, keys)
-        if not (any_requires_grad(*args) and torch.is_grad_enabled()):
+        for position in tensors:
+            if (tensor := args[position]) is not None and tensor.requires_grad and torch.is_grad_enabled():
+                break
+        else:
             return compute(*args)
         if torch_private.are_functorch_transforms_active():
             raise NotImplementedError(f"tilewright.{name} does not support torch.func's gradients. Use torch.autograd")

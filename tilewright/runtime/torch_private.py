@@ -98,9 +98,8 @@ else:
 
 # The dispatcher
 
-# An autograd kernel is made of these three. `torch.library.register_autograd` makes one too, but it more than doubles
+# An autograd kernel is made of these two. `torch.library.register_autograd` makes one too, but it more than doubles
 # the cost of a small call, and lets `jvp` return zeros.
-any_requires_grad = _bind("torch._C:_any_requires_grad")
 AutoDispatchBelowAutograd = _bind("torch._C:_AutoDispatchBelowAutograd")
 KEYS_BELOW_AUTOGRAD = _bind("torch._C:_after_autograd_keyset")
 # "namespace/operator/key" for each kernel that was registered from Python. Nothing public tells as cheaply that a user

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tilewright.compiler.frontend import Kernel
 from tilewright.kernels.shared.activations import NO_ACTIVATION, Activation
-from tilewright.kernels.shared.sizes import cdiv, index_type
+from tilewright.kernels.shared.sizes import index_type
 from tilewright.kernels.shared.strided import count_tiles, load_tile, locate, map_geometry, map_tile
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Spec
@@ -106,7 +106,7 @@ def map_into(
     tile = map_tile(plan.target, geometry.columns, geometry.is_single_row, geometry.transposes, first.itemsize)
     plan.launch(
         map_kernel,
-        (cdiv(geometry.tiles(tile.rows, tile.columns), tile.steps),),
+        (tile.programs(geometry),),
         starts=tensors,
         size=geometry.columns,
         layout=geometry.layout,
@@ -117,8 +117,5 @@ def map_into(
         CURVATURE=activation.curvature,
         OUTPUTS=len(outputs),
         INDEX=index_type(*tensors) if geometry.layout else index_type(first),
-        BLOCK_ROWS=tile.rows,
-        BLOCK_COLUMNS=tile.columns,
-        STEPS=tile.steps,
-        num_warps=tile.num_warps,
+        **tile.options(),
     )

@@ -194,6 +194,12 @@ class MapTile(NamedTuple):
     steps: int
     num_warps: int = WARPS
 
+    def programs(self, geometry: MapGeometry) -> int:
+        return cdiv(geometry.tiles(self.rows, self.columns), self.steps)
+
+    def options(self) -> dict[str, int]:
+        return dict(BLOCK_ROWS=self.rows, BLOCK_COLUMNS=self.columns, STEPS=self.steps, num_warps=self.num_warps)
+
 
 def gpu_elements(target: Target, itemsize: int) -> int:
     """Two 128-bit loads a thread."""

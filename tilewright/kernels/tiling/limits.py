@@ -53,10 +53,3 @@ def row_space(length: str) -> Space:
         return holds(target, tile.rows * tile.columns, tile, _LONGEST_WHOLE_ROW)
 
     return Space({"rows": powers(1, 512), "columns": powers(1, _LONGEST_WHOLE_ROW)}, fits, {"warps": WARPS})
-
-
-UPDATE = Space(
-    {"block": powers(64, 4096), "steps": powers(1, 1024), "slots": powers(4, 32)},
-    lambda target, tile, problem: holds(target, tile.block, tile),
-    {"num_warps": WARPS},
-)

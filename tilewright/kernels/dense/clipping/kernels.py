@@ -7,8 +7,8 @@ overflow, and so that the order of a table's rows all but never reaches the roun
 import triton
 import triton.language as tl
 
-from tilewright.kernels.dense.optim.kernels import find_slot
 from tilewright.kernels.shared import math
+from tilewright.kernels.shared.batches import find_slot
 from tilewright.kernels.shared.segments import prefetch_segment, segment_range, split_program, sum_segments
 from tilewright.kernels.shared.strided import count_tiles, load_tile, locate
 

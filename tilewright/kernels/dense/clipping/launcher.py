@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tilewright.common.errors import KernelAssertionError
 from tilewright.kernels.dense.clipping import kernels
-from tilewright.kernels.dense.optim.batches import Slot, batches
+from tilewright.kernels.shared.batches import Slot, batches, passes
 from tilewright.kernels.shared.segments import id_error, sort_into_segments
 from tilewright.runtime.executor import planned
 from tilewright.runtime.launch import launch
@@ -36,12 +36,17 @@ def _order_arguments(order: float) -> tuple[float, str]:
 
 def dense_norm_parts(tensors: Sequence[Tensor], order: float) -> list[Tensor]:
     """No tensor may be empty, or have a stride of zero."""
+    return [parts for members in passes(tensors) for parts in _dense_norm_parts([tensors[i] for i in members], order)]
+
+
+@planned
+def _dense_norm_parts(plan: Plan, tensors: Sequence[Spec], order: float) -> tuple[Spec, ...]:
     found = []
-    for batch in batches([(tensor,) for tensor in tensors]):
-        found.append(parts := tensors[batch.members[0]].new_empty(batch.programs, dtype=torch.float64))
-        arguments = (*batch.arguments, parts, *_order_arguments(order))
-        launch(kernels.dense_norm_parts_kernel, (batch.programs,), *arguments, num_warps=batch.num_warps)
-    return found
+    for batch in batches(plan.target, [(tensor,) for tensor in tensors]):
+        found.append(parts := plan.empty((batch.programs,), torch.float64))
+        arguments = dict(parts_ptr=parts, order=order, ORDER=_ORDERS.get(order, "other"))
+        plan.launch(kernels.dense_norm_parts_kernel, (batch.programs,), **batch.arguments, **arguments)
+    return tuple(found)
 
 
 @planned
@@ -70,8 +75,13 @@ def finish_norm(
     return result
 
 
-def scale_tensors(slots: Sequence[Slot], factor: Tensor) -> None:
+def scale_tensors(slots: Sequence[tuple[Tensor, ...]], factor: Tensor) -> None:
     """A slot is a tensor to scale in place, or a destination and its source."""
-    for batch in batches(slots):
-        beside = factor.to(slots[batch.members[0]][0].device)
-        launch(kernels.scale_kernel, (batch.programs,), *batch.arguments, beside, num_warps=batch.num_warps)
+    for members in passes([slot[0] for slot in slots]):
+        _scale_tensors([slots[i] for i in members], factor.to(slots[members[0]][0].device))
+
+
+@planned
+def _scale_tensors(plan: Plan, slots: Sequence[Slot], factor: Spec) -> None:
+    for batch in batches(plan.target, slots):
+        plan.launch(kernels.scale_kernel, (batch.programs,), **batch.arguments, factor_ptr=factor)
