@@ -2,6 +2,7 @@
 
 import mmap
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -67,7 +68,7 @@ def test_each_difference_makes_another_plan(scaled):
     assert len(scaled.plans) == len(tensors) + len(others)
 
 
-def test_settings_are_part_of_the_key(scaled, set_threads, monkeypatch):
+def test_settings_are_part_of_the_key(scaled, set_threads):
     def plans_made():
         before = len(scaled.plans)
         scaled(torch.ones(4))
@@ -82,8 +83,11 @@ def test_settings_are_part_of_the_key(scaled, set_threads, monkeypatch):
     assert plans_made() == 1
     with tiles_for(GPU_TARGETS["sm_90"]):
         assert [plans_made(), plans_made()] == [1, 0]
-        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-        assert plans_made() == 1
+        before, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, "tf32"
+        try:
+            assert plans_made() == 1
+        finally:
+            torch.backends.cuda.matmul.fp32_precision = before
 
 
 def test_an_observer_sees_every_launch(scaled):
@@ -219,11 +223,12 @@ def test_no_reference_is_kept_or_lost(scaled):
 
     def counts_after_calls():
         for _ in range(20):
-            assert sys.getrefcount(scaled(x, scale, 0, listed)) <= 2
+            result = weakref.ref(scaled(x, scale, 0, listed))
+            assert result() is None
             with pytest.raises(KernelAssertionError):
                 scaled(bad, scale, 0, listed)
         return [sys.getrefcount(each) for each in (x, scale, listed, listed[0], *scaled.plans.values())]
 
-    before = sys.getrefcount(listed[0])
     assert counts_after_calls() == counts_after_calls()
-    assert sys.getrefcount(listed[0]) == before
+    given = weakref.ref(listed.pop(0))
+    assert given() is None

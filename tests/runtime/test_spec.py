@@ -23,7 +23,7 @@ def layouts(count=400):
     for _ in range(count):
         shape = draw.choices([0, 1, 2, 3, 4], [1, 6, 8, 6, 6], k=draw.randrange(6))
         x = torch.empty(shape).permute(
-            draw.sample(range(len(shape)), len(shape)) if draw.random() < 0.6 else range(len(shape))
+            draw.sample(range(len(shape)), len(shape)) if draw.random() < 0.6 else [*range(len(shape))]
         )
         x = x[tuple(draw.choice([slice(None)] * 4 + [slice(None, None, 2), slice(1, None)]) for _ in shape)]
         yield x.expand([3 if size == 1 and draw.random() < 0.3 else size for size in x.shape])

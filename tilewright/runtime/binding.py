@@ -119,15 +119,16 @@ def _launch_with_tensors(step: Launch, values: Values) -> None:
 
 def with_values(argument: Any, values: Values) -> Any:
     """The argument, with the tensors and numbers of one call in the place of what stood for them."""
+    return rebuilt(argument, functools.partial(_value_of, values))
 
-    def value_of(leaf: Any) -> Any:
-        if isinstance(leaf, Descriptor):
-            return TensorDescriptor(value_of(leaf.base), list(leaf.shape), list(leaf.strides), list(leaf.block_shape))
-        if isinstance(leaf, Spec):
-            return _tensor(leaf, values[leaf.buffer.number])
-        return values[leaf.number] if isinstance(leaf, Scalar) else leaf
 
-    return rebuilt(argument, value_of)
+def _value_of(values: Values, leaf: Any) -> Any:
+    if isinstance(leaf, Descriptor):
+        base = _value_of(values, leaf.base)
+        return TensorDescriptor(base, list(leaf.shape), list(leaf.strides), list(leaf.block_shape))
+    if isinstance(leaf, Spec):
+        return _tensor(leaf, values[leaf.buffer.number])
+    return values[leaf.number] if isinstance(leaf, Scalar) else leaf
 
 
 def _tensor(spec: Spec, whole: Tensor) -> Tensor:
