@@ -32,6 +32,12 @@ check: $(INSTALLED)
 audit: $(INSTALLED)
 	$(BIN)/python -m tilewright audit $(ARGS)
 
+# The one target that builds nothing, as a borrowed machine may have no network. Without .venv it runs $(PYTHON).
+OUT ?= gpu-report
+.PHONY: gpu-report
+gpu-report:
+	$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -m tilewright gpu-report --out '$(OUT)' $(ARGS)
+
 # The interpreter of Triton 3.6 needs a numpy below 2.4.
 test-versions:
 	PYTHON=$(PYTHON) .ci/with-triton 'triton==3.6.*' 'numpy<2.4'

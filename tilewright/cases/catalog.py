@@ -26,15 +26,15 @@ def all_cases() -> Sequence[Case]:
 
 def checked_cases(patterns: Sequence[str] = ()) -> list[Case]:
     """Those for `check` and `audit` that any pattern matches. No pattern means all."""
-    return _select([case for case in all_cases() if case.size != Size.BENCHMARK], patterns)
+    return select([case for case in all_cases() if case.size != Size.BENCHMARK], patterns)
 
 
 def benchmarks(patterns: Sequence[str] = ()) -> list[Case]:
     """Those for `bench` and `tune` that any pattern matches. No pattern means all."""
-    return _select([case for case in all_cases() if case.size == Size.BENCHMARK], patterns)
+    return select([case for case in all_cases() if case.size == Size.BENCHMARK], patterns)
 
 
-def _select(cases: Sequence[Case], patterns: Sequence[str]) -> list[Case]:
+def select(cases: Sequence[Case], patterns: Sequence[str]) -> list[Case]:
     for pattern in patterns:
         if not any(_matches(case, pattern.lower()) for case in cases):
             raise TilewrightError(f"no case matches {pattern!r}; {_hint(cases, pattern.lower())}")

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import tilewright
-from tilewright.cli import audit, bench, check, ckpt, interrupts, train, tune
+from tilewright.cli import audit, bench, check, ckpt, gpu_report, interrupts, train, tune
 from tilewright.cli.output import plain_notices, print_error, print_exception
 from tilewright.common.errors import TilewrightError
 from tilewright.common.text import printable
@@ -32,6 +32,7 @@ app.command()(bench.bench)
 app.command()(tune.tune)
 app.command()(check.check)
 app.command()(audit.audit)
+app.command()(gpu_report.gpu_report)
 
 
 def _show_version(requested: bool) -> None:
