@@ -47,7 +47,7 @@ def tune(
     forget: Annotated[bool, typer.Option("--forget", help="Remove this device's tuned tiles.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
 ) -> None:
-    """Find the fastest tiles for this device, and store them for later runs."""
+    """Find and store the fastest tiles for this device."""
     if not 0 < minutes < math.inf:
         raise typer.BadParameter(f"--minutes must be a finite number above 0, not {minutes}")
     if list_only + show + forget > 1:
