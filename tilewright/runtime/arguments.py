@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -96,7 +97,7 @@ def _is_constant(value: Any) -> bool:
 
 def rebuilt(value: Any, change: Callable[[Any], Any]) -> Any:
     """The same nest of tuples and lists, with each leaf changed."""
-    if not isinstance(value, tuple | list):
+    if not isinstance(value, (tuple, list)):
         return change(value)
     parts = [rebuilt(part, change) for part in value]
     return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
@@ -107,7 +108,7 @@ def flatten(values: Sequence[Any], kinds: list[Any], slots: list[Any]) -> None:
     for value in values:
         kind = type(value)
         if kind is int:
-            kinds.append(1 if value == 1 else _type_name(value))
+            kinds.append(1 if value == 1 else "i32" if 0 <= value < 2**31 else _type_name(value))
             slots.append(value)
         elif isinstance(value, _TENSORS):
             kinds.append(value.dtype)
@@ -163,7 +164,7 @@ class Slot:
     parameter: str
     type: str
 
-    @property
+    @functools.cached_property
     def code(self) -> str:
         """Its `struct` format."""
         return "d" if self.type[:2] in ("fp", "bf") else _INTEGER_CODES.get(self.type, "Q")

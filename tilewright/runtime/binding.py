@@ -6,9 +6,8 @@ The values of a call are numbered: its tensors and scalars in order, then the re
 from __future__ import annotations
 
 import functools
-import itertools
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -49,13 +48,13 @@ class BoundPlan(NamedTuple):
 def bind(plan: Plan, results: Any, arguments: int, settings: Settings, named: object) -> BoundPlan:
     """`arguments` counts the tensors and scalars that the call was given."""
     listed = [each for each in (results if isinstance(results, tuple) else [results]) if each is not None]
-    if not all(any(result is each for each in plan.allocations) for result in listed):
+    if not set(map(id, listed)) <= set(map(id, plan.allocations)):
         raise LaunchError("The results of a plan are tensors that it allocated, not views or arguments")
     allocations = []
     for number, result in enumerate(listed, arguments):
         result.buffer.number = number
         allocations.append(pages.allocation(result.shape, result.strides, result.dtype, plan.device))
-    used = [list(_leaves(step.arguments)) for step in plan.steps]
+    used = [_leaves(step.arguments.values() if type(step) is Launch else step.arguments) for step in plan.steps]
     if slab_bytes := _place_scratch(used, arguments + len(listed)):
         allocations.append(pages.allocation((slab_bytes,), (1,), torch.uint8, plan.device))
     steps = [_bind_step(step, leaves, plan.device, settings) for step, leaves in zip(plan.steps, used, strict=True)]
@@ -63,52 +62,53 @@ def bind(plan: Plan, results: Any, arguments: int, settings: Settings, named: ob
     return BoundPlan(tuple(allocations), tuple(filter(None, steps)), numbers, named)
 
 
-def _leaves(value: Any) -> Iterator[Spec | Descriptor]:
-    for part in value.values() if isinstance(value, dict) else value:
-        if isinstance(part, Spec):
-            yield part
-        elif isinstance(part, tuple | list):
-            yield from _leaves(part)
-        elif isinstance(part, Descriptor):
-            yield from (part, part.base)
+def _leaves(parts: Iterable[Any]) -> list[Spec | Descriptor]:
+    found: list[Spec | Descriptor] = []
+    for part in parts:
+        if (kind := type(part)) is Spec:
+            found.append(part)
+        elif kind is Descriptor:
+            found += part, part.base
+        elif kind is not int and isinstance(part, (tuple, list)):
+            found += _leaves(part)
+    return found
 
 
 def _place_scratch(used: list[list[Spec | Descriptor]], slab: int) -> int:
     """Give each piece the lowest place in the slab that is free from its first step to its last. Returns the size."""
-    lives: dict[Buffer, range] = {}
+    first_steps, last_steps = dict[Buffer, int](), dict[Buffer, int]()
     for step, leaves in enumerate(used):
         for leaf in leaves:
-            if isinstance(leaf, Spec) and leaf.buffer.number < 0:
-                lives[leaf.buffer] = range(lives[leaf.buffer].start if leaf.buffer in lives else step, step + 1)
-    size, live = 0, list[Buffer]()
-    for buffer, life in lives.items():
-        live = sorted((each for each in live if life.start in lives[each]), key=lambda each: each.start)
-        buffer.is_scratch, buffer.number = True, slab
-        for other in live:
-            if buffer.start + buffer.nbytes <= other.start:
+            if type(leaf) is Spec and leaf.buffer.number < 0:
+                first_steps.setdefault(leaf.buffer, step)
+                last_steps[leaf.buffer] = step
+    size, placed = 0, list[tuple[int, int, int]]()
+    for buffer, first_step in first_steps.items():
+        start, room = 0, (buffer.nbytes // _SCRATCH_ALIGNMENT + 1) * _SCRATCH_ALIGNMENT
+        placed = [(begin, end, last_step) for begin, end, last_step in placed if last_step >= first_step]
+        for begin, end, _ in sorted(placed):
+            if start + room <= begin:
                 break
-            buffer.start = _end(other)
-        live.append(buffer)
-        size = max(size, _end(buffer))
+            start = end
+        buffer.is_scratch, buffer.number, buffer.start = True, slab, start
+        placed.append((start, start + room, last_steps[buffer]))
+        size = max(size, start + room)
     return size
-
-
-def _end(buffer: Buffer) -> int:
-    return buffer.start + (buffer.nbytes // _SCRATCH_ALIGNMENT + 1) * _SCRATCH_ALIGNMENT
 
 
 def _bind_step(step: Launch | Glue, leaves: list[Spec | Descriptor], device: torch.device, settings: Settings) -> Any:
     if isinstance(step, Glue):
         return lambda values: step.function(*with_values(step.arguments, values))
-    one_device([device, *[leaf.device for leaf in leaves if isinstance(leaf, Spec)]])
+    one_device([device, *[leaf.buffer.device for leaf in leaves if type(leaf) is Spec]])
     is_watched = settings.observer is not None or not frontend.is_kernel(step.kernel)
-    has_descriptors = any(isinstance(leaf, Descriptor) for leaf in leaves)
-    if is_watched or (device.type == "cpu" and (settings.checked or has_descriptors)):
+    has_descriptors = Descriptor in map(type, leaves)
+    is_cpu = device.type == "cpu"
+    if is_watched or (is_cpu and (settings.checked or has_descriptors)):
         return functools.partial(_launch_with_tensors, step)
     if not all(grid := checked_grid(step.grid)):
         return None
-    if device.type == "cpu":
-        return _native_step(step, settings)
+    if is_cpu:
+        return _native_step(step, grid, settings)
     binder_of(step.kernel).check((), step.arguments)
     return gpu.BoundLaunch(step.kernel, grid, step.arguments, device)
 
@@ -142,35 +142,37 @@ def _tensor(spec: Spec, whole: Tensor) -> Tensor:
     return whole.as_strided(spec.shape, spec.strides, whole.storage_offset() + spec.offset)
 
 
-def _native_step(step: Launch, settings: Settings) -> NativeStep:
+def _native_step(step: Launch, grid: Sequence[int], settings: Settings) -> NativeStep:
     kernel, slots = compiled_for(step.kernel, (), step.arguments, settings)
-    patches, constants = [], []
-    for position, (slot, value) in enumerate(zip(kernel.slots, slots, strict=True)):
-        if isinstance(value, Spec):
+    patches, constants = [], slots.copy()
+    for position, value in enumerate(slots):
+        if type(value) is Spec:
             patches += [HEADER_WORDS + position, value.buffer.number]
-            value = value.buffer.start + value.offset * value.itemsize
-        elif isinstance(value, Scalar):
-            if (slot.code == "d") != (value.kind is float):
-                raise slot.refusal(value.kind.__name__)
+            constants[position] = value.buffer.start + value.offset * value.dtype.itemsize
+        elif type(value) is Scalar:
+            if (kernel.slots[position].code == "d") != (value.kind is float):
+                raise kernel.slots[position].refusal(value.kind.__name__)
             patches += [HEADER_WORDS + position, value.number]
-            value = 0
-        constants.append(value)
+            constants[position] = 0
     may_be_disjoint, pairs = _overlaps(kernel, slots)
-    packed = kernel.packed(checked_grid(step.grid), constants, settings.threads(), may_be_disjoint)
+    packed = kernel.packed(grid, constants, settings.threads(), may_be_disjoint)
     counts = [len(packed) // 8, len(patches) // 2, len(pairs) // 2]
     return NativeStep(array("q", counts + patches + pairs).tobytes() + packed, kernel)
 
 
 def _overlaps(kernel: CompiledKernel, slots: Sequence[Any]) -> tuple[bool, list[int]]:
     """Whether the memory that should be a slot's own can be, and the pairs of arguments on which that depends."""
+    if not kernel.exclusive:
+        return True, []
+    buffers = [slots[position].buffer for position in kernel.pointer_slots if type(slots[position]) is Spec]
+    # A pointer that is given as a number could lead anywhere.
+    if len(buffers) < len(kernel.pointer_slots):
+        return False, []
     pairs = []
-    for one, other in itertools.product(kernel.exclusive, kernel.pointer_slots):
-        # A pointer that is given as a number could lead anywhere.
-        if not (isinstance(slots[one], Spec) and isinstance(slots[other], Spec)):
+    for position in kernel.exclusive:
+        if buffers.count(own := slots[position].buffer) > 1:
             return False, []
-        first, second = slots[one].buffer, slots[other].buffer
-        if one != other and first is second:
-            return False, []
-        if first is not second and first.is_argument and second.is_argument:
-            pairs += [first.number, second.number]
+        for other in buffers if own.is_argument else ():
+            if other.is_argument and other is not own:
+                pairs += [own.number, other.number]
     return True, pairs

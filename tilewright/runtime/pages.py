@@ -27,7 +27,7 @@ def allocation(
     if span(shape, strides) * dtype.itemsize >= HUGE_PAGE:
         return lambda: in_huge_pages(general()), ()
     # In deterministic mode torch fills new tensors, which its quicker allocator does not.
-    if device.type != "cpu" or torch.are_deterministic_algorithms_enabled():
+    if device.type != "cpu" or torch_private.is_deterministic():
         return general, ()
     return torch_private.empty_strided_cpu, (shape, strides, dtype)
 

@@ -43,14 +43,17 @@ class Plan:
         self.steps.append(Glue(function, arguments))
 
     def empty_strided(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Spec:
-        if min(shape, default=0) < 0:
+        if shape and min(shape) < 0:
             raise RuntimeError(f"Trying to create a tensor with a negative dimension: {list(shape)}")
         buffer = Buffer(self.device, span(shape, strides) * dtype.itemsize)
         self.allocations.append(spec := Spec(buffer, dtype, tuple(shape), tuple(strides)))
         return spec
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, memory_format: torch.memory_format = _CONTIGUOUS) -> Spec:
-        if memory_format != _CONTIGUOUS and 0 in shape:
+        strides: Sequence[int]
+        if memory_format is _CONTIGUOUS:
+            strides = dense_strides(shape)
+        elif 0 in shape:
             # Only in these formats does torch multiply strides by a size of 0.
             strides = torch.empty(shape, device="meta", memory_format=memory_format).stride()
         else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,7 @@ Sizes = tuple[int, ...]
 Values = Sequence[Any]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Scalar:
     """A number that may change in every call, such as a learning rate. A planner can only hand it to a kernel.
 
@@ -200,10 +201,10 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> S
     step: Any = 1
     for dim in range(len(shape))[::-1] if order is None else order:
         strides[dim] = step
-        step = step * (max(shape[dim], 1) if type(shape[dim]) is int else torch.sym_max(shape[dim], 1))
+        step = step * (shape[dim] or 1 if type(shape[dim]) is int else torch.sym_max(shape[dim], 1))
     return tuple(strides)
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     """The elements from a tensor's first to its last."""
-    return 0 if 0 in shape else 1 + sum([(size - 1) * stride for size, stride in zip(shape, strides, strict=True)])
+    return 0 if 0 in shape else 1 + sum(map(operator.mul, shape, strides)) - sum(strides)
