@@ -18,7 +18,7 @@ from tilewright.runtime import executor
 from tilewright.runtime.executor import planned
 from tilewright.runtime.launch import checked_mode, observing
 from tilewright.runtime.settings import tiles_for
-from tilewright.runtime.spec import Scalar
+from tilewright.runtime.spec import Scalar, Varying
 from tilewright.runtime.targets import GPU_TARGETS
 
 
@@ -232,3 +232,38 @@ def test_no_reference_is_kept_or_lost(scaled):
     assert counts_after_calls() == counts_after_calls()
     given = weakref.ref(listed.pop(0))
     assert given() is None
+
+
+@triton.jit
+def add(out_ptr, x_ptr, y_ptr, count: tl.int64):
+    offs = tl.program_id(0) * 16 + tl.arange(0, 16)
+    tl.store(out_ptr + offs, tl.load(x_ptr + offs, offs < count) + tl.load(y_ptr + offs, offs < count), offs < count)
+
+
+@pytest.fixture
+def added():
+    @planned
+    def added(plan, x: Varying, y: Varying):
+        if x.shape != y.shape:
+            raise ValueError("unequal")
+        out, x, y = plan.empty(x.shape, x.dtype), plan.contiguous(x), plan.contiguous(y)
+        plan.launch(add, (-(-len(x) // 16),), out_ptr=out, x_ptr=x, y_ptr=y, count=x.exact_numel())
+        return out
+
+    return added
+
+
+@pytest.mark.parametrize(("lengths", "plans"), [(range(64), 64), (range(512, 1024, 7), 32), ([2**20, 2**20 + 1023], 1)])
+def test_nearby_lengths_share_a_plan_and_get_exact_results(added, lengths, plans):
+    for length in lengths:
+        x, y = torch.rand(length), torch.rand(2 * length)[::2]
+        found = added(x, y)
+        assert torch.equal(found, x + y) and found.untyped_storage().nbytes() == 4 * length
+    assert len(added.plans) == plans
+
+
+@pytest.mark.parametrize("other", [512, 514, 527])
+def test_lengths_that_differ_are_told_apart_though_they_round_alike(added, other):
+    added(torch.ones(513), torch.ones(513))
+    with pytest.raises(ValueError, match="unequal"):
+        added(torch.ones(513), torch.ones(other))

@@ -9,7 +9,7 @@ from tilewright.kernels.tables import hashing
 from tilewright.ops.library import define
 from tilewright.runtime.executor import planned
 from tilewright.runtime.plan import Plan
-from tilewright.runtime.spec import Scalar, Spec
+from tilewright.runtime.spec import Scalar, Spec, Varying
 
 
 def _check_pairs(name: str, pairs: Spec) -> None:
@@ -30,7 +30,7 @@ def _per_key(plan: Plan, name: str, tensor: Spec, keys: Spec | None = None) -> S
 
 
 @planned
-def _find(plan: Plan, slots: Spec, keys: Spec, absent: int, padding_key: int | None) -> Iterator[Spec]:
+def _find(plan: Plan, slots: Spec, keys: Varying, absent: int, padding_key: int | None) -> Iterator[Spec]:
     yield (values := plan.empty(keys.shape, torch.int64))
     _check_slots(slots)
     hashing.find(plan, values, slots, _per_key(plan, "keys", keys), absent, padding_key)
@@ -41,8 +41,8 @@ def _touch(
     plan: Plan,
     slots: Spec,
     usage: Spec,
-    keys: Spec,
-    occurrences: Spec | None,
+    keys: Varying,
+    occurrences: Varying | None,
     step: Scalar,
     absent: int,
     padding_key: int | None,
@@ -59,7 +59,7 @@ def _touch(
 
 
 @planned
-def _insert(plan: Plan, slots: Spec, keys: Spec, values: Spec) -> Iterator[None]:
+def _insert(plan: Plan, slots: Spec, keys: Varying, values: Varying) -> Iterator[None]:
     """The keys must be distinct, and absent from the table."""
     yield None
     _check_slots(slots)
@@ -76,7 +76,7 @@ def _rehash(plan: Plan, slots: Spec, slot_count: int) -> Iterator[Spec]:
 
 
 @planned
-def _bloom_add(plan: Plan, counters: Spec, keys: Spec, amounts: Spec, hashes: int) -> Iterator[Spec]:
+def _bloom_add(plan: Plan, counters: Spec, keys: Varying, amounts: Varying, hashes: int) -> Iterator[Spec]:
     yield (estimates := plan.empty(keys.shape, torch.int64))
     if counters.dtype != torch.int32 or not counters.is_contiguous() or not counters.numel():
         raise RuntimeError(
@@ -88,8 +88,10 @@ def _bloom_add(plan: Plan, counters: Spec, keys: Spec, amounts: Spec, hashes: in
 
 
 @planned
-def _initial_rows(plan: Plan, keys: Spec, width: int, seed: Scalar, std: Scalar, dtype: torch.dtype) -> Iterator[Spec]:
-    yield (rows := plan.empty((keys.numel(), width), dtype))
+def _initial_rows(
+    plan: Plan, keys: Varying, width: int, seed: Scalar, std: Scalar, dtype: torch.dtype
+) -> Iterator[Spec]:
+    yield (rows := plan.empty((keys.shape[0] if keys.ndim == 1 else keys.numel(), width), dtype))
     hashing.initial_rows(plan, rows, _per_key(plan, "keys", keys), seed, std)
 
 

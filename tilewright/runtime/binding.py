@@ -1,6 +1,6 @@
 """Turn a plan into what the executor runs: place its scratch, compile its kernels and bind their arguments.
 
-The values of a call are numbered: its tensors and scalars in order, then the results, then the slab of scratch.
+The values of a call are numbered: its tensors and scalars in order, a `Length`, the results, then the slab of scratch.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from tilewright.runtime.cpu.compiled import HEADER_WORDS, CompiledKernel
 from tilewright.runtime.launch import binder_of, checked_grid, compiled_for, launch, one_device
 from tilewright.runtime.plan import Glue, Launch, Plan
 from tilewright.runtime.settings import Settings
-from tilewright.runtime.spec import Buffer, Descriptor, Scalar, Spec, Values
+from tilewright.runtime.spec import Buffer, Descriptor, Length, Scalar, Spec, Values
 
 # A cache line, and as much as any kernel asks of an address.
 _SCRATCH_ALIGNMENT = 128
@@ -38,7 +38,7 @@ class NativeStep(NamedTuple):
 class BoundPlan(NamedTuple):
     """executor.c reads these fields by position. `results` holds the numbers of values, as the planner gave them."""
 
-    allocations: tuple[tuple[Callable[..., Tensor], tuple[Any, ...]], ...]
+    allocations: tuple[tuple[Callable[..., Tensor], tuple[Any, ...] | None], ...]
     steps: tuple[NativeStep | Callable[[Values], None], ...]
     results: int | tuple[int | None, ...] | None
     # A key names objects by their addresses, which stay theirs for as long as this holds them.
@@ -127,19 +127,21 @@ def _value_of(values: Values, leaf: Any) -> Any:
         base = _value_of(values, leaf.base)
         return TensorDescriptor(base, list(leaf.shape), list(leaf.strides), list(leaf.block_shape))
     if isinstance(leaf, Spec):
-        return _tensor(leaf, values[leaf.buffer.number])
+        return _tensor(leaf, values)
     return values[leaf.number] if isinstance(leaf, Scalar) else leaf
 
 
-def _tensor(spec: Spec, whole: Tensor) -> Tensor:
-    buffer = spec.buffer
+def _tensor(spec: Spec, values: Values) -> Tensor:
+    buffer, shape, whole = spec.buffer, spec.shape, values[spec.buffer.number]
+    if shape and type(length := shape[0]) is Length:
+        shape = (values[length.exact.number], *shape[1:])
     if buffer.is_scratch:
         # With a storage of its own, so that checked mode knows where it ends.
         storage = whole.untyped_storage()[buffer.start : buffer.start + buffer.nbytes]
-        return whole.new_empty(0, dtype=spec.dtype).set_(storage, spec.offset, spec.shape, spec.strides)
-    if spec.offset == 0 and whole.shape == spec.shape and whole.stride() == spec.strides:
+        return whole.new_empty(0, dtype=spec.dtype).set_(storage, spec.offset, shape, spec.strides)
+    if spec.offset == 0 and whole.shape == shape and whole.stride() == spec.strides:
         return whole
-    return whole.as_strided(spec.shape, spec.strides, whole.storage_offset() + spec.offset)
+    return whole.as_strided(shape, spec.strides, whole.storage_offset() + spec.offset)
 
 
 def _native_step(step: Launch, grid: Sequence[int], settings: Settings) -> NativeStep:

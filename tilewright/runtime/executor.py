@@ -19,7 +19,7 @@ from tilewright.runtime.binding import BoundPlan, bind
 from tilewright.runtime.cpu import support
 from tilewright.runtime.launch import one_device
 from tilewright.runtime.plan import FakePlan, Plan
-from tilewright.runtime.spec import ALIGNMENT, Buffer, Scalar, Spec, span
+from tilewright.runtime.spec import ALIGNMENT, Buffer, Length, Scalar, Spec, span
 
 # For each planner. The oldest plan makes room for a new one.
 MOST_PLANS = 1024
@@ -30,6 +30,7 @@ class planned:
 
     Arguments are positional: tensors, numbers, strings, None, tuples or lists of these, and objects that never change,
     such as dtypes and kernels. The numbers in a parameter that is annotated `Scalar` are not part of the plan's key.
+    Of a tensor in one that is annotated `Varying`, the first size is part of it only roughly: see `Length`.
 
     The planner returns its results: None, a tensor that it allocated, or a tuple of either. That of an operator yields
     them instead, before it asks for the target or adds a step, because `fake` runs it only that far.
@@ -51,16 +52,24 @@ class planned:
     def _load_and_execute(self, *arguments: Any) -> Any:
         """Importing the package compiles nothing, so the executor is built on a first call."""
         parameters = list(inspect.signature(self.planner).parameters.values())[1:]
-        self._scalars = sum(1 << i for i, each in enumerate(parameters) if "Scalar" in str(each.annotation))
-        self.execute = _executor()((self.plans, self._make_plan, self._scalars))
+        self._scalars, varying = (
+            sum(1 << i for i, each in enumerate(parameters) if name in str(each.annotation))
+            for name in ("Scalar", "Varying")
+        )
+        self.execute = _executor()((self.plans, self, self._scalars, varying))
         return self.execute(*arguments)
 
-    def _make_plan(self, key: bytes, used: settings.Settings, arguments: tuple[Any, ...]) -> BoundPlan:
+    def make_plan(
+        self, key: bytes, used: settings.Settings, arguments: tuple[Any, ...], varying: int, most: int
+    ) -> BoundPlan:
+        """executor.c calls this on a miss. `varying` has a bit for each value that has a `Length` of up to `most`."""
         values: list[Spec | Scalar] = []
         described = [
             rebuilt(argument, functools.partial(_describe, values, bool(self._scalars >> position & 1)))
             for position, argument in enumerate(arguments)
         ]
+        if varying:
+            _share_a_length(values, varying, Length(most))
         device = one_device([next((each.device for each in values if isinstance(each, Spec)), torch.device("cpu"))])
         plan = Plan(device, used.target_for(device))
         results = self.planner(plan, *described)
@@ -89,6 +98,15 @@ def _describe(values: list[Spec | Scalar], is_scalar: bool, argument: Any) -> An
     else:
         return argument
     return values[-1]
+
+
+def _share_a_length(values: list[Spec | Scalar], varying: int, length: Length) -> None:
+    for number, spec in enumerate(values):
+        if varying >> number & 1 and isinstance(spec, Spec):
+            spec.shape = (length, *spec.shape[1:])
+            spec.buffer.nbytes = span(spec.shape, spec.strides) * spec.itemsize
+    length.exact = Scalar(len(values), int)
+    values.append(length.exact)
 
 
 def _check_tensor(tensor: Tensor) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tilewright.runtime import torch_private
-from tilewright.runtime.spec import Sizes, span
+from tilewright.runtime.spec import Length, Sizes, span
 
 HUGE_PAGE = 2 << 20
 _madvise = ctypes.CDLL(None).madvise
@@ -21,15 +21,20 @@ _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 def allocation(
     shape: Sizes, strides: Sizes, dtype: torch.dtype, device: torch.device
-) -> tuple[Callable[..., Tensor], tuple[Any, ...]]:
-    """The quickest function that makes such a tensor, and its arguments."""
-    general = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
-    if span(shape, strides) * dtype.itemsize >= HUGE_PAGE:
-        return lambda: in_huge_pages(general()), ()
+) -> tuple[Callable[..., Tensor], tuple[Any, ...] | None]:
+    """The quickest function that makes such a tensor, and its arguments, or None if it takes the exact `Length`."""
+    make: Callable[..., Tensor] = torch_private.empty_strided_cpu
+    is_huge = span(shape, strides) * dtype.itemsize >= HUGE_PAGE
     # In deterministic mode torch fills new tensors, which its quicker allocator does not.
-    if device.type != "cpu" or torch_private.is_deterministic():
-        return general, ()
-    return torch_private.empty_strided_cpu, (shape, strides, dtype)
+    if is_huge or device.type != "cpu" or torch_private.is_deterministic():
+        make = functools.partial(_empty_strided, device)
+    if shape and type(shape[0]) is Length:
+        return lambda length: make((length, *shape[1:]), strides, dtype), None
+    return make, (shape, strides, dtype)
+
+
+def _empty_strided(device: torch.device, shape: Sizes, strides: Sizes, dtype: torch.dtype) -> Tensor:
+    return in_huge_pages(torch.empty_strided(shape, strides, dtype=dtype, device=device))
 
 
 def in_huge_pages(unwritten: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 
@@ -28,6 +28,26 @@ class Scalar:
 
     def __bool__(self) -> bool:
         raise TypeError("A planner cannot read a Scalar")
+
+
+class Length(int):
+    """A first size that may change in every call, such as a number of ids. Nearby lengths then share a plan.
+
+    Among the tensors in parameters that are annotated `Varying`, it is the size of the first 1-D one that is not
+    short, and the first size of each later one that is as long. As a number it is the most that the plan may meet,
+    which suits grids and scratch. A tensor whose shape starts with it gets the exact size, and kernels get that from
+    `Spec.exact_numel`. A slice or a flattened view loses it, and is then of use only as a kernel's pointer.
+    """
+
+    exact: Scalar
+    __hash__ = int.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        """A tensor that happens to be as long as the bound is not as long as those that have this length."""
+        return self is other
+
+    def __ne__(self, other: object) -> bool:
+        return self is not other
 
 
 @dataclass(eq=False, slots=True)
@@ -88,6 +108,14 @@ class Spec:
 
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    def exact_numel(self) -> int | Scalar:
+        """For a kernel's parameter of type `tl.int64`. Of the tensors that have a `Length`, only 1-D ones know it."""
+        if self.shape and isinstance(length := self.shape[0], Length):
+            if self.ndim > 1:
+                raise TypeError(f"A planner cannot count the elements of {self}, whose length varies")
+            return length.exact
+        return self.numel()
 
     def stride(self, dim: int | None = None) -> Any:
         return self.strides if dim is None else self.strides[dim]
@@ -180,6 +208,9 @@ class Spec:
         return Spec(self.buffer, self.dtype, tuple(shape), tuple(strides), offset)
 
 
+Varying = Annotated[Spec, "Varying"]
+
+
 @dataclass(frozen=True)
 class Descriptor:
     """Becomes Triton's `TensorDescriptor` when the plan runs."""
@@ -201,7 +232,7 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> S
     step: Any = 1
     for dim in range(len(shape))[::-1] if order is None else order:
         strides[dim] = step
-        step = step * (shape[dim] or 1 if type(shape[dim]) is int else torch.sym_max(shape[dim], 1))
+        step = step * (shape[dim] or 1 if isinstance(shape[dim], int) else torch.sym_max(shape[dim], 1))
     return tuple(strides)
 
 

@@ -17,7 +17,7 @@ from tilewright.kernels.shared.sizes import accumulator_dtype, cdiv, power_of_tw
 from tilewright.kernels.tiling.choice import TileChoice
 from tilewright.runtime.executor import planned
 from tilewright.runtime.plan import Plan
-from tilewright.runtime.spec import Spec
+from tilewright.runtime.spec import Spec, Varying
 from tilewright.runtime.targets import Target
 
 # A segment of this many rows is long. No two pieces then start within one window of as many positions.
@@ -51,7 +51,7 @@ class Addends(NamedTuple):
 
 @triton.jit
 def sort_keys_kernel(
-    keys_ptr, ids_ptr, stride, count, padded, limit, skipped, SKIPS: tl.constexpr, BLOCK: tl.constexpr
+    keys_ptr, ids_ptr, stride, count: tl.int64, padded, limit, skipped, SKIPS: tl.constexpr, BLOCK: tl.constexpr
 ):
     """An id that takes no part becomes `limit`, and so sorts last."""
     offs = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
@@ -228,7 +228,7 @@ def sort_into_segments(
 ) -> tuple[int, dict[str, Any]]:
     """The number of programs and the arguments of a kernel that calls `sum_segments`.
 
-    See `sum_by_id`. There must be at least one id and one column.
+    See `sum_by_id`. There must be at least one id and one column. The number of ids may be a `Length`.
     """
     count, width = len(ids), rows.shape[1]
     # After the ids comes at least one key that is unused. The narrowest type sorts fastest.
@@ -237,7 +237,7 @@ def sort_into_segments(
     order, numbers, starts, distinct = (plan.empty((size,), torch.int64) for size in (padded, padded, count + 1, 1))
     plan.launch(
         sort_keys_kernel, (cdiv(padded, _ID_BLOCK),),
-        keys_ptr=keys, ids_ptr=ids, stride=ids.stride(0), count=count, padded=padded, limit=table_rows,
+        keys_ptr=keys, ids_ptr=ids, stride=ids.stride(0), count=ids.exact_numel(), padded=padded, limit=table_rows,
         skipped=skipped_id or 0, SKIPS=skipped_id is not None, BLOCK=_ID_BLOCK, debug=True, sanitize_overflow=False,
     )  # fmt: skip
     plan.glue(_sort_and_number, keys, in_order, order, numbers)
@@ -260,12 +260,12 @@ def sort_into_segments(
 
 def sum_by_id(
     plan: Plan,
-    ids: Spec,
-    rows: Spec,
+    ids: Varying,
+    rows: Varying,
     table_rows: int,
     skipped_id: int | None = None,
-    sources: Spec | None = None,
-    scales: Spec | None = None,
+    sources: Varying | None = None,
+    scales: Varying | None = None,
     average: bool = False,
 ) -> Spec:
     """A table of zeros, in the dtype of `rows`, to whose row `ids[i]` is added `rows[sources[i]] * scales[i]`.

@@ -24,7 +24,7 @@ def _positions(count, BLOCK: tl.constexpr):
 
 @triton.jit(do_not_specialize=["absent", "padding_key", "step", "slot_count", "rows"])
 def find_kernel(
-    values_ptr, slots_ptr, slot_count: tl.int64, keys_ptr, count, absent: tl.int64, padding_key: tl.int64,
+    values_ptr, slots_ptr, slot_count: tl.int64, keys_ptr, count: tl.int64, absent: tl.int64, padding_key: tl.int64,
     usage_ptr, rows: tl.int64, occurrences_ptr, step: tl.int64,
     HAS_PADDING: tl.constexpr, WIDE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -48,7 +48,7 @@ def find_kernel(
 
 
 @triton.jit(do_not_specialize=["slot_count", "count", "stride"])
-def insert_kernel(slots_ptr, slot_count: tl.int64, keys_ptr, values_ptr, count, stride, BLOCK: tl.constexpr):
+def insert_kernel(slots_ptr, slot_count: tl.int64, keys_ptr, values_ptr, count: tl.int64, stride, BLOCK: tl.constexpr):
     """The keys are distinct and absent, so a taken slot need not be read. A key with the value 0 is left out."""
     positions, inside = _positions(count, BLOCK)
     keys = tl.load(keys_ptr + positions * stride, inside, other=0)
@@ -68,7 +68,9 @@ def insert_kernel(slots_ptr, slot_count: tl.int64, keys_ptr, values_ptr, count, 
 
 
 @triton.jit(do_not_specialize=["size", "count", "hashes"])
-def bloom_kernel(counters_ptr, size, keys_ptr, amounts_ptr, count, hashes, ADDS: tl.constexpr, BLOCK: tl.constexpr):
+def bloom_kernel(
+    counters_ptr, size, keys_ptr, amounts_ptr, count: tl.int64, hashes, ADDS: tl.constexpr, BLOCK: tl.constexpr
+):
     """Adds each key's amount to its counters, or else sets the amount to the least of them."""
     positions, inside = _positions(count, BLOCK)
     state = hashing.mix(tl.load(keys_ptr + positions, inside, other=0).to(tl.uint64))
@@ -88,7 +90,14 @@ def bloom_kernel(counters_ptr, size, keys_ptr, amounts_ptr, count, hashes, ADDS:
 
 @triton.jit(do_not_specialize=["count", "seed"])
 def initial_rows_kernel(
-    out_ptr, keys_ptr, count, width, seed: tl.int64, std: tl.float64, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    out_ptr,
+    keys_ptr,
+    count: tl.int64,
+    width,
+    seed: tl.int64,
+    std: tl.float64,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ):
     positions, inside = _positions(count, ROWS)
     keys = tl.load(keys_ptr + positions, inside, other=0).to(tl.uint64)
@@ -123,9 +132,9 @@ def find(
     step: Scalar | int = 0,
 ) -> None:
     """All tensors are contiguous."""
-    tile, count = hashing.key_tile(plan.target), keys.numel()
+    tile, count = hashing.key_tile(plan.target), keys.exact_numel()
     plan.launch(
-        find_kernel, (cdiv(count, tile.keys),),
+        find_kernel, (cdiv(keys.numel(), tile.keys),),
         values_ptr=values, slots_ptr=slots, slot_count=len(slots), keys_ptr=keys, count=count, absent=absent,
         usage_ptr=usage, rows=0 if usage is None else len(usage), occurrences_ptr=occurrences, step=step,
         padding_key=padding_key or 0, HAS_PADDING=padding_key is not None,
@@ -135,9 +144,9 @@ def find(
 
 def insert(plan: Plan, slots: Spec, keys: Spec, values: Spec, stride: int = 1) -> None:
     """`keys` and `values` are contiguous, or with a `stride` of 2, the columns of another table's slots."""
-    tile, count = hashing.key_tile(plan.target), keys.numel()
+    tile, count = hashing.key_tile(plan.target), keys.exact_numel()
     plan.launch(
-        insert_kernel, (cdiv(count, tile.keys),),
+        insert_kernel, (cdiv(keys.numel(), tile.keys),),
         slots_ptr=slots, slot_count=len(slots), keys_ptr=keys, values_ptr=values, count=count, stride=stride,
         BLOCK=tile.keys, num_warps=tile.num_warps, debug=True, sanitize_overflow=False,
     )  # fmt: skip
@@ -145,19 +154,19 @@ def insert(plan: Plan, slots: Spec, keys: Spec, values: Spec, stride: int = 1) -
 
 def bloom_add(plan: Plan, estimates: Spec, counters: Spec, keys: Spec, amounts: Spec, hashes: int) -> None:
     """The estimates come from a launch of their own, so they do not depend on the order of the keys."""
-    tile, count = hashing.key_tile(plan.target), keys.numel()
+    tile, count = hashing.key_tile(plan.target), keys.exact_numel()
     for tensor, adds in ((amounts, True), (estimates, False)):
         plan.launch(
-            bloom_kernel, (cdiv(count, tile.keys),),
+            bloom_kernel, (cdiv(keys.numel(), tile.keys),),
             counters_ptr=counters, size=counters.numel(), keys_ptr=keys, amounts_ptr=tensor, count=count, hashes=hashes,
             ADDS=adds, BLOCK=tile.keys, num_warps=tile.num_warps,
         )  # fmt: skip
 
 
 def initial_rows(plan: Plan, out: Spec, keys: Spec, seed: Scalar, std: Scalar) -> None:
-    tile, (count, width) = initial_rows_tile(plan.target), out.shape
+    tile, count = initial_rows_tile(plan.target), keys.exact_numel()
     plan.launch(
-        initial_rows_kernel, (cdiv(count, tile.rows),),
-        out_ptr=out, keys_ptr=keys, count=count, width=width, seed=seed, std=std,
+        initial_rows_kernel, (cdiv(keys.numel(), tile.rows),),
+        out_ptr=out, keys_ptr=keys, count=count, width=out.shape[1], seed=seed, std=std,
         ROWS=tile.rows, COLUMNS=tile.columns, num_warps=tile.num_warps,
     )  # fmt: skip

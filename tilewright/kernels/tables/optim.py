@@ -21,7 +21,7 @@ from tilewright.kernels.shared.segments import (
 )
 from tilewright.runtime.executor import planned
 from tilewright.runtime.plan import Plan
-from tilewright.runtime.spec import Scalar, Spec
+from tilewright.runtime.spec import Scalar, Spec, Varying
 
 
 class Table(NamedTuple):
@@ -141,7 +141,7 @@ def update_rows_kernel(
 
 
 def salt_of(step: int) -> int:
-    """Spread by the golden ratio. Always odd, since Triton compiles again for a multiple of 16."""
+    """The golden ratio spreads the steps over the positive int64."""
     return (step * 0x9E3779B97F4A7C15) % 2**62 | 2**62 | 1
 
 
@@ -150,15 +150,16 @@ def update_rows(
     plan: Plan,
     formula: Any,
     tables: list[Spec],
-    ids: Spec,
-    grads: Spec,
+    ids: Varying,
+    grads: Varying,
     row_keys: Spec | None,
     step: Annotated[Step, Scalar],
 ) -> None:
     """`tables` are the weight and its two moments, all 2-D. `grads` has a row for each id, and is not empty."""
-    weight, rows = tables[0], plan.reshape(grads, (ids.numel(), -1))
+    weight, ids = tables[0], ids if ids.ndim == 1 else plan.reshape(ids, (-1,))
+    rows = plan.reshape(grads, (ids.shape[0], weight.shape[1]))
     weights, means, squares = (Table(table, *table.strides) for table in tables)
-    programs, arguments = sort_into_segments(plan, plan.reshape(ids, (-1,)), rows, len(weight))
+    programs, arguments = sort_into_segments(plan, ids, rows, len(weight))
     plan.launch(
         update_rows_kernel, (programs,), **arguments, **step._asdict(), weights=weights, means=means, squares=squares,
         row_keys_ptr=plan.contiguous(row_keys) if row_keys is not None and weight.itemsize == 2 else None,

@@ -9,20 +9,26 @@
 #define ALIGNMENT 16
 /* A tensor without storage answers with its offset from address 0. Memory is seldom mapped this low. */
 #define SUSPECT_ADDRESSES (1LL << 40)
+#define SHORTEST_VARYING 64
+#define LARGEST_ROUNDING 1024
+
+object *PyLong_FromLongLong(long long);
 
 enum world { TENSOR_TYPE, DLPACK, SETTINGS, THREADS, DETERMINISTIC, TF32_FLAGS, CHECK_TENSOR, WORLD_SIZE };
-enum planner { PLANS, MAKE_PLAN, SCALAR_POSITIONS };
+enum planner { PLANS, OWNER, SCALAR_POSITIONS, VARYING_POSITIONS };
 enum plan { ALLOCATIONS, STEPS, RESULTS };
 enum tag { TENSOR, INT, FLOAT, INT_SCALAR, FLOAT_SCALAR, TEXT, LONG_INT, SEQUENCE, IDENTITY };
 
 /* A tensor, its address and its span in bytes; or a scalar and its bits. */
 typedef struct { object *object; i64 word, bytes; } value;
 
-/* The two arrays start on the stack. */
+/* The two arrays start on the stack. `varying` has a bit for each value whose first size is the `Length` of spec.py,
+   and `exact` is that size as a Python int. */
 typedef struct {
   i64 *key, key_length, key_room, few_words[128];
   value *values, few_values[32];
-  i64 value_count, value_room, is_off_cpu;
+  i64 value_count, value_room, is_off_cpu, length, varying;
+  object *exact;
 } call;
 
 /* Then come the patches, the pairs and a packed launch. A patch is two numbers: a word of the launch, and the value
@@ -70,7 +76,21 @@ static int is_sound(object *tensor) {
   return succeeded(PyObject_CallFunctionObjArgs(world[CHECK_TENSOR], tensor, NULL));
 }
 
-static int note_tensor(call *call, object *tensor) {
+/* The largest of the lengths that share a plan with this one. It adds at most 3%, and has as many bits. */
+static i64 rounded_up(i64 count) {
+  i64 step = 1;
+  while (step < LARGEST_ROUNDING && step * SHORTEST_VARYING <= count) step *= 2;
+  return count | (step - 1);
+}
+
+static int takes_the_length(call *call, const dlpack_tensor *seen) {
+  if (!call->length && seen->dims == 1 && seen->shape[0] >= SHORTEST_VARYING) call->length = seen->shape[0];
+  if (!call->length || !seen->dims || seen->shape[0] != call->length || call->value_count >= 63) return 0;
+  call->varying |= 1LL << call->value_count;
+  return 1;
+}
+
+static int note_tensor(call *call, object *tensor, int may_vary) {
   dlpack_tensor seen;
   if (dlpack->describe(tensor, &seen)) {
     /* Python may have better words for it. */
@@ -83,8 +103,9 @@ static int note_tensor(call *call, object *tensor) {
   i64 address = (i64)seen.data + seen.byte_offset, last = 0, is_empty = 0;
   int fits = note(call, TENSOR | seen.dims << 8 | seen.type_code << 16 | (i64)seen.bits << 24 | (i64)seen.lanes << 32) &&
              note(call, (i64)seen.device_type << 48 | (i64)seen.device_number << 1 | (address % ALIGNMENT == 0));
+  int varies = may_vary && takes_the_length(call, &seen);
   for (i32 dim = 0; fits && dim < seen.dims; dim++) {
-    fits = note(call, seen.shape[dim]) && note(call, seen.strides[dim]);
+    fits = note(call, varies && dim == 0 ? -rounded_up(call->length) : seen.shape[dim]) && note(call, seen.strides[dim]);
     last += (seen.shape[dim] - 1) * seen.strides[dim];
     is_empty |= seen.shape[dim] == 0;
   }
@@ -105,7 +126,7 @@ static int note_text(call *call, enum tag tag, object *value) {
   return fits;
 }
 
-static int note_argument(call *call, object *argument, int is_scalar) {
+static int note_argument(call *call, object *argument, int is_scalar, int may_vary) {
   object *type = argument->type;
   if (type == &PyLong_Type && is_scalar) {
     i64 number = PyLong_AsLongLong(argument);
@@ -124,11 +145,11 @@ static int note_argument(call *call, object *argument, int is_scalar) {
     return is_scalar ? note(call, FLOAT_SCALAR) && keep(call, argument, bits, 0) : note(call, FLOAT) && note(call, bits);
   }
   if (type == &PyUnicode_Type) return note_text(call, TEXT, argument);
-  if (argument != NONE && PyType_IsSubtype(type, world[TENSOR_TYPE])) return note_tensor(call, argument);
+  if (argument != NONE && PyType_IsSubtype(type, world[TENSOR_TYPE])) return note_tensor(call, argument, may_vary);
   if (argument != NONE && (type == &PyList_Type || PyType_IsSubtype(type, &PyTuple_Type))) {
     object *items = PySequence_Tuple(argument);
     int fits = items && note(call, SEQUENCE | PyTuple_Size(items) << 8) && note(call, (i64)type);
-    for (length i = 0; fits && i < PyTuple_Size(items); i++) fits = note_argument(call, PyTuple_GetItem(items, i), is_scalar);
+    for (length i = 0; fits && i < PyTuple_Size(items); i++) fits = note_argument(call, PyTuple_GetItem(items, i), is_scalar, may_vary);
     return fits & succeeded(items);
   }
   return note(call, IDENTITY) && note(call, (i64)argument);
@@ -142,8 +163,14 @@ static object *tuple_of(object *const *first, length count, length stride) {
 
 static object *find_plan(call *call, object *planner, object *const *arguments, length count) {
   u64 scalars = PyLong_AsLongLong(PyTuple_GetItem(planner, SCALAR_POSITIONS));
+  u64 varying = PyLong_AsLongLong(PyTuple_GetItem(planner, VARYING_POSITIONS));
   int fits = 1;
-  for (length i = 0; fits && i < count; i++) fits = note_argument(call, arguments[i], i < 64 && scalars >> i & 1);
+  for (length i = 0; fits && i < count; i++, scalars >>= 1, varying >>= 1) fits = note_argument(call, arguments[i], scalars & 1, varying & 1);
+  if (fits && call->varying) {
+    call->exact = PyLong_FromLongLong(call->length);
+    fits = call->exact && keep(call, call->exact, call->length, 0);
+    Py_DecRef(call->exact);
+  }
   if (!fits) return NULL;
   object *settings = PyDict_GetItem(world[SETTINGS], current), *plan = NULL;
   Py_IncRef(settings);
@@ -154,7 +181,8 @@ static object *find_plan(call *call, object *planner, object *const *arguments, 
   if (key && (plan = PyDict_GetItem(PyTuple_GetItem(planner, PLANS), key))) Py_IncRef(plan);
   else if (key) {
     object *given = tuple_of(arguments, count, 1);
-    if (given) plan = PyObject_CallFunctionObjArgs(PyTuple_GetItem(planner, MAKE_PLAN), key, settings, given, NULL);
+    long long varies = call->varying, most = rounded_up(call->length);
+    if (given) plan = PyObject_CallMethod(PyTuple_GetItem(planner, OWNER), "make_plan", "OOOLL", key, settings, given, varies, most);
     Py_DecRef(given);
   }
   Py_DecRef(key), Py_DecRef(settings);
@@ -163,7 +191,8 @@ static object *find_plan(call *call, object *planner, object *const *arguments, 
 
 static int allocate(call *call, object *allocation) {
   dlpack_tensor seen;
-  object *tensor = PyObject_CallObject(PyTuple_GetItem(allocation, 0), PyTuple_GetItem(allocation, 1));
+  object *make = PyTuple_GetItem(allocation, 0), *given = PyTuple_GetItem(allocation, 1);
+  object *tensor = given == NONE ? PyObject_CallFunctionObjArgs(make, call->exact, NULL) : PyObject_CallObject(make, given);
   int fits = tensor && !dlpack->describe(tensor, &seen) && keep(call, tensor, (i64)seen.data + seen.byte_offset, 0);
   return fits & succeeded(tensor);
 }
@@ -215,7 +244,7 @@ static object *execute(object *planner, object *const *arguments, length count) 
   call call;
   call.key = call.few_words, call.key_room = sizeof call.few_words / sizeof(i64);
   call.values = call.few_values, call.value_room = sizeof call.few_values / sizeof(value);
-  call.key_length = call.value_count = call.is_off_cpu = 0;
+  call.key_length = call.value_count = call.is_off_cpu = call.length = call.varying = 0;
   object *plan = find_plan(&call, planner, arguments, count), *returned = NULL;
   if (plan) {
     object *allocations = PyTuple_GetItem(plan, ALLOCATIONS);
