@@ -7,18 +7,24 @@ ARGS ?=
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 # The workers share the cores, so an idle OpenMP thread must sleep and not spin.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n $(WORKERS)
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal --durations 20
 
-.PHONY: run test test-all lint check audit test-versions test-wheel install
+.PHONY: run test test-slow test-all test-sweep lint check audit test-versions test-wheel install
 
 run: $(INSTALLED)
 	$(BIN)/python -m tilewright train mnist $(ARGS)
 
 test: $(INSTALLED)
-	$(PYTEST) -m 'not slow' $(ARGS)
+	$(PYTEST) --sample -m 'not slow' $(ARGS)
 
-test-all: test
-	$(PYTEST) -m slow $(ARGS)
+test-slow: $(INSTALLED)
+	$(PYTEST) --sample -m slow $(ARGS)
+
+test-all: test test-slow
+
+# Every test, with every combination of dtype, layout and tile.
+test-sweep: $(INSTALLED)
+	$(PYTEST) $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -39,9 +45,9 @@ gpu-report:
 	$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -m tilewright gpu-report --out '$(OUT)' $(ARGS)
 
 # The interpreter of Triton 3.6 needs a numpy below 2.4.
-test-versions:
-	PYTHON=$(PYTHON) .ci/with-triton 'triton==3.6.*' 'numpy<2.4'
-	PYTHON=$(PYTHON) .ci/with-triton triton numpy
+test-versions: test-wheel
+	.ci/with-triton triton numpy
+	.ci/with-triton 'triton==3.6.*' 'numpy<2.4'
 
 test-wheel:
 	PYTHON=$(PYTHON) .ci/from-wheel

@@ -8,6 +8,8 @@ from tilewright.kernels.tiling.choice import reload_tuned_tiles
 
 # Tests, and the processes that they start, must neither use nor change the tiles that the user has tuned.
 os.environ["TILEWRIGHT_TILES"] = "off"
+# We test our operators among Inductor's, and not its vector code, whose probes and headers double its compile time.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
 
 @pytest.fixture

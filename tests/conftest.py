@@ -1,13 +1,20 @@
 import gc
 import os
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
 import torch
 
+from tests.sampling import covering_sample
 from tilewright.runtime.launch import checked_mode, cpu_vectors
 
 CHECKED_FOLDERS = [Path(__file__).parent / name for name in ("ops", "nn", "optim", "verify")]
+SAMPLED_FOLDERS = [Path(__file__).parent / name for name in ("cases", "kernels", "ops", "nn", "optim", "verify")]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sample", action="store_true", help="run a sample of each product of dtype, layout and tile")
 
 
 def pytest_make_parametrize_id(val, argname):
@@ -15,7 +22,23 @@ def pytest_make_parametrize_id(val, argname):
     return argname if isinstance(val, bytes) else None
 
 
-def pytest_collection_modifyitems(items):
+def sampled_out(items):
+    products = defaultdict(list)
+    for item in items:
+        if hasattr(item, "callspec") and any(map(item.path.is_relative_to, SAMPLED_FOLDERS)):
+            products[item.parent, item.originalname].append(item)
+    for product in products.values():
+        kept = covering_sample([item.callspec.params for item in product], seed=product[0].originalname)
+        yield from (item for row, item in enumerate(product) if row not in kept)
+
+
+# Last, so that the sample is of what -k and -m have selected.
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("sample"):
+        left_out = set(sampled_out(items))
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
