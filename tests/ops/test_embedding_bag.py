@@ -7,15 +7,16 @@ import torch
 import torch.nn.functional as F
 
 from tests.compare import DTYPES, assert_compiles, assert_matches_torch
-from tilewright.kernels.tables.embedding_bag.launcher import CHUNK
+from tilewright.kernels.tables.embedding_bag import bag_tile
 from tilewright.ops import embedding_bag
-from tilewright.runtime.settings import tiles_for
+from tilewright.runtime.settings import current, tiles_for
 from tilewright.runtime.targets import GPU_TARGETS
 
 MODES = ["sum", "mean", "max"]
 ROWS, WIDTH = 50, 20
-# Empty bags at both ends, one that is exactly a chunk, and one with ids on both sides of its chunks.
-LENGTHS = [0, CHUNK, 3, 0, 0, 1, 3 * CHUNK + 70, CHUNK - 1, *range(20), 0]
+SHARE = bag_tile(current.target_for(torch.device("cpu")), WIDTH, False).share
+# Empty bags at both ends, one that ends with a piece, and one with ids on both sides of its pieces.
+LENGTHS = [0, 2 * SHARE - 2, 3, 0, 0, 1, 3 * SHARE + 70, SHARE - 1, *range(20), 0]
 
 
 def bags(device, lengths=LENGTHS, closed=False):
@@ -115,7 +116,7 @@ def test_padding_and_ids_after_the_last_offset_get_no_gradient(mode, sparse, dev
 @pytest.mark.parametrize("target", [None, GPU_TARGETS["sm_90"]])
 def test_maximum_with_ties_nan_and_infinity(target):
     ids, offsets = bags("cpu")
-    ids[: CHUNK - 2] = ids[CHUNK + 4 : 2 * CHUNK + 5] = 7
+    ids[: 2 * SHARE - 4] = ids[2 * SHARE + 2 : 3 * SHARE + 5] = 7
     weight = torch.tensor([math.nan, -math.inf, -1, 0, math.inf])[torch.randint(5, (ROWS, WIDTH))]
     weight[:, 0] = -math.inf
     with tiles_for(target):
@@ -150,7 +151,7 @@ def test_jagged_ids(device):
 
 
 @pytest.mark.parametrize("wrong", [-1, ROWS, 2**32 + 1, 2**63 - 1])
-@pytest.mark.parametrize("position", [0, CHUNK + 20, -1])
+@pytest.mark.parametrize("position", [0, SHARE + 20, -1])
 def test_an_id_out_of_range(wrong, position):
     ids, offsets = bags("cpu")
     ids[position] = wrong

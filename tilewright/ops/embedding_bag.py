@@ -7,16 +7,22 @@ from typing import Any
 import torch
 
 from tilewright.common.errors import KernelAssertionError
-from tilewright.kernels.tables.embedding_bag import launcher
-from tilewright.kernels.tables.embedding_bag.launcher import Bags
+from tilewright.kernels.shared.gather import gather
+from tilewright.kernels.shared.segments import sum_rows_by_id
+from tilewright.kernels.shared.sizes import accumulator_dtype
+from tilewright.kernels.tables import embedding_bag as kernels
+from tilewright.kernels.tables.embedding.launcher import sparse_table
+from tilewright.kernels.tables.embedding_bag import Bags
 from tilewright.ops.checks import autocast, autocast_dtype, check_floats
 from tilewright.ops.embedding import empty_table_gradient, renormalize
 from tilewright.ops.embedding_checks import ID_DTYPES, check_companion, check_gradient_options, id_error, padding_row
 from tilewright.ops.library import define
+from tilewright.runtime.executor import planned
 
 _MODES = ("sum", "mean", "max")
 # The position of each maximum is kept in 32 bits.
 _MOST_IDS_FOR_MAX = 2**31
+_locate, _gather = planned(kernels.locate), planned(gather)
 
 
 def embedding_bag(
@@ -123,14 +129,14 @@ def _run(
     if mode == "max" and ids.numel() >= _MOST_IDS_FOR_MAX:
         raise NotImplementedError(f"embedding_bag: mode 'max' takes fewer than 2^31 ids a call, but got {ids.numel()}")
     try:
-        return launcher.reduce_bags(weight, Bags(ids, offsets, closed), sample_weights, mode, padding)
+        return kernels.embedding_bag(weight, sample_weights, Bags(ids, offsets, closed), mode, padding)
     except KernelAssertionError:
         error = None if offsets is None else _offsets_error(offsets, ids.numel())
         raise error or id_error("embedding_bag", ids, weight.shape[0]) from None
 
 
 def _fake(weight: torch.Tensor, _: Any, ids: torch.Tensor, offsets: Any, closed: bool, mode: str, *rest: Any) -> Any:
-    return launcher.empty_outputs(weight, Bags(ids, offsets, closed), mode)
+    return kernels.embedding_bag.fake(weight, None, Bags(ids, offsets, closed), mode, -1)
 
 
 def _save(
@@ -148,25 +154,61 @@ def _save(
 
 
 def _backward(ctx: Any, grad: torch.Tensor, *_: None) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-    weight, sample_weights, ids, offsets, winners, sizes = ctx.saved_tensors
+    weight, sample_weights, ids, offsets, argmax, sizes = ctx.saved_tensors
     closed, mode, padding, by_frequency, sparse = ctx.options
     dweight = dsample_weights = None
     if ctx.needs_input_grad[0]:
         check_gradient_options("embedding_bag", by_frequency, sparse)
         dweight = (_any_backward if sparse else _dense_backward)(
-            grad, ids, offsets, closed, sample_weights, winners, sizes, ctx.rows, mode, padding, by_frequency, sparse
+            grad, ids, offsets, closed, sample_weights, argmax, sizes, ctx.rows, mode, padding, by_frequency, sparse
         )
     if ctx.needs_input_grad[1]:
         dsample_weights = _sample_weights_backward(grad, weight, ids, offsets, closed, padding)
     return dweight, dsample_weights
 
 
+def _table_gradient(
+    grad: torch.Tensor,
+    ids: torch.Tensor,
+    offsets: torch.Tensor | None,
+    closed: bool,
+    sample_weights: torch.Tensor | None,
+    argmax: torch.Tensor,
+    sizes: torch.Tensor,
+    rows: int,
+    mode: str,
+    padding: int,
+    by_frequency: bool,
+    sparse: bool,
+) -> torch.Tensor:
+    bags, ids, wide = Bags(ids, offsets, closed), ids.reshape(-1), accumulator_dtype(grad.dtype)
+    if bags.number == 0:
+        return empty_table_gradient(grad, rows, sparse).zero_()
+    owners, scales = _locate(bags, sizes if mode == "mean" else None, wide)
+    if sample_weights is not None:
+        scales = sample_weights.to(wide).contiguous().view(-1)
+    if closed:
+        ids = ids.masked_fill(owners < 0, padding)
+    if not sparse and mode != "max":
+        return sum_rows_by_id(ids, grad, rows, skipped_id=padding, sources=owners, scales=scales, average=by_frequency)
+
+    if sparse and (padding >= 0 or closed):
+        positions = (ids != padding).nonzero().squeeze(1)
+        ids, owners = ids.index_select(0, positions), owners.index_select(0, positions)
+        scales = None if scales is None else scales.index_select(0, positions)
+    elif mode == "max":
+        positions = torch.arange(len(ids), device=ids.device)
+        owners = owners.clamp(min=0)
+    values = _gather(grad, owners, None, argmax, positions) if mode == "max" else _gather(grad, owners, scales)
+    return sparse_table(ids, values, rows) if sparse else sum_rows_by_id(ids, values, rows, skipped_id=padding)
+
+
 def _define_backward(name: str, reads_back: bool) -> Any:
     return define(
-        f"{name}(Tensor grad, Tensor ids, Tensor? offsets, bool closed, Tensor? sample_weights, Tensor winners, "
+        f"{name}(Tensor grad, Tensor ids, Tensor? offsets, bool closed, Tensor? sample_weights, Tensor argmax, "
         "Tensor sizes, SymInt rows, str mode, SymInt padding, bool by_frequency, bool sparse) -> Tensor",
-        run=lambda grad, ids, offsets, closed, *rest: launcher.table_gradient(grad, Bags(ids, offsets, closed), *rest),
-        fake=lambda grad, ids, offsets, closed, weights, winners, sizes, rows, *rest: empty_table_gradient(
+        run=_table_gradient,
+        fake=lambda grad, ids, offsets, closed, weights, argmax, sizes, rows, *rest: empty_table_gradient(
             grad, rows, sparse=rest[-1]
         ),
         reads_back=reads_back,
@@ -187,8 +229,5 @@ _dense_backward = _define_backward("embedding_bag_dense_backward", reads_back=Fa
 _sample_weights_backward = define(
     "embedding_bag_sample_weights_backward(Tensor grad, Tensor weight, Tensor ids, Tensor? offsets, bool closed, "
     "SymInt padding) -> Tensor",
-    run=lambda grad, weight, ids, offsets, closed, padding: launcher.sample_weight_gradient(
-        grad, weight, Bags(ids, offsets, closed), padding
-    ),
-    fake=lambda grad, weight, ids, *rest: weight.new_empty(ids.shape),
+    run=kernels.sample_weight_gradient,
 )

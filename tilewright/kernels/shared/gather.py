@@ -54,7 +54,7 @@ def load_ids(ids_ptr, positions, present, table_rows):
     """The ids, and which of them name a row."""
     ids = tl.load(ids_ptr + positions, present, 0).to(tl.int64)
     found = present & (ids.to(tl.uint64) < tl.cast(table_rows, tl.uint64))
-    tl.device_assert(found == present, "an id is outside the embedding table")
+    tl.device_assert(found == present, "an index is out of range for the rows that it names")
     return tl.where(found, ids, 0), found
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.kernels.sparse.indices.launcher import inspect_indices
+from tilewright.kernels.sparse.indices import inspect_indices
 from tilewright.runtime.pages import in_huge_pages
 from tilewright.runtime.torch_private import offsets_to_coordinates, rows_to_offsets
 

@@ -5,22 +5,32 @@ Their leading arguments are a pattern's five index tensors, of which the three o
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from tilewright.kernels.sparse.matmul import launcher
+from tilewright.common.errors import KernelAssertionError
+from tilewright.kernels.sparse import matmul as kernels
 from tilewright.ops.library import define
 from tilewright.ops.sparse import pattern_indices
 from tilewright.ops.sparse.pattern import Pattern
 
 _INDICES = "Tensor crow, Tensor col, Tensor? transposed_crow, Tensor? transposed_col, Tensor? order"
 _NO_GRADIENTS = (None,) * 5
+_OPERANDS = slice(5, 8)
 
 
 def index_tensors(pattern: Pattern) -> tuple[Tensor | None, ...]:
     transpose = (None, None, None) if pattern._transpose is None else pattern._transpose
     return (pattern.crow_indices, pattern.col_indices, *transpose)
+
+
+def _checking_columns(product: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    try:
+        return product(*arguments)
+    except KernelAssertionError:
+        raise IndexError("A sparse matrix has a column index that is out of range for its shape") from None
 
 
 def _multiply(
@@ -45,49 +55,50 @@ def _multiply(
     else:
         shape = (dense.shape[1], height) if dense.shape[0] == 1 else (*dense.shape[:2], height)
         (crow, col, _), order = pattern_indices.transposed(pattern_indices.Rows(crow, col, shape))
-    out = launcher.multiply(crow, col, values, order, dense, height, addend if beta else None, alpha, beta)
-    return launcher.by_columns(out) if by_columns else out
+    operands = values, dense, addend if beta else None
+    return _checking_columns(kernels.multiply, crow, col, order, *operands, height, by_columns, alpha, beta)
 
 
 def _fake_multiply(*arguments: Any) -> Any:
-    dense, _, height, _, by_columns = arguments[6:11]
-    matrices, _, width = dense.shape
-    return dense.new_empty((matrices, width, height)).mT if by_columns else dense.new_empty((matrices, height, width))
+    crow, col, *_, values, dense, addend, height, _, by_columns, alpha, beta = arguments
+    return kernels.multiply.fake(crow, col, None, values, dense, addend, height, by_columns, alpha, beta)
 
 
-def _save_multiply(ctx: Any, _: Tensor, *arguments: Any) -> None:
-    values, dense = arguments[5:7]
-    kept = values if ctx.needs_input_grad[6] else None, dense if ctx.needs_input_grad[5] else None
-    ctx.save_for_backward(*arguments[:5], *kept)
-    ctx.depth, ctx.dtype, ctx.options = dense.shape[1], values.dtype, arguments[9:]
+def _save_multiply(ctx: Any, output: Tensor, *arguments: Any) -> None:
+    *indices, values, dense, _, _, transpose, by_columns, alpha, beta = arguments
+    needs_values, needs_dense, _ = ctx.needs_input_grad[_OPERANDS]
+    ctx.save_for_backward(*indices, values if needs_dense else None, dense if needs_values else None)
+    ctx.depth, ctx.dtype, ctx.options = dense.shape[1], values.dtype, (transpose, by_columns, alpha, beta)
 
 
 def _multiply_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     *indices, values, dense = ctx.saved_tensors
     transpose, by_columns, alpha, beta = ctx.options
+    needs_values, needs_dense, needs_addend = ctx.needs_input_grad[_OPERANDS]
     grad_values = grad_dense = grad_addend = None
-    if ctx.needs_input_grad[5]:
+    if needs_values:
         grad_values = sample(*indices, *((dense, grad) if transpose else (grad, dense)), alpha, ctx.dtype)
-    if ctx.needs_input_grad[6]:
+    if needs_dense:
         grad_dense = multiply(*indices, values, grad, None, ctx.depth, not transpose, by_columns, alpha, 0.0)
-    if ctx.needs_input_grad[7]:
+    if needs_addend:
         grad_addend = grad if beta == 1 else grad * beta
     return *_NO_GRADIENTS, grad_values, grad_dense, grad_addend
 
 
 def _sample_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     *indices, left, right = ctx.saved_tensors
+    needs_left, needs_right, _ = ctx.needs_input_grad[_OPERANDS]
     grad_left = grad_right = None
-    if ctx.needs_input_grad[5]:
+    if needs_left:
         grad_left = multiply(*indices, grad, right, None, left.shape[1], False, False, ctx.alpha, 0.0)
-    if ctx.needs_input_grad[6]:
+    if needs_right:
         grad_right = multiply(*indices, grad, left, None, right.shape[1], True, False, ctx.alpha, 0.0)
     return *_NO_GRADIENTS, grad_left, grad_right
 
 
 def _save_sample(ctx: Any, _: Tensor, *arguments: Any) -> None:
-    ctx.save_for_backward(*arguments[:7])
-    ctx.alpha = arguments[7]
+    *tensors, ctx.alpha, _dtype = arguments
+    ctx.save_for_backward(*tensors)
 
 
 # alpha * (sparse @ dense) + beta * addend, or the same with the sparse matrix transposed.
@@ -103,8 +114,8 @@ multiply: Any = define(
 # The pattern's entries of alpha * (left @ right.mT).
 sample: Any = define(
     f"sparse_sample({_INDICES}, Tensor left, Tensor right, float alpha, ScalarType dtype) -> Tensor",
-    run=lambda crow, col, *rest: launcher.sample(crow, col, *rest[3:]),
-    fake=lambda crow, col, *rest: rest[3].new_empty(col.shape, dtype=rest[-1]),
+    run=lambda crow, col, _crow, _col, _order, *rest: _checking_columns(kernels.sample, crow, col, *rest),
+    fake=lambda crow, col, _crow, _col, _order, *rest: kernels.sample.fake(crow, col, *rest),
     save=_save_sample,
     backward=_sample_backward,
 )

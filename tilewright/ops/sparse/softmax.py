@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.kernels.sparse.softmax import launcher
+from tilewright.kernels.sparse import softmax as kernels
 from tilewright.ops.checks import autocast_dtype, check_floats, is_integer
 from tilewright.ops.library import define
 from tilewright.ops.sparse import pattern_indices
@@ -44,13 +44,10 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
 
 _softmax = define(
     "sparse_softmax(Tensor crow, Tensor x) -> Tensor",
-    run=launcher.softmax,
-    fake=lambda crow, x: x.new_empty(x.shape),
+    run=kernels.softmax,
     save=lambda ctx, y, crow, x: ctx.save_for_backward(crow, y),
     backward=_backward,
 )
 _softmax_backward: Any = define(
-    "sparse_softmax_backward(Tensor crow, Tensor y, Tensor grad) -> Tensor",
-    run=launcher.softmax_backward,
-    fake=lambda crow, y, grad: y.new_empty(y.shape),
+    "sparse_softmax_backward(Tensor crow, Tensor y, Tensor grad) -> Tensor", run=kernels.softmax
 )
