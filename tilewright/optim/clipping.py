@@ -11,8 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.common.errors import KernelAssertionError
 from tilewright.common.tensors import is_distributed
-from tilewright.kernels.dense.clipping.launcher import dense_norm_parts, finish_norm, scale_tensors, sparse_norm_parts
+from tilewright.kernels.dense.clipping import dense_norm_parts, finish_norm, scale, sparse_norm_parts
+from tilewright.kernels.shared.batches import passes
+from tilewright.kernels.shared.segments import id_error
 from tilewright.ops.checks import FLOAT_DTYPES
 from tilewright.optim.fused import local_tensors
 from tilewright.optim.sparse_gradients import check_layout, ids_and_rows, shard_group_of
@@ -66,8 +69,9 @@ def clip_grad_norm_(
             shares.setdefault(groups, []).append(grad)
         device = params[0].device
         is_wide = any(param.dtype in (torch.float64, torch.complex128) for param in params)
+        dtype = torch.float64 if is_wide else torch.float32
         parts = [part for groups, grads in shares.items() for part in _norm_parts(grads, groups, order, device)]
-        _, norm, factor = finish_norm(parts, order, max_norm, torch.float64 if is_wide else torch.float32, device)
+        _, norm, factor = finish_norm(_together(parts, device), order, max_norm, dtype)
         if error_if_nonfinite and not norm.isfinite():
             raise RuntimeError(
                 f"The total norm of order {order} for gradients from `parameters` is non-finite, so it cannot be "
@@ -98,29 +102,38 @@ def _share_of(grad: Any) -> tuple[Tensor, Groups]:
 
 
 def _norm_parts(grads: Sequence[Tensor], groups: Groups, order: float, device: torch.device) -> list[Tensor]:
-    parts = dense_norm_parts(local_tensors([grad for grad in grads if not grad.is_sparse and grad.numel()]), order)
+    dense = local_tensors([grad for grad in grads if not grad.is_sparse and grad.numel()])
+    parts = [part for members in passes(dense) for part in dense_norm_parts([dense[i] for i in members], order)]
     for grad in grads:
         if grad.is_sparse and grad._values().numel():
             ids, rows = ids_and_rows(grad)
             table_rows = math.prod(grad.shape[: grad.sparse_dim()])
-            parts.append(sparse_norm_parts(ids, rows.reshape(len(ids), -1), table_rows, order))
+            try:
+                parts.append(sparse_norm_parts(ids, rows, table_rows, order))
+            except KernelAssertionError:
+                raise id_error(ids, table_rows) from None
     for group in groups:
         # Gathered and not reduced, since a reduction may drop NaN and need not give each rank the same bits.
-        own = finish_norm(parts, order, math.inf, torch.float32, device).joined
+        own, _, _ = finish_norm(_together(parts, device), order, math.inf, torch.float32)
         (gathered,), _ = gather_rows([own[None]], group)
         parts = list(gathered)
     return parts
 
 
+def _together(parts: Sequence[Tensor], device: torch.device) -> Tensor:
+    return torch.cat([torch.zeros(1, dtype=torch.float64, device=device), *(each.to(device) for each in parts)])
+
+
 def _scale(grads: Sequence[Tensor], factor: Tensor) -> None:
     dense = [grad for grad in local_tensors([grad for grad in grads if not grad.is_sparse]) if grad.numel()]
     torch.autograd.graph.increment_version(dense)
-    scale_tensors([(grad,) for grad in dense], factor)
+    for members in passes(dense):
+        scale([(dense[i],) for i in members], factor.to(dense[members[0]].device))
     for grad in grads:
         if grad.is_sparse and (rows := grad._values()).numel():
             # Not in place: these rows may be the incoming gradient itself, and those of another table too.
             scaled = rows.new_empty(rows.shape)
-            scale_tensors([(scaled, rows)], factor)
+            scale([(scaled, rows)], factor.to(rows.device))
             grad.data = torch.sparse_coo_tensor(
                 grad._indices(), scaled, grad.shape, check_invariants=False, is_coalesced=grad.is_coalesced()
             )

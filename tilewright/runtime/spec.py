@@ -36,7 +36,7 @@ class Length(int):
     Among the tensors in parameters that are annotated `Varying`, it is the size of the first 1-D one that is not
     short, and the first size of each later one that is as long. As a number it is the most that the plan may meet,
     which suits grids and scratch. A tensor whose shape starts with it gets the exact size, and kernels get that from
-    `Spec.exact_numel`. A slice or a flattened view loses it, and is then of use only as a kernel's pointer.
+    `Spec.exact_numel`. Views must keep it in their shape: `len` and `numel` give plain bounds.
     """
 
     exact: Scalar
