@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.compare import DTYPES, assert_compiles, assert_matches_torch
-from tilewright.kernels.dense.cross_entropy import launcher
-from tilewright.kernels.dense.cross_entropy.tiles import cross_entropy_tile
+from tilewright.kernels.dense.cross_entropy import cross_entropy_tile
 from tilewright.ops.cross_entropy import cross_entropy
 from tilewright.runtime import launch
 from tilewright.runtime.settings import tiles_for
@@ -175,17 +174,11 @@ def test_batch_sizes_and_smoothing_share_a_few_variants():
     assert len(launch._compiled) - before <= 4
 
 
-def test_a_small_batch_takes_one_launch_each_way(device, monkeypatch):
-    launched = []
-
-    def record(kernel, *args, **keywords):
-        launched.append(kernel.__name__)
-        launch.launch(kernel, *args, **keywords)
-
-    monkeypatch.setattr(launcher, "launch", record)
-    x = torch.randn(64, 10, device=device, requires_grad=True)
-    cross_entropy(x, labels_for(x)).backward()
-    assert launched == ["cross_entropy_forward", "cross_entropy_backward"]
+def test_a_small_batch_takes_one_launch_each_way(device):
+    launched, x = [], torch.randn(64, 10, device=device, requires_grad=True)
+    with launch.observing(lambda kernel, *_: launched.append(kernel.__name__)):
+        cross_entropy(x, labels_for(x)).backward()
+    assert launched == ["cross_entropy_forward_kernel", "cross_entropy_backward_kernel"]
 
 
 @pytest.mark.parametrize("label", [10, -1, 2**32 + 1, -(2**63)])

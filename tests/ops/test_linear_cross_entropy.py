@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 
 from tests.compare import DTYPES, assert_matches_torch
-from tilewright.kernels.dense.cross_entropy import linear
 from tilewright.ops import linear_cross_entropy
 from tilewright.ops.linear_cross_entropy_options import LinearCrossEntropyOptions, Options
+from tilewright.runtime.launch import observing
 
 REDUCTIONS = ["mean", "sum", "none"]
 CHUNKED = LinearCrossEntropyOptions(batch_chunk_size=8)
@@ -36,11 +36,16 @@ def check(*inputs, grad=None, **settings):
 
 
 @pytest.fixture
-def products(monkeypatch):
+def products():
     """The shape of each product's result."""
-    shapes, gemm = [], linear.gemm
-    monkeypatch.setattr(linear, "gemm", lambda a, b, to: shapes.append(tuple(to.out.shape)) or gemm(a, b, to))
-    return shapes
+    shapes = []
+
+    def see(kernel, grid, args, keywords):
+        if "gemm" in kernel.__name__:
+            shapes.append((keywords["M"], keywords["N"]))
+
+    with observing(see):
+        yield shapes
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

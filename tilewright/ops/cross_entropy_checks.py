@@ -22,19 +22,48 @@ def checked_reduction(reduction: str) -> str:
     return "mean"
 
 
+def checked_smoothing(function: str, amount: float) -> float:
+    """PyTorch takes a negative amount as none."""
+    if amount > 1:
+        raise RuntimeError(f"{function}: label_smoothing must be between 0.0 and 1.0, but got {amount}")
+    return amount if amount > 0 else 0.0
+
+
+def checked_target(
+    logits: torch.Tensor, target: torch.Tensor, weight: torch.Tensor | None, ignore_index: int
+) -> tuple[torch.Tensor, torch.dtype]:
+    """The target, with a batch even if the logits have none, and the loss's dtype."""
+    _check_companion("target", target, logits)
+    dtype = _loss_dtype(logits)
+    has_probabilities = logits.dim() == target.dim() and logits.shape == target.shape
+    if has_probabilities:
+        _check_probabilities(target, ignore_index)
+        dtype = torch.promote_types(dtype, target.dtype)
+    if logits.dim() == 0:
+        raise IndexError("cross_entropy: input needs a dimension of classes, but is a scalar")
+    if not has_probabilities:
+        _check_labels(logits, target)
+    if logits.dim() == 1:
+        logits, target = logits.unsqueeze(0), target.unsqueeze(0) if has_probabilities else target.view(1)
+    if weight is not None:
+        _check_weight(logits, weight, has_probabilities)
+        dtype = torch.promote_types(dtype, weight.dtype)
+    return target, dtype
+
+
 def label_error(target: torch.Tensor, classes: int, ignore_index: int) -> IndexError:
     labels = target.long()
     wrong = labels[(labels != ignore_index) & ((labels < 0) | (labels >= classes))]
     return IndexError(f"Target {int(wrong[0])} is out of bounds for {classes} classes")
 
 
-def loss_dtype(tensor: torch.Tensor) -> torch.dtype:
+def _loss_dtype(tensor: torch.Tensor) -> torch.dtype:
     """Autocast asks for float32. The kernels widen what they load, so no input needs a copy."""
     is_narrow = tensor.dtype in NARROW_DTYPES
     return torch.float32 if is_narrow and autocast_dtype(tensor) is not None else tensor.dtype
 
 
-def check_companion(name: str, tensor: torch.Tensor, input: torch.Tensor) -> None:
+def _check_companion(name: str, tensor: torch.Tensor, input: torch.Tensor) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"cross_entropy: {name} must be a Tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_nested:
@@ -43,7 +72,7 @@ def check_companion(name: str, tensor: torch.Tensor, input: torch.Tensor) -> Non
         raise device_mismatch("cross_entropy", "input", input, name, tensor)
 
 
-def check_probabilities(target: torch.Tensor, ignore_index: int) -> None:
+def _check_probabilities(target: torch.Tensor, ignore_index: int) -> None:
     if target.dtype not in FLOAT_DTYPES:
         raise RuntimeError(
             f"cross_entropy: a target of the input's shape holds probabilities and must be float, not {target.dtype}"
@@ -52,7 +81,7 @@ def check_probabilities(target: torch.Tensor, ignore_index: int) -> None:
         raise RuntimeError("cross_entropy: ignore_index is not supported for a target that holds probabilities")
 
 
-def check_labels(input: torch.Tensor, target: torch.Tensor) -> None:
+def _check_labels(input: torch.Tensor, target: torch.Tensor) -> None:
     shape, found = input.shape, target.shape
     if len(shape) == 1:
         if len(found) == 1 and found[0] != 1:
@@ -68,8 +97,8 @@ def check_labels(input: torch.Tensor, target: torch.Tensor) -> None:
         raise RuntimeError(f"cross_entropy: a target that holds class indices must be int64, not {target.dtype}")
 
 
-def check_weight(input: torch.Tensor, weight: torch.Tensor, has_probabilities: bool) -> None:
-    check_companion("weight", weight, input)
+def _check_weight(input: torch.Tensor, weight: torch.Tensor, has_probabilities: bool) -> None:
+    _check_companion("weight", weight, input)
     if weight.dim() != 1 or weight.shape[0] != input.shape[1]:
         raise RuntimeError(
             f"cross_entropy: weight needs a value for each of {input.shape[1]} classes, "
@@ -77,7 +106,7 @@ def check_weight(input: torch.Tensor, weight: torch.Tensor, has_probabilities: b
         )
     if has_probabilities:
         return
-    if loss_dtype(weight) != loss_dtype(input):
+    if _loss_dtype(weight) != _loss_dtype(input):
         raise RuntimeError(
             f"cross_entropy: input and weight must have the same dtype, but got {input.dtype} and {weight.dtype}"
         )

@@ -3,31 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilewright.common.errors import KernelAssertionError
-from tilewright.kernels.dense.cross_entropy import linear
-from tilewright.kernels.dense.cross_entropy.linear import Gradients
-from tilewright.kernels.dense.cross_entropy.tiles import chunk_rows
-from tilewright.kernels.unplanned import target_of
+from tilewright.kernels.dense.cross_entropy import Loss
+from tilewright.kernels.dense.linear_cross_entropy import Layer, chunk_rows, empty_results, finish_gradients, sweep
 from tilewright.ops.checks import autocast, autocast_dtype, check_floats, is_integer
-from tilewright.ops.cross_entropy_checks import (
-    check_companion,
-    check_labels,
-    check_probabilities,
-    check_weight,
-    checked_reduction,
-    label_error,
-    loss_dtype,
-)
+from tilewright.ops.cross_entropy_checks import checked_reduction, checked_smoothing, checked_target, label_error
 from tilewright.ops.epilogue import compute_copy
 from tilewright.ops.library import define
 from tilewright.ops.linear_cross_entropy_options import Options, chunk_request, requested_rows
-from tilewright.runtime.pages import in_huge_pages
+from tilewright.runtime.executor import planned
+from tilewright.runtime.plan import Plan
+from tilewright.runtime.spec import Spec
 
 _NAME = "linear_cross_entropy"
 _USUAL_IGNORE_INDEX = -100
@@ -49,30 +41,24 @@ def linear_cross_entropy(
     reduction = checked_reduction(reduction)
     if ignore_index is not None and not is_integer(ignore_index):
         raise TypeError(f"{_NAME}: ignore_index must be an int or None, not {type(ignore_index).__name__}")
-    if label_smoothing > 1:
-        raise RuntimeError(f"{_NAME}: label_smoothing must be between 0.0 and 1.0, but got {label_smoothing}")
+    smoothing = checked_smoothing(_NAME, label_smoothing)
     region = autocast_dtype(input)
     x, copy = autocast(input, region), compute_copy(linear_weight, region)
     # The bias is added in float32, so it is cast only to be checked.
     check_floats(_NAME, input=x, linear_weight=linear_weight if copy is None else copy)
     check_floats(_NAME, input=x, bias=autocast(linear_bias, region))
     _check_layer(x, linear_weight, linear_bias)
-    target, dtype = _batched_target(x, linear_weight, target, weight, ignore_index)
+    ignored = _USUAL_IGNORE_INDEX if ignore_index is None else ignore_index
+    logits = x.new_empty(()).expand(*x.shape[:-1], *linear_weight.shape[:-1])
+    target, dtype = checked_target(logits, target, weight, _USUAL_IGNORE_INDEX)
+    if ignore_index is not None and target.is_floating_point():
+        raise RuntimeError(f"{_NAME}: ignore_index cannot be given with a target that holds probabilities")
 
-    loss = _linear_cross_entropy(
-        x if input.dim() == 2 else x.unsqueeze(0),
-        linear_weight,
-        linear_bias,
-        target,
-        weight,
-        copy,
-        reduction,
-        _USUAL_IGNORE_INDEX if ignore_index is None else ignore_index,
-        label_smoothing if label_smoothing > 0 else 0.0,
-        dtype,
-        *chunk_request(options),
-        _summed_in_forward(reduction, x, linear_weight, linear_bias, target, weight),
-    )[0]
+    tensors = x if input.dim() == 2 else x.unsqueeze(0), linear_weight, linear_bias, target, weight
+    wanted = _summed_in_forward(reduction, *tensors)
+    loss, *_ = _linear_cross_entropy(
+        *tensors, copy, reduction, ignored, smoothing, dtype, *chunk_request(options), wanted
+    )
     return loss.squeeze(0) if input.dim() == 1 and reduction == "none" else loss
 
 
@@ -89,116 +75,100 @@ def _check_layer(x: Tensor, matrix: Tensor, bias: Tensor | None) -> None:
         raise RuntimeError(f"{_NAME}: a linear_weight of shape {list(matrix.shape)} needs a batched input")
 
 
-def _batched_target(
-    x: Tensor, matrix: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int | None
-) -> tuple[Tensor, torch.dtype]:
-    """The target and the loss's dtype, after the checks that `cross_entropy` would make with the logits."""
-    logits = x.new_empty(()).expand(*x.shape[:-1], *matrix.shape[:-1])
-    check_companion("target", target, logits)
-    dtype = loss_dtype(logits)
-    has_probabilities = target.dim() == logits.dim() and target.shape == logits.shape
-    if not has_probabilities:
-        check_labels(logits, target)
-    elif ignore_index is not None:
-        raise RuntimeError(f"{_NAME}: ignore_index cannot be given with a target that holds probabilities")
-    else:
-        check_probabilities(target, _USUAL_IGNORE_INDEX)
-        dtype = torch.promote_types(dtype, target.dtype)
-    if x.dim() == 1:
-        logits, target = logits.unsqueeze(0), target.unsqueeze(0) if has_probabilities else target.view(1)
-    if weight is not None:
-        check_weight(logits, weight, has_probabilities)
-        dtype = torch.promote_types(dtype, weight.dtype)
-    return target, dtype
-
-
 def _summed_in_forward(reduction: str, *tensors: Tensor | None) -> list[bool]:
     """Of the input, the matrix and the bias. If backward has to make the logits again, forward leaves all to it."""
     needed = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in tensors]
     return [False] * 3 if reduction == "none" or any(needed[3:]) else needed[:3]
 
 
-def _problem(
-    x: Tensor, matrix: Tensor, bias: Tensor | None, target: Tensor, weight: Tensor | None, copy: Tensor | None,
-    reduction: str, ignore_index: int, smoothing: float, dtype: torch.dtype, chunk_size: int, aspect_divisor: int,
-) -> linear.Problem:  # fmt: skip
-    (count, features), width = x.shape, math.prod(matrix.shape[:-1])
-    rows = requested_rows(chunk_size, aspect_divisor, count, features, width) or chunk_rows(target_of(x), count, width)
-    matrix = matrix if copy is None else copy
-    # A copy that flattening needs is made once, and not for each chunk.
-    matrix = matrix.flatten(0, -2).view(matrix.shape)
-    return linear.Problem(x, matrix, bias, target, weight, reduction, ignore_index, smoothing, dtype, rows)
+class _Call(NamedTuple):
+    """The arguments that the forward and backward operators share. `copy` is read in place of `matrix`."""
+
+    x: Any
+    matrix: Any
+    bias: Any
+    target: Any
+    weight: Any
+    copy: Any
+    reduction: str
+    ignore_index: int
+    smoothing: float
+    dtype: torch.dtype
+    chunk_size: int
+    aspect_divisor: int
+    # Gradients, of the leading tensors.
+    wanted: Sequence[bool]
 
 
-def _run(*args: Any) -> Gradients:
-    problem = _problem(*args[:-1])
-    sums = linear.empty_sums(problem.x, problem.matrix, args[-1])
+def _sweep(plan: Plan, call: _Call, *results: Any) -> None:
+    (count, features), width = call.x.shape, math.prod(call.matrix.shape[:-1])
+    rows = requested_rows(call.chunk_size, call.aspect_divisor, count, features, width)
+    layer = Layer(call.x, call.matrix if call.copy is None else call.copy, call.bias)
+    loss = Loss(call.target, call.weight, call.reduction, call.ignore_index, call.smoothing)
+    sweep(plan, layer, loss, rows or chunk_rows(plan.target, count, width), *results)
+
+
+@planned
+def _plan_forward(plan: Plan, *args: Any) -> Iterator[tuple[Spec, ...]]:
+    call = _Call(*args)
+    loss, divisor, sums = empty_results(plan, call.x, call.matrix, call.reduction, call.dtype, call.wanted)
+    # `torch.vmap` can loop only over an operator whose results are all tensors.
+    yield loss, divisor, *(plan.empty((0,), call.x.dtype) if total is None else total for total in sums)
+    _sweep(plan, call, loss, divisor, sums)
+
+
+def _run(*args: Any) -> Any:
     try:
-        return *linear.sweep(problem, sums), *_without_none(problem.x, sums)
+        return _plan_forward(*args)
     except KernelAssertionError:
-        raise label_error(problem.target, len(problem.matrix), problem.ignore_index) from None
+        call = _Call(*args)
+        raise label_error(call.target, len(call.matrix), call.ignore_index) from None
 
 
-def _fake(x: Tensor, matrix: Tensor, *rest: Any) -> Gradients:
-    reduction, _, _, dtype, _, _, wanted = rest[4:]
-    return *linear.empty_loss(x, matrix, reduction, dtype), *_without_none(x, linear.empty_sums(x, matrix, wanted))
-
-
-def _without_none(x: Tensor, sums: Gradients) -> list[Tensor]:
-    """`torch.vmap` can loop only over an operator whose results are all tensors."""
-    return [x.new_empty(0) if total is None else total for total in sums]
-
-
-def _save(ctx: Any, output: Gradients, *args: Any) -> None:
-    ctx.mark_non_differentiable(*output[1:])
-    needed, ctx.options = ctx.needs_input_grad[:5], args[6:-1]
-    ctx.has_sums = ctx.options[0] != "none" and list(needed) == [*args[-1], False, False]
+def _save(ctx: Any, output: tuple[Tensor, ...], *args: Any) -> None:
+    call, (_, divisor, *sums) = _Call(*args), output
+    ctx.mark_non_differentiable(divisor, *sums)
+    ctx.has_sums = call.reduction != "none" and list(ctx.needs_input_grad[:5]) == [*call.wanted, False, False]
     if ctx.has_sums:
-        sums = [total if want else None for total, want in zip(output[2:], args[-1], strict=True)]
+        kept = [total if want else None for total, want in zip(sums, call.wanted, strict=True)]
         # Backward reads no input. It takes the differentiable ones so that a second derivative raises an error.
-        ctx.save_for_backward(*args[:3], output[1], *sums)
+        ctx.save_for_backward(call.x, call.matrix, call.bias, divisor, *kept)
     else:
-        ctx.save_for_backward(*args[:6])
+        tensors = call.x, call.matrix, call.bias, call.target, call.weight, call.copy
+        ctx.save_for_backward(*tensors)
+        ctx.options = args[len(tensors) : -1]
 
 
-def _backward(ctx: Any, grad: Tensor, *_: None) -> Gradients:
+def _backward(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
     if ctx.has_sums:
         return _finish(grad, *ctx.saved_tensors)
     return _recompute(grad, *ctx.saved_tensors, *ctx.options, ctx.needs_input_grad[:5])
 
 
-def _empty_gradients(tensors: Sequence[Tensor | None], wanted: Sequence[bool]) -> Gradients:
-    pairs = zip(tensors, wanted, strict=False)
-    return tuple(in_huge_pages(x.new_empty(x.shape)) if want and x is not None else None for x, want in pairs)
+@planned
+def _plan_backward(plan: Plan, grad: Spec, call: _Call) -> tuple[Spec | None, ...]:
+    *of_layer, of_target, of_weight = call.wanted
+    loss, divisor, sums = empty_results(plan, call.x, call.matrix, call.reduction, call.dtype, of_layer)
+    dtarget = plan.empty(call.target.shape, call.target.dtype) if of_target else None
+    dweight = plan.empty(call.weight.shape, divisor.dtype) if of_weight else None
+    _sweep(plan, call, loss, divisor, sums, grad, dtarget, dweight)
+    return divisor, *sums, dtarget, dweight
 
 
-def _fake_finish(grad: Tensor, x: Tensor, matrix: Tensor, bias: Tensor | None, _: Tensor, *sums: Any) -> Gradients:
-    return _empty_gradients((x, matrix, bias), [total is not None for total in sums])
-
-
-def _run_finish(grad: Tensor, x: Tensor, matrix: Tensor, bias: Tensor | None, divisor: Tensor, *sums: Any) -> Gradients:
-    gradients, factor = _fake_finish(grad, x, matrix, bias, divisor, *sums), grad.to(divisor.dtype) / divisor
-    for gradient, total in zip(gradients, sums, strict=True):
-        if gradient is not None:
-            linear.rescale_into(gradient, total, factor)
-    return gradients
-
-
-def _run_recompute(grad: Tensor, *args: Any) -> Gradients:
-    problem, wanted = _problem(*args[:-1]), args[-1]
-    sums = linear.empty_sums(problem.x, problem.matrix, wanted[:3])
-    dtarget = problem.target.new_empty(problem.target.shape) if wanted[3] else None
-    wide = torch.promote_types(problem.dtype, torch.float32)
-    dweight = grad.new_empty(len(problem.matrix), dtype=wide) if wanted[4] else None
-    _, divisor = linear.sweep(problem, sums, grad, (dtarget, dweight))
+def _run_recompute(grad: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
+    """Two plans, so that the last chunk is freed before the gradients are allocated."""
+    call = _Call(*args)
+    divisor, *sums, dtarget, dweight = _plan_backward(grad, call)
     # Gradients of single rows are in the sums already.
-    left = torch.ones_like(divisor) if problem.reduction == "none" else grad
-    x, matrix, bias, _, weight = args[:5]
-    layer = _run_finish(left, x, matrix, bias, divisor, *sums)
-    return *layer, dtarget, None if dweight is None else dweight.to(weight.dtype)
+    left = torch.ones_like(divisor) if call.reduction == "none" else grad
+    of_layer = finish_gradients(left, call.x, call.matrix, call.bias, divisor, *sums)
+    return *of_layer, dtarget, None if dweight is None else dweight.to(call.weight.dtype)
 
 
-# `copy` is read in place of `matrix`.
+def _fake_recompute(grad: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
+    return tuple(x.new_empty(x.shape) if want else None for x, want in zip(args, _Call(*args).wanted, strict=False))
+
+
 _ARGUMENTS = (
     "Tensor x, Tensor matrix, Tensor? bias, Tensor target, Tensor? weight, Tensor? copy, str reduction, "
     "SymInt ignore_index, float smoothing, ScalarType dtype, SymInt chunk_size, int aspect_divisor"
@@ -207,19 +177,18 @@ _ARGUMENTS = (
 _linear_cross_entropy = define(
     f"linear_cross_entropy({_ARGUMENTS}, bool[3] wanted) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     run=_run,
-    fake=_fake,
+    fake=_plan_forward.fake,
     save=_save,
     backward=_backward,
 )
 _finish = define(
     "linear_cross_entropy_finish(Tensor grad, Tensor x, Tensor matrix, Tensor? bias, Tensor divisor, "
     "Tensor? x_sum, Tensor? matrix_sum, Tensor? bias_sum) -> (Tensor?, Tensor?, Tensor?)",
-    run=_run_finish,
-    fake=_fake_finish,
+    run=finish_gradients,
 )
 _recompute = define(
     f"linear_cross_entropy_backward(Tensor grad, {_ARGUMENTS}, bool[] wanted) "
     "-> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
     run=_run_recompute,
-    fake=lambda grad, *args: _empty_gradients(args[:5], args[-1]),
+    fake=_fake_recompute,
 )

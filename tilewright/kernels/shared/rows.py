@@ -126,9 +126,3 @@ def _merged(dimensions: Sequence[Dimension]) -> list[Dimension]:
             size *= merged.pop().size
         merged.append(Dimension(size, strides))
     return merged
-
-
-def packed_row_strides(shape: Sizes, dim: int) -> Sizes:
-    """The strides of a contiguous tensor with one value for each row."""
-    sizes = (*shape[:dim], 1, *shape[dim + 1 :])
-    return tuple(0 if axis == dim else prod(sizes[axis + 1 :]) for axis in range(len(shape)))
