@@ -4,6 +4,7 @@ It replaces Triton's driver, so it needs a process of its own. Its tensors are o
 """
 
 import ctypes
+import functools
 import json
 import re
 import sys
@@ -13,15 +14,16 @@ from typing import NamedTuple
 
 import torch
 from triton import knobs
+from triton.backends.amd.compiler import HIPBackend
 from triton.backends.nvidia.driver import CudaDriver
 from triton.runtime import driver
+from triton.runtime.jit import create_function_from_signature
 
 from tilewright import kernels
 from tilewright.cases.case import Size
 from tilewright.cases.catalog import checked_cases
 from tilewright.runtime import binding, gpu, settings
 from tilewright.runtime.audit.coverage import modules_in, unreached
-from tilewright.runtime.audit.records import Record
 from tilewright.runtime.launch import checked_grid
 from tilewright.runtime.targets import GPU_TARGETS
 from tilewright.verify.audit import record_case
@@ -95,6 +97,12 @@ def compare_launches(card, step, values, keywords):
     assert expected.parameters and found == expected, f"{found} is not {expected}"
 
 
+@functools.cache
+def specializer(kernel):
+    """Triton's own, by the rules for AMD, which are those for NVIDIA and one more."""
+    return create_function_from_signature(kernel.signature, kernel.params, HIPBackend)
+
+
 def main():
     card, compared, faults = Card(), set(), {}
     launch_with_tensors = binding._launch_with_tensors
@@ -103,8 +111,8 @@ def main():
         keywords = {name: binding.with_values(each, values) for name, each in step.arguments.items()}
         described = gpu.stand_ins(step.kernel, step.arguments)
         try:
-            ours, audited = (Record.of(step.kernel, (), (), each).specialization() for each in (described, keywords))
-            assert ours == audited, f"a plan compiles {ours}, and the audit {audited}"
+            ours, plain = (specializer(step.kernel)(**each)[1:] for each in (described, keywords))
+            assert ours == plain, f"a plan compiles {ours}, and a plain launch {plain}"
             if all(step.grid) and name_of(step.kernel) not in compared:
                 compared.add(name_of(step.kernel))
                 compare_launches(card, step, values, keywords)
