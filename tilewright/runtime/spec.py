@@ -21,6 +21,7 @@ class Scalar:
     """A number that may change in every call, such as a learning rate. A planner can only hand it to a kernel.
 
     That kernel's parameter must declare its type, such as `tl.float64` or `tl.int64`.
+    List an integer in `do_not_specialize` too: a plan never specialises on it, and the audit must judge the same code.
     """
 
     number: int

@@ -49,7 +49,7 @@ class Addends(NamedTuple):
     scales: Spec | None
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def sort_keys_kernel(
     keys_ptr, ids_ptr, stride, count: tl.int64, padded, limit, skipped, SKIPS: tl.constexpr, BLOCK: tl.constexpr
 ):

@@ -22,7 +22,7 @@ def _positions(count, BLOCK: tl.constexpr):
     return positions, positions < count
 
 
-@triton.jit(do_not_specialize=["absent", "padding_key", "step", "slot_count", "rows"])
+@triton.jit(do_not_specialize=["count", "absent", "padding_key", "step", "slot_count", "rows"])
 def find_kernel(
     values_ptr, slots_ptr, slot_count: tl.int64, keys_ptr, count: tl.int64, absent: tl.int64, padding_key: tl.int64,
     usage_ptr, rows: tl.int64, occurrences_ptr, step: tl.int64,
