@@ -15,8 +15,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
-# A result is its task, with what was found. It has a `failure` unless all went well.
-Task = Result = dict[str, Any]
+Task = dict[str, Any]
+# A task, with what was found. It has a `failure` unless all went well.
+Result = dict[str, Any]
 WORKER = [sys.executable, "-m", "tilewright.gpu_report.worker"]
 
 

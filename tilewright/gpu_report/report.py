@@ -93,7 +93,8 @@ def write_report(folder: Path, patterns: Sequence[str], device: str, seconds: fl
                 (draft := folder / "summary.tmp").write_text(report.summary(), errors="replace")
                 draft.replace(folder / "summary.txt")
 
-        listed = next(run("list", [{"patterns": list(patterns)}], 1), {"failure": "the time ran out before any case"})
+        too_late: Result = {"failure": "the time ran out before any case"}
+        listed = next(run("list", [{"patterns": list(patterns)}], 1), too_late)
         if "failure" in listed:
             raise TilewrightError(f"{listed['failure']} (see {log.name})")
         report = Report(listed["setting"], listed["checks"], listed["benchmarks"])
