@@ -7,6 +7,7 @@ import torch
 
 from tilewright.bench.runner import Runner
 from tilewright.cli import main
+from tilewright.verify.check import compare
 
 ROOT = Path(__file__).parents[1]
 PAGES = {str(page.relative_to(ROOT)): page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
@@ -54,6 +55,12 @@ def test_the_checkpoint_examples_and_commands_run():
 def test_the_example_of_a_benchmark_case_runs():
     (case,) = run_examples("docs/benchmarks.md")["CASES"]
     assert Runner(torch.device("cpu"), torch.float32, ["eager"], seconds=0).run(case).failure is None
+
+
+def test_the_example_of_a_declaration_runs():
+    small, _, forward, both = run_examples("docs/verification.md")["CASES"]
+    assert compare(small, torch.float32, torch.device("cpu")).failure is None
+    assert (forward.name, both.name) == ("elementwise-tanh-fwd", "elementwise-tanh-fwdbwd")
 
 
 def test_the_example_of_a_tunable_choice_is_the_real_one():

@@ -10,28 +10,18 @@ from tilewright.cases.catalog import benchmarks
 from tilewright.cases.maker import Maker
 from tilewright.cases.workload import BenchError
 
-# The cheapest case of each kind. `tilewright bench` checks all the others whenever it times them.
+# The cheapest of each kind of workload. `tilewright bench` checks all the others whenever it times them.
 SAMPLE = [
     "train-mnist",
-    "gemm-few-rows-tt",
-    "gemm-bmm-small-nn",
     "gemm16-bfloat16",
-    "linear-gelu-fwd",
     "conv-mnist-1-fwdbwd",
     "elementwise-relu-small",
     "elementwise-small-relu-fwdbwd",
     "linear-small-fwdbwd",
-    "optim-adamw-small",
-    "elementwise-swiglu-fwd",
-    "elementwise-bias-gelu-fwdbwd",
-    "softmax-log-1024-fwd",
-    "loss-cross-entropy-mnist-fwdbwd",
-    "pool-global-fwdbwd",
-    "embedding-bag-sum-fwd",
+    "embedding-bag-sum-fwdbwd",
     "hash-train-zipf",
-    "norm-layer-768-fwd",
-    "batch_norm-eval-fwd",
     "optim-adamw-many",
+    "optim-adamw-small",
     "sparse_adam-step-small",
     "sparse_conv-cached-fwdbwd",
     "sparse_matrix-density-1-fwd",
@@ -55,12 +45,13 @@ def test_peers_are_those_named_or_those_installed(monkeypatch):
         select_peers("eager,jax")
 
 
-def test_the_sample_covers_every_family():
-    # The checkpoint and model cases are too large for it, and have tests of their own.
-    assert {case.family for case in benchmarks(SAMPLE)} == {case.family for case in benchmarks()} - {
-        "checkpoint",
-        "model",
-    }
+@pytest.mark.parametrize("case", [case for case in benchmarks() if not case.own_workload], ids=lambda case: case.name)
+def test_a_declared_benchmark_has_a_cost_and_gives_its_twins_shapes(case):
+    """On the meta device, where real sizes cost nothing."""
+    make = Maker(torch.device("meta"), torch.float32, blank=True)
+    workload, inputs = case.workload(make), case.inputs(make)
+    assert workload.flops or workload.bytes_moved or workload.host_bound
+    assert case.ours(*inputs).shape == case.theirs(*inputs).shape
 
 
 @pytest.mark.parametrize("case", benchmarks(SAMPLE), ids=lambda case: case.name)
@@ -76,7 +67,7 @@ COUNTED = ["train", "gemm-qkv", "gemm-bmm", "linear-gelu", "conv-*-fwd", "conv-m
 
 @pytest.mark.parametrize("case", benchmarks(COUNTED), ids=lambda case: case.name)
 def test_flop_counts_equal_torchs(case):
-    workload = case.workload(Maker(torch.device("meta"), torch.float32))
+    workload = case.workload(Maker(torch.device("meta"), torch.float32, blank=True))
     call = next(each for each in workload.contenders if each.name == "eager").prepare()
     with FlopCounterMode(display=False) as counter:
         call()

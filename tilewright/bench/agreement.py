@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from tilewright.cases.workload import Call
+from tilewright.runtime.settings import tf32_flags
 
 # State such as momentum shows in results only after the first call.
 CALLS_BEFORE_CHECK = 3
@@ -27,15 +28,10 @@ def _stored_values(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def tolerance_for(device: torch.device, dtype: torch.dtype) -> float:
-    if dtype == torch.float32 and device.type == "cuda" and _allows_tf32():
+    if dtype == torch.float32 and device.type == "cuda" and tf32_flags():
         # tf32 keeps as many digits as float16.
         return TOLERANCES[torch.float16]
     return TOLERANCES[dtype]
-
-
-def _allows_tf32() -> bool:
-    convolution = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    return "tf32" in (torch.backends.cuda.matmul.fp32_precision, convolution.fp32_precision)
 
 
 def find_disagreement(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -40,9 +41,6 @@ class Contest:
         self._references = [default.results(contender) for contender in contenders]
         with default.applied():
             self._calls = [contender.prepare() for contender in contenders]
-            # A first call makes its incoming gradient, which must not be timed.
-            for call in self._calls:
-                call()
 
     def fault(self, trial: Trial) -> str | None:
         """Why the tile cannot be used, if it cannot. This also compiles it."""
@@ -59,6 +57,10 @@ class Contest:
     def gain(self, incumbent: Trial, candidate: Trial) -> float | None:
         """The candidate's speed over the incumbent's, if it is clearly faster twice."""
         pairs = [(_Entrant(incumbent, call), _Entrant(candidate, call)) for call in self._calls]
+        # A first call makes its incoming gradient and a plan for its tiles, which must not be timed.
+        for entrant in itertools.chain(*pairs):
+            with entrant.trial.applied():
+                entrant()
         if not self._looks_promising(pairs):
             return None
         for seconds in SECONDS:
@@ -95,9 +97,6 @@ class Contest:
         """Tiles are switched outside the timed region."""
         assert isinstance(call, _Entrant)
         with call.trial.applied():
-            # The first call with other tiles makes a new plan, which must not be timed.
-            if repeats > 1:
-                call.call()
             return self._stopwatch(call.call, repeats)
 
 

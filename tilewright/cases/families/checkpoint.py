@@ -31,8 +31,7 @@ _UNCHANGED = ("attn.out", "mlp.down", "norm1.bias", "norm2.bias")
 SAVED_LAYER = ("attn.q", "attn.k", "attn.v", "mlp.up", "norm1.gamma", "norm2.gamma", *_UNCHANGED)
 LIVE_LAYER = ("attn.qkv", "mlp.fc", "norm1.weight", "norm2.weight", *_UNCHANGED)
 
-Saver = Callable[[torch.nn.Module, Path], None]
-Loader = Callable[[torch.nn.Module, Path], None]
+Transfer = Callable[[torch.nn.Module, Path], None]
 
 
 def transformer(make: Maker, size: int, width: int) -> torch.nn.Module:
@@ -106,7 +105,7 @@ def _whole_model_workload(contenders: list[Contender], source: torch.nn.Module) 
 def loading(make: Maker, verify: bool, size: int = MODEL_BYTES, width: int = WIDTH) -> Workload:
     source = _trained(make, size, width)
 
-    def prepare(save: Saver, load: Loader) -> Call:
+    def prepare(save: Transfer, load: Transfer) -> Call:
         path, model = make.temporary_folder(), transformer(make, size, width)
         save(source, path)
 
@@ -123,7 +122,7 @@ def loading(make: Maker, verify: bool, size: int = MODEL_BYTES, width: int = WID
 def saving(make: Maker, size: int = MODEL_BYTES, width: int = WIDTH) -> Workload:
     source = _trained(make, size, width)
 
-    def prepare(save: Saver, load: Loader) -> Call:
+    def prepare(save: Transfer, load: Transfer) -> Call:
         path = make.temporary_folder()
 
         def read_back() -> Iterator[torch.Tensor]:

@@ -27,8 +27,6 @@ def product(dtype: torch.dtype, make: Maker) -> Workload:
 
 
 CASES = [
-    benchmark(
-        f"gemm16-{name}", f"gemm-{SIDE}-nt in {name}, against the same values in float32", partial(product, dtype)
-    )
-    for name, dtype in (("bfloat16", torch.bfloat16), ("float16", torch.float16))
+    benchmark(f"gemm16-{name}", f"gemm-{SIDE}-nt in {name}, against float32", partial(product, getattr(torch, name)))
+    for name in ("bfloat16", "float16")
 ]

@@ -28,22 +28,19 @@ CHANNELS, VOXEL_SIZE = 64, (0.05, 0.05, 0.1)
 Rulebook = list[tuple[Tensor, Tensor]]
 
 
-def _declare(ours: Function, theirs: Function, **traits: Any) -> Operator:
-    """`ours` takes voxels, and `theirs` a grid and features. Then both take a weight and a bias, if there are any."""
-    return Operator(
-        lambda grid, features, *rest: ours(grid.voxels(features), *rest),
-        theirs,
-        _inputs,
-        reads_values=True,
-        is_traceable=False,
-        **traits,
-    )
-
-
 def _inputs(make: Maker, size: tuple[int, ...], channels: int, filters: tuple[int, ...] = ()) -> list[Any]:
     coords = random_coords(size, 0.5, make.generator).to(make.device)
     parameters = [make.randn(*filters, channels), make.randn(filters[0])] if filters else []
     return [DenseGrid(coords, size), make.randn(len(coords), channels), *parameters]
+
+
+def _declare(ours: Function, theirs: Function, precision: str | None = None) -> Operator:
+    """`ours` takes voxels, and `theirs` a grid and features. Then both take a weight and a bias, if there are any."""
+
+    def on_voxels(grid: DenseGrid, features: Tensor, *parameters: Tensor) -> Tensor:
+        return ours(grid.voxels(features), *parameters)
+
+    return Operator(on_voxels, theirs, _inputs, precision=precision, reads_values=True, is_traceable=False)
 
 
 # Stride, padding and dilation.
