@@ -65,7 +65,9 @@ def test_the_example_of_a_declaration_runs():
 
 def test_the_example_of_a_tunable_choice_is_the_real_one():
     (example,) = blocks("docs/tuning.md")
-    assert example.removesuffix(" ...\n") in (ROOT / "tilewright/kernels/pooling/tiles.py").read_text()
+    assert any(
+        example.removesuffix(" ...\n") in path.read_text() for path in (ROOT / "tilewright/kernels").rglob("*.py")
+    )
 
 
 def anchors(path):

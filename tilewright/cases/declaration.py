@@ -10,6 +10,8 @@ from tilewright.cases.case import BFLOAT16, Case, Size
 from tilewright.cases.maker import Maker
 from tilewright.cases.workload import Function, Workload
 
+_WITH_GRADIENTS = ", with gradients"
+
 
 class Operator:
     """Our function, its twin, and `inputs(make, *sizes)`. Each method gives cases of it at some sizes.
@@ -20,7 +22,8 @@ class Operator:
     def __init__(
         self, ours: Function, theirs: Function, inputs: Callable[..., Sequence[Any]], summary: str = "{}", **traits: Any
     ) -> None:
-        self.inputs, self._summary, self._fields = inputs, summary, {"ours": ours, "theirs": theirs} | traits
+        self.inputs, self._summary = inputs, summary
+        self._fields: dict[str, Any] = {"ours": ours, "theirs": theirs} | traits
 
     def using(self, **settings: Any) -> Operator:
         """The same, with keyword arguments for both functions and for the costs."""
@@ -44,16 +47,14 @@ class Operator:
 
     def benchmarks(self, name: str, *sizes: Any, **traits: Any) -> list[Case]:
         """One of the forward pass, and one of both passes."""
-        return [self.benchmark(f"{name}-{end}", *sizes, derivatives=order, **traits) for order, end in _PASSES]
+        forward = self.benchmark(f"{name}-fwd", *sizes, **traits)
+        return [forward, self.benchmark(f"{name}-fwdbwd", *sizes, derivatives=1, **traits)]
 
     def _case(self, name: str, sizes: Sequence[Any], size: Size, traits: dict[str, Any]) -> Case:
-        fields = {"family": name.partition("-")[0]} | self._fields | traits
+        fields: dict[str, Any] = {"family": name.partition("-")[0]} | self._fields | traits
         spelled = (" x ".join(map(str, each)) if isinstance(each, tuple) else each for each in sizes)
         summary = self._summary.format(*spelled) + (_WITH_GRADIENTS if fields.get("derivatives", 1) else "")
         return Case(name, inputs=lambda make: self.inputs(make, *sizes), size=size, summary=summary, **fields)
-
-
-_PASSES, _WITH_GRADIENTS = ((0, "fwd"), (1, "fwdbwd")), ", with gradients"
 
 
 def benchmark(name: str, summary: str, workload: Callable[[Maker], Workload], needs: str | None = None) -> Case:
