@@ -26,7 +26,7 @@ HOME = Path(private.__file__)
 
 # Names with an underscore that any module may use, by the reason.
 ALLOWED = {
-    "Python documents them": "_asdict _fields _field_defaults _make _replace _exit _getframe _thread",
+    "Python documents them": "_asdict _fields _field_defaults _make _replace _exit _thread",
     "Torch documents them, for tensors that may be uncoalesced": "_indices _values _nnz",
     "It is an argument in the documented signature of softmax": "_stacklevel",
     "Torch means subclasses to override them": (
@@ -108,6 +108,7 @@ def test_no_other_module_uses_a_private_name():
         "from torch.nn import _reduction",
         "torch._own()",
         "tensor._version",
+        "sys._getframe(1)",
         "getattr(module, '_is_new', False)",
         "vars(module)['_forward_hooks']",
         "sys.modules.get('torch._dynamo')",
@@ -304,11 +305,15 @@ def test_a_tensors_hooks_can_be_moved():
     assert y.grad == -1
 
 
-def test_a_scaler_can_be_told_of_an_overflow():
+def test_a_scaler_is_found_and_told_of_an_overflow():
     x = torch.ones((), requires_grad=True)
     optimizer, scaler = torch.optim.SGD([x]), torch.amp.GradScaler("cpu", init_scale=4.0)
+    seen = []
+    optimizer.register_step_pre_hook(lambda *_: seen.append(private.calling_scaler()))
     scaler.scale(x).backward()
     scaler.step(optimizer)
+    optimizer.step()
+    assert seen == [scaler, None]
     private.found_inf_per_device(scaler, optimizer)[x.device] = torch.ones(())
     scaler.update()
     assert scaler.get_scale() == 2

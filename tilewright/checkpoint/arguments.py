@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.live import LiveModel, Model
-from tilewright.checkpoint.planning.load_plan import Request
 from tilewright.checkpoint.rules.parsing import parse_rules
 from tilewright.checkpoint.rules.patterns import PatternSet
 from tilewright.checkpoint.selection import Patterns, Selection
@@ -22,31 +21,27 @@ Rules = Sequence[str] | str | os.PathLike[str] | None
 Device = torch.device | str | int | None
 
 
-def load_request(
-    model: Model,
-    optimizer: Optimizers,
-    state: Mapping[str, Any] | None,
-    rules: Rules,
-    only: Patterns,
-    skip: Patterns,
-    reset_state: Patterns,
-    strict: bool,
-    cast: bool,
-    device: Device,
-    rng: bool | None,
-) -> Request:
-    return Request(
-        LiveModel(model),
-        optimizer_list(optimizer),
-        stateful_objects(state),
-        parse_rules(rules),
-        Selection(only, skip),
-        None if reset_state is None else PatternSet(reset_state, "reset_state"),
-        strict,
-        cast,
-        _usable_device(device),
-        rng,
-    )
+class Request:
+    """The arguments of a load, checked."""
+
+    def __init__(
+        self,
+        model: Model,
+        optimizer: Optimizers,
+        state: Mapping[str, Any] | None,
+        rules: Rules,
+        only: Patterns,
+        skip: Patterns,
+        reset_state: Patterns,
+        strict: bool,
+        cast: bool,
+        device: Device,
+        rng: bool | None,
+    ) -> None:
+        self.model, self.optimizers, self.state = LiveModel(model), optimizer_list(optimizer), stateful_objects(state)
+        self.rules, self.selection = parse_rules(rules), Selection(only, skip)
+        self.reset_state = None if reset_state is None else PatternSet(reset_state, "reset_state")
+        self.strict, self.cast, self.device, self.rng = strict, cast, _usable_device(device), rng
 
 
 def optimizer_list(optimizers: Optimizers) -> list[Optimizer]:
@@ -76,7 +71,7 @@ def stateful_objects(state: Mapping[str, Any] | None) -> Mapping[str, Any]:
 
 
 def named_devices(device: Device) -> list[torch.device]:
-    """The device, if it is one. `load_request` reports a wrong one, on all ranks."""
+    """The device, if it is one. `Request` reports a wrong one, on all ranks."""
     try:
         return [] if device is None else [torch.device(device)]
     except (RuntimeError, TypeError):

@@ -29,12 +29,10 @@ class Fill:
         self._box = local_box(target, name)
         self.pieces = list(values.pieces(self._box)) if self._box.volume else []
 
-    def verify(self) -> None:
-        for piece in self.pieces:
-            for check in piece.checks:
-                check()
-
-    def run(self) -> None:
+    def run(self, verify: bool = False) -> None:
+        """Without `verify`, the caller has seen to that, as with `verify_all`."""
+        for piece in self.pieces if verify else ():
+            piece.verify()
         with torch.inference_mode() if self._local.is_inference() else contextlib.nullcontext():
             if self._before is not None:
                 self._before(self._local)

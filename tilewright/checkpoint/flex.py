@@ -15,8 +15,8 @@ from tilewright.checkpoint import background, interrupts
 from tilewright.checkpoint.arguments import (
     Device,
     Optimizers,
+    Request,
     Rules,
-    load_request,
     named_devices,
     optimizer_list,
     stateful_objects,
@@ -137,7 +137,7 @@ class FlexCheckpoint:
         ranks = self._ranks(model, device)
 
         def prepare() -> Load:
-            request = load_request(model, optimizer, state, rules, only, skip, reset_state, strict, cast, device, rng)
+            request = Request(model, optimizer, state, rules, only, skip, reset_state, strict, cast, device, rng)
             contents = self._open(Hints(weights_key, optimizer_key, param_names), verify, model)
             if verify and contents.index_faults:
                 raise refusal(f"{self.path} was not loaded", contents.index_faults)
@@ -168,7 +168,7 @@ class FlexCheckpoint:
 
         One rank may call this alone.
         """
-        request = load_request(model, optimizer, state, rules, only, skip, reset_state, strict, cast, device, rng)
+        request = Request(model, optimizer, state, rules, only, skip, reset_state, strict, cast, device, rng)
         contents = self._open(Hints(weights_key, optimizer_key, param_names), model=model)
         return plan_load(contents, request, self._ranks(model)).weights.plan
 

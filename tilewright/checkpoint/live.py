@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,11 +16,9 @@ from tilewright.checkpoint import interrupts
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.meta import derived_names
 from tilewright.checkpoint.tensors import identity
-from tilewright.checkpoint.wrappers import KeyCleaner, is_instance, refuse_fsdp1
+from tilewright.checkpoint.wrappers import KeyCleaner, refuse_fsdp1
 from tilewright.tables.streaming import without_tables
-
-if TYPE_CHECKING:
-    from tilewright.tables.table import KeyedTable
+from tilewright.tables.table import KeyedTable
 
 Model = Module | Mapping[str, Any]
 # A dict does not say which of its tensors are buffers. These are the ones of torch's norm layers.
@@ -55,7 +53,9 @@ class LiveModel:
             self.entries[key], self.raw_keys[key] = value, raw_key
         named = () if self.module is None else self.module.named_modules(remove_duplicate=False)
         self.tables: dict[str, KeyedTable] = {
-            self.clean_path(name and f"{name}.")[:-1]: module for name, module in named if is_table(module)
+            self.clean_path(name and f"{name}.")[:-1]: module
+            for name, module in named
+            if isinstance(module, KeyedTable)
         }
         self.entries |= self.tables
         self._raw_metadata: Mapping[str, dict[str, Any]] = getattr(raw, "_metadata", {})
@@ -174,10 +174,6 @@ def devices_of(model: object) -> Iterator[torch.device]:
 def is_plain_entry(key: str, value: object) -> bool:
     """A tensor of a fixed shape. A module's extra state may be anything, and change its shape."""
     return isinstance(value, Tensor) and key.rpartition(".")[2] != "_extra_state"
-
-
-def is_table(value: object) -> TypeGuard[KeyedTable]:
-    return is_instance(value, "tilewright.tables.table", "KeyedTable")
 
 
 def _unchanged(key: str) -> str:

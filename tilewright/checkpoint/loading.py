@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from tilewright.checkpoint import interrupts, meta
+from tilewright.checkpoint.arguments import Request
 from tilewright.checkpoint.contents import Contents
 from tilewright.checkpoint.errors import CheckpointError, refusal
 from tilewright.checkpoint.filling import Fill, verify_all
@@ -19,7 +20,7 @@ from tilewright.checkpoint.hooks.stand_ins import without_memory
 from tilewright.checkpoint.live import is_plain_entry
 from tilewright.checkpoint.optimizer_update import OptimizerUpdate
 from tilewright.checkpoint.planning.following import read_entry
-from tilewright.checkpoint.planning.load_plan import Request, plan_load
+from tilewright.checkpoint.planning.load_plan import plan_load
 from tilewright.checkpoint.planning.plan import Report
 from tilewright.checkpoint.planning.transforms import Step
 from tilewright.checkpoint.planning.weights import unwrapped

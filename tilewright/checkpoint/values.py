@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tilewright.checkpoint.boxes import Box, Shape
+from tilewright.common.tensors import flat_bytes
 
 _MOST_SCANNED = 8
 
@@ -30,6 +31,10 @@ class Piece(NamedTuple):
     box: Box
     read: Callable[[], Tensor]
     checks: Sequence[Callable[[], None]] = ()
+
+    def verify(self) -> None:
+        for check in self.checks:
+            check()
 
 
 class Values:
@@ -52,8 +57,7 @@ class Values:
         box = box or Box.whole(self.shape)
         pieces = list(self.pieces(box)) if box.volume else []
         for piece in pieces if verify else ():
-            for check in piece.checks:
-                check()
+            piece.verify()
         if len(pieces) == 1 and pieces[0].box == box:
             return pieces[0].read()
         # Zeroed as bytes, since torch cannot fill a packed dtype such as float4.
@@ -146,6 +150,4 @@ def same_bits(first: Tensor, second: Tensor) -> bool:
 
 def as_bytes(tensor: Tensor) -> Tensor:
     """The elements in row-major order, as a flat uint8 tensor on the CPU. A view where that is possible."""
-    flat = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
-    # A contiguous tensor of one element or none may have any stride, which `view` would refuse.
-    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
+    return flat_bytes(tensor.detach().resolve_conj().resolve_neg().cpu())

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from tilewright.nn.batch_norm_handle import NormWithHandle
 from tilewright.nn.fused_activation import Twin, WithActivation
 from tilewright.ops.batch_norm import batch_norm
-from tilewright.runtime.torch_private import BatchNormBase, NormBase
+from tilewright.runtime.torch_private import NormBase
 
 
 class _Normalising(NormBase):
@@ -45,13 +43,6 @@ class BatchNormAct(WithActivation, NormWithHandle, _Normalising):
         self._twin._check_input_dim(self, input)  # type: ignore[attr-defined]
 
 
-class _PlainBatchNorm(Twin, _Normalising, BatchNormBase):
-    def __init__(self, *args: Any, device: Any = None, activation: str | None = None, **options: Any) -> None:
-        """The arguments are torch's, which differ between its versions. `skip_init` looks for `device`."""
-        super().__init__(*args, **(options if device is None else options | {"device": device}))
-        self.activation = activation
-
-
 class BatchNorm1dAct(BatchNormAct):
     """A batch norm with an activation fused into it. It is what `BatchNorm1d(..., activation=...)` gives."""
 
@@ -70,19 +61,19 @@ class BatchNorm3dAct(BatchNormAct):
     _twin = torch.nn.BatchNorm3d
 
 
-class BatchNorm1d(_PlainBatchNorm, torch.nn.BatchNorm1d):
+class BatchNorm1d(Twin, _Normalising, torch.nn.BatchNorm1d):
     """`torch.nn.BatchNorm1d`. With an activation, the result is a `BatchNorm1dAct`."""
 
     _sibling = BatchNorm1dAct
 
 
-class BatchNorm2d(_PlainBatchNorm, torch.nn.BatchNorm2d):
+class BatchNorm2d(Twin, _Normalising, torch.nn.BatchNorm2d):
     """`torch.nn.BatchNorm2d`. With an activation, the result is a `BatchNorm2dAct`."""
 
     _sibling = BatchNorm2dAct
 
 
-class BatchNorm3d(_PlainBatchNorm, torch.nn.BatchNorm3d):
+class BatchNorm3d(Twin, _Normalising, torch.nn.BatchNorm3d):
     """`torch.nn.BatchNorm3d`. With an activation, the result is a `BatchNorm3dAct`."""
 
     _sibling = BatchNorm3dAct

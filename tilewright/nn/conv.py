@@ -38,13 +38,6 @@ class _ConvolutionAct(_Convolution, WithActivation):
         return self._conv_forward(input, self.weight, self.bias)
 
 
-class _PlainConvolution(_Convolution, Twin):
-    # `torch.nn.utils.skip_init` looks for a parameter named `device`.
-    def __init__(self, *args: Any, device: Any = None, activation: str | None = None, **keywords: Any) -> None:
-        super().__init__(*args, **(keywords if device is None else keywords | {"device": device}))
-        self.activation = activation
-
-
 class Conv1dAct(_ConvolutionAct):
     """A convolution with an activation fused into it. It is what `Conv1d(..., activation=...)` gives."""
 
@@ -59,14 +52,14 @@ class Conv2dAct(_ConvolutionAct):
     _convolve = staticmethod(conv2d)
 
 
-class Conv1d(_PlainConvolution, torch.nn.Conv1d):
+class Conv1d(_Convolution, Twin, torch.nn.Conv1d):
     """`torch.nn.Conv1d`. With an activation, the result is a `Conv1dAct`."""
 
     _sibling = Conv1dAct
     _convolve = staticmethod(conv1d)
 
 
-class Conv2d(_PlainConvolution, torch.nn.Conv2d):
+class Conv2d(_Convolution, Twin, torch.nn.Conv2d):
     """`torch.nn.Conv2d`. With an activation, the result is a `Conv2dAct`."""
 
     _sibling = Conv2dAct

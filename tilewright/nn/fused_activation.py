@@ -37,6 +37,11 @@ class Twin(torch.nn.Module):
 
     _sibling: ClassVar[type[WithActivation]]
 
+    def __init__(self, *args: Any, device: Any = None, activation: str | None = None, **keywords: Any) -> None:
+        """The other arguments are torch's, which differ between its versions. `skip_init` looks for `device`."""
+        super().__init__(*args, **(keywords if device is None else keywords | {"device": device}))
+        self.activation = activation
+
     @property
     def activation(self) -> str | None:
         return None

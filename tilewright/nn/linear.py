@@ -44,5 +44,4 @@ class Linear(_Product, Twin, torch.nn.Linear):
         *,
         activation: str | None = None,
     ) -> None:
-        super().__init__(in_features, out_features, bias, device, dtype)
-        self.activation = activation
+        super().__init__(in_features, out_features, bias, device, dtype, activation=activation)

@@ -17,10 +17,9 @@ from tilewright.optim.adam import AdamUpdate
 from tilewright.optim.fused import loss_from, tensor_and_number
 from tilewright.optim.sparse_gradients import Gradient, agree_across_shards, check_layout, ids_and_rows, shard_group_of
 from tilewright.runtime.pages import in_huge_pages
-from tilewright.runtime.torch_private import disable_dynamo
+from tilewright.runtime.torch_private import calling_scaler, disable_dynamo, found_inf_per_device
 from tilewright.tables.exchange import Purpose
 from tilewright.tables.registry import tables_by_weight
-from tilewright.tables.scalers import report_overflow
 from tilewright.tables.store import Store
 from tilewright.tables.table import KeyedTable
 from tilewright.tables.watchers import collect_gradients
@@ -73,8 +72,9 @@ class SparseOptimizer(AdamUpdate):
         self._check_gradients(params, tables)
         self.skipped_last_step = overflowed
         if overflowed:
-            if not overflowed_here:
-                report_overflow(self)
+            if not overflowed_here and (scaler := calling_scaler()) is not None:
+                # Another rank is about to lower its scale, and gradients of different scales could not be averaged.
+                found_inf_per_device(scaler, self)[torch.device("cpu")] = torch.ones((), device="cpu")
             return loss
         grad_scale = getattr(self, "grad_scale", None)
         unscale = 1.0 if grad_scale is None else 1 / float(grad_scale)

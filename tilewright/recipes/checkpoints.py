@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import tempfile
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 
 from tilewright.checkpoint import FlexCheckpoint
 from tilewright.checkpoint.storage.manifest import MANIFEST
-from tilewright.recipes.digest import digest_of
+from tilewright.checkpoint.values import as_bytes
 from tilewright.recipes.errors import TrainingError
 from tilewright.recipes.recipe import Samples
 from tilewright.recipes.settings import Settings, flag
@@ -99,6 +100,14 @@ class RunCheckpoint:
         if saved["data"] != self._run["data"]:
             changes.append("--data gives other training samples than it did")
         return changes
+
+
+def digest_of(tensors: Iterable[torch.Tensor]) -> str:
+    """A fingerprint of their values, whatever their device and memory format."""
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(as_bytes(tensor).numpy().data)
+    return digest.hexdigest()
 
 
 def _changed_options(saved: Mapping[str, Any], settings: Settings, names: Container[str]) -> list[str]:

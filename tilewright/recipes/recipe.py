@@ -9,8 +9,16 @@ from typing import Any, Protocol
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+import tilewright
+from tilewright.recipes.settings import Engine
+
 Batch = Sequence[Any]
 Forward = Callable[..., Any]
+
+
+def library_of(engine: Engine) -> Any:
+    """The package whose `nn` and `optim` do the work."""
+    return torch if engine == Engine.TORCH else tilewright
 
 
 class Samples(Protocol):
@@ -63,3 +71,21 @@ class Recipe(ABC):
     def lr_factor(self, step: int, steps: int) -> float:
         """The share of the full learning rate at `step`, counted from 0."""
         return 1 - step / steps
+
+
+class Classifier(Recipe):
+    """Trained on cross-entropy and judged by its accuracy. A batch is the model's input, and the labels."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._criterion = library_of(engine).nn.CrossEntropyLoss(reduction="sum")
+
+    def loss(self, forward: Forward, batch: Batch) -> torch.Tensor:
+        inputs, labels = batch
+        return self._criterion(forward(inputs), labels)
+
+    def observe(self, forward: Forward, batch: Batch) -> torch.Tensor:
+        inputs, labels = batch
+        return forward(inputs).argmax(1) == labels
+
+    def metrics(self, observations: torch.Tensor) -> dict[str, float]:
+        return {"accuracy": int(observations.sum()) / len(observations)}

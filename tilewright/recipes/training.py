@@ -9,9 +9,8 @@ from collections.abc import Iterator
 import torch
 
 from tilewright.recipes.catalogue import RECIPES
-from tilewright.recipes.checkpoints import RunCheckpoint
+from tilewright.recipes.checkpoints import RunCheckpoint, digest_of
 from tilewright.recipes.devices import describe_hardware, make_current, synchronize
-from tilewright.recipes.digest import digest_of
 from tilewright.recipes.errors import TrainingError
 from tilewright.recipes.events import Listener, Loaded, Progress, Result, Resumed
 from tilewright.recipes.precision import in_dtype

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import functools
 import pkgutil
+import sys
+import traceback
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -137,8 +139,6 @@ saved_tensors_hooks = _bind("torch._C:_autograd._top_saved_tensors_default_hooks
 current_node = _bind("torch._C:_current_autograd_node")
 next_node_number = _bind("torch.autograd:_get_sequence_nr")
 _node_number_method = _reader("_sequence_nr")
-# Where a `GradScaler` notes overflows. It has no public way to learn of another rank's.
-found_inf_per_device = _bind("torch.amp:GradScaler._found_inf_per_device")
 
 
 def node_number(node: Any) -> int:
@@ -227,3 +227,17 @@ ACTIVATION_WRAPPER = ("torch.distributed.algorithms._checkpoint.checkpoint_wrapp
 def is_managed_by_fsdp(module: torch.nn.Module) -> bool:
     """`FSDPModule` marks only the modules given to `fully_shard`, and not those inside them."""
     return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def calling_scaler() -> torch.amp.GradScaler | None:
+    """The `GradScaler` whose `step` is running, for the rare steps in which ranks must correct or refuse it.
+
+    A scaler leaves no reference to itself on an optimizer, and no trace at all on torch's SGD. Only the stack tells.
+    """
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "step")
+    callers = (frame.f_locals.get("self") for frame in frames)
+    return next((each for each in callers if isinstance(each, torch.amp.GradScaler) and each.is_enabled()), None)
+
+
+# Where a `GradScaler` notes overflows. It has no public way to learn of another rank's.
+found_inf_per_device = _bind("torch.amp:GradScaler._found_inf_per_device")

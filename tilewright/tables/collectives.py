@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tilewright.common.tensors import flat_bytes
+
 _devices: weakref.WeakKeyDictionary[Any, torch.device] = weakref.WeakKeyDictionary()
 
 
@@ -73,13 +75,13 @@ def swap_numbers(numbers: Sequence[Any], group: Any, device: torch.device) -> li
 def swap_rows(tensors: Sequence[Tensor], sent: list[int], expected: list[int], group: Any) -> list[Tensor]:
     """Rank r gets the next `sent[r]` rows of each tensor. What arrives is in the order of the ranks."""
     widths = [math.prod(each.shape[1:]) * each.element_size() for each in tensors]
-    parts = [_as_bytes(each).view(len(each), width) for each, width in zip(tensors, widths, strict=True)]
+    parts = [flat_bytes(each).view(len(each), width) for each, width in zip(tensors, widths, strict=True)]
     message = torch.cat(parts, 1).to(sending_device(group, tensors[0].device))
     received = message.new_empty(sum(expected), sum(widths))
     dist.all_to_all_single(received, message, expected, sent, group=group)
     results = [each.new_empty(len(received), *each.shape[1:]) for each in tensors]
     for result, part in zip(results, received.split(widths, 1), strict=True):
-        _as_bytes(result).view(part.shape).copy_(part)
+        flat_bytes(result).view(part.shape).copy_(part)
     return results
 
 
@@ -89,8 +91,3 @@ def gather_rows(tensors: Sequence[Tensor], group: Any) -> tuple[list[Tensor], li
     sent = [len(tensors[0])] * ranks
     expected = swap_numbers(sent, group, tensors[0].device)
     return swap_rows([torch.cat([each] * ranks) for each in tensors], sent, expected, group), expected
-
-
-def _as_bytes(tensor: Tensor) -> Tensor:
-    # With one element or none, a contiguous tensor may have any stride, which a view as bytes refuses.
-    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)

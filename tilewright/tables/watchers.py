@@ -11,10 +11,9 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from tilewright.runtime.torch_private import disable_dynamo
+from tilewright.runtime.torch_private import calling_scaler, disable_dynamo
 from tilewright.tables.exchange import Purpose
 from tilewright.tables.registry import tables_by_weight
-from tilewright.tables.scalers import calling_scaler
 from tilewright.tables.shard import Shard
 from tilewright.tables.state_dicts import add_wrapper_name
 from tilewright.tables.table import KeyedTable

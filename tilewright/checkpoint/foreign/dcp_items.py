@@ -112,8 +112,7 @@ class Chunk(Values):
     def _check(self) -> None:
         if not self._checked:
             for piece in self._stored().pieces(Box.whole(self.shape)):
-                for check in piece.checks:
-                    check()
+                piece.verify()
             self._checked = True
 
     def _stored(self) -> Values:

@@ -8,6 +8,7 @@ import stat
 from pathlib import Path, PurePosixPath
 
 from tilewright.checkpoint.errors import CheckpointError
+from tilewright.checkpoint.foreign.archive import ZIP_SIGNATURE
 
 # torch.save's older format begins with this number, pickled.
 _TORCH_MAGIC = 0x1950A86A20F9469CFC6C
@@ -33,7 +34,7 @@ def kind_of(path: Path) -> Kind:
     # The length of a safetensors header can begin with any byte, so this test comes first.
     if head[4:8] == bytes(4) and head[8:].lstrip().startswith(b"{"):
         return Kind.SAFETENSORS
-    if head.startswith(b"PK\x03\x04"):
+    if head.startswith(ZIP_SIGNATURE):
         return Kind.TORCH_ZIP
     if head.startswith(b"\x80") and _TORCH_MAGIC.to_bytes(10, "little") in head[:32]:
         return Kind.TORCH_LEGACY

@@ -75,9 +75,7 @@ class Handover:
         own = self.model.entries.get(key)
         if value.has_gaps and isinstance(own, Tensor) and not own.is_meta and own.shape == value.shape:
             filled = own.detach().to(value.dtype, copy=True)
-            fill = Fill(key, filled, value)
-            fill.verify()
-            fill.run()
+            Fill(key, filled, value).run(verify=True)
             return filled
         return value.read().clone()
 

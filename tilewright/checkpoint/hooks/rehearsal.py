@@ -124,9 +124,7 @@ class _Rehearsal:
         return fits or key in self._model.entries
 
     def _write(self, arrival: Arrival, copy: Tensor) -> None:
-        fill = Fill(arrival.key, copy, self._handover.step_of(arrival._replace(target=copy)))
-        fill.verify()
-        fill.run()
+        Fill(arrival.key, copy, self._handover.step_of(arrival._replace(target=copy))).run(verify=True)
 
     def _conclude(self, missing: list[str], unexpected: list[str]) -> None:
         handover, result, entries = self._handover, self._result, self._model.entries

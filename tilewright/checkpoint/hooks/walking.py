@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from tilewright.checkpoint.live import is_table
 from tilewright.checkpoint.wrappers import hides_its_name, is_wrappers_hook
 from tilewright.runtime.torch_private import load_post_hooks, load_pre_hooks, non_persistent_names, set_load_pre_hooks
 from tilewright.tables.streaming import without_tables
+from tilewright.tables.table import KeyedTable
 
 State = dict[str, Any]
 
@@ -58,7 +58,7 @@ def children(module: Module, prefix: str) -> Iterator[tuple[str, Module]]:
     """Each with the prefix of its keys in a state dict. Hash tables are loaded apart."""
     is_hidden = hides_its_name(module)
     for name, child in list(module._modules.items()):
-        if child is not None and not is_table(child):
+        if child is not None and not isinstance(child, KeyedTable):
             yield prefix if is_hidden else f"{prefix}{name}.", child
 
 

@@ -2,43 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch.nn.parameter import is_lazy
-from torch.optim import Optimizer
 
+from tilewright.checkpoint.arguments import Request
 from tilewright.checkpoint.contents import Contents, Opaque
-from tilewright.checkpoint.live import LiveModel
 from tilewright.checkpoint.planning.following import REMEDY
 from tilewright.checkpoint.planning.optimizers import OptimizerPlan, OptimizerPlanner
 from tilewright.checkpoint.planning.transforms import Step
 from tilewright.checkpoint.planning.weights import WeightsPlan, plan_weights
 from tilewright.checkpoint.ranks import Ranks
 from tilewright.checkpoint.rng import Generators
-from tilewright.checkpoint.rules.patterns import PatternSet
-from tilewright.checkpoint.rules.rule import Rule
 from tilewright.checkpoint.rules.suggestions import hint
-from tilewright.checkpoint.selection import Selection
 from tilewright.checkpoint.tensors import identity, local_tensor
-
-
-@dataclass(frozen=True)
-class Request:
-    """The arguments of a load, checked."""
-
-    model: LiveModel
-    optimizers: Sequence[Optimizer]
-    state: Mapping[str, Any]
-    rules: Sequence[Rule]
-    selection: Selection
-    reset_state: PatternSet | None
-    strict: bool
-    cast: bool
-    device: torch.device | None
-    rng: bool | None
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from tilewright.checkpoint.contents import Contents, Entry
 from tilewright.checkpoint.hooks.handover import Handover, fitted
 from tilewright.checkpoint.hooks.rehearsal import Migration, rehearse
 from tilewright.checkpoint.hooks.versions import SavedVersions
-from tilewright.checkpoint.live import LiveModel, is_plain_entry, is_table
+from tilewright.checkpoint.live import LiveModel, is_plain_entry
 from tilewright.checkpoint.planning.plan import Deferred, Plan, Row
 from tilewright.checkpoint.planning.pointwise import marks_among, supply_marks
 from tilewright.checkpoint.planning.prefixes import without_wrappers, wrapped_prefixes
@@ -32,6 +32,7 @@ from tilewright.checkpoint.tables.entries import Table
 from tilewright.checkpoint.tensors import local_box
 from tilewright.checkpoint.values import Values, same_bits
 from tilewright.common.dtypes import dtype_name
+from tilewright.tables.table import KeyedTable
 
 
 @dataclass
@@ -204,7 +205,7 @@ def plan_conversion(weights: Mapping[str, Entry], rules: Sequence[Rule]) -> Weig
 def describe(value: Any) -> str:
     """The dtype and shape of a tensor, whether in memory or stored."""
     value = value.stored if isinstance(value, Whole) else value
-    if is_table(value):
+    if isinstance(value, KeyedTable):
         return f"table of {dtype_name(value.weight.dtype)} [*, {value.embedding_dim}]"
     if isinstance(value, Table):
         return f"table of {dtype_name(value.dtype)} {list(value.shape)}"
@@ -222,7 +223,7 @@ def dropped_rows(rewriting: Rewriting) -> list[Row]:
 def _accept(result: WeightsPlan, key: str, supply: Supply, target: Any, cast: bool) -> None:
     value, problems = supply.value, result.plan.problems
     assert value is not None
-    if is_table(target) or isinstance(unwrapped(value), Table):
+    if isinstance(target, KeyedTable) or isinstance(unwrapped(value), Table):
         if problem := _table_misfit(key, supply, unwrapped(value), target, cast):
             problems.append(problem)
         else:
@@ -244,7 +245,7 @@ def _accept(result: WeightsPlan, key: str, supply: Supply, target: Any, cast: bo
 
 
 def _table_misfit(key: str, supply: Supply, saved: Entry, target: Any, cast: bool) -> str | None:
-    if not is_table(target):
+    if not isinstance(target, KeyedTable):
         return f"{supply} is a hash table, and {key!r} in the model is none"
     if not isinstance(saved, Table):
         return f"{key!r} is a hash table in the model, and {supply} is none"

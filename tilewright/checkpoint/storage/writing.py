@@ -12,6 +12,7 @@ from tilewright.checkpoint import interrupts
 from tilewright.checkpoint.contents import Contents
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.ranks import Ranks
+from tilewright.checkpoint.storage.checksums import SummedFile
 from tilewright.checkpoint.storage.codec import Frozen
 from tilewright.checkpoint.storage.crc import crc32
 from tilewright.checkpoint.storage.disk import explained, write_all, writing
@@ -145,13 +146,9 @@ class _Share:
             self._created.append(path)
             write_all(descriptor, layout.header)
             stream(descriptor, (members[key][0] for key in layout.offsets), sums)
-        return {
-            "name": name,
-            "size": len(layout.header) + sum(values.nbytes for values, _ in members.values()),
-            "header_size": len(layout.header),
-            "header_crc32": crc32(layout.header),
-            "chunk_crc32": "".join(f"{each:08x}" for each in sums.sums),
-        }
+        size = len(layout.header) + sum(values.nbytes for values, _ in members.values())
+        packed = b"".join(each.to_bytes(4, "big") for each in sums.sums)
+        return SummedFile(path, size, len(layout.header), crc32(layout.header), packed, verify=False).record()
 
 
 def _typed(values: Values) -> Record:

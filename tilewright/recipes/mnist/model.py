@@ -1,14 +1,12 @@
-"""The MNIST CNN with its loss and optimizer, built from either engine's parts."""
+"""The MNIST CNN, built from either engine's parts."""
 
 from __future__ import annotations
-
-from collections.abc import Iterable
-from typing import Any
 
 import torch
 
 import tilewright as tw
 from tilewright.recipes.mnist.settings import MemoryFormat
+from tilewright.recipes.recipe import library_of
 from tilewright.recipes.settings import Engine
 
 TORCH_MEMORY_FORMATS = {
@@ -32,7 +30,7 @@ class MnistCnn(torch.nn.Module):
     ) -> None:
         super().__init__()
         height, width = image_size
-        layers: Any = torch.nn if engine == Engine.TORCH else tw.nn
+        layers = library_of(engine).nn
         self.conv1 = _conv_relu(engine, 1, 16)
         self.conv2 = _conv_relu(engine, 16, 32)
         self.flatten = layers.Flatten()
@@ -48,14 +46,3 @@ def _conv_relu(engine: Engine, in_channels: int, out_channels: int) -> torch.nn.
     if engine == Engine.TORCH:
         return torch.nn.Sequential(torch.nn.Conv2d(in_channels, out_channels, 3), torch.nn.ReLU(inplace=True))
     return torch.nn.Sequential(tw.nn.Conv2d(in_channels, out_channels, 3, activation="relu"))
-
-
-def summed_loss(engine: Engine) -> torch.nn.Module:
-    loss = torch.nn.CrossEntropyLoss if engine == Engine.TORCH else tw.nn.CrossEntropyLoss
-    return loss(reduction="sum")
-
-
-def sgd(engine: Engine, parameters: Iterable[torch.Tensor], lr: float, momentum: float) -> torch.optim.Optimizer:
-    if engine == Engine.TORCH:
-        return torch.optim.SGD(parameters, lr=lr, momentum=momentum)
-    return tw.optim.SGD(parameters, lr=lr, momentum=momentum)

@@ -10,6 +10,7 @@ import torch
 from tilewright import nn
 from tilewright.recipes.pointcloud import torch_layers
 from tilewright.recipes.pointcloud.data import FEATURES, Voxels
+from tilewright.recipes.recipe import library_of
 from tilewright.recipes.settings import Engine
 from tilewright.runtime.torch_private import disable_dynamo
 
@@ -35,7 +36,7 @@ class SparseResNet(torch.nn.Module):
         entries += [layers.Conv3d(*pair, 2, stride=2, bias=False) for pair in itertools.pairwise(WIDTHS)]
         self.stages = torch.nn.Sequential(*map(_stage, [layers] * len(WIDTHS), entries, WIDTHS))
         self.pool = layers.GlobalAvgPool()
-        self.classifier = (torch.nn.Linear if engine == Engine.TORCH else nn.Linear)(WIDTHS[-1], classes)
+        self.classifier = library_of(engine).nn.Linear(WIDTHS[-1], classes)
 
     def forward(self, voxels: Voxels) -> torch.Tensor:
         return self.classifier(self._describe(voxels))

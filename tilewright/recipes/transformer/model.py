@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import tilewright as tw
+from tilewright.recipes.recipe import library_of
 from tilewright.recipes.settings import Engine
 from tilewright.recipes.transformer.settings import TransformerSettings
 
@@ -29,7 +30,7 @@ class ByteTransformer(torch.nn.Module):
 
     def __init__(self, settings: TransformerSettings, device: torch.device) -> None:
         super().__init__()
-        layers: Any = torch.nn if settings.engine == Engine.TORCH else tw.nn
+        layers = library_of(settings.engine).nn
         attend = _dense_attention if settings.engine == Engine.TORCH else _sparse_attention
         self.embedding = layers.Embedding(BYTES, settings.dim)
         self.blocks = torch.nn.ModuleList(_Block(layers, settings.dim, settings.heads) for _ in range(settings.layers))

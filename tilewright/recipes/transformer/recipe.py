@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import tilewright as tw
 from tilewright.recipes.errors import TrainingError
-from tilewright.recipes.recipe import Batch, Forward, Recipe
+from tilewright.recipes.recipe import Batch, Forward, Recipe, library_of
 from tilewright.recipes.settings import Engine
 from tilewright.recipes.transformer.data import load_split
 from tilewright.recipes.transformer.model import ByteTransformer
@@ -27,7 +27,7 @@ class TransformerRecipe(Recipe):
         return ByteTransformer(self._settings, self._device)
 
     def optimizers(self, model: torch.nn.Module) -> list[torch.optim.Optimizer]:
-        adamw = torch.optim.AdamW if self._settings.engine == Engine.TORCH else tw.optim.AdamW
+        adamw = library_of(self._settings.engine).optim.AdamW
         return [adamw(model.parameters(), lr=self._settings.lr, betas=(0.9, 0.95))]
 
     def loss(self, forward: Forward, batch: Batch) -> torch.Tensor:
