@@ -243,6 +243,7 @@ def reduce_bags_kernel(
     MODE: tl.constexpr, TILE: tl.constexpr, PREFETCHED: tl.constexpr, MULTIPLES_OF_8: tl.constexpr,
 ):  # fmt: skip
     COLUMNS: tl.constexpr = TILE.columns
+    RUN: tl.constexpr = _STEPS_IN_A_RUN * TILE.ids
     bags, program = Rows(offsets_ptr, offset_count, bag_count, nnz), tl.program_id(0)
     share, column = (program % shares).to(tl.int64), (program // shares).to(tl.int64) * COLUMNS
     columns = column + tl.arange(0, COLUMNS)
@@ -252,14 +253,17 @@ def reduce_bags_kernel(
         start, stop = row_bounds(bags, bag, CHECKS_OFFSETS)
         first_piece, last_piece, head_stop, tail_start = split_row(bag, start, stop, TILE.share)
         # Most bags are one run.
-        run_stop = tl.minimum(start + _STEPS_IN_A_RUN * TILE.ids, head_stop)
+        run_stop = tl.minimum(start + RUN, head_stop)
         total = _reduce_run(table, entries, nnz, padding, column, start, run_stop, MODE, TILE, PREFETCHED)
         total = _add_runs(total, table, entries, nnz, padding, column, run_stop, head_stop, MODE, TILE, PREFETCHED)
-        if first_piece < last_piece:
-            middle = _reduce_pieces(table, pieces, columns, first_piece, last_piece, MODE, TILE.ids)
+        for piece in range(first_piece, last_piece, RUN):
+            run = _reduce_pieces(table, pieces, columns, piece, tl.minimum(piece + RUN, last_piece), MODE, TILE.ids)
+            total = _combine(total, run, MODE)
+        # At most one turn. On a CPU, an `if` would copy the total of every bag that has no tail.
+        for position in range(tail_start, stop, TILE.share):
             tail = _empty(table, MODE, 1, COLUMNS)
-            tail = _add_runs(tail, table, entries, nnz, padding, column, tail_start, stop, MODE, TILE, PREFETCHED)
-            total = _combine(_combine(total, middle, MODE), tail, MODE)
+            tail = _add_runs(tail, table, entries, nnz, padding, column, position, stop, MODE, TILE, PREFETCHED)
+            total = _combine(total, tail, MODE)
         value, size, argmax, first = total
         if MODE == "max":
             # As in torch, the first row stands until a greater one comes, even if it is NaN. An empty bag reads zeros.

@@ -58,4 +58,5 @@ def find_piece(rows, first_row, share, SHARE: tl.constexpr):
 def split_row(row, start, stop, SHARE: tl.constexpr):
     """The range of a row's pieces, where the entries before them stop, and where those after them start."""
     first, last = (start + row) // SHARE + 1, (stop + row + 1) // SHARE
-    return first, last, tl.where(first < last, first * SHARE - row - 1, stop), last * SHARE - row - 1
+    head_stop, tail_start = first * SHARE - row - 1, last * SHARE - row - 1
+    return first, last, tl.where(first < last, head_stop, stop), tl.where(first < last, tail_start, stop)

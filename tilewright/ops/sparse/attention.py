@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.kernels.sparse.attention import launcher
+from tilewright.kernels.sparse.attention import plans
 from tilewright.kernels.sparse.attention.layout import Sweep, sweeps_of
 from tilewright.ops.broadcasting import broadcasts_to
 from tilewright.ops.checks import autocast, autocast_dtype, check_floats
@@ -140,25 +140,33 @@ def _read_masks(mask: Any, q: Tensor, k: Tensor) -> tuple[list[Any], int, list[i
 def _read_arguments(
     q: Tensor, k: Tensor, v: Tensor, padding: Tensor | None, bias: Tensor | None,
     mask: list[Tensor], is_layout: bool, count: int, strides: list[int], scale: float | None,
-) -> tuple[launcher.Problem, Sweep, Sweep]:  # fmt: skip
+) -> tuple[plans.Problem, Sweep, Sweep]:  # fmt: skip
     layout = mask if is_layout else layout_of_indices(mask, count, q.shape[2], k.shape[2])
     scale = 1 / math.sqrt(max(q.shape[3], 1)) if scale is None else scale
-    return launcher.Problem(q, k, v, padding, bias, scale, strides), *sweeps_of(layout)
+    # The kernels scale after they find the largest score unless a bias is added, and that takes a positive scale.
+    if scale < torch.finfo(torch.float32).tiny:
+        if bias is None:
+            bias = q.new_zeros(())
+        elif bias.dtype == torch.bool:
+            bias = q.new_zeros(bias.shape).masked_fill_(~bias, -torch.inf)
+    padding, bias = (x.view(torch.uint8) if x is not None and x.dtype == torch.bool else x for x in (padding, bias))
+    return plans.Problem(q, k, v, padding, bias, scale, *strides), *sweeps_of(layout)
 
 
 def _run_backward(grad: Tensor, out: Tensor, largest: Tensor, reciprocal: Tensor, *arguments: Any) -> Any:
-    return launcher.attention_backward(*_read_arguments(*arguments), grad, out, largest, reciprocal)
+    return plans.attention_backward(*_read_arguments(*arguments), grad, out, largest, reciprocal)
 
 
 def _save(ctx: Any, results: tuple[Tensor, Tensor, Tensor], *arguments: Any) -> None:
     ctx.mark_non_differentiable(*results[1:])
-    ctx.save_for_backward(*results, *arguments[:5], *arguments[5])
-    ctx.options = arguments[6:]
+    *tensors, mask, is_layout, count, strides, scale = arguments
+    ctx.save_for_backward(*results, *tensors, *mask)
+    ctx.options = is_layout, count, strides, scale
 
 
 def _backward(ctx: Any, grad: Tensor, *_: Any) -> Any:
-    saved = ctx.saved_tensors
-    return _attention_backward(grad, *saved[:8], list(saved[8:]), *ctx.options)
+    out, largest, reciprocal, q, k, v, padding, bias, *mask = ctx.saved_tensors
+    return _attention_backward(grad, out, largest, reciprocal, q, k, v, padding, bias, mask, *ctx.options)
 
 
 # `mask` is a layout, or else the CSR indices of patterns.
@@ -168,8 +176,8 @@ _ARGUMENTS = (
 )
 _attention = define(
     f"sparse_attention({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
-    run=lambda *arguments: launcher.attention(*_read_arguments(*arguments)[:2]),
-    fake=lambda q, k, v, *_: launcher.empty_results(q, v),
+    run=lambda *arguments: plans.attention(*_read_arguments(*arguments)[:2]),
+    fake=lambda q, k, v, *_: plans.attention.fake(plans.Problem(q, k, v, None, None, 1.0, 0, 0), None),
     save=_save,
     backward=_backward,
     reads_back=True,

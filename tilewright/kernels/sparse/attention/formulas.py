@@ -1,9 +1,45 @@
 """What the forward and backward kernels do alike at each step of a sweep, which layout.py describes."""
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
 from tilewright.kernels.shared.math import cdiv, round_to_tf32, widen
+
+
+class Heads(NamedTuple):
+    """(batch, heads, length, width), with contiguous rows. The strides and the width are multiples of `alignment`."""
+
+    ptr: Any
+    batch_stride: int
+    head_stride: int
+    row_stride: int
+    alignment: tl.constexpr
+
+
+class Bias(NamedTuple):
+    """`attn_mask`, whose bytes are flags and whose floats are added to the scores."""
+
+    ptr: Any
+    batch_stride: int
+    head_stride: int
+    owner_stride: int
+    visit_stride: int
+
+
+class Statistics(NamedTuple):
+    """Of each query: its largest score, the reciprocal of its weights' sum, and `dot(result, gradient)`."""
+
+    largest: Any
+    reciprocal: Any
+    delta: Any = None
+
+
+class Matrix(NamedTuple):
+    ptr: tl.tensor
+    row_stride: tl.tensor
+    width: tl.tensor
 
 
 @triton.jit
@@ -14,14 +50,20 @@ def locate(length, heads, BLOCK: tl.constexpr, INDEX: tl.constexpr):
 
 
 @triton.jit
-def head_of(ptr, strides, batch, head):
-    return ptr + batch * strides[0] + head * strides[1]
+def head_of(x, batch, head, width):
+    batch_stride, head_stride, row_stride = x.batch_stride, x.head_stride, x.row_stride
+    if x.alignment == 8:
+        # Triton notices only multiples of 16, but 8 is enough for wide loads.
+        batch_stride, head_stride = batch_stride // 8 * 8, head_stride // 8 * 8
+        row_stride, width = row_stride // 8 * 8, width // 8 * 8
+    return Matrix(x.ptr + batch * batch_stride + head * head_stride, row_stride, width)
 
 
 @triton.jit
-def load_rows(ptr, stride, rows, present, width, BLOCK: tl.constexpr):
+def load_rows(matrix, rows, present, BLOCK: tl.constexpr):
     offs = tl.arange(0, BLOCK)
-    return tl.load(ptr + rows[:, None] * stride + offs[None, :], present[:, None] & (offs < width)[None, :], other=0)
+    mask = present[:, None] & (offs < matrix.width)[None, :]
+    return tl.load(matrix.ptr + rows[:, None] * matrix.row_stride + offs[None, :], mask, other=0)
 
 
 @triton.jit
@@ -45,7 +87,7 @@ def row_products(a, b, PRECISION: tl.constexpr):
 
 @triton.jit
 def span_of(bounds_ptr, first_owner, PARTIAL: tl.constexpr, OWNERS: tl.constexpr, STEP: tl.constexpr):
-    """The whole steps in which every owner meets every visit or, if PARTIAL, the rest of the tile's list."""
+    """The whole steps of full visits, which need no mask, or if PARTIAL, the rest of the tile's list."""
     bounds_ptr += first_owner // OWNERS * 3
     first = tl.load(bounds_ptr)
     stop = first + (tl.load(bounds_ptr + 1) - first) // STEP * STEP
@@ -55,24 +97,21 @@ def span_of(bounds_ptr, first_owner, PARTIAL: tl.constexpr, OWNERS: tl.constexpr
 
 
 @triton.jit
-def visit(
-    lists, at, stop, owners, padding_ptr, PARTIAL: tl.constexpr, OWNERS: tl.constexpr, STEP: tl.constexpr
-):  # fmt: skip
+def visit(sweep, at, stop, owners, padding_ptr, PARTIAL: tl.constexpr, OWNERS: tl.constexpr, STEP: tl.constexpr):
     """A step's rows, which of them are to be read, and the pairs of an owner and a row that the mask allows."""
-    visited_ptr, low_ptr, high_ptr = lists
     places = at + tl.arange(0, STEP)
     if PARTIAL:
         present = places < stop
     else:
         present = tl.full((STEP,), 1, tl.int1)
-    rows = tl.load(visited_ptr + places, present, other=0).to(owners.dtype)
+    rows = tl.load(sweep.visited + places, present, other=0).to(owners.dtype)
     if padding_ptr is not None:
         present &= tl.load(padding_ptr + rows, present, other=1) == 0
     if PARTIAL:
         place = (owners % OWNERS).to(tl.int32)
-        words = tl.load(low_ptr + places, present, other=0)[None, :]
+        words = tl.load(sweep.low + places, present, other=0)[None, :]
         if OWNERS > 32:
-            words = tl.where(place[:, None] < 32, words, tl.load(high_ptr + places, present, other=0)[None, :])
+            words = tl.where(place[:, None] < 32, words, tl.load(sweep.high + places, present, other=0)[None, :])
         allowed = ((words >> (place & 31)[:, None]) & 1) != 0
     else:
         allowed = tl.broadcast_to(present[None, :], (owners.shape[0], STEP))
@@ -80,16 +119,19 @@ def visit(
 
 
 @triton.jit
-def apply_bias(scores, allowed, bias_ptr, owner_offsets, visit_offsets, in_owners, scale):
-    """Apply `attn_mask`, whose bytes are flags. Scaled scores come back only if it is additive: see `weigh`."""
-    allowed &= in_owners[:, None]
-    bias = tl.load(bias_ptr + owner_offsets[:, None] + visit_offsets[None, :], allowed, other=0)
-    if bias.dtype == tl.uint8:
-        allowed = bias != 0
-    else:
-        bias = bias.to(scores.dtype)
-        scores = scores * scale + bias
-        allowed &= bias != float("-inf")
+def apply_bias(scores, allowed, bias, batch, head, owners, rows, in_owners, scale):
+    """Scaled scores come back only if the bias is additive: see `weigh`."""
+    if bias is not None:
+        allowed &= in_owners[:, None]
+        head_ptr = bias.ptr + batch * bias.batch_stride + head * bias.head_stride
+        pointers = head_ptr + (owners * bias.owner_stride)[:, None] + (rows * bias.visit_stride)[None, :]
+        terms = tl.load(pointers, allowed, other=0)
+        if terms.dtype == tl.uint8:
+            allowed = terms != 0
+        else:
+            terms = terms.to(scores.dtype)
+            scores = scores * scale + terms
+            allowed &= terms != float("-inf")
     return scores, allowed
 
 

@@ -8,7 +8,7 @@ gives a short list that fills its tiles, and a scattered mask still costs only a
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,15 +20,15 @@ _NARROW_COST = 0.45
 
 
 class Sweep(NamedTuple):
-    """All int32. `bounds` is (masks, tiles, 3): where a tile's list starts, where the visits that all its owners share
-    end, and where it ends. Bit `i` of `low`, continued in `high`, says that the tile's owner `i` is paired with that
-    element of `visited`. Narrow tiles have an empty `high`.
+    """All int32. `bounds` is (masks, tiles, 3): where a tile's list starts, where its full visits end, and where its
+    partial ones do. A full visit is paired with all the tile's owners. Bit `i` of `low`, continued in `high`, says that
+    owner `i` is paired with that element of `visited`. Narrow tiles have an empty `high`.
     """
 
-    bounds: torch.Tensor
-    visited: torch.Tensor
-    low: torch.Tensor
-    high: torch.Tensor
+    bounds: Any
+    visited: Any
+    low: Any
+    high: Any
 
     @property
     def owners(self) -> int:
