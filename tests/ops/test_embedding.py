@@ -188,3 +188,13 @@ def test_a_sparse_gradient_shares_no_memory(device):
         tensor.zero_()
     assert second.grad._indices().tolist() == [[3, 5]]
     assert second.grad._values().eq(1).all()
+
+
+@pytest.mark.parametrize("max_norm", [None, 100.0])
+def test_tables_that_share_a_plan_each_end_at_their_own_last_row(max_norm):
+    whole = torch.randn(1055, 4)
+    for rows in (1055, 1024, 1030):
+        ids = torch.arange(rows).flip(0)
+        assert torch.equal(embedding(ids, whole[:rows], max_norm=max_norm), whole[:rows].flip(0))
+        with pytest.raises(IndexError, match=f"id {rows} is out of range for a table of {rows} rows"):
+            embedding(ids + 1, whole[:rows], max_norm=max_norm)

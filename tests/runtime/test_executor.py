@@ -247,19 +247,33 @@ def added():
         if x.shape != y.shape:
             raise ValueError("unequal")
         out, x, y = plan.empty(x.shape, x.dtype), plan.contiguous(x), plan.contiguous(y)
-        plan.launch(add, (-(-len(x) // 16),), out_ptr=out, x_ptr=x, y_ptr=y, count=x.exact_numel())
+        plan.launch(add, (-(-x.numel() // 16),), out_ptr=out, x_ptr=x, y_ptr=y, count=x.exact_numel())
         return out
 
     return added
 
 
-@pytest.mark.parametrize(("lengths", "plans"), [(range(64), 64), (range(512, 1024, 7), 32), ([2**20, 2**20 + 1023], 1)])
+@pytest.mark.parametrize(("lengths", "plans"), [(range(64), 64), (range(512, 1024, 7), 32), ([2**20, 2**20 + 4095], 1)])
 def test_nearby_lengths_share_a_plan_and_get_exact_results(added, lengths, plans):
     for length in lengths:
         x, y = torch.rand(length), torch.rand(2 * length)[::2]
         found = added(x, y)
         assert torch.equal(found, x + y) and found.untyped_storage().nbytes() == 4 * length
     assert len(added.plans) == plans
+
+
+def test_each_length_of_a_call_varies_on_its_own_and_may_count_rows():
+    @planned
+    def doubled(plan, tensors: list[Varying]):
+        results = tuple(plan.empty(x.shape, x.dtype) for x in tensors)
+        for out, x in zip(results, tensors, strict=True):
+            plan.launch(add, (-(-x.numel() // 16),), out_ptr=out, x_ptr=x, y_ptr=x, count=x.exact_numel())
+        return results
+
+    for rows in (1024, 1030, 1055):
+        tensors = [torch.rand(rows, 3), torch.rand(5), torch.rand(3103 - rows)]
+        assert all(torch.equal(found, 2 * x) for found, x in zip(doubled(tensors), tensors, strict=True))
+    assert len(doubled.plans) == 1
 
 
 @pytest.mark.parametrize("other", [512, 514, 527])

@@ -8,7 +8,8 @@ import torch
 
 from tilewright.common.errors import KernelAssertionError
 from tilewright.common.tensors import is_expanded
-from tilewright.kernels.tables.embedding import launcher
+from tilewright.kernels.shared.segments import sum_rows_by_id
+from tilewright.kernels.tables.embedding import lookup, renormalize_rows
 from tilewright.ops.checks import check_floats
 from tilewright.ops.embedding_checks import ID_DTYPES, check_companion, check_gradient_options, id_error, padding_row
 from tilewright.ops.library import define
@@ -46,15 +47,21 @@ def renormalize(weight: torch.Tensor, ids: torch.Tensor, max_norm: float, norm_t
     _renorm(weight.detach(), ids, max_norm, norm_type)
 
 
+def sparse_table(ids: torch.Tensor, values: torch.Tensor, rows: int) -> torch.Tensor:
+    """It copies `ids` and keeps `values`. So will `.grad`, which optimizers change in place."""
+    indices = ids.unsqueeze(0).to(torch.int64, memory_format=torch.contiguous_format, copy=True)
+    return torch.sparse_coo_tensor(indices, values, (rows, values.shape[1]), check_invariants=False)
+
+
 def empty_table_gradient(grad: torch.Tensor, rows: int, sparse: bool) -> torch.Tensor:
     if not sparse:
         return grad.new_empty((rows, grad.shape[-1]))
-    return launcher.sparse_table(grad.new_empty(0, dtype=torch.int64), grad.new_empty((0, grad.shape[-1])), rows)
+    return sparse_table(grad.new_empty(0, dtype=torch.int64), grad.new_empty((0, grad.shape[-1])), rows)
 
 
 def _run(weight: torch.Tensor, ids: torch.Tensor, padding: int, by_frequency: bool, sparse: bool) -> torch.Tensor:
     try:
-        return launcher.gather(weight, ids)
+        return lookup(weight, ids)
     except KernelAssertionError:
         raise id_error("embedding", ids, weight.shape[0]) from None
 
@@ -64,9 +71,24 @@ def _run_renorm(weight: torch.Tensor, ids: torch.Tensor, max_norm: float, norm_t
         raise RuntimeError("max_norm writes to the weight, whose elements share memory. Clone it first")
     torch.autograd.graph.increment_version(weight)
     try:
-        launcher.renormalize(weight, ids, max_norm, norm_type)
+        renormalize_rows(weight, ids.flatten(), max_norm, norm_type)
     except KernelAssertionError:
         raise id_error("embedding", ids, weight.shape[0]) from None
+
+
+def _table_gradient(
+    grad: torch.Tensor, ids: torch.Tensor, rows: int, padding: int, by_frequency: bool, sparse: bool
+) -> torch.Tensor:
+    """`padding` is the id that gets no gradient, or -1."""
+    ids, shape = ids.reshape(-1), (ids.numel(), grad.shape[-1])
+    if not sparse:
+        return sum_rows_by_id(ids, grad.reshape(shape), rows, skipped_id=padding, average=by_frequency)
+    if padding >= 0:
+        kept = (ids != padding).nonzero().squeeze(1)
+        return sparse_table(ids.index_select(0, kept), lookup(grad.reshape(shape), kept), rows)
+    values = grad.new_empty(shape)
+    values.view(grad.shape).copy_(grad)
+    return sparse_table(ids, values, rows)
 
 
 def _save(ctx: Any, output: torch.Tensor, weight: torch.Tensor, ids: torch.Tensor, *options: Any) -> None:
@@ -98,7 +120,7 @@ def _second_backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
 def _define_backward(name: str, reads_back: bool) -> Any:
     return define(
         f"{name}(Tensor grad, Tensor ids, SymInt rows, SymInt padding, bool by_frequency, bool sparse) -> Tensor",
-        run=launcher.lookup_gradient,
+        run=_table_gradient,
         fake=lambda grad, ids, rows, padding, by_frequency, sparse: empty_table_gradient(grad, rows, sparse),
         save=_save_second,
         backward=_second_backward,
@@ -109,7 +131,7 @@ def _define_backward(name: str, reads_back: bool) -> Any:
 _embedding = define(
     "embedding(Tensor weight, Tensor ids, SymInt padding, bool by_frequency, bool sparse) -> Tensor",
     run=_run,
-    fake=lambda weight, ids, *options: weight.new_empty((*ids.shape, weight.shape[1])),
+    fake=lambda weight, ids, *options: lookup.fake(weight, ids),
     save=_save,
     backward=_backward,
 )

@@ -91,7 +91,7 @@ def _bloom_add(plan: Plan, counters: Spec, keys: Varying, amounts: Varying, hash
 def _initial_rows(
     plan: Plan, keys: Varying, width: int, seed: Scalar, std: Scalar, dtype: torch.dtype
 ) -> Iterator[Spec]:
-    yield (rows := plan.empty((keys.shape[0] if keys.ndim == 1 else keys.numel(), width), dtype))
+    yield (rows := plan.empty((keys.shape[0], width), dtype))
     hashing.initial_rows(plan, rows, _per_key(plan, "keys", keys), seed, std)
 
 
@@ -107,5 +107,7 @@ bloom_add_ = define(
     "bloom_add_(Tensor(a!) counters, Tensor keys, Tensor amounts, int hashes) -> Tensor", run=_bloom_add
 )
 initial_rows = define(
-    "initial_rows(Tensor keys, int width, int seed, float std, ScalarType dtype) -> Tensor", run=_initial_rows
+    "initial_rows(Tensor keys, int width, int seed, float std, ScalarType dtype) -> Tensor",
+    run=lambda keys, *options: _initial_rows(keys.flatten(), *options),
+    fake=lambda keys, *options: _initial_rows.fake(keys.flatten(), *options),
 )

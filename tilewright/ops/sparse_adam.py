@@ -148,7 +148,9 @@ def _run(
     torch.autograd.graph.increment_version(tables)
     rate, shrink = lr * rate_factor(int(count), beta1, beta2), 1 - lr * weight_decay
     numbers = optim.Step(optim.salt_of(int(count)), grad_factor, shrink, rate, eps, beta1, 1 - beta1, beta2, 1 - beta2)
-    with reshaped_for_writing(tables, (len(weight), grads.numel() // ids.numel())) as flat_tables:
+    if ids.ndim != 1 or grads.ndim != 2:
+        ids, grads = ids.reshape(-1), grads.reshape(ids.numel(), -1)
+    with reshaped_for_writing(tables, (weight.shape[0], grads.shape[1])) as flat_tables:
         try:
             optim.update_rows(formula, flat_tables, ids, grads, row_keys, numbers)
         except KernelAssertionError:

@@ -1,6 +1,7 @@
 """Turn a plan into what the executor runs: place its scratch, compile its kernels and bind their arguments.
 
-The values of a call are numbered: its tensors and scalars in order, a `Length`, the results, then the slab of scratch.
+The values of a call are numbered: its tensors and scalars in order, then the results, then the slab of scratch. A
+tensor that has a `Length` is followed by its exact length and its number of elements.
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ class NativeStep(NamedTuple):
 class BoundPlan(NamedTuple):
     """executor.c reads these fields by position. `results` holds the numbers of values, as the planner gave them."""
 
-    allocations: tuple[tuple[Callable[..., Tensor], tuple[Any, ...] | None], ...]
+    allocations: tuple[tuple[Callable[..., Tensor], tuple[Any, ...] | int], ...]
     steps: tuple[NativeStep | Callable[[Values], None], ...]
     results: int | tuple[int | None, ...] | None
     # A key names objects by their addresses, which stay theirs for as long as this holds them.
@@ -134,7 +135,7 @@ def _value_of(values: Values, leaf: Any) -> Any:
 def _tensor(spec: Spec, values: Values) -> Tensor:
     buffer, shape, whole = spec.buffer, spec.shape, values[spec.buffer.number]
     if shape and type(length := shape[0]) is Length:
-        shape = (values[length.exact.number], *shape[1:])
+        shape = (values[length.multiples[1].number], *shape[1:])
     if buffer.is_scratch:
         # With a storage of its own, so that checked mode knows where it ends.
         storage = whole.untyped_storage()[buffer.start : buffer.start + buffer.nbytes]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import inspect
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,7 +20,7 @@ from tilewright.runtime.binding import BoundPlan, bind
 from tilewright.runtime.cpu import support
 from tilewright.runtime.launch import one_device
 from tilewright.runtime.plan import FakePlan, Plan
-from tilewright.runtime.spec import ALIGNMENT, Buffer, Length, Scalar, Spec, span
+from tilewright.runtime.spec import ALIGNMENT, SHORTEST_VARYING, Buffer, Length, Scalar, Spec, span
 
 # For each planner. The oldest plan makes room for a new one.
 MOST_PLANS = 1024
@@ -52,24 +53,21 @@ class planned:
     def _load_and_execute(self, *arguments: Any) -> Any:
         """Importing the package compiles nothing, so the executor is built on a first call."""
         parameters = list(inspect.signature(self.planner).parameters.values())[1:]
-        self._scalars, varying = (
+        self._scalars, self._varying = (
             sum(1 << i for i, each in enumerate(parameters) if name in str(each.annotation))
             for name in ("Scalar", "Varying")
         )
-        self.execute = _executor()((self.plans, self, self._scalars, varying))
+        self.execute = _executor()((self.plans, self._make_plan, self._scalars, self._varying))
         return self.execute(*arguments)
 
-    def make_plan(
-        self, key: bytes, used: settings.Settings, arguments: tuple[Any, ...], varying: int, most: int
-    ) -> BoundPlan:
-        """executor.c calls this on a miss. `varying` has a bit for each value that has a `Length` of up to `most`."""
+    def _make_plan(self, key: bytes, used: settings.Settings, arguments: tuple[Any, ...]) -> BoundPlan:
         values: list[Spec | Scalar] = []
-        described = [
-            rebuilt(argument, functools.partial(_describe, values, bool(self._scalars >> position & 1)))
-            for position, argument in enumerate(arguments)
-        ]
-        if varying:
-            _share_a_length(values, varying, Length(most))
+        lengths: dict[int, Length] = {}
+        described = []
+        for position, argument in enumerate(arguments):
+            is_scalar, varies = self._scalars >> position & 1, self._varying >> position & 1
+            describe = functools.partial(_describe, values, bool(is_scalar), lengths if varies else None)
+            described.append(rebuilt(argument, describe))
         device = one_device([next((each.device for each in values if isinstance(each, Spec)), torch.device("cpu"))])
         plan = Plan(device, used.target_for(device))
         results = self.planner(plan, *described)
@@ -84,29 +82,24 @@ class planned:
         return bound
 
 
-def _describe(values: list[Spec | Scalar], is_scalar: bool, argument: Any) -> Any:
-    """Numbers the values in the order in which executor.c meets them."""
+def _describe(values: list[Spec | Scalar], is_scalar: bool, lengths: dict[int, Length] | None, argument: Any) -> Any:
+    """Numbers the values in the order in which executor.c meets them. Only a tensor that may vary gets `lengths`."""
     if isinstance(argument, Tensor):
-        shape, strides = tuple(argument.shape), argument.stride()
+        shape, strides, number, exact = tuple(argument.shape), argument.stride(), len(values), []
+        if lengths is not None and shape and shape[0] >= SHORTEST_VARYING:
+            length = lengths.setdefault(shape[0], Length(shape[0]))
+            shape, exact = (length, *shape[1:]), [Scalar(number + 1, int), Scalar(number + 2, int)]
+            length.multiples[1], length.multiples[math.prod(shape[1:])] = exact
         nbytes, is_aligned = span(shape, strides) * argument.itemsize, argument.data_ptr() % ALIGNMENT == 0
-        buffer = Buffer(argument.device, nbytes, is_aligned, is_argument=True, number=len(values))
-        values.append(Spec(buffer, argument.dtype, shape, strides))
-    elif is_scalar and type(argument) in (int, float):
-        values.append(Scalar(len(values), type(argument)))
-    elif type(argument).__hash__ is None:
+        buffer = Buffer(argument.device, nbytes, is_aligned, is_argument=True, number=number)
+        values += [spec := Spec(buffer, argument.dtype, shape, strides), *exact]
+        return spec
+    if is_scalar and type(argument) in (int, float):
+        values.append(scalar := Scalar(len(values), type(argument)))
+        return scalar
+    if type(argument).__hash__ is None:
         raise LaunchError(f"A plan cannot depend on a {type(argument).__name__}, which may change")
-    else:
-        return argument
-    return values[-1]
-
-
-def _share_a_length(values: list[Spec | Scalar], varying: int, length: Length) -> None:
-    for number, spec in enumerate(values):
-        if varying >> number & 1 and isinstance(spec, Spec):
-            spec.shape = (length, *spec.shape[1:])
-            spec.buffer.nbytes = span(spec.shape, spec.strides) * spec.itemsize
-    length.exact = Scalar(len(values), int)
-    values.append(length.exact)
+    return argument
 
 
 def _check_tensor(tensor: Tensor) -> None:

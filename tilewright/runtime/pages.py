@@ -21,15 +21,15 @@ _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 def allocation(
     shape: Sizes, strides: Sizes, dtype: torch.dtype, device: torch.device
-) -> tuple[Callable[..., Tensor], tuple[Any, ...] | None]:
-    """The quickest function that makes such a tensor, and its arguments, or None if it takes the exact `Length`."""
+) -> tuple[Callable[..., Tensor], tuple[Any, ...] | int]:
+    """The quickest function that makes such a tensor, and its arguments, or which value is its exact length."""
     make: Callable[..., Tensor] = torch_private.empty_strided_cpu
     is_huge = span(shape, strides) * dtype.itemsize >= HUGE_PAGE
     # In deterministic mode torch fills new tensors, which its quicker allocator does not.
     if is_huge or device.type != "cpu" or torch_private.is_deterministic():
         make = functools.partial(_empty_strided, device)
-    if shape and type(shape[0]) is Length:
-        return lambda length: make((length, *shape[1:]), strides, dtype), None
+    if shape and isinstance(shape[0], Length):
+        return lambda length: make((length, *shape[1:]), strides, dtype), shape[0].multiples[1].number
     return make, (shape, strides, dtype)
 
 

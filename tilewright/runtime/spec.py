@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import torch
 
 ALIGNMENT = 16
+SHORTEST_VARYING = 64
 Sizes = tuple[int, ...]
 # The tensors and scalars of one call, by their numbers.
 Values = Sequence[Any]
@@ -32,16 +33,24 @@ class Scalar:
 
 
 class Length(int):
-    """A first size that may change in every call, such as a number of ids. Nearby lengths then share a plan.
+    """The first size of a tensor in a parameter that is annotated `Varying`. Nearby lengths share a plan.
 
-    Among the tensors in parameters that are annotated `Varying`, it is the size of the first 1-D one that is not
-    short, and the first size of each later one that is as long. As a number it is the most that the plan may meet,
-    which suits grids and scratch. A tensor whose shape starts with it gets the exact size, and kernels get that from
-    `Spec.exact_numel`. Views must keep it in their shape: `len` and `numel` give plain bounds.
+    As a number it is a bound, at most 3% above the size, which suits grids and scratch. `len` and `numel` give such
+    bounds. A result or a view whose shape starts with it has the exact size, and a kernel gets that from `exact_len` or
+    `exact_numel`. Tensors that are equally long have the same Length, and short ones have none.
     """
 
-    exact: Scalar
+    # The exact size, times the elements in a row of each tensor that has it.
+    multiples: dict[int, Scalar]
     __hash__ = int.__hash__
+
+    def __new__(cls, size: int) -> Length:
+        step = 1
+        while step * (64 if step < 1024 else 512) <= size:
+            step *= 2
+        length = super().__new__(cls, size | step - 1)
+        length.multiples = {}
+        return length
 
     def __eq__(self, other: object) -> bool:
         """A tensor that happens to be as long as the bound is not as long as those that have this length."""
@@ -110,12 +119,13 @@ class Spec:
     def numel(self) -> int:
         return math.prod(self.shape)
 
+    def exact_len(self) -> int | Scalar:
+        """Like `exact_numel`, this is for a kernel's parameter of type `tl.int64`."""
+        return length.multiples[1] if isinstance(length := self.shape[0], Length) else length
+
     def exact_numel(self) -> int | Scalar:
-        """For a kernel's parameter of type `tl.int64`. Of the tensors that have a `Length`, only 1-D ones know it."""
         if self.shape and isinstance(length := self.shape[0], Length):
-            if self.ndim > 1:
-                raise TypeError(f"A planner cannot count the elements of {self}, whose length varies")
-            return length.exact
+            return length.multiples[math.prod(self.shape[1:])]
         return self.numel()
 
     def stride(self, dim: int | None = None) -> Any:

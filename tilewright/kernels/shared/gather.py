@@ -10,7 +10,7 @@ from tilewright.kernels.shared.sizes import cdiv, multiples_of_8, power_of_two
 from tilewright.kernels.tiling.choice import tunable
 from tilewright.kernels.tiling.space import plane, powers
 from tilewright.runtime.plan import Plan
-from tilewright.runtime.spec import Spec
+from tilewright.runtime.spec import Spec, Varying
 from tilewright.runtime.targets import Target
 
 
@@ -66,8 +66,8 @@ def gather_rows_kernel(
     argmax_ptr,
     positions_ptr,
     out_ptr,
-    count,
-    table_rows,
+    count: tl.int64,
+    table_rows: tl.int64,
     layout,
     MULTIPLES_OF_8: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
@@ -143,7 +143,7 @@ def row_options(target: Target, table: Spec, tile: Any) -> dict[str, Any]:
     layout = layout_of(table)
     return {
         "table_ptr": table,
-        "table_rows": table.shape[0],
+        "table_rows": table.exact_len(),
         "layout": layout,
         "MULTIPLES_OF_8": multiples_of_8(target, *layout),
         "BLOCK_ROWS": tile.rows,
@@ -179,14 +179,14 @@ def gather_into(
         argmax_ptr=argmax,
         positions_ptr=positions,
         out_ptr=out,
-        count=count,
+        count=ids.exact_numel(),
         **row_options(plan.target, table, tile),
     )
 
 
-def gather(plan: Plan, table: Spec, ids: Spec, *optional: Spec | None) -> Spec:
+def gather(plan: Plan, table: Varying, ids: Varying, scales: Varying | None = None, *maxima: Spec) -> Spec:
     """`gather_into` a new tensor."""
-    gather_into(plan, table, ids, out := plan.empty((*ids.shape, table.shape[1]), table.dtype), *optional)
+    gather_into(plan, table, ids, out := plan.empty((*ids.shape, table.shape[1]), table.dtype), scales, *maxima)
     return out
 
 

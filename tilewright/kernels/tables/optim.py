@@ -155,11 +155,10 @@ def update_rows(
     row_keys: Spec | None,
     step: Annotated[Step, Scalar],
 ) -> None:
-    """`tables` are the weight and its two moments, all 2-D. `grads` has a row for each id, and is not empty."""
-    weight, ids = tables[0], ids if ids.ndim == 1 else plan.reshape(ids, (-1,))
-    rows = plan.reshape(grads, (ids.shape[0], weight.shape[1]))
+    """`tables` are the weight and its two moments. They and `grads` are 2-D, and none is empty."""
+    weight = tables[0]
     weights, means, squares = (Table(table, *table.strides) for table in tables)
-    programs, arguments = sort_into_segments(plan, ids, rows, len(weight))
+    programs, arguments = sort_into_segments(plan, ids, grads, len(weight))
     plan.launch(
         update_rows_kernel, (programs,), **arguments, **step._asdict(), weights=weights, means=means, squares=squares,
         row_keys_ptr=plan.contiguous(row_keys) if row_keys is not None and weight.itemsize == 2 else None,

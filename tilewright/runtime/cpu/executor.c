@@ -10,25 +10,22 @@
 /* A tensor without storage answers with its offset from address 0. Memory is seldom mapped this low. */
 #define SUSPECT_ADDRESSES (1LL << 40)
 #define SHORTEST_VARYING 64
-#define LARGEST_ROUNDING 1024
 
 object *PyLong_FromLongLong(long long);
 
 enum world { TENSOR_TYPE, DLPACK, SETTINGS, THREADS, DETERMINISTIC, TF32_FLAGS, CHECK_TENSOR, WORLD_SIZE };
-enum planner { PLANS, OWNER, SCALAR_POSITIONS, VARYING_POSITIONS };
+enum planner { PLANS, MAKE_PLAN, SCALAR_POSITIONS, VARYING_POSITIONS };
 enum plan { ALLOCATIONS, STEPS, RESULTS };
 enum tag { TENSOR, INT, FLOAT, INT_SCALAR, FLOAT_SCALAR, TEXT, LONG_INT, SEQUENCE, IDENTITY };
 
 /* A tensor, its address and its span in bytes; or a scalar and its bits. */
-typedef struct { object *object; i64 word, bytes; } value;
+typedef struct { object *object; i64 word, bytes, is_length; } value;
 
-/* The two arrays start on the stack. `varying` has a bit for each value whose first size is the `Length` of spec.py,
-   and `exact` is that size as a Python int. */
+/* The two arrays start on the stack. */
 typedef struct {
   i64 *key, key_length, key_room, few_words[128];
   value *values, few_values[32];
-  i64 value_count, value_room, is_off_cpu, length, varying;
-  object *exact;
+  i64 value_count, value_room, is_off_cpu;
 } call;
 
 /* Then come the patches, the pairs and a packed launch. A patch is two numbers: a word of the launch, and the value
@@ -76,18 +73,20 @@ static int is_sound(object *tensor) {
   return succeeded(PyObject_CallFunctionObjArgs(world[CHECK_TENSOR], tensor, NULL));
 }
 
-/* The largest of the lengths that share a plan with this one. It adds at most 3%, and has as many bits. */
-static i64 rounded_up(i64 count) {
-  i64 step = 1;
-  while (step < LARGEST_ROUNDING && step * SHORTEST_VARYING <= count) step *= 2;
-  return count | (step - 1);
+static int keep_number(call *call, i64 number) {
+  object *kept = PyLong_FromLongLong(number);
+  int fits = kept && keep(call, kept, number, 0);
+  return fits & succeeded(kept);
 }
 
-static int takes_the_length(call *call, const dlpack_tensor *seen) {
-  if (!call->length && seen->dims == 1 && seen->shape[0] >= SHORTEST_VARYING) call->length = seen->shape[0];
-  if (!call->length || !seen->dims || seen->shape[0] != call->length || call->value_count >= 63) return 0;
-  call->varying |= 1LL << call->value_count;
-  return 1;
+/* The key holds the bound that `Length` of spec.py computes too, and which earlier tensor is exactly as long. */
+static int note_length(call *call, i64 exact, i64 elements) {
+  i64 step = 1, same = 0;
+  while (step * (step < 1024 ? 64 : 512) <= exact) step *= 2;
+  while (same < call->value_count && !(call->values[same].is_length && call->values[same].word == exact)) same++;
+  if (!note(call, exact | (step - 1)) || !note(call, same) || !keep_number(call, exact)) return 0;
+  call->values[call->value_count - 1].is_length = 1;
+  return keep_number(call, elements);
 }
 
 static int note_tensor(call *call, object *tensor, int may_vary) {
@@ -100,18 +99,19 @@ static int note_tensor(call *call, object *tensor, int may_vary) {
     else Py_DecRef(type), Py_DecRef(error), Py_DecRef(traceback);
     return 0;
   }
-  i64 address = (i64)seen.data + seen.byte_offset, last = 0, is_empty = 0;
+  i64 address = (i64)seen.data + seen.byte_offset, last = 0, elements = 1;
   int fits = note(call, TENSOR | seen.dims << 8 | seen.type_code << 16 | (i64)seen.bits << 24 | (i64)seen.lanes << 32) &&
              note(call, (i64)seen.device_type << 48 | (i64)seen.device_number << 1 | (address % ALIGNMENT == 0));
-  int varies = may_vary && takes_the_length(call, &seen);
+  int varies = may_vary && seen.dims && seen.shape[0] >= SHORTEST_VARYING;
   for (i32 dim = 0; fits && dim < seen.dims; dim++) {
-    fits = note(call, varies && dim == 0 ? -rounded_up(call->length) : seen.shape[dim]) && note(call, seen.strides[dim]);
+    fits = note(call, varies && dim == 0 ? -1 : seen.shape[dim]) && note(call, seen.strides[dim]);
     last += (seen.shape[dim] - 1) * seen.strides[dim];
-    is_empty |= seen.shape[dim] == 0;
+    elements *= seen.shape[dim];
   }
   call->is_off_cpu |= seen.device_type != DLPACK_CPU;
-  return fits && (is_empty || address >= SUSPECT_ADDRESSES || is_sound(tensor)) &&
-         keep(call, tensor, address, is_empty ? 0 : (last + 1) * seen.bits * seen.lanes / 8);
+  return fits && (!elements || address >= SUSPECT_ADDRESSES || is_sound(tensor)) &&
+         keep(call, tensor, address, elements ? (last + 1) * seen.bits * seen.lanes / 8 : 0) &&
+         (!varies || note_length(call, seen.shape[0], elements));
 }
 
 static int note_text(call *call, enum tag tag, object *value) {
@@ -166,11 +166,6 @@ static object *find_plan(call *call, object *planner, object *const *arguments, 
   u64 varying = PyLong_AsLongLong(PyTuple_GetItem(planner, VARYING_POSITIONS));
   int fits = 1;
   for (length i = 0; fits && i < count; i++, scalars >>= 1, varying >>= 1) fits = note_argument(call, arguments[i], scalars & 1, varying & 1);
-  if (fits && call->varying) {
-    call->exact = PyLong_FromLongLong(call->length);
-    fits = call->exact && keep(call, call->exact, call->length, 0);
-    Py_DecRef(call->exact);
-  }
   if (!fits) return NULL;
   object *settings = PyDict_GetItem(world[SETTINGS], current), *plan = NULL;
   Py_IncRef(settings);
@@ -181,8 +176,7 @@ static object *find_plan(call *call, object *planner, object *const *arguments, 
   if (key && (plan = PyDict_GetItem(PyTuple_GetItem(planner, PLANS), key))) Py_IncRef(plan);
   else if (key) {
     object *given = tuple_of(arguments, count, 1);
-    long long varies = call->varying, most = rounded_up(call->length);
-    if (given) plan = PyObject_CallMethod(PyTuple_GetItem(planner, OWNER), "make_plan", "OOOLL", key, settings, given, varies, most);
+    if (given) plan = PyObject_CallFunctionObjArgs(PyTuple_GetItem(planner, MAKE_PLAN), key, settings, given, NULL);
     Py_DecRef(given);
   }
   Py_DecRef(key), Py_DecRef(settings);
@@ -192,7 +186,8 @@ static object *find_plan(call *call, object *planner, object *const *arguments, 
 static int allocate(call *call, object *allocation) {
   dlpack_tensor seen;
   object *make = PyTuple_GetItem(allocation, 0), *given = PyTuple_GetItem(allocation, 1);
-  object *tensor = given == NONE ? PyObject_CallFunctionObjArgs(make, call->exact, NULL) : PyObject_CallObject(make, given);
+  object *tensor = given->type == &PyTuple_Type ? PyObject_CallObject(make, given)
+                                                : PyObject_CallFunctionObjArgs(make, call->values[PyLong_AsLongLong(given)].object, NULL);
   int fits = tensor && !dlpack->describe(tensor, &seen) && keep(call, tensor, (i64)seen.data + seen.byte_offset, 0);
   return fits & succeeded(tensor);
 }
@@ -244,7 +239,7 @@ static object *execute(object *planner, object *const *arguments, length count) 
   call call;
   call.key = call.few_words, call.key_room = sizeof call.few_words / sizeof(i64);
   call.values = call.few_values, call.value_room = sizeof call.few_values / sizeof(value);
-  call.key_length = call.value_count = call.is_off_cpu = call.length = call.varying = 0;
+  call.key_length = call.value_count = call.is_off_cpu = 0;
   object *plan = find_plan(&call, planner, arguments, count), *returned = NULL;
   if (plan) {
     object *allocations = PyTuple_GetItem(plan, ALLOCATIONS);

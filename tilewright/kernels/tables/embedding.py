@@ -1,10 +1,28 @@
-"""Kernels that take one row of a table for each id."""
+"""Look up the rows of a table, and limit their norms. Gradients are summed by shared/segments.py."""
 
+from collections.abc import Iterator
+from math import inf
+
+import torch
 import triton
 import triton.language as tl
 
-from tilewright.kernels.shared.gather import load_ids, load_rows, row_layout, store_rows
+from tilewright.kernels.shared.gather import (
+    gather_into,
+    load_ids,
+    load_rows,
+    lookup_tile,
+    row_layout,
+    row_options,
+    store_rows,
+)
 from tilewright.kernels.shared.math import divide, maximum, sqrt
+from tilewright.kernels.shared.sizes import cdiv
+from tilewright.runtime.executor import planned
+from tilewright.runtime.plan import Plan
+from tilewright.runtime.spec import Scalar, Spec, Varying
+
+_NORMS = {2.0: "two", 1.0: "one", 0.0: "nonzero", inf: "largest", -inf: "smallest"}
 
 
 @triton.jit
@@ -25,20 +43,11 @@ def _add_to_norm(total, size, is_column, power, NORM: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["count", "table_rows"])
-def renormalize_rows(
-    table_ptr,
-    sorted_ids_ptr,
-    count,
-    table_rows,
-    layout,
-    max_norm: tl.float64,
-    power: tl.float64,
-    NORM: tl.constexpr,
-    FLOAT: tl.constexpr,
-    MULTIPLES_OF_8: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK_COLUMNS: tl.constexpr,
-):
+def renormalize_kernel(
+    table_ptr, table_rows: tl.int64, layout, sorted_ids_ptr, count: tl.int64, max_norm: tl.float64, power: tl.float64,
+    NORM: tl.constexpr, FLOAT: tl.constexpr,
+    MULTIPLES_OF_8: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
+):  # fmt: skip
     """Shrink each named row to `max_norm`. The first of a run of equal ids owns the row."""
     layout = row_layout(layout, MULTIPLES_OF_8)
     max_norm, power = tl.full([], max_norm, FLOAT), tl.full([], power, FLOAT)
@@ -60,3 +69,23 @@ def renormalize_rows(
         columns = start + tl.arange(0, BLOCK_COLUMNS).to(tl.int64)
         values = load_rows(table_ptr, layout, ids, too_long, columns).to(FLOAT)
         store_rows(table_ptr, layout, ids, too_long, columns, values * scales[:, None])
+
+
+@planned
+def lookup(plan: Plan, table: Varying, ids: Varying) -> Iterator[Spec]:
+    yield (out := plan.empty((*ids.shape, table.shape[1]), table.dtype))
+    gather_into(plan, table, ids, out)
+
+
+@planned
+def renormalize_rows(plan: Plan, table: Varying, ids: Varying, max_norm: Scalar, power: float) -> None:
+    """`ids` is 1-D."""
+    in_order, order = plan.empty(ids.shape, ids.dtype), plan.empty(ids.shape, torch.int64)
+    plan.glue(lambda ids, *out: torch.sort(ids, out=out), ids, in_order, order)
+    norm, tile = _NORMS.get(power, "power"), lookup_tile(plan.target, table.shape[1])
+    # A power is the exponential of a logarithm, which loses digits.
+    wide = tl.float64 if norm == "power" or table.dtype == torch.float64 else tl.float32
+    plan.launch(
+        renormalize_kernel, (cdiv(len(ids), tile.rows),), **row_options(plan.target, table, tile),
+        sorted_ids_ptr=in_order, count=ids.exact_numel(), max_norm=max_norm, power=power, NORM=norm, FLOAT=wide,
+    )  # fmt: skip
