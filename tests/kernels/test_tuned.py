@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from tests.kernels.stored_tiles import CPU, DEFAULT, PROBLEM, document, entry, softmax_tile_launched, stored, write
-from tilewright.kernels.dense.depthwise.tiles import depthwise, depthwise_weight_grad
+from tilewright.kernels.dense.conv.depthwise import depthwise, depthwise_weight_grad
 from tilewright.kernels.dense.gemm import gemm
 from tilewright.kernels.dense.softmax import softmax_tile
 from tilewright.kernels.tiling import tuned, tuned_file

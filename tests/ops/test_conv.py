@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from tests.compare import DTYPES, TORCH_ACTIVATIONS, assert_compiles, assert_matches_torch
 from tilewright import ops
 from tilewright.kernels.dense.conv import tiles
-from tilewright.kernels.dense.depthwise.tiles import depthwise_weight_grad
+from tilewright.kernels.dense.conv.depthwise import depthwise_weight_grad
 from tilewright.runtime.launch import observing
 from tilewright.runtime.settings import tiles_for
 from tilewright.runtime.targets import Target

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.compare import DTYPES, assert_compiles, assert_matches_torch
-from tilewright.kernels.dense.pooling.tiles import pool_tile
+from tilewright.kernels.dense.pooling.windows import pool_tile
 from tilewright.ops import pooling
 from tilewright.ops.pooling import adaptive_avg_pool2d, avg_pool2d, max_pool2d
 from tilewright.runtime import launch

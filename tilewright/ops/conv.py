@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from tilewright.kernels.dense.conv import geometry, launcher
+from tilewright.kernels.dense.conv import geometry, passes
 from tilewright.kernels.shared.epilogue import Epilogue
-from tilewright.kernels.shared.layout import empty_in_format, prefers_channels_last
+from tilewright.kernels.shared.layout import memory_format, prefers_channels_last
 from tilewright.ops.checks import is_integer, pair
 from tilewright.ops.elementwise import sum_to_shape
 from tilewright.ops.epilogue import keeps_input, operands, saved_for_activation, through_activation
 from tilewright.ops.formats import to_channels_last
 from tilewright.ops.library import define
+from tilewright.runtime.executor import planned
+from tilewright.runtime.plan import Plan
+from tilewright.runtime.spec import Spec
 
 Tensor = torch.Tensor
 # Stride, padding (top, bottom, left, right), dilation and groups.
@@ -107,7 +110,7 @@ def _sides(
 
 
 def _output_size(image: Sequence[int], kernel: Sequence[int], settings: Settings) -> tuple[int, ...]:
-    """Also checks the sizes, for the real operators and the fake ones."""
+    """Also checks the sizes."""
     stride, padding, dilation, groups = settings
     if any(value <= 0 for value in (*stride, *dilation, groups)) or any(side < 0 for side in padding):
         raise RuntimeError(
@@ -137,32 +140,48 @@ def _output_size(image: Sequence[int], kernel: Sequence[int], settings: Settings
     return image[0], kernel[0], height, width
 
 
-def _allocate_outputs(x: Tensor, weight: Tensor, bias: Tensor | None, copy: Tensor | None, *rest: Any) -> Any:
-    _, keep, channels_last = rest[4:]
-    size = _output_size(x.shape, weight.shape, rest[:4])
-    if bias is not None and bias.shape != (size[1],):
-        raise RuntimeError(f"convolution: expected a bias of size [{size[1]}], but got {list(bias.shape)}")
-    _check_copy(weight, copy)
-    return empty_in_format(x, size, channels_last), empty_in_format(x, size, channels_last) if keep else x.new_empty(0)
-
-
-def _check_copy(weight: Tensor, copy: Tensor | None) -> None:
+def _read_weight(weight: Spec, copy: Spec | None) -> Spec:
     if copy is not None and copy.shape != weight.shape:
         raise RuntimeError(f"convolution: the weight has size {list(weight.shape)}, but its copy {list(copy.shape)}")
+    return weight if copy is None else copy
 
 
-def _check_grad(grad: Tensor, image: Sequence[int], kernel: Sequence[int], settings: Settings) -> None:
+def _check_grad(grad: Spec, image: Sequence[int], kernel: Sequence[int], settings: Settings) -> None:
     if grad.shape != (expected := _output_size(image, kernel, settings)):
         raise RuntimeError(f"convolution: expected a gradient of size {list(expected)}, but got {list(grad.shape)}")
 
 
-def _run_forward(x: Tensor, weight: Tensor, bias: Tensor | None, copy: Tensor | None, *rest: Any) -> Any:
-    stride, padding, dilation, groups, activation, keep, _ = rest
-    out, pre = _allocate_outputs(x, weight, bias, copy, *rest)
+@planned
+def _plan_forward(
+    plan: Plan, x: Spec, weight: Spec, bias: Spec | None, copy: Spec | None, *options: Any
+) -> Iterator[tuple[Spec, Spec]]:
+    stride, padding, dilation, groups, activation, keep, channels_last = options
+    size = _output_size(x.shape, weight.shape, (stride, padding, dilation, groups))
+    if bias is not None and bias.shape != (size[1],):
+        raise RuntimeError(f"convolution: expected a bias of size [{size[1]}], but got {list(bias.shape)}")
+    weight = _read_weight(weight, copy)
+    out = plan.empty(size, x.dtype, memory_format(channels_last))
+    pre = plan.empty(size, x.dtype, memory_format(channels_last)) if keep else plan.empty((0,), x.dtype)
+    yield out, pre
     window = geometry.window(x.shape, weight.shape, stride, padding, dilation)
-    epilogue = Epilogue(out, pre if keep else None, bias, activation)
-    launcher.forward(x, weight if copy is None else copy, window, groups, epilogue)
-    return out, pre
+    passes.forward(plan, x, weight, window, groups, Epilogue(out, pre if keep else None, bias, activation))
+
+
+@planned
+def _plan_input_grad(plan: Plan, grad: Spec, weight: Spec, copy: Spec | None, *options: Any) -> Iterator[Spec]:
+    stride, padding, dilation, groups, size, channels_last = options
+    yield (out := plan.empty(size, grad.dtype, memory_format(channels_last)))
+    _check_grad(grad, size, weight.shape, (stride, padding, dilation, groups))
+    window = geometry.window(size, weight.shape, stride, padding, dilation)
+    passes.input_grad(plan, grad, _read_weight(weight, copy), window, groups, out)
+
+
+@planned
+def _plan_weight_grad(plan: Plan, grad: Spec, x: Spec, *options: Any) -> Iterator[Spec]:
+    stride, padding, dilation, groups, size, channels_last, dtype = options
+    yield (out := plan.empty(size, dtype, memory_format(channels_last)))
+    _check_grad(grad, x.shape, size, (stride, padding, dilation, groups))
+    passes.weight_grad(plan, grad, x, geometry.window(x.shape, size, stride, padding, dilation), groups, out)
 
 
 def _save_forward(ctx: Any, output: tuple[Tensor, Tensor], *args: Any) -> None:
@@ -199,20 +218,8 @@ def _grad_of_weight(grad: Tensor, x: Tensor, weight: Tensor, settings: Settings)
     return _weight_grad(grad, x, *settings, weight.shape, prefers_channels_last(weight), weight.dtype)
 
 
-def _run_input_grad(grad: Tensor, weight: Tensor, copy: Tensor | None, *rest: Any) -> Tensor:
-    stride, padding, dilation, groups, size, channels_last = rest
-    _check_grad(grad, size, weight.shape, rest[:4])
-    _check_copy(weight, copy)
-    out, window = (
-        empty_in_format(grad, size, channels_last),
-        geometry.window(size, weight.shape, stride, padding, dilation),
-    )
-    launcher.input_grad(grad, weight if copy is None else copy, window, groups, out)
-    return out
-
-
-def _save_input_grad(ctx: Any, output: Tensor, grad: Tensor, weight: Tensor, copy: Tensor | None, *rest: Any) -> None:
-    ctx.settings = rest[:4]
+def _save_input_grad(ctx: Any, output: Tensor, *args: Any) -> None:
+    grad, weight, copy, *ctx.settings, _size, _channels_last = args
     ctx.save_for_backward(grad, weight, copy)
 
 
@@ -224,16 +231,8 @@ def _differentiate_input_grad(ctx: Any, x: Tensor) -> tuple[Tensor | None, ...]:
     )
 
 
-def _run_weight_grad(grad: Tensor, x: Tensor, *rest: Any) -> Tensor:
-    stride, padding, dilation, groups, size, channels_last, dtype = rest
-    _check_grad(grad, x.shape, size, rest[:4])
-    out = empty_in_format(x, size, channels_last, dtype)
-    launcher.weight_grad(grad, x, geometry.window(x.shape, size, stride, padding, dilation), groups, out)
-    return out
-
-
-def _save_weight_grad(ctx: Any, output: Tensor, grad: Tensor, x: Tensor, *rest: Any) -> None:
-    ctx.settings = rest[:4]
+def _save_weight_grad(ctx: Any, output: Tensor, *args: Any) -> None:
+    grad, x, *ctx.settings, _size, _channels_last, _dtype = args
     ctx.save_for_backward(grad, x)
 
 
@@ -250,24 +249,21 @@ def _differentiate_weight_grad(ctx: Any, weight: Tensor) -> tuple[Tensor | None,
 _forward = define(
     f"conv2d(Tensor x, Tensor weight, Tensor? bias, Tensor? copy, {_SETTINGS}, str? activation, bool keep, "
     "bool channels_last) -> (Tensor, Tensor)",
-    run=_run_forward,
-    fake=_allocate_outputs,
+    run=_plan_forward,
     save=_save_forward,
     backward=_differentiate_forward,
 )
 _input_grad = define(
     f"conv2d_input_grad(Tensor grad, Tensor weight, Tensor? copy, {_SETTINGS}, SymInt[] size, bool channels_last) "
     "-> Tensor",
-    run=_run_input_grad,
-    fake=lambda grad, *rest: empty_in_format(grad, *rest[-2:]),
+    run=_plan_input_grad,
     save=_save_input_grad,
     backward=_differentiate_input_grad,
 )
 _weight_grad = define(
     f"conv2d_weight_grad(Tensor grad, Tensor x, {_SETTINGS}, SymInt[] size, bool channels_last, ScalarType dtype) "
     "-> Tensor",
-    run=_run_weight_grad,
-    fake=lambda grad, *rest: empty_in_format(grad, *rest[-3:]),
+    run=_plan_weight_grad,
     save=_save_weight_grad,
     backward=_differentiate_weight_grad,
 )

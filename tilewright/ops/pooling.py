@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from tilewright.kernels.dense.pooling import launcher
-from tilewright.kernels.dense.pooling.geometry import (
-    adaptive_windows,
-    empty_images,
-    pooled_size,
-    sliding_windows,
-)
-from tilewright.kernels.shared.layout import prefers_channels_last
+from tilewright.kernels.dense.pooling.geometry import Sliding, adaptive_windows
+from tilewright.kernels.dense.pooling.planes import plane_mean, plane_mean_backward
+from tilewright.kernels.dense.pooling.windows import avg_pool, max_pool, pool_backward
+from tilewright.kernels.shared.layout import memory_format, prefers_channels_last
 from tilewright.ops.checks import check_floats, is_integer, pair
 from tilewright.ops.library import define
+from tilewright.runtime.executor import planned
+from tilewright.runtime.plan import Plan
+from tilewright.runtime.spec import Spec
 
 Size2d = int | Sequence[int]
-# The kernel, stride, padding, dilation and ceil mode.
-Sliding = tuple[list[int], list[int], list[int], list[int], bool]
 
 
 def max_pool2d(
@@ -85,18 +82,12 @@ def adaptive_avg_pool2d(input: torch.Tensor, output_size: int | Sequence[int | N
 
 
 def _checked_sliding(
-    function: str,
-    input: torch.Tensor,
-    kernel_size: Size2d,
-    stride: Size2d | None,
-    padding: Size2d,
-    dilation: Size2d,
-    ceil_mode: bool,
-) -> Sliding:
+    function: str, input: torch.Tensor,
+    kernel_size: Size2d, stride: Size2d | None, padding: Size2d, dilation: Size2d, ceil_mode: bool,
+) -> Sliding:  # fmt: skip
     kernel = pair(function, "kernel_size", kernel_size)
-    steps = (
-        kernel if stride is None or (isinstance(stride, Sequence) and not stride) else pair(function, "stride", stride)
-    )
+    has_no_stride = stride is None or (isinstance(stride, Sequence) and not stride)
+    steps = kernel if has_no_stride else pair(function, "stride", stride)
     pads, gaps = pair(function, "padding", padding), pair(function, "dilation", dilation)
     for name, values in (("kernel_size", kernel), ("stride", steps), ("dilation", gaps)):
         if values[0] <= 0 or values[1] <= 0:
@@ -106,17 +97,11 @@ def _checked_sliding(
     shape = input.shape
     if len(shape) not in (3, 4) or shape[-3] == 0 or shape[-2] == 0 or shape[-1] == 0:
         raise RuntimeError(f"{function}: expected a 3D or 4D input, empty only in its batch, but got {list(shape)}")
-    sliding = kernel, steps, pads, gaps, ceil_mode
-    pooled = _pooled(input, *sliding)
+    sliding = Sliding(kernel, steps, pads, gaps, ceil_mode)
+    pooled = sliding.pooled(shape)
     if pooled[0] < 1 or pooled[1] < 1:
         raise RuntimeError(f"{function}: an input of shape {list(shape)} is too small. Its output would be {pooled}")
     return sliding
-
-
-def _pooled(
-    x: torch.Tensor, kernel: list[int], stride: list[int], padding: list[int], dilation: list[int], ceil_mode: bool
-) -> list[int]:
-    return [pooled_size(x.shape[i], kernel[i], stride[i], padding[i], dilation[i], ceil_mode) for i in (-2, -1)]
 
 
 def _is_one_pixel(sizes: Sequence[int]) -> bool:
@@ -127,28 +112,78 @@ def _narrowest_index_dtype(x: torch.Tensor) -> torch.dtype:
     return torch.int32 if x.shape[-2] * x.shape[-1] < 2**31 else torch.int64
 
 
-def _save_layout(ctx: Any, x: torch.Tensor, *options: Any) -> None:
+def _empty_images(
+    plan: Plan, like: Spec, sizes: Sequence[int], channels_last: bool, dtype: torch.dtype | None = None
+) -> Spec:
+    """With the batch and channels of `like`, and this height and width."""
+    return plan.empty((*like.shape[:-2], *sizes), dtype or like.dtype, memory_format(channels_last, like.ndim))
+
+
+@planned
+def _plan_max(plan: Plan, x: Spec, *options: Any) -> Iterator[tuple[Spec, Spec]]:
+    *settings, index_dtype = options
+    sliding, channels_last = Sliding(*settings), prefers_channels_last(x)
+    y = _empty_images(plan, x, sliding.pooled(x.shape), channels_last)
+    indices = None if index_dtype is None else _empty_images(plan, x, y.shape[-2:], channels_last, index_dtype)
+    yield y, plan.empty((0,), torch.int64) if indices is None else indices
+    max_pool(plan, x, y, indices, sliding.windows(x.shape), channels_last)
+
+
+@planned
+def _plan_max_backward(
+    plan: Plan, grad: Spec, sizes: list[int], channels_last: bool, indices: Spec, *settings: Any
+) -> Iterator[Spec]:
+    yield (dx := _empty_images(plan, grad, sizes, channels_last))
+    pool_backward(plan, grad, dx, Sliding(*settings).windows(sizes), channels_last, indices=indices)
+
+
+@planned
+def _plan_avg(plan: Plan, x: Spec, *options: Any) -> Iterator[Spec]:
+    *settings, count_padding, divisor = options
+    sliding, channels_last = Sliding(*settings), prefers_channels_last(x)
+    yield (y := _empty_images(plan, x, sliding.pooled(x.shape), channels_last))
+    avg_pool(plan, x, y, sliding.windows(x.shape), channels_last, count_padding, divisor)
+
+
+@planned
+def _plan_avg_backward(plan: Plan, grad: Spec, sizes: list[int], channels_last: bool, *options: Any) -> Iterator[Spec]:
+    *settings, count_padding, divisor = options
+    yield (dx := _empty_images(plan, grad, sizes, channels_last))
+    pool_backward(plan, grad, dx, Sliding(*settings).windows(sizes), channels_last, count_padding, divisor)
+
+
+@planned
+def _plan_adaptive(plan: Plan, x: Spec, pooled: list[int]) -> Iterator[Spec]:
+    channels_last = prefers_channels_last(x)
+    yield (y := _empty_images(plan, x, pooled, channels_last))
+    if _is_one_pixel(pooled):
+        plane_mean(plan, x, y)
+    elif 0 not in pooled:
+        avg_pool(plan, x, y, adaptive_windows(x.shape[-2:], pooled), channels_last)
+
+
+@planned
+def _plan_adaptive_backward(
+    plan: Plan, grad: Spec, sizes: list[int], channels_last: bool, pooled: list[int]
+) -> Iterator[Spec]:
+    yield (dx := _empty_images(plan, grad, sizes, channels_last))
+    if 0 in pooled:
+        raise RuntimeError(f"adaptive_avg_pool2d: an output of size {pooled} has no gradient")
+    if _is_one_pixel(pooled):
+        plane_mean_backward(plan, grad, dx)
+    else:
+        pool_backward(plan, grad, dx, adaptive_windows(sizes, pooled), channels_last)
+
+
+def _save_layout(ctx: Any, y: torch.Tensor, x: torch.Tensor, *options: Any) -> None:
     ctx.layout = x.shape[-2:], prefers_channels_last(x)
     ctx.options = options
 
 
-def _fake_backward(grad: torch.Tensor, sizes: list[int], channels_last: bool, *options: Any) -> torch.Tensor:
-    return empty_images(grad, sizes, channels_last)
-
-
-def _run_max(x: torch.Tensor, *options: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    y, indices = launcher.max_pool(x, sliding_windows(x.shape[-2:], *options[:-1]), options[-1])
-    return y, x.new_empty(0, dtype=torch.int64) if indices is None else indices
-
-
-def _fake_max(x: torch.Tensor, *options: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    y, index_dtype = empty_images(x, _pooled(x, *options[:-1]), prefers_channels_last(x)), options[-1]
-    return y, x.new_empty(0, dtype=torch.int64) if index_dtype is None else torch.empty_like(y, dtype=index_dtype)
-
-
 def _save_max(ctx: Any, output: tuple[torch.Tensor, torch.Tensor], x: torch.Tensor, *options: Any) -> None:
-    _save_layout(ctx, x, *options[:-1])
-    ctx.save_for_backward(x if options[-1] is None else output[1])
+    (y, indices), (*settings, index_dtype) = output, options
+    _save_layout(ctx, y, x, *settings)
+    ctx.save_for_backward(x if index_dtype is None else indices)
 
 
 def _max_gradient(ctx: Any, grad: torch.Tensor, _: None) -> torch.Tensor:
@@ -157,40 +192,6 @@ def _max_gradient(ctx: Any, grad: torch.Tensor, _: None) -> torch.Tensor:
     if saved.is_floating_point():
         saved = _max_pool2d(saved.detach(), *ctx.options, torch.int64)[1]
     return _max_pool2d_backward(grad, *ctx.layout, saved, *ctx.options)
-
-
-def _run_max_backward(
-    grad: torch.Tensor, sizes: list[int], channels_last: bool, indices: torch.Tensor, *sliding: Any
-) -> torch.Tensor:
-    return launcher.max_pool_backward(grad, indices, sliding_windows(sizes, *sliding), channels_last)
-
-
-def _run_avg(x: torch.Tensor, *options: Any) -> torch.Tensor:
-    *sliding, count_padding, divisor = options
-    return launcher.avg_pool(x, sliding_windows(x.shape[-2:], *sliding), count_padding, divisor)
-
-
-def _run_avg_backward(grad: torch.Tensor, sizes: list[int], channels_last: bool, *options: Any) -> torch.Tensor:
-    *sliding, count_padding, divisor = options
-    return launcher.avg_pool_backward(grad, sliding_windows(sizes, *sliding), count_padding, divisor, channels_last)
-
-
-def _run_adaptive(x: torch.Tensor, pooled: list[int]) -> torch.Tensor:
-    if _is_one_pixel(pooled):
-        return launcher.plane_mean(x)
-    if 0 in pooled:
-        return empty_images(x, pooled, prefers_channels_last(x))
-    return launcher.avg_pool(x, adaptive_windows(x.shape[-2:], pooled), True, None)
-
-
-def _run_adaptive_backward(
-    grad: torch.Tensor, sizes: list[int], channels_last: bool, pooled: list[int]
-) -> torch.Tensor:
-    if _is_one_pixel(pooled):
-        return launcher.plane_mean_backward(grad, sizes, channels_last)
-    if 0 in pooled:
-        raise RuntimeError(f"adaptive_avg_pool2d: an output of size {pooled} has no gradient")
-    return launcher.avg_pool_backward(grad, adaptive_windows(sizes, pooled), True, None, channels_last)
 
 
 def _save_options(ctx: Any, dx: torch.Tensor, grad: torch.Tensor, sizes: Any, channels_last: bool, *rest: Any) -> None:
@@ -203,42 +204,35 @@ _GRADIENT = "Tensor grad, SymInt[2] sizes, bool channels_last"
 
 _max_pool2d = define(
     f"max_pool2d(Tensor x, {_SLIDING}, ScalarType? index_dtype) -> (Tensor, Tensor)",
-    run=_run_max,
-    fake=_fake_max,
+    run=_plan_max,
     save=_save_max,
     backward=_max_gradient,
 )
 _max_pool2d_backward = define(
-    f"max_pool2d_backward({_GRADIENT}, Tensor indices, {_SLIDING}) -> Tensor",
-    run=_run_max_backward,
-    fake=_fake_backward,
+    f"max_pool2d_backward({_GRADIENT}, Tensor indices, {_SLIDING}) -> Tensor", run=_plan_max_backward
 )
 # Averaging is linear, so the derivative of its gradient is the same average.
 _avg_pool2d = define(
     f"avg_pool2d(Tensor x, {_AVERAGE}) -> Tensor",
-    run=_run_avg,
-    fake=lambda x, *options: empty_images(x, _pooled(x, *options[:-2]), prefers_channels_last(x)),
-    save=lambda ctx, y, *args: _save_layout(ctx, *args),
+    run=_plan_avg,
+    save=_save_layout,
     backward=lambda ctx, grad: _avg_pool2d_backward(grad, *ctx.layout, *ctx.options),
 )
 _avg_pool2d_backward: Any = define(
     f"avg_pool2d_backward({_GRADIENT}, {_AVERAGE}) -> Tensor",
-    run=_run_avg_backward,
-    fake=_fake_backward,
+    run=_plan_avg_backward,
     save=_save_options,
     backward=lambda ctx, grad: _avg_pool2d(grad, *ctx.options),
 )
 _adaptive_avg_pool2d = define(
     "adaptive_avg_pool2d(Tensor x, SymInt[2] pooled) -> Tensor",
-    run=_run_adaptive,
-    fake=lambda x, pooled: empty_images(x, pooled, prefers_channels_last(x)),
-    save=lambda ctx, y, *args: _save_layout(ctx, *args),
+    run=_plan_adaptive,
+    save=_save_layout,
     backward=lambda ctx, grad: _adaptive_avg_pool2d_backward(grad, *ctx.layout, *ctx.options),
 )
 _adaptive_avg_pool2d_backward: Any = define(
     f"adaptive_avg_pool2d_backward({_GRADIENT}, SymInt[2] pooled) -> Tensor",
-    run=_run_adaptive_backward,
-    fake=_fake_backward,
+    run=_plan_adaptive_backward,
     save=_save_options,
     backward=lambda ctx, grad: _adaptive_avg_pool2d(grad, *ctx.options),
 )

@@ -1,12 +1,8 @@
 """The memory format that torch would give a result."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
-
 import torch
 
-from tilewright.runtime.pages import in_huge_pages
+from tilewright.runtime.spec import Spec
 
 
 def memory_format(channels_last: bool, dims: int = 4) -> torch.memory_format:
@@ -15,14 +11,7 @@ def memory_format(channels_last: bool, dims: int = 4) -> torch.memory_format:
     return torch.channels_last_3d if dims == 5 else torch.channels_last
 
 
-def empty_in_format(
-    like: torch.Tensor, size: Sequence[int], channels_last: bool, dtype: torch.dtype | None = None
-) -> torch.Tensor:
-    layout = memory_format(channels_last)
-    return in_huge_pages(torch.empty(size, dtype=dtype or like.dtype, device=like.device, memory_format=layout))
-
-
-def prefers_channels_last(x: torch.Tensor) -> bool:
+def prefers_channels_last(x: torch.Tensor | Spec) -> bool:
     """Whether the strides of images or volumes rise from channels through the last axes to batch, gaps allowed.
 
     Where a tensor fits both formats, torch's answer depends on the strides of its axes of one element. So does this.
@@ -40,7 +29,7 @@ def prefers_channels_last(x: torch.Tensor) -> bool:
     return bool(least != strides[1] and strides[0] >= least)
 
 
-def packs_channels_last(x: torch.Tensor) -> bool:
+def packs_channels_last(x: torch.Tensor | Spec) -> bool:
     """Batch norm's rule: a dense tensor keeps its format, and one that fits both counts as contiguous."""
     if x.is_contiguous() or x.dim() not in (4, 5):
         return False

@@ -1,4 +1,4 @@
-"""Which source pixels and which taps each output pixel of a convolution reads."""
+"""Which source pixels and which taps each output pixel of a convolution reads, and where they lie."""
 
 from __future__ import annotations
 
@@ -38,7 +38,41 @@ class Phase(NamedTuple):
     tap_step: int
 
 
-Window = tuple[Axis, Axis]
+class Window(NamedTuple):
+    """The forward pass and each phase of the input gradient differ only in their windows and layouts."""
+
+    down: Axis
+    across: Axis
+
+
+class WeightLayout(NamedTuple):
+    """A start and strides, counted in elements."""
+
+    start: int
+    tap_row: int
+    tap_column: int
+    source_channel: int
+    output_channel: int
+    group: int
+
+    def of_phase(self, down: Phase, across: Phase) -> WeightLayout:
+        """The same data, seen as the weights of one phase of the input gradient."""
+        return self._replace(
+            start=down.first_tap * self.tap_row + across.first_tap * self.tap_column,
+            tap_row=down.tap_step * self.tap_row,
+            tap_column=across.tap_step * self.tap_column,
+            source_channel=self.output_channel,
+            output_channel=self.source_channel,
+        )
+
+
+class OutLayout(NamedTuple):
+    """Where a window's positions lie in a channels-last output: a start and strides."""
+
+    start: int
+    image: int
+    row: int
+    column: int
 
 
 def output_length(padded: int, taps: int, stride: int, dilation: int) -> int:
@@ -55,7 +89,7 @@ def window(
         positions = output_length(size + before + after, taps, stride[number], dilation[number])
         return Axis.of(size, positions, taps, stride[number], -before, dilation[number])
 
-    return axis(0), axis(1)
+    return Window(axis(0), axis(1))
 
 
 def phases(forward: Axis) -> list[Phase]:

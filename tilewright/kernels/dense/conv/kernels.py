@@ -1,9 +1,5 @@
 """Direct convolution over dense channels-last tensors, as an implicit GEMM with no im2col buffer.
 
-A `window` is two axes, height then width, each with the fields of `geometry.Axis`. Position i and tap t of an axis
-read the source at `i * stride + start + t * dilation`. The forward pass and each phase of the input gradient differ
-only in their windows and weight strides.
-
 With MERGED, the taps along the width lie side by side in the source, and one run of the reduction spans them all.
 That keeps a dot busy when channels are few.
 """
@@ -20,9 +16,9 @@ from tilewright.kernels.shared.math import assume_multiples_of_8, cdiv
 def _coordinates(pixel, pixels, window):
     """Pixels past the last one repeat it, so that no address leaves the tensor."""
     pixel = tl.minimum(pixel, pixels - 1)
-    line = pixel // window[1].positions
-    image = line // window[0].positions
-    return image, line - image * window[0].positions, pixel - line * window[1].positions
+    line = pixel // window.across.positions
+    image = line // window.down.positions
+    return image, line - image * window.down.positions, pixel - line * window.across.positions
 
 
 @triton.jit
@@ -35,45 +31,46 @@ def _clamp(coordinate, size):
 def _load_patches(x_ptr, window, channels, where, wanted, tap_h, tap_w, offs_run, run, MERGED: tl.constexpr):
     """A row for each pixel: the source under one tap, or under a line of them. `channels` counts all groups."""
     image, i, j = where
-    h, h_shift = i * window[0].stride, window[0].start + tap_h * window[0].dilation
-    w, w_shift = j * window[1].stride, window[1].start + tap_w * window[1].dilation
+    h, h_shift = i * window.down.stride, window.down.start + tap_h * window.down.dilation
+    w, w_shift = j * window.across.stride, window.across.start + tap_w * window.across.dilation
     # Along an axis without padding a tap only moves the pointer, and the rest is the same in every step.
-    if window[0].bound is None:
-        x_ptr += tl.cast(h_shift, i.dtype) * window[1].size * channels
+    if window.down.bound is None:
+        x_ptr += tl.cast(h_shift, i.dtype) * window.across.size * channels
     else:
-        h, inside = _clamp(h + h_shift, window[0].bound)
+        h, inside = _clamp(h + h_shift, window.down.bound)
         wanted &= inside
     mask = (offs_run < run)[None, :]
-    if window[1].bound is None:
+    if window.across.bound is None:
         x_ptr += tl.cast(w_shift, i.dtype) * channels
     elif MERGED:
         w += w_shift
         along = (w * channels)[:, None] + offs_run[None, :]
-        mask &= (along >= 0) & (along < window[1].bound * channels)
+        mask &= (along >= 0) & (along < window.across.bound * channels)
     else:
-        w, inside = _clamp(w + w_shift, window[1].bound)
+        w, inside = _clamp(w + w_shift, window.across.bound)
         wanted &= inside
-    first = ((image * window[0].size + h) * window[1].size + w) * channels
+    first = ((image * window.down.size + h) * window.across.size + w) * channels
     return tl.load(x_ptr + first[:, None] + offs_run[None, :], wanted[:, None] & mask, other=0)
 
 
 @triton.jit
-def _load_step(source, step, MERGED: tl.constexpr, SPLIT_RUN: tl.constexpr):
-    x_ptr, w_ptrs, w_strides, window, channels, depth, run, where, in_m, in_n, offs_k = source
+def _load_step(source, step, MERGED: tl.constexpr, SCATTERED: tl.constexpr):
+    x_ptr, weights, window, channels, depth, run, where, in_m, in_n, offs_k = source
+    w_ptrs, stride_wh, stride_ww, stride_wk = weights
     chunks = cdiv(run, offs_k.shape[0])
     tap = step // chunks
     offs_run = (step - tap * chunks) * offs_k.shape[0] + offs_k
     if MERGED:
         tap_h, tap_w = tap, 0
     else:
-        tap_h, tap_w = tap // window[1].taps, tap % window[1].taps
+        tap_h, tap_w = tap // window.across.taps, tap % window.across.taps
     patches = _load_patches(x_ptr, window, channels, where, in_m, tap_h, tap_w, offs_run, run, MERGED)
-    if SPLIT_RUN:
+    if SCATTERED:
         run_tap = offs_run // depth
-        rows = run_tap * w_strides[1] + (offs_run - run_tap * depth) * w_strides[2]
+        rows = run_tap * stride_ww + (offs_run - run_tap * depth) * stride_wk
     else:
-        rows = offs_run * w_strides[2]
-    w_ptrs += tap_h * w_strides[0] + tap_w * w_strides[1]
+        rows = offs_run * stride_wk
+    w_ptrs += tap_h * stride_wh + tap_w * stride_ww
     return patches, tl.load(w_ptrs + rows[:, None], (offs_run < run)[:, None] & in_n[None, :], other=0)
 
 
@@ -94,23 +91,21 @@ def _load_line_of_scattered_weights(source, step):
 
 @triton.jit(do_not_specialize=["pixels"])
 def conv_kernel(
-    x_ptr, w_ptr, bias_ptr, out_ptr, pre_ptr, window, w_start, w_strides, out_layout, pixels, groups, depth, width,
+    x_ptr, w_ptr, bias_ptr, out_ptr, pre_ptr, window, w_layout, out_layout, plane, pixels, groups, depth, width,
     ACTIVATION: tl.constexpr, PARAMETER: tl.constexpr, MERGED: tl.constexpr, SCATTERED: tl.constexpr,
     MULTIPLES_OF_8: tl.constexpr, PRECISION: tl.constexpr,
     INDEX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """Each group turns `depth` source channels into `width` output channels.
 
-    `w_strides` step along tap rows, tap columns, source channels, output channels and groups. SCATTERED says that a
-    merged run's weights are not evenly spaced. `out_layout` is a start, then image, row and column strides; or,
-    for a contiguous NCHW output, the size of a plane alone.
+    SCATTERED says that a merged run's weights are not evenly spaced. Without an `out_layout`, the output is a
+    contiguous NCHW, whose images have `plane` pixels.
     """
     if MULTIPLES_OF_8 is not None:
-        depth, width, w_start = assume_multiples_of_8((depth, width, w_start), MULTIPLES_OF_8, 0)
-        w_strides, out_layout = (
-            assume_multiples_of_8(w_strides, MULTIPLES_OF_8, 3),
-            assume_multiples_of_8(out_layout, MULTIPLES_OF_8, 8),
-        )
+        depth, width = assume_multiples_of_8((depth, width), MULTIPLES_OF_8, 0)
+        w_layout = assume_multiples_of_8(w_layout, MULTIPLES_OF_8, 2)
+        out_layout = assume_multiples_of_8(out_layout, MULTIPLES_OF_8, 8)
+    w_start, stride_wh, stride_ww, stride_wk, stride_wn, stride_wg = w_layout
     tiles_m, tiles_n = cdiv(pixels, BLOCK_M), cdiv(width, BLOCK_N)
     program = tl.program_id(0).to(INDEX)
     group = program % groups
@@ -119,26 +114,29 @@ def conv_kernel(
     offs_n = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
     where = _coordinates(offs_m, pixels, window)
     in_m, in_n = offs_m < pixels, offs_n < width
-    run = depth * window[1].taps if MERGED else depth
-    steps = (window[0].taps if MERGED else window[0].taps * window[1].taps) * cdiv(run, BLOCK_K)
-    w_ptrs = w_ptr + w_start + group * w_strides[4] + offs_n[None, :] * w_strides[3]
+    run = depth * window.across.taps if MERGED else depth
+    steps = (window.down.taps if MERGED else window.down.taps * window.across.taps) * cdiv(run, BLOCK_K)
+    w_ptrs = w_ptr + w_start + group * stride_wg + offs_n[None, :] * stride_wn
+    weights = (w_ptrs, stride_wh, stride_ww, stride_wk)
     offs_k = tl.arange(0, BLOCK_K).to(INDEX)
-    source = (x_ptr + group * depth, w_ptrs, w_strides, window, groups * depth, depth, run, where, in_m, in_n, offs_k)
+    source = (x_ptr + group * depth, weights, window, groups * depth, depth, run, where, in_m, in_n, offs_k)
     LOAD: tl.constexpr = _load_line_of_scattered_weights if SCATTERED else _load_line if MERGED else _load_tap
     acc = accumulate(zeros_for(x_ptr.dtype.element_ty, BLOCK_M, BLOCK_N), 0, steps, LOAD, source, PRECISION)
     channel = group * width + offs_n
     if bias_ptr is not None:
         acc += tl.load(bias_ptr + channel, in_n, other=0).to(acc.dtype)[None, :]
-    if len(out_layout) == 1:
+    if out_layout is None:
         # Within one image, a channel's pixels are contiguous.
-        plane, start = out_layout[0], tile_m * BLOCK_M
+        start = tile_m * BLOCK_M
         for image in range(start // plane, cdiv(tl.minimum(start + BLOCK_M, pixels), plane)):
             within = (offs_m - image * plane)[:, None]
             offsets = (image * groups * width + channel[None, :]) * plane + within
             mask = (within >= 0) & (within < plane) & in_n[None, :]
             activate_and_store(acc, out_ptr, pre_ptr, offsets, mask, ACTIVATION, PARAMETER)
     else:
-        first = out_layout[0] + where[0] * out_layout[1] + where[1] * out_layout[2] + where[2] * out_layout[3]
+        out_start, stride_image, stride_row, stride_column = out_layout
+        images, i, j = where
+        first = out_start + images * stride_image + i * stride_row + j * stride_column
         mask = in_m[:, None] & in_n[None, :]
         activate_and_store(acc, out_ptr, pre_ptr, first[:, None] + channel[None, :], mask, ACTIVATION, PARAMETER)
 
@@ -181,8 +179,8 @@ def weight_grad_kernel(
     """
     if MULTIPLES_OF_8 is not None:
         depth, width = assume_multiples_of_8((depth, width), MULTIPLES_OF_8, 0)
-    run = depth * window[1].taps if MERGED else depth
-    runs = window[0].taps if MERGED else window[0].taps * window[1].taps
+    run = depth * window.across.taps if MERGED else depth
+    runs = window.down.taps if MERGED else window.down.taps * window.across.taps
     tiles_m, tiles_n = cdiv(width, BLOCK_M), cdiv(run, BLOCK_N)
     # Neighbouring programs read the same pixels.
     program = tl.program_id(0).to(INDEX)
@@ -193,7 +191,7 @@ def weight_grad_kernel(
     if MERGED:
         tap_h, tap_w = tap, 0
     else:
-        tap_h, tap_w = tap // window[1].taps, tap % window[1].taps
+        tap_h, tap_w = tap // window.across.taps, tap % window.across.taps
     offs_m = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
     offs_run = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
     channel = group * width + offs_m

@@ -1,7 +1,5 @@
 """Tiles for convolutions. A run is the part of the reduction that is contiguous in the source."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -33,7 +31,6 @@ def writes_planes(target: Target, plane: int) -> bool:
 
 
 def _largest_gpu_tile(target: Target, dtype: torch.dtype, costly_loads: bool) -> DotTile:
-    """Costly loads need more registers: their offsets have 64 bits, or they take one element at a time."""
     if dtype.itemsize > 2:
         return wide_type_tile(dtype)
     # Triton convolutions are reported to go wrong at 8 warps.
@@ -43,23 +40,22 @@ def _largest_gpu_tile(target: Target, dtype: torch.dtype, costly_loads: bool) ->
     return DotTile(128, 128, 64, 4, 3) if target.name in ("sm_90", "gfx942") else DotTile(128, 64, 64, 4, 3)
 
 
-def _conv_fits(target: Target, tile: Any, problem: Any) -> bool:
+def _fits(target: Target, tile: Any, problem: Any) -> bool:
     return dot_fits(target, tile, problem.dtype.itemsize)
 
 
-def _conv_weight_grad_fits(target: Target, tile: Any, problem: Any) -> bool:
+def _weight_grad_fits(target: Target, tile: Any, problem: Any) -> bool:
     outputs = problem.groups * problem.width * problem.runs * problem.run
-    return splits_fit(tile, outputs, problem.pixels) and _conv_fits(target, tile, problem)
+    return splits_fit(tile, outputs, problem.pixels) and _fits(target, tile, problem)
 
 
-@tunable(dot_space(_conv_fits, may_split=False, exact=["runs"]))
+@tunable(dot_space(_fits, may_split=False, exact=["runs"]))
 def conv(
     target: Target, groups: int, pixels: int, width: int, run: int, runs: int, dtype: torch.dtype, costly_loads: bool
 ) -> DotTile:
     if not target.is_cpu:
-        return gpu_tile(
-            target, _largest_gpu_tile(target, dtype, costly_loads), groups, pixels, width, run, dtype, may_split=False
-        )
+        largest = _largest_gpu_tile(target, dtype, costly_loads)
+        return gpu_tile(target, largest, groups, pixels, width, run, dtype, may_split=False)
     tile = cpu_tile(target, groups, pixels, width, run * runs, may_split=False)
     # Each step packs its weights again. A narrow tile leaves room in the cache for more pixels to share that.
     if width <= 64 and groups == 1 and pixels >= 16 * _TALLEST * target.processors:
@@ -69,21 +65,13 @@ def conv(
     )
 
 
-@tunable(dot_space(_conv_weight_grad_fits, may_split=True, exact=["runs"]))
+@tunable(dot_space(_weight_grad_fits, may_split=True, exact=["runs"]))
 def conv_weight_grad(
     target: Target, groups: int, pixels: int, width: int, run: int, runs: int, dtype: torch.dtype, costly_loads: bool
 ) -> DotTile:
     if not target.is_cpu:
-        return gpu_tile(
-            target,
-            _largest_gpu_tile(target, dtype, costly_loads),
-            groups * runs,
-            width,
-            run,
-            pixels,
-            dtype,
-            may_split=True,
-        )
+        largest = _largest_gpu_tile(target, dtype, costly_loads)
+        return gpu_tile(target, largest, groups * runs, width, run, pixels, dtype, may_split=True)
     tile = DotTile(64 if width <= 64 else 256, 64 if run <= 64 else 256, 128)
     programs = groups * runs * tile.tiles_in(width, run)
     # A split's pixels should stay in cache for all its programs, but outweigh the partial sums that it writes.

@@ -1,0 +1,1 @@
+"""Pooling of images, over windows or over whole planes."""

@@ -1,0 +1,146 @@
+"""Plan the three passes of a convolution. Tensors that are not dense and channels-last are repacked in each call."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
+
+import torch
+
+from tilewright.kernels.dense.conv import depthwise, kernels, tiles
+from tilewright.kernels.dense.conv.geometry import OutLayout, WeightLayout, Window, phases
+from tilewright.kernels.shared.dot import dot_precision
+from tilewright.kernels.shared.epilogue import Epilogue, finish_splits
+from tilewright.kernels.shared.repack import in_format, repack, transpose_into
+from tilewright.kernels.shared.sizes import accumulator_dtype, has_costly_loads, index_type, multiples_of_8
+from tilewright.runtime.plan import Plan
+from tilewright.runtime.spec import Spec
+from tilewright.runtime.targets import Target
+
+
+class _Weights(NamedTuple):
+    """Each group turns `depth` channels into `width`."""
+
+    data: Spec
+    groups: int
+    depth: int
+    width: int
+    layout: WeightLayout
+
+
+def forward(plan: Plan, x: Spec, weight: Spec, window: Window, groups: int, epilogue: Epilogue) -> None:
+    if not epilogue.out.numel():
+        return
+    _, channels, height, width = epilogue.out.shape
+    x, w = in_format(plan, x, True), _packed(plan, weight, groups)
+    epilogue = epilogue._replace(bias=None if epilogue.bias is None else plan.contiguous(epilogue.bias))
+    if _writes_planes(plan.target, epilogue.out, w):
+        _convolve(plan, x, w, window, None, epilogue)
+        return
+    layout = OutLayout(0, height * width * channels, width * channels, channels)
+    staged_pre = nullcontext() if epilogue.pre is None else _channels_last(plan, epilogue.pre)
+    with _channels_last(plan, epilogue.out) as out, staged_pre as pre:
+        _convolve(plan, x, w, window, layout, epilogue._replace(out=out, pre=pre))
+
+
+def input_grad(plan: Plan, grad: Spec, weight: Spec, window: Window, groups: int, grad_x: Spec) -> None:
+    if not grad_x.numel():
+        return
+    _, channels, height, width = grad_x.shape
+    row, grad, w = width * channels, in_format(plan, grad, True), _packed(plan, weight, groups)
+    planes = window.down.stride == window.across.stride == 1 and _writes_planes(plan.target, grad_x, w)
+    with nullcontext(grad_x) if planes else _channels_last(plan, grad_x) as out:
+        for down, across in itertools.product(phases(window.down), phases(window.across)):
+            start = down.offset * row + across.offset * channels
+            layout = OutLayout(start, height * row, window.down.stride * row, window.across.stride * channels)
+            transposed = w._replace(depth=w.width, width=w.depth, layout=w.layout.of_phase(down, across))
+            _convolve(plan, grad, transposed, Window(down.axis, across.axis), None if planes else layout, Epilogue(out))
+
+
+def weight_grad(plan: Plan, grad: Spec, x: Spec, window: Window, groups: int, grad_weight: Spec) -> None:
+    if not grad_weight.numel():
+        return
+    x, grad, target = in_format(plan, x, True), in_format(plan, grad, True), plan.target
+    outputs, depth, rows, columns = grad_weight.shape
+    pixels, width = len(x) * window.down.positions * window.across.positions, outputs // groups
+    if _is_depthwise(groups, depth, width):
+        depthwise.weight_grad(plan, grad, x, window, grad_weight)
+        return
+    merged, run, runs = _runs(target, window, groups, depth)
+    costly_loads = has_costly_loads(index_type(x, grad), depth, width)
+    tile = tiles.conv_weight_grad(target, groups, pixels, width, run, runs, x.dtype, costly_loads)
+    with _channels_last(plan, grad_weight) as out:
+        partials = out
+        if tile.splits > 1:
+            partials = plan.empty((1, tile.splits, outputs, rows * columns * depth), accumulator_dtype(x.dtype))
+        plan.launch(
+            kernels.weight_grad_kernel, (tile.splits * groups * runs * tile.tiles_in(width, run),),
+            x_ptr=x, grad_ptr=grad, out_ptr=partials,
+            window=window, pixels=pixels, groups=groups, depth=depth, width=width, splits=tile.splits,
+            MERGED=merged, TRANSPOSED=merged and tiles.transposes_weight_grad(target, width, run),
+            MULTIPLES_OF_8=multiples_of_8(target, depth, width), PRECISION=dot_precision(target, x.dtype, "conv"),
+            INDEX=index_type(x, grad, partials), **tile.options(target, x.dtype),
+        )  # fmt: skip
+        if tile.splits > 1:
+            finish_splits(plan, partials, Epilogue(out))
+
+
+def _convolve(plan: Plan, x: Spec, w: _Weights, window: Window, layout: OutLayout | None, epilogue: Epilogue) -> None:
+    """Without a `layout`, the output is a contiguous NCHW."""
+    if layout and _is_depthwise(w.groups, w.depth, w.width):
+        depthwise.convolve(plan, x, w.data, w.layout, window, layout, epilogue)
+        return
+    target, plane = plan.target, window.down.positions * window.across.positions
+    pixels, index = len(x) * plane, index_type(x, w.data, epilogue.out)
+    merged, run, runs = _runs(target, window, w.groups, w.depth)
+    tile = tiles.conv(target, w.groups, pixels, w.width, run, runs, x.dtype, has_costly_loads(index, w.depth, w.width))
+    plan.launch(
+        kernels.conv_kernel, (w.groups * tile.tiles_in(pixels, w.width),),
+        x_ptr=x, w_ptr=w.data, bias_ptr=epilogue.bias, **epilogue.activation_arguments(),
+        window=window, w_layout=w.layout, out_layout=layout, plane=None if layout else plane,
+        pixels=pixels, groups=w.groups, depth=w.depth, width=w.width,
+        MERGED=merged, SCATTERED=merged and w.layout.tap_column != w.depth * w.layout.source_channel,
+        MULTIPLES_OF_8=layout and multiples_of_8(target, w.depth, w.width, *w.layout, *layout),
+        PRECISION=dot_precision(target, x.dtype, "conv"), INDEX=index, **tile.options(target, x.dtype),
+    )  # fmt: skip
+
+
+def _is_depthwise(groups: int, depth: int, width: int) -> bool:
+    return groups > 1 and depth == width == 1
+
+
+def _packed(plan: Plan, weight: Spec, groups: int) -> _Weights:
+    outputs, depth, rows, columns = weight.shape
+    each, width = rows * columns * depth, outputs // groups
+    if _is_depthwise(groups, depth, width):
+        by_tap = plan.empty((rows, columns, groups), weight.dtype)
+        transpose_into(plan, plan.contiguous(weight), by_tap, 1, groups, rows * columns)
+        return _Weights(by_tap, groups, 1, 1, WeightLayout(0, columns * groups, groups, 0, 0, 1))
+    layout = WeightLayout(0, columns * depth, depth, 1, each, width * each)
+    return _Weights(in_format(plan, weight, True), groups, depth, width, layout)
+
+
+def _runs(target: Target, window: Window, groups: int, depth: int) -> tuple[bool, int, int]:
+    """Whether a line of taps makes one run, a run's length, and the number of runs."""
+    down, across = window
+    side_by_side = groups == 1 and across.dilation == 1 and across.taps > 1
+    if side_by_side and tiles.merges_taps(target, depth, across.bound is not None):
+        return True, depth * across.taps, down.taps
+    return False, depth, down.taps * across.taps
+
+
+@contextmanager
+def _channels_last(plan: Plan, out: Spec) -> Iterator[Spec]:
+    """A channels-last tensor to write to, whose values end up in `out`."""
+    if out.is_contiguous(memory_format=torch.channels_last):
+        yield out
+    else:
+        yield (staging := plan.empty(out.shape, out.dtype, torch.channels_last))
+        repack(plan, staging, out)
+
+
+def _writes_planes(target: Target, out: Spec, w: _Weights) -> bool:
+    """Whether the kernel should store NCHW itself, which saves a buffer and a pass."""
+    if out.is_contiguous(memory_format=torch.channels_last) or _is_depthwise(w.groups, w.depth, w.width):
+        return False
+    return tiles.writes_planes(target, out.shape[2] * out.shape[3])
