@@ -8,7 +8,7 @@ import triton.language as tl
 import tilewright as tw
 from tests.compare import DTYPES, TORCH_ACTIVATIONS, assert_as_accurate, assert_matches_torch
 from tilewright.cases.dense_voxels import DenseGrid, random_coords
-from tilewright.kernels.sparse.conv import launcher, tiles
+from tilewright.kernels.sparse.voxels import conv as kernels
 from tilewright.ops import sparse
 
 HALVING = (2, 1, 1)
@@ -81,9 +81,9 @@ def test_dtypes(device, dtype):
 
 
 def test_many_tiles_and_splits_with_64_bit_offsets(device, monkeypatch):
-    monkeypatch.setattr(launcher, "index_type", lambda *_: tl.int64)
+    monkeypatch.setattr(kernels, "index_type", lambda *_: tl.int64)
     grid = random_grid(device, (1, 4, 12, 13), 0.9)
-    with tiles.sparse_weight_grad.pinned(splits=3):
+    with kernels.sparse_weight_grad.pinned(splits=3):
         inputs = tensors(grid, (1, 3, 1), (133, 130), torch.float64)
         assert_matches_torch(features_of(sparse.subm_conv3d, grid), grid.subm_conv, *inputs)
 

@@ -11,9 +11,10 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from tilewright.cases.dense_voxels import random_coords
-from tilewright.kernels.sparse.neighbours import launcher, tiles
+from tilewright.kernels.sparse.voxels.neighbours import Window, table_tile
 from tilewright.ops import sparse
 from tilewright.runtime.launch import observing
+from tilewright.runtime.targets import device_target
 
 SIZE = (2, 6, 7, 8)
 
@@ -128,11 +129,11 @@ def test_a_key_reaches_either_branch_of_a_sum(device, order):
 
 def test_sorting_lets_tiles_skip_taps(device):
     """Pairs of sites along x alternate with pairs along y, so unsorted tiles would use five taps each."""
-    height = tiles.table_tile(launcher.target_of(torch.empty(0, device=device))).sites
+    height = table_tile(device_target(torch.empty(0, device=device).device)).sites
     pairs = [[(0, 0, 3 * i), (0, i % 2, 3 * i + 1 - i % 2)] for i in range(2 * height)]
     coords = torch.tensor(pairs, device=device).view(-1, 3)
     x = sparse.VoxelTensor(torch.zeros(len(coords), 1, device=device), coords, (2, 6 * height), 1)
-    table = x.sites.submanifold(launcher.Window((3, 3), (1, 1), (1, 1), (1, 1)))._table
+    table = x.sites.submanifold(Window((3, 3), (1, 1), (1, 1), (1, 1)))._table
     assert table.used.tolist() == [2] * 4
 
 

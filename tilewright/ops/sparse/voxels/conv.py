@@ -18,21 +18,21 @@ from tilewright.ops.sparse.voxels.sites import Sites
 from tilewright.ops.sparse.voxels.tensor import VoxelTensor, check_voxels, features_at
 
 # The sites that are read, the output's sites and history, and the tables between them.
-Plan = tuple[Sites, Sites, History, Wiring]
+Route = tuple[Sites, Sites, History, Wiring]
 
 
 def subm_conv2d(
     x: VoxelTensor, weight: Tensor, bias: Tensor | None = None, dilation: Sizes = 1, *, activation: str | None = None
 ) -> VoxelTensor:
     """A convolution of stride 1 with a centred kernel of odd sizes, at the input's own sites."""
-    return _convolve("subm_conv2d", 2, x, weight, bias, activation, _plan_submanifold, dilation)
+    return _convolve("subm_conv2d", 2, x, weight, bias, activation, _route_submanifold, dilation)
 
 
 def subm_conv3d(
     x: VoxelTensor, weight: Tensor, bias: Tensor | None = None, dilation: Sizes = 1, *, activation: str | None = None
 ) -> VoxelTensor:
     """A convolution of stride 1 with a centred kernel of odd sizes, at the input's own sites."""
-    return _convolve("subm_conv3d", 3, x, weight, bias, activation, _plan_submanifold, dilation)
+    return _convolve("subm_conv3d", 3, x, weight, bias, activation, _route_submanifold, dilation)
 
 
 def conv2d(
@@ -47,7 +47,7 @@ def conv2d(
     indice_key: str | None = None,
 ) -> VoxelTensor:
     """As `torch.nn.functional.conv2d`, at each position whose window holds a site."""
-    return _convolve("conv2d", 2, x, weight, bias, activation, _plan_strided, stride, padding, dilation, indice_key)
+    return _convolve("conv2d", 2, x, weight, bias, activation, _route_strided, stride, padding, dilation, indice_key)
 
 
 def conv3d(
@@ -65,7 +65,7 @@ def conv3d(
 
     `indice_key` only names it for `inverse_conv3d`.
     """
-    return _convolve("conv3d", 3, x, weight, bias, activation, _plan_strided, stride, padding, dilation, indice_key)
+    return _convolve("conv3d", 3, x, weight, bias, activation, _route_strided, stride, padding, dilation, indice_key)
 
 
 def inverse_conv3d(
@@ -80,7 +80,7 @@ def inverse_conv3d(
 
     It takes that layer's stride, padding and dilation. `indice_key` chooses another layer by its name.
     """
-    return _convolve("inverse_conv3d", 3, x, weight, bias, activation, _plan_inverse, indice_key)
+    return _convolve("inverse_conv3d", 3, x, weight, bias, activation, _route_inverse, indice_key)
 
 
 # Finding the table breaks the graph anyway, and tracing the rest would compile it anew for every layer.
@@ -92,7 +92,7 @@ def _convolve(
     weight: Tensor,
     bias: Tensor | None,
     activation: str | None,
-    plan: Callable[..., Plan],
+    route: Callable[..., Route],
     *settings: Any,
 ) -> VoxelTensor:
     check_voxels(function, x, dims)
@@ -107,7 +107,7 @@ def _convolve(
     differentiable = torch.is_grad_enabled() and any(
         each is not None and each.requires_grad for each in (features, weight, bias)
     )
-    read, sites, history, wiring = plan(function, x, tuple(weight.shape[1:-1]), differentiable, *settings)
+    read, sites, history, wiring = route(function, x, tuple(weight.shape[1:-1]), differentiable, *settings)
     if read is not x.sites:
         features = features_at(x.replace_feature(features), read)
     keep = keeps_input(activation, features, weight, bias)
@@ -116,9 +116,9 @@ def _convolve(
     return VoxelTensor(out, sites=sites, history=history)
 
 
-def _plan_submanifold(
+def _route_submanifold(
     function: str, x: VoxelTensor, kernel: Sequence[int], differentiable: bool, dilation: Sizes
-) -> Plan:
+) -> Route:
     window = checked_window(function, len(kernel), kernel, 1, 0, dilation)
     if not all(taps % 2 for taps in kernel):
         raise RuntimeError(f"{function}: the kernel's sizes must be odd, so that it has a centre, not {list(kernel)}")
@@ -126,17 +126,19 @@ def _plan_submanifold(
     return x.sites, x.sites, x.history, x.sites.submanifold(window._replace(padding=padding)).wiring(differentiable)
 
 
-def _plan_strided(function: str, x: VoxelTensor, kernel: Sequence[int], differentiable: bool, *settings: Any) -> Plan:
+def _route_strided(function: str, x: VoxelTensor, kernel: Sequence[int], differentiable: bool, *settings: Any) -> Route:
     stride, padding, dilation, key = settings
     window = checked_window(function, len(kernel), kernel, stride, padding, dilation)
     if max(*window.kernel, *window.stride) == 1 and not any(window.padding) and key is None:
         # The sites stay as they are, and so do their tables.
-        return _plan_submanifold(function, x, kernel, differentiable, 1)
+        return _route_submanifold(function, x, kernel, differentiable, 1)
     sites, links = x.sites.strided(function, window)
     return x.sites, sites, extended(x.history, x.sites, window, key), links.wiring(differentiable)
 
 
-def _plan_inverse(function: str, x: VoxelTensor, kernel: Sequence[int], differentiable: bool, key: str | None) -> Plan:
+def _route_inverse(
+    function: str, x: VoxelTensor, kernel: Sequence[int], differentiable: bool, key: str | None
+) -> Route:
     step = step_to_undo(function, x.history, key)
     read, links = step.source.strided(function, step.window)
     if kernel != step.window.kernel:

@@ -2,34 +2,44 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilewright.kernels.shared.epilogue import Epilogue
-from tilewright.kernels.sparse.conv import launcher
-from tilewright.kernels.sparse.neighbours.launcher import Pairs, Table
+from tilewright.kernels.sparse.voxels import conv
+from tilewright.kernels.sparse.voxels.neighbours import Pairs, Table
 from tilewright.ops.elementwise import sum_to_shape
 from tilewright.ops.epilogue import saved_for_activation, through_activation
 from tilewright.ops.library import define
 from tilewright.ops.sparse.voxels.links import Wiring
-from tilewright.runtime.pages import in_huge_pages
+from tilewright.runtime.executor import planned
+from tilewright.runtime.plan import Plan
+from tilewright.runtime.spec import Spec
 
 _WIRING = "Tensor[] table, Tensor[] reverse, Tensor[] pairs"
 
 
-def _allocate_outputs(x: Tensor, weight: Tensor, bias: Any, copy: Any, table: list[Tensor], *rest: Any) -> Any:
-    size, keep = (Table(*table).order.shape[0], weight.shape[0]), rest[-1]
-    return in_huge_pages(x.new_empty(size)), in_huge_pages(x.new_empty(size if keep else (0,)))
-
-
-def _run_forward(x: Tensor, weight: Tensor, bias: Any, copy: Any, table: list[Tensor], *rest: Any) -> Any:
-    activation, keep = rest[-2:]
-    out, pre = _allocate_outputs(x, weight, bias, copy, table, keep)
+@planned
+def _plan_forward(
+    plan: Plan, x: Spec, weight: Spec, bias: Spec | None, copy: Spec | None,
+    table: list[Spec], reverse: list[Spec], pairs: list[Spec], activation: str | None, keep: bool,
+) -> Iterator[tuple[Spec, Spec]]:  # fmt: skip
+    size = (Table(*table).order.shape[0], weight.shape[0])
+    out, pre = plan.empty(size, x.dtype), plan.empty(size if keep else (0,), x.dtype)
+    yield out, pre
     epilogue = Epilogue(out, pre if keep else None, bias, activation)
-    launcher.convolve(x, weight if copy is None else copy, Table(*table), epilogue)
-    return out, pre
+    conv.convolve(plan, x, weight if copy is None else copy, Table(*table), epilogue)
+
+
+@planned
+def _plan_weight_grad(
+    plan: Plan, grad: Spec, x: Spec, table: list[Spec], reverse: list[Spec], pairs: list[Spec], dtype: torch.dtype
+) -> Iterator[Spec]:
+    yield (out := plan.empty((grad.shape[1], Table(*table).taps.shape[1], x.shape[1]), dtype))
+    conv.weight_grad(plan, grad, x, Pairs(*pairs), out)
 
 
 def _save_forward(ctx: Any, output: tuple[Tensor, Tensor], *args: Any) -> None:
@@ -41,7 +51,7 @@ def _save_forward(ctx: Any, output: tuple[Tensor, Tensor], *args: Any) -> None:
 
 def _regroup(tensors: list[Tensor]) -> Wiring:
     each = len(Table._fields)
-    return tensors[:each], tensors[each : 2 * each], tensors[2 * each :]
+    return Wiring(tensors[:each], tensors[each : 2 * each], tensors[2 * each :])
 
 
 def _differentiate_forward(ctx: Any, grad_out: Tensor | None, grad_pre: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -61,18 +71,8 @@ def _plain(x: Tensor, weight: Tensor, bias: Tensor | None, copy: Tensor | None, 
 
 
 def _grad_of_input(grad: Tensor, weight: Tensor, copy: Tensor | None, wiring: Wiring) -> Tensor:
-    table, reverse, pairs = wiring
     copy = None if copy is None else copy.transpose(0, 2)
-    return _plain(grad, weight.transpose(0, 2), None, copy, (reverse, table, list(Pairs(*pairs).reversed())))
-
-
-def _allocate_weight_grad(grad: Tensor, x: Tensor, table: list[Tensor], *rest: Any) -> Tensor:
-    return x.new_empty((grad.shape[1], Table(*table).taps.shape[1], x.shape[1]), dtype=rest[-1])
-
-
-def _run_weight_grad(grad: Tensor, x: Tensor, table: Any, reverse: Any, pairs: Any, dtype: torch.dtype) -> Tensor:
-    launcher.weight_grad(grad, x, Pairs(*pairs), out := _allocate_weight_grad(grad, x, table, dtype))
-    return out
+    return _plain(grad, weight.transpose(0, 2), None, copy, wiring.reversed())
 
 
 def _save_weight_grad(ctx: Any, output: Tensor, *args: Any) -> None:
@@ -93,15 +93,13 @@ def _differentiate_weight_grad(ctx: Any, weight: Tensor) -> tuple[Tensor | None,
 convolve = define(
     f"sparse_conv(Tensor x, Tensor weight, Tensor? bias, Tensor? copy, {_WIRING}, str? activation, bool keep) "
     "-> (Tensor, Tensor)",
-    run=_run_forward,
-    fake=_allocate_outputs,
+    run=_plan_forward,
     save=_save_forward,
     backward=_differentiate_forward,
 )
 _weight_grad = define(
     f"sparse_conv_weight_grad(Tensor grad, Tensor x, {_WIRING}, ScalarType dtype) -> Tensor",
-    run=_run_weight_grad,
-    fake=_allocate_weight_grad,
+    run=_plan_weight_grad,
     save=_save_weight_grad,
     backward=_differentiate_weight_grad,
 )

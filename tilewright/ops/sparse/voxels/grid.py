@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tilewright.kernels.dense.conv.geometry import output_length
-from tilewright.kernels.sparse.neighbours.launcher import Window
+from tilewright.kernels.sparse.voxels.neighbours import Window
 from tilewright.ops.checks import is_integer
 
 # Coordinates and row numbers are stored as int32.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from tilewright.kernels.sparse.neighbours.launcher import Window
+from tilewright.kernels.sparse.voxels.neighbours import Window
 from tilewright.ops.sparse.voxels.sites import Sites
 
 

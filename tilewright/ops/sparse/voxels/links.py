@@ -5,15 +5,24 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tilewright.kernels.sparse.neighbours.launcher import Pairs, Table, arrange, list_pairs
+from tilewright.kernels.sparse.voxels.neighbours import Pairs, Table, arrange
 from tilewright.runtime.torch_private import DisableTorchDispatch
 
-# A table, the reverse table and the pairs, as the operators take them.
-Wiring = tuple[list[Tensor], list[Tensor], list[Tensor]]
+
+class Wiring(NamedTuple):
+    """The fields of two `Table`s and of `Pairs`, as the operators take them. Only gradients need the last two."""
+
+    table: list[Tensor]
+    reverse: list[Tensor]
+    pairs: list[Tensor]
+
+    def reversed(self) -> Wiring:
+        return Wiring(self.reverse, self.table, list(Pairs(*self.pairs).reversed()))
 
 
 @contextmanager
@@ -42,28 +51,42 @@ class Links:
             array = values.new_full((tap_count * count,), -1)
             return array.scatter_(0, places.add(taps, alpha=count), values).view(tap_count, count)
 
-        pairs = Pairs.of(tap_count, taps, readers[0], sources[0])
-        links = cls(spread(*readers, pairs.sources), spread(*sources, pairs.readers))
+        (reader_rows, reader_count), (source_rows, source_count) = readers, sources
+        pairs = _grouped_by_tap(tap_count, taps, reader_rows, source_rows)
+        links = cls(spread(reader_rows, reader_count, pairs.sources), spread(source_rows, source_count, pairs.readers))
         links._pairs = pairs
         return links
 
     @cached_property
-    def _table(self) -> Table:
-        return arrange(self.neighbours)
+    def _table(self) -> Table[Tensor]:
+        return Table(*arrange(self.neighbours))
 
     @cached_property
-    def _reverse_table(self) -> Table:
-        return self._table.mirrored() if self.reverse is None else arrange(self.reverse)
+    def _reverse_table(self) -> Table[Tensor]:
+        if self.reverse is not None:
+            return Table(*arrange(self.reverse))
+        # Two sites read each other through opposite taps.
+        return self._table._replace(taps=len(self.neighbours) - 1 - self._table.taps)
 
     @cached_property
-    def _pairs(self) -> Pairs:
-        return list_pairs(self.neighbours)
+    def _pairs(self) -> Pairs[Tensor]:
+        return _grouped_by_tap(len(self.neighbours), *present_entries(self.neighbours))
 
     def wiring(self, differentiable: bool, inverse: bool = False) -> Wiring:
-        """What only gradients need is left empty unless it is `differentiable`."""
         with built_to_last():
             if not differentiable:
-                return list(self._reverse_table if inverse else self._table), [], []
-            if inverse:
-                return list(self._reverse_table), list(self._table), list(self._pairs.reversed())
-            return list(self._table), list(self._reverse_table), list(self._pairs)
+                return Wiring(list(self._reverse_table if inverse else self._table), [], [])
+            wiring = Wiring(list(self._table), list(self._reverse_table), list(self._pairs))
+            return wiring.reversed() if inverse else wiring
+
+
+def _grouped_by_tap(tap_count: int, taps: Tensor, readers: Tensor, sources: Tensor) -> Pairs[Tensor]:
+    """`taps` is sorted."""
+    starts = torch.searchsorted(taps.contiguous(), torch.arange(tap_count + 1, device=taps.device))
+    return Pairs(readers.int(), sources.int(), starts)
+
+
+def present_entries(array: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The tap, the site and the value of each entry of a (taps, sites) array that is not -1."""
+    taps, sites = (array >= 0).nonzero(as_tuple=True)
+    return taps, sites, array.view(-1).index_select(0, sites.add(taps, alpha=array.shape[1]))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tilewright.kernels.shared.segments import sum_rows_by_id
 from tilewright.kernels.shared.sizes import accumulator_dtype
-from tilewright.kernels.sparse.pooling import launcher
+from tilewright.kernels.sparse.voxels.pooling import max_pool, max_pool_grad
 from tilewright.ops.checks import check_floats
 from tilewright.ops.embedding import embedding
 from tilewright.ops.library import between_graphs, define
@@ -49,26 +49,6 @@ def _pool_windows(x: VoxelTensor, settings: tuple[Sizes, ...], key: str | None) 
     return VoxelTensor(out, sites=sites, history=extended(x.history, x.sites, window, key))
 
 
-def _allocate_maxima(x: Tensor, neighbours: Tensor, reverse: Tensor) -> tuple[Tensor, Tensor]:
-    size = (neighbours.shape[1], x.shape[1])
-    return x.new_empty(size), neighbours.new_empty(size)
-
-
-def _run_max_pool(x: Tensor, neighbours: Tensor, reverse: Tensor) -> tuple[Tensor, Tensor]:
-    out, winners = _allocate_maxima(x, neighbours, reverse)
-    launcher.max_pool(x, neighbours, out, winners)
-    return out, winners
-
-
-def _allocate_max_pool_grad(grad: Tensor, winners: Tensor, reverse: Tensor) -> Tensor:
-    return grad.new_empty((reverse.shape[1], grad.shape[1]))
-
-
-def _run_max_pool_grad(grad: Tensor, winners: Tensor, reverse: Tensor) -> Tensor:
-    launcher.max_pool_grad(grad, winners, reverse, out := _allocate_max_pool_grad(grad, winners, reverse))
-    return out
-
-
 def _differentiate_average(ctx: Any, grad: Tensor) -> Tensor:
     """Everything moves down a row, so that the group -1 gets zeros."""
     groups = ctx.saved_tensors[0].long() + 1
@@ -77,15 +57,10 @@ def _differentiate_average(ctx: Any, grad: Tensor) -> Tensor:
     return embedding(groups, shares.to(grad.dtype))
 
 
-_max_pool_grad = define(
-    "sparse_max_pool_grad(Tensor grad, Tensor winners, Tensor reverse) -> Tensor",
-    run=_run_max_pool_grad,
-    fake=_allocate_max_pool_grad,
-)
+_max_pool_grad = define("sparse_max_pool_grad(Tensor grad, Tensor argmax, Tensor reverse) -> Tensor", run=max_pool_grad)
 _max_pool = define(
     "sparse_max_pool(Tensor x, Tensor neighbours, Tensor reverse) -> (Tensor, Tensor)",
-    run=_run_max_pool,
-    fake=_allocate_maxima,
+    run=max_pool,
     save=lambda ctx, output, x, neighbours, reverse: ctx.save_for_backward(output[1], reverse),
     backward=lambda ctx, grad, _: _max_pool_grad(grad, *ctx.saved_tensors),
 )

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from tilewright.kernels.shared.sizes import power_of_two
-from tilewright.kernels.sparse.neighbours.launcher import Window, find_own_neighbours, present_entries, reader_keys
+from tilewright.kernels.sparse.voxels.neighbours import Window, find_own_neighbours, reader_keys
 from tilewright.ops.hashing import hash_find, hash_insert_
 from tilewright.ops.sparse.voxels.grid import LARGEST_INDEX, Grid
-from tilewright.ops.sparse.voxels.links import Links, built_to_last
+from tilewright.ops.sparse.voxels.links import Links, built_to_last, present_entries
 
 # Most searches are for empty positions, and end only at an empty slot.
 _SLOTS_FOR_A_SITE = 4
