@@ -1,5 +1,9 @@
+import os
 import re
 import shlex
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,6 +17,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = {str(page.relative_to(ROOT)): page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 # These have tests of their own: the first in tests/ops/sparse/test_guide.py, and the others below.
 TESTED_APART = ["docs/sparse.md", "docs/benchmarks.md", "docs/tuning.md", "docs/verification.md"]
+TESTED_APART += ["docs/architecture.md"]
 TESTED_APART += ["docs/checkpoints.md", "docs/checkpoint-importing.md", "docs/checkpoint-exporting.md"]
 
 
@@ -68,6 +73,22 @@ def test_the_example_of_a_tunable_choice_is_the_real_one():
     assert any(
         example.removesuffix(" ...\n") in path.read_text() for path in (ROOT / "tilewright/kernels").rglob("*.py")
     )
+
+
+@pytest.mark.slow
+def test_the_example_of_a_new_operator_passes_its_checks_and_makes_the_c_that_is_shown(tmp_path):
+    shutil.copytree(ROOT / "tilewright", "tilewright")
+    for block in blocks("docs/architecture.md"):
+        with open(block.partition("\n")[0].removeprefix("# "), "a") as file:
+            file.write(block)
+    environment = {"PYTHONPATH": str(tmp_path), "TILEWRIGHT_CPU_VECTORS": "avx512", "TILEWRIGHT_DUMP_DIR": "dump"}
+    (commands,) = blocks("docs/architecture.md", "sh")
+    for command, brevity in zip(commands.splitlines(), ([], ["--target", "sm_90"], ["--list"]), strict=True):
+        run = [sys.executable, "-m", *command.split(), *brevity]
+        assert "softsign" in subprocess.check_output(run, env=os.environ | environment, text=True)
+    (shown,) = blocks("docs/compiler.md", "c")
+    dumped = ["".join(file.read_text().split()) for file in Path("dump").glob("softsign_kernel*")]
+    assert any("".join(shown.split()) in each for each in dumped)
 
 
 def anchors(path):

@@ -27,7 +27,8 @@ def test_activations_alone_and_fused(name):
     stock = torch.nn.Sequential(transformers.pytorch_utils.Conv1D(5, 4), transformers.activations.ACT2FN[name]).double()
     ours, x = converted_copy(stock), torch.randn(3, 4, dtype=torch.float64)
     assert isinstance(ours[1], type(stock[1])) and repr(ours) == repr(stock)
-    assert (operators_of(ours, x), operators_of(ours[1], x)) == (["gemm"], ["activation"])
+    assert operators_of(ours, x) == ["gemm"]
+    assert operators_of(ours[1], x) in (["gelu"], ["gelu_tanh"], ["silu"])
     torch.testing.assert_close(ours[1](3 * x), stock[1](3 * x), rtol=0, atol=1e-10)
     assert_same_function(ours, stock, 50 * x)
 

@@ -13,6 +13,7 @@ from tilewright.ops.activations import bias_act, relu, silu, swiglu
 from tilewright.ops.broadcasting import empty_result
 from tilewright.ops.elementwise import sum_to_shape
 from tilewright.runtime import launch
+from tilewright.runtime.plan import FakePlan
 from tilewright.runtime.settings import tiles_for
 from tilewright.runtime.targets import GPU_TARGETS
 
@@ -81,9 +82,9 @@ def test_results_have_torchs_strides():
         shape = [chance.choice([1, 2, 3, 4]) for _ in range(chance.randint(0, 5))]
         x = scrambled(shape, chance)
         y = scrambled([chance.choice([1, size, size]) for size in shape[chance.choice([0, 0, 1]) :]], chance)
-        assert empty_result([x]).stride() == torch.relu(x).stride()
-        assert empty_result([x, y]).stride() == (x + y).stride()
-        assert empty_result([y, x]).stride() == (y + x).stride()
+        assert empty_result(FakePlan(x), [x]).stride() == torch.relu(x).stride()
+        assert empty_result(FakePlan(x), [x, y]).stride() == (x + y).stride()
+        assert empty_result(FakePlan(x), [y, x]).stride() == (y + x).stride()
 
 
 def test_scrambled_operands(device):

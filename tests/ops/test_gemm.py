@@ -204,7 +204,7 @@ def test_sizes_just_below_two_to_the_31():
     # The first program alone: its share of the steps depends on a division that must not wrap.
     kernel, args, constants = launches[0]
     launch(kernel, (1,), *args, **constants)
-    assert args[8].flatten()[0] == 2**11
+    assert constants["out_ptr"].flatten()[0] == 2**11
 
 
 def test_out_argument(device):

@@ -51,7 +51,7 @@ def test_objects_keys_ties_and_hooks_stay():
     assert tw.nn.convert(model) is model
     assert list(map(id, before[0])) == list(map(id, [*model.modules(), *model.parameters()]))
     assert before[1] == list(model.state_dict())
-    assert operators_of(model, torch.tensor([1, 2])) == ["embedding", "gemm"]
+    assert operators_of(model, torch.tensor([1, 2])) == ["embedding", "linear"]
     handle.remove()
     model(torch.tensor([1]))
     assert seen == [model[1]]
@@ -83,13 +83,13 @@ def test_a_subclass_without_its_own_forward_keeps_its_methods():
     for each in (copy.deepcopy(layer), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
         assert type(each) is type(layer) and each.weight is not layer.weight
         assert torch.equal(each(x), layer(x))
-    assert operators_of(type(layer)(4), x) == ["gemm"]
+    assert operators_of(type(layer)(4), x) == ["linear"]
 
 
 def test_a_parametrized_layer_is_swapped_and_can_be_restored():
     model, x = parametrizations.weight_norm(nn.Linear(4, 3)), torch.randn(5, 4)
     ours = converted_copy(model)
-    assert operators_of(ours, x) == operators_of(copy.deepcopy(ours), x) == ["gemm"]
+    assert operators_of(ours, x) == operators_of(copy.deepcopy(ours), x) == ["linear"]
     assert_same_function(ours, model, x)
     assert [(each.status, each.parameters) for each in tw.nn.coverage(ours).values()] == [("ours", 18)]
     parametrize.remove_parametrizations(ours, "weight")
@@ -117,7 +117,7 @@ def test_an_encoder_that_nests_a_padded_batch(hooked):
         ours.layers[1].register_forward_hook(lambda *_: None)
     x, padding = torch.randn(2, 4, 8), torch.arange(4) >= torch.tensor([[4], [2]])
     torch.testing.assert_close(ours(x, src_key_padding_mask=padding), model(x, src_key_padding_mask=padding))
-    assert operators_of(ours.train(), x).count("gemm") == 4
+    assert operators_of(ours.train(), x).count("linear") == 4
 
 
 def test_an_inplace_activation_still_overwrites():
