@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from tests.compare import DTYPES, TORCH_ACTIVATIONS, assert_as_accurate, assert_compiles, assert_matches_torch
 from tilewright import ops
-from tilewright.kernels.dense.batch_norm import launcher
+from tilewright.kernels.dense.norm import batch
 from tilewright.runtime.launch import observing
 from tilewright.runtime.settings import tiles_for
 from tilewright.runtime.targets import GPU_TARGETS, Target
@@ -202,26 +202,27 @@ def test_only_the_needed_kernels_run():
 @pytest.mark.parametrize("shape", [(2**20, 2), (1, 1, 2**21)])
 def test_few_channels_occupy_the_device(target, shape):
     with tiles_for(target):
-        assert grids(lambda: launcher.partial_moments(torch.empty(shape)))[0] >= target.processors
+        assert grids(lambda: batch.own_moments(torch.empty(shape)))[0] >= target.processors
 
 
 def test_the_steps_merge_across_uneven_shards():
     x, grad, (old_mean, old_variance, weight, bias) = torch.randn(90, 5) + 3, torch.randn(90, 5), per_channel()
     shards, grads = x.split([70, 0, 1, 19]), grad.split([70, 0, 1, 19])
-    update = launcher.RunningUpdate(old_mean, old_variance, torch.empty(5), torch.empty(5), 0.1)
-    moments = torch.cat([launcher.combine_moments(launcher.partial_moments(shard)) for shard in shards])
-    transform = launcher.Transform(*launcher.merge_moments(moments, x.dtype, update), weight, bias, 1e-5)
-    partials = [launcher.partial_gradient_sums(*pair, transform) for pair in zip(grads, shards, strict=True)]
-    sums = launcher.merge_gradient_sums(torch.cat(partials), x.dtype)
-    ys, dxs = ([torch.empty_like(shard) for shard in shards] for _ in range(2))
-    for shard, incoming, y, dx in zip(shards, grads, ys, dxs, strict=True):
-        launcher.normalize(shard, transform, y)
-        launcher.input_gradient(incoming, shard, transform, sums, len(x), dx)
+    moments = torch.cat([batch.own_moments(shard) for shard in shards])
+    running = [batch.Running(old_mean.clone(), old_variance.clone()) for _ in shards]
+    pairs = zip(shards, running, strict=True)
+    results = [batch.train(shard, weight, bias, 1e-5, None, own, 0.1, moments) for shard, own in pairs]
+    ys, means, variances = zip(*results, strict=True)
+    terms, pairs = (weight, bias, means[0], variances[0], 1e-5, None), list(zip(grads, shards, strict=True))
+    sums = torch.stack([torch.stack(batch.own_gradient_sums(*pair, *terms)) for pair in pairs], 1)
+    dxs = [batch.shared_input_gradient(*pair, sums / len(x), *terms) for pair in pairs]
 
     leaves = [each.clone().requires_grad_() for each in (x, weight, bias)]
     y = F.batch_norm(leaves[0], old_mean, old_variance, *leaves[1:], True)
     expected = [y, *torch.autograd.grad(y, leaves, grad), old_mean, old_variance]
-    torch.testing.assert_close([torch.cat(ys), torch.cat(dxs), *sums, update.new_mean, update.new_variance], expected)
+    for own in running:
+        found = [torch.cat(ys), torch.cat(dxs), *sums.sum(1).float(), own.mean, own.variance]
+        torch.testing.assert_close(found, expected)
 
 
 BAD_CALLS = [

@@ -7,15 +7,10 @@ from typing import Any
 
 import torch
 
-from tilewright.kernels.dense.batch_norm import launcher
-from tilewright.kernels.dense.batch_norm.launcher import RunningUpdate, Transform
-from tilewright.kernels.shared.layout import memory_format, packs_channels_last
+from tilewright.kernels.dense.norm import batch
 from tilewright.kernels.shared.sizes import accumulator_dtype
-from tilewright.kernels.unplanned import in_format
 from tilewright.ops.checks import check_activation, check_floats, device_mismatch
 from tilewright.ops.library import define
-from tilewright.runtime.pages import in_huge_pages
-from tilewright.runtime.torch_private import foreach_copy_
 
 Tensor = torch.Tensor
 
@@ -125,87 +120,13 @@ def _check_running(x: Tensor, mean: Tensor | None, variance: Tensor | None, trai
         raise RuntimeError("batch_norm is not differentiable with respect to running_mean and running_var. Detach them")
 
 
-def _contiguous(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
-
-
-def transform_of(
-    weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, eps: float, activation: str | None
-) -> Transform:
-    return Transform(mean.contiguous(), variance.contiguous(), _contiguous(weight), _contiguous(bias), eps, activation)
-
-
-def _result_like(x: Tensor, *_: Any) -> Tensor:
-    return in_huge_pages(torch.empty_like(x, memory_format=memory_format(packs_channels_last(x), x.dim())))
-
-
-def _channel_values(x: Tensor, wanted: bool = True) -> Tensor:
-    return x.new_empty(x.shape[1] if wanted else 0, dtype=accumulator_dtype(x.dtype))
-
-
-def _run_with_statistics(x: Tensor, *transform: Any) -> Tensor:
-    y = _result_like(x)
-    launcher.normalize(in_format(x, packs_channels_last(x)), transform_of(*transform), y)
-    return y
-
-
-def _run_of_batch(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    activation: str | None,
-    update: RunningUpdate | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    y, x = _result_like(x), in_format(x, packs_channels_last(x))
-    mean, variance = launcher.merge_moments(launcher.partial_moments(x), x.dtype, update)
-    launcher.normalize(x, transform_of(weight, bias, mean, variance, eps, activation), y)
-    return y, mean, variance
-
-
 def _run_tracked(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running_mean: Tensor,
-    running_var: Tensor,
-    momentum_tensor: Tensor | None,
-    momentum: float,
-    eps: float,
-    activation: str | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    new_mean, new_variance = (each.new_empty(each.shape) for each in (running_mean, running_var))
-    rate = momentum if momentum_tensor is None else momentum_tensor
-    update = RunningUpdate(running_mean.contiguous(), running_var.contiguous(), new_mean, new_variance, rate)
-    results = _run_of_batch(x, weight, bias, eps, activation, update)
-    foreach_copy_([running_mean, running_var], [new_mean, new_variance])
-    return results
-
-
-def _fake_of_batch(x: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return _result_like(x), _channel_values(x), _channel_values(x)
-
-
-def _run_backward(
-    grad: Tensor, x: Tensor, of_batch: bool, for_input: bool, for_affine: bool, *terms: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    channels_last, transform = packs_channels_last(x), transform_of(*terms)
-    dx = _result_like(x) if for_input else x.new_empty(0)
-    grad, x = in_format(grad, channels_last), in_format(x, channels_last)
-    if of_batch or for_affine:
-        sums = launcher.merge_gradient_sums(launcher.partial_gradient_sums(grad, x, transform), x.dtype)
-    else:
-        sums = _channel_values(x, False), _channel_values(x, False)
-    if for_input and x.numel():
-        launcher.input_gradient(grad, x, transform, sums if of_batch else None, x.numel() // x.shape[1], dx)
-    return dx, *sums
-
-
-def _fake_backward(
-    grad: Tensor, x: Tensor, of_batch: bool, for_input: bool, for_affine: bool, *_: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    dx, summed = _result_like(x) if for_input else x.new_empty(0), of_batch or for_affine
-    return dx, _channel_values(x, summed), _channel_values(x, summed)
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, running_mean: Tensor, running_var: Tensor,
+    momentum_tensor: Tensor | None, momentum: float, eps: float, activation: str | None,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    torch.autograd.graph.increment_version((running_mean, running_var))
+    running = batch.Running(running_mean, running_var, momentum_tensor)
+    return batch.train(x, weight, bias, eps, activation, running, momentum)
 
 
 def _save_of_batch(ctx: Any, output: tuple[Tensor, ...], x: Tensor, weight: Any, bias: Any, *rest: Any) -> None:
@@ -232,16 +153,14 @@ def _differentiate(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]
 _TRANSFORM = "Tensor? weight, Tensor? bias, Tensor mean, Tensor variance, float eps, str? activation"
 _with_statistics = define(
     f"batch_norm_eval(Tensor x, {_TRANSFORM}) -> Tensor",
-    run=_run_with_statistics,
-    fake=_result_like,
+    run=batch.evaluate,
     save=_save_with_statistics,
     backward=_differentiate,
 )
 # The results are y, and the batch's mean and variance.
 _of_batch = define(
     "batch_norm(Tensor x, Tensor? weight, Tensor? bias, float eps, str? activation) -> (Tensor, Tensor, Tensor)",
-    run=_run_of_batch,
-    fake=_fake_of_batch,
+    run=batch.train,
     save=_save_of_batch,
     backward=_differentiate,
 )
@@ -250,13 +169,12 @@ _of_batch_tracked = define(
     "batch_norm_tracked(Tensor x, Tensor? weight, Tensor? bias, Tensor(a!) running_mean, Tensor(b!) running_var, "
     "Tensor? momentum_tensor, float momentum, float eps, str? activation) -> (Tensor, Tensor, Tensor)",
     run=_run_tracked,
-    fake=_fake_of_batch,
+    fake=lambda x, weight, bias, *rest: batch.train.fake(x, weight, bias, *rest[-2:]),
     save=_save_of_batch,
     backward=_differentiate,
 )
 _backward: Any = define(
     f"batch_norm_backward(Tensor grad, Tensor x, bool of_batch, bool for_input, bool for_affine, {_TRANSFORM}) "
     "-> (Tensor, Tensor, Tensor)",
-    run=_run_backward,
-    fake=_fake_backward,
+    run=batch.backward,
 )

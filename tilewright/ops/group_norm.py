@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from tilewright.kernels.dense.norm_groups import launcher
+from tilewright.kernels.dense.norm.groups import group_norm_backward, group_norm_forward
 from tilewright.kernels.shared.layout import prefers_channels_last
 from tilewright.ops.checks import as_int, check_floats, is_integer
 from tilewright.ops.library import define
@@ -51,41 +50,29 @@ def _check_shapes(shape: list[int], groups: int, weight: Tensor | None, bias: Te
             )
 
 
-def _save(
-    ctx: Any,
-    results: tuple[Tensor, Tensor],
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    groups: int,
-    eps: float,
-    channels_last: bool,
-    dtype: torch.dtype,
-) -> None:
-    ctx.mark_non_differentiable(results[1])
-    ctx.save_for_backward(x, weight, results[1])
-    ctx.options, ctx.bias_dtype = (groups, channels_last), None if bias is None else bias.dtype
+def _save(ctx: Any, results: tuple[Tensor, Tensor], *args: Any) -> None:
+    (_, statistics), (x, weight, bias, _groups, _eps, ctx.channels_last, _dtype) = results, args
+    ctx.mark_non_differentiable(statistics)
+    ctx.save_for_backward(x, weight, statistics)
+    ctx.bias_dtype = None if bias is None else bias.dtype
 
 
 def _backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
-    wanted = ctx.needs_input_grad
-    x, weight, statistics = ctx.saved_tensors
-    dtypes = weight.dtype if wanted[1] else None, ctx.bias_dtype if wanted[2] else None
-    found = _group_norm_backward(grad, x, weight, statistics, *ctx.options, *dtypes)
-    return tuple(each if needed else None for each, needed in zip(found, wanted, strict=False))
+    (x, weight, statistics), (for_input, for_weight, for_bias, *_rest) = ctx.saved_tensors, ctx.needs_input_grad
+    dtypes = weight.dtype if for_weight else None, ctx.bias_dtype if for_bias else None
+    dx, dweight, dbias = _group_norm_backward(grad, x, weight, statistics, ctx.channels_last, *dtypes)
+    return dx if for_input else None, dweight, dbias
 
 
 _group_norm = define(
     "group_norm(Tensor x, Tensor? weight, Tensor? bias, SymInt groups, float eps, bool channels_last, "
     "ScalarType dtype) -> (Tensor, Tensor)",
-    run=launcher.group_norm,
-    fake=lambda x, weight, bias, groups, eps, *options: launcher.forward_results(x, *options),
+    run=group_norm_forward,
     save=_save,
     backward=_backward,
 )
 _group_norm_backward: Any = define(
-    "group_norm_backward(Tensor grad, Tensor x, Tensor? weight, Tensor statistics, SymInt groups, bool channels_last, "
-    "ScalarType? weight_dtype, ScalarType? bias_dtype) -> (Tensor, Tensor, Tensor)",
-    run=launcher.group_norm_backward,
-    fake=lambda grad, x, weight, statistics, groups, *options: launcher.backward_results(x, *options),
+    "group_norm_backward(Tensor grad, Tensor x, Tensor? weight, Tensor statistics, bool channels_last, "
+    "ScalarType? weight_dtype, ScalarType? bias_dtype) -> (Tensor, Tensor?, Tensor?)",
+    run=group_norm_backward,
 )

@@ -8,7 +8,7 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from tilewright.kernels.dense.norm import launcher
+from tilewright.kernels.dense.norm.rows import row_norm_backward, row_norm_forward
 from tilewright.kernels.shared.layout import memory_format, prefers_channels_last
 from tilewright.kernels.shared.sizes import accumulator_dtype
 from tilewright.ops.checks import check_floats, is_integer
@@ -134,17 +134,8 @@ def _check_shapes(function: str, input: Tensor, given: Any, weight: Tensor | Non
         raise error(f"{function}: the input's shape, {list(input.shape)}, must end in normalized_shape, {list(shape)}")
 
 
-def _save(
-    ctx: Any,
-    results: tuple[Tensor, Tensor, Tensor],
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    dims: int,
-    *_: Any,
-) -> None:
-    _normed, summed, statistics = results
+def _save(ctx: Any, results: tuple[Tensor, Tensor, Tensor], *args: Any) -> None:
+    (_, summed, statistics), (x, residual, weight, bias, dims, *_) = results, args
     ctx.mark_non_differentiable(statistics)
     ctx.save_for_backward(x if residual is None else summed, weight, statistics)
     ctx.dims, ctx.has_residual, ctx.bias_dtype = dims, residual is not None, None if bias is None else bias.dtype
@@ -163,14 +154,12 @@ def _backward(ctx: Any, grad: Tensor | None, sum_grad: Tensor | None, _: None) -
 _row_norm = define(
     "row_norm(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, int dims, float eps, bool centered, "
     "ScalarType dtype) -> (Tensor, Tensor, Tensor)",
-    run=launcher.row_norm,
-    fake=lambda x, residual, weight, bias, dims, eps, *options: launcher.forward_results(x, residual, dims, *options),
+    run=row_norm_forward,
     save=_save,
     backward=_backward,
 )
 _row_norm_backward: Any = define(
     "row_norm_backward(Tensor grad, Tensor? sum_grad, Tensor x, Tensor? weight, Tensor statistics, int dims, "
-    "ScalarType? weight_dtype, ScalarType? bias_dtype) -> (Tensor, Tensor, Tensor)",
-    run=launcher.row_norm_backward,
-    fake=lambda grad, sum_grad, x, weight, statistics, *options: launcher.backward_results(x, *options),
+    "ScalarType? weight_dtype, ScalarType? bias_dtype) -> (Tensor, Tensor?, Tensor?)",
+    run=row_norm_backward,
 )

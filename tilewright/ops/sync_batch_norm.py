@@ -8,13 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tilewright.kernels.dense.batch_norm import launcher
-from tilewright.kernels.dense.batch_norm.launcher import RunningUpdate
-from tilewright.kernels.shared.layout import packs_channels_last
-from tilewright.kernels.unplanned import in_format
-from tilewright.ops.batch_norm import checked_terms, transform_of
+from tilewright.kernels.dense.norm import batch
+from tilewright.kernels.shared.layout import memory_format, packs_channels_last
+from tilewright.ops.batch_norm import checked_terms
 from tilewright.ops.library import between_graphs
-from tilewright.runtime.torch_private import foreach_copy_
 
 
 @between_graphs
@@ -37,11 +34,9 @@ def sync_batch_norm(
     mean, variance, weight, bias = checked_terms(
         input, running_mean, running_var, weight, bias, True, momentum, eps, activation
     )
-    update = None
-    if mean is not None and variance is not None:
-        moved = mean.new_empty(mean.shape), variance.new_empty(variance.shape)
-        update = RunningUpdate(mean.contiguous(), variance.contiguous(), *moved, momentum)
-    return _SyncBatchNorm.apply(input, weight, bias, mean, variance, update, eps, activation, group)
+    running = batch.Running(mean, variance, momentum if isinstance(momentum, Tensor) else None)
+    rate = 0.0 if isinstance(momentum, Tensor) else float(momentum)
+    return _SyncBatchNorm.apply(input, weight, bias, running, rate, float(eps), activation, group)
 
 
 def _of_all_ranks(part: Tensor, group: Any) -> Tensor:
@@ -56,24 +51,15 @@ def _of_all_ranks(part: Tensor, group: Any) -> Tensor:
 class _SyncBatchNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        running_mean: Tensor,
-        running_var: Tensor,
-        update: RunningUpdate | None,
-        eps: float,
-        activation: str | None,
-        group: Any,
-    ) -> Tensor:
-        packed = in_format(x, packs_channels_last(x))
-        moments = _of_all_ranks(launcher.combine_moments(launcher.partial_moments(packed)), group)
-        mean, variance = launcher.merge_moments(moments, x.dtype, update)
-        if update is not None:
-            foreach_copy_([running_mean, running_var], [update.new_mean, update.new_variance])
-        y = torch.empty_like(packed)
-        launcher.normalize(packed, transform_of(weight, bias, mean, variance, eps, activation), y)
+        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None,
+        running: batch.Running, momentum: float, eps: float, activation: str | None, group: Any,
+    ) -> Tensor:  # fmt: skip
+        ctx.layout = memory_format(packs_channels_last(x), x.dim())
+        packed = x.contiguous(memory_format=ctx.layout)
+        moments = _of_all_ranks(batch.own_moments(packed), group)
+        y, mean, variance = batch.train(packed, weight, bias, eps, activation, running, momentum, moments)
+        if running.mean is not None:
+            torch.autograd.graph.increment_version((running.mean, running.variance))
         ctx.save_for_backward(x, moments[:, 0].sum(0).clamp(min=1), weight, bias, mean, variance)
         ctx.options, ctx.group = (eps, activation), group
         return y
@@ -83,15 +69,12 @@ class _SyncBatchNorm(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise NotImplementedError("SyncBatchNorm has no second derivative, so create_graph=True cannot pass it")
         x, count, *terms = ctx.saved_tensors
-        channels_last, transform = packs_channels_last(x), transform_of(*terms, *ctx.options)
-        grad, x = in_format(grad, channels_last), in_format(x, channels_last)
-        own = launcher.merge_gradient_sums(launcher.partial_gradient_sums(grad, x, transform), torch.float64)
+        grad, x = grad.contiguous(memory_format=ctx.layout), x.contiguous(memory_format=ctx.layout)
+        for_input, for_weight, for_bias, *others = ctx.needs_input_grad
+        dweight, dbias = batch.own_gradient_sums(grad, x, *terms, *ctx.options)
         # Also where this rank's input needs no gradient, since another's may.
-        sums = _of_all_ranks(torch.stack(own)[None], ctx.group)
-        dx = None
-        if ctx.needs_input_grad[0]:
-            dx = torch.empty_like(x)
-            # Dividing here leaves the count on its device.
-            launcher.input_gradient(grad, x, transform, launcher.merge_gradient_sums(sums / count, x.dtype), 1, dx)
-        affine = (each if wanted else None for each, wanted in zip(own, ctx.needs_input_grad[1:3], strict=True))
-        return dx, *affine, *(None,) * 6
+        sums = _of_all_ranks(torch.stack((dweight, dbias))[None], ctx.group)
+        # Dividing here leaves the count on its device.
+        shares = sums.transpose(0, 1) / count
+        dx = batch.shared_input_gradient(grad, x, shares, *terms, *ctx.options) if for_input else None
+        return dx, dweight if for_weight else None, dbias if for_bias else None, *(None for _ in others)
