@@ -56,6 +56,28 @@ def test_large_mean_with_small_variance(channels_last):
 
 
 @formats
+@pytest.mark.parametrize(("dtype", "mean"), [(torch.float32, 2.0**13), (torch.float64, 2.0**42)])
+def test_a_large_mean_changes_no_result_or_gradient(channels_last, dtype, mean):
+    def results(x):
+        y = ops.group_norm(x.requires_grad_(), 2, weight)
+        return y, *torch.autograd.grad(y, (x, weight), grad)
+
+    x, grad = (images((3, 6, 5, 7), channels_last).to(dtype) for _ in range(2))
+    weight = torch.randn(6, dtype=dtype, requires_grad=True)
+    torch.testing.assert_close(results(x + mean), results(x + mean - mean))
+
+
+def test_wide_images_in_several_parts():
+    compare(images((2, 140, 17, 19), True), 35)
+    compare(images((2, 140, 17, 19), True), 140, affine=False)
+
+
+def test_the_operator_refuses_uneven_groups():
+    with pytest.raises(RuntimeError, match="cannot divide 6 channels into 4 groups"):
+        torch.ops.tilewright.group_norm(images((3, 6, 5, 7), True), None, None, 4, 1e-5, True, torch.float32)
+
+
+@formats
 def test_nan_and_infinity_stay_in_their_groups(channels_last):
     x = images((3, 6, 5, 7), channels_last)
     x[0, 1, 2, 3], x[1, 2, 0, 0] = torch.nan, torch.inf

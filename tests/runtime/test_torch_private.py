@@ -319,13 +319,11 @@ def test_a_scaler_is_found_and_told_of_an_overflow():
     assert scaler.get_scale() == 2
 
 
-def test_views_and_copies():
+def test_views():
     x = torch.arange(4.0)
     assert private.view_base(x) is None and private.view_base(x[1:]) is x
     square = private.unsafe_view(x, (2, 2))
     assert private.view_base(square) is None and square.data_ptr() == x.data_ptr()
-    private.foreach_copy_([x[:2], x[2:]], [torch.ones(2), torch.zeros(2)])
-    assert x.tolist() == [1, 1, 0, 0]
 
 
 def test_sparse_nested_and_quantized_tensors():

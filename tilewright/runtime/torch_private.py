@@ -158,8 +158,6 @@ is_deterministic = _bind("torch._C:_get_deterministic_algorithms", otherwise=tor
 view_base = _bind("torch:Tensor._base.__get__")
 # Reshapes a fresh result without making it a view to autograd, as torch's `matmul` does.
 unsafe_view = _bind("torch:ops.aten._unsafe_view.default")
-# Copies several tensors with one launch.
-foreach_copy_ = _bind("torch:_foreach_copy_")
 # Between sorted rows and their offsets in one pass. The public conversions need a whole sparse tensor, with values.
 rows_to_offsets = _bind("torch:_convert_indices_from_coo_to_csr")
 offsets_to_coordinates = _bind("torch:_convert_indices_from_csr_to_coo")

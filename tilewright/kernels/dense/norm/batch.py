@@ -35,14 +35,19 @@ def _move(ptrs, value, momentum, mask):
 
 @triton.jit(do_not_specialize=["parts"])
 def batch_statistics_kernel(
-    partials_ptr, mean_ptr, variance_ptr, running, momentum: tl.float64, parts, channels, members,
+    partials_ptr, whole_ptr, mean_ptr, variance_ptr, running, momentum: tl.float64, parts, channels, members,
     INDEX: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
 ):  # fmt: skip
+    """Gives the mean and the variance or, for a later merge, the whole's moments as one part."""
     own = program_groups(channels, members, INDEX, BLOCK_COLUMNS)
-    size, pivot, total, squares = merged_moments(partials_ptr, own, parts, channels, members, tl.float64, BLOCK_ROWS)
+    moments = merged_moments(partials_ptr, own, parts, channels, members, tl.float64, BLOCK_ROWS)
+    size, pivot, total, squares = moments
     shift, variance = shift_and_variance(total, squares, tl.maximum(size, 1))
-    tl.store(mean_ptr + own.offs, pivot + shift, own.mask)
-    tl.store(variance_ptr + own.offs, variance, own.mask)
+    if whole_ptr is not None:
+        store_moments(whole_ptr, own.sample, channels, own.offs, moments)
+    else:
+        tl.store(mean_ptr + own.offs, pivot + shift, own.mask)
+        tl.store(variance_ptr + own.offs, variance, own.mask)
     if running.mean is not None:
         if running.momentum is not None:
             rate = tl.load(running.momentum).to(tl.float64)
@@ -50,16 +55,6 @@ def batch_statistics_kernel(
             rate = tl.full([], momentum, tl.float64)
         _move(running.mean + own.offs, pivot + shift, rate, own.mask & (size > 0))
         _move(running.variance + own.offs, variance * size / tl.maximum(size - 1, 1), rate, own.mask & (size > 1))
-
-
-@triton.jit(do_not_specialize=["parts"])
-def merge_moments_kernel(
-    partials_ptr, whole_ptr, parts, channels, members,
-    INDEX: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
-):  # fmt: skip
-    own = program_groups(channels, members, INDEX, BLOCK_COLUMNS)
-    moments = merged_moments(partials_ptr, own, parts, channels, members, tl.float64, BLOCK_ROWS)
-    store_moments(whole_ptr, own.sample, channels, own.offs, moments)
 
 
 class Running(NamedTuple):
@@ -107,7 +102,7 @@ def train(
     packed = Running(*(None if each is None else plan.contiguous(each) for each in running))
     launch_merge(
         plan, batch_statistics_kernel, moments, 1, 1,
-        partials_ptr=moments, mean_ptr=mean, variance_ptr=variance, running=packed, momentum=momentum,
+        partials_ptr=moments, whole_ptr=None, mean_ptr=mean, variance_ptr=variance, running=packed, momentum=momentum,
     )  # fmt: skip
     if x.numel():
         passes.normalize(plan, y, x, _transform(plan, weight, bias, mean, variance, eps, activation))
@@ -153,7 +148,10 @@ def own_moments(plan: Plan, x: Spec) -> Spec:
     """As one part, so that `train` can take those of all ranks, concatenated."""
     partials = _partial_moments(plan, x)
     whole = plan.empty((1, *partials.shape[1:]), torch.float64)
-    launch_merge(plan, merge_moments_kernel, partials, 1, 1, partials_ptr=partials, whole_ptr=whole)
+    launch_merge(
+        plan, batch_statistics_kernel, partials, 1, 1,
+        partials_ptr=partials, whole_ptr=whole, mean_ptr=None, variance_ptr=None, running=Running(), momentum=0.0,
+    )  # fmt: skip
     return whole
 
 
