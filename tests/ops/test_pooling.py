@@ -159,6 +159,11 @@ def test_global_average_takes_what_mean_does(device, shape):
     check(torch.randn(shape, device=device), "adaptive_avg_pool2d", 1)
 
 
+def test_global_average_of_channels_last_volumes(device):
+    x = torch.randn(2, 5, 3, 4, 6, device=device).contiguous(memory_format=torch.channels_last_3d)
+    check(x, "adaptive_avg_pool2d", 1)
+
+
 @pytest.mark.parametrize("size", [7, 16, 224])
 def test_global_average_of_positive_values_is_accurate(images, size):
     check(images(2, 11, size, size).abs() + 1, "adaptive_avg_pool2d", 1)

@@ -86,8 +86,9 @@ def _checked_sliding(
     kernel_size: Size2d, stride: Size2d | None, padding: Size2d, dilation: Size2d, ceil_mode: bool,
 ) -> Sliding:  # fmt: skip
     kernel = pair(function, "kernel_size", kernel_size)
-    has_no_stride = stride is None or (isinstance(stride, Sequence) and not stride)
-    steps = kernel if has_no_stride else pair(function, "stride", stride)
+    if stride is None or (isinstance(stride, Sequence) and not stride):
+        stride = kernel
+    steps = pair(function, "stride", stride)
     pads, gaps = pair(function, "padding", padding), pair(function, "dilation", dilation)
     for name, values in (("kernel_size", kernel), ("stride", steps), ("dilation", gaps)):
         if values[0] <= 0 or values[1] <= 0:
@@ -116,7 +117,7 @@ def _empty_images(
     plan: Plan, like: Spec, sizes: Sequence[int], channels_last: bool, dtype: torch.dtype | None = None
 ) -> Spec:
     """With the batch and channels of `like`, and this height and width."""
-    return plan.empty((*like.shape[:-2], *sizes), dtype or like.dtype, memory_format(channels_last, like.ndim))
+    return plan.empty((*like.shape[:-2], *sizes), dtype or like.dtype, memory_format(channels_last and like.ndim == 4))
 
 
 @planned

@@ -65,9 +65,6 @@ class Pairs(NamedTuple, Generic[Array]):
     sources: Array
     starts: Array
 
-    def reversed(self) -> "Pairs[Array]":
-        return Pairs(self.sources, self.readers, self.starts)
-
 
 @triton.jit
 def _load_axis(geometry_ptr, axes_ptr, count, sites, AXIS: tl.constexpr, STRIDED: tl.constexpr):

@@ -22,7 +22,8 @@ class Wiring(NamedTuple):
     pairs: list[Tensor]
 
     def reversed(self) -> Wiring:
-        return Wiring(self.reverse, self.table, list(Pairs(*self.pairs).reversed()))
+        readers, sources, starts = self.pairs
+        return Wiring(self.reverse, self.table, [sources, readers, starts])
 
 
 @contextmanager
