@@ -123,6 +123,12 @@ def test_maximum_with_ties_nan_and_infinity(target):
         assert_same(ids, weight, offsets, grad=torch.ones(len(offsets), WIDTH), mode="max", padding_idx=7)
 
 
+def test_long_weighted_bags_among_short_ones_with_a_gpus_tiles():
+    ids, offsets = bags("cpu", [*LENGTHS, 20 * SHARE, *[1] * 100])
+    with tiles_for(GPU_TARGETS["sm_90"]):
+        assert_same(ids, torch.randn(ROWS, WIDTH), offsets, torch.randn(len(ids)), mode="sum", padding_idx=7)
+
+
 def test_a_very_long_bag_keeps_its_digits(device):
     weight = torch.full((ROWS, WIDTH), 0.1, device=device)
     mean = embedding_bag(torch.randint(ROWS, (1, 2**16), device=device), weight)
@@ -164,10 +170,11 @@ def test_an_id_out_of_range(wrong, position):
     ("offsets", "place"), [([1, 2], 0), ([0, 601], 1), ([0, 500, 3], 2), ([0, -5, 3], 1), ([0, 2**62, 3], 1)]
 )
 @pytest.mark.parametrize("closed", [False, True])
-def test_wrong_offsets(offsets, place, closed):
+@pytest.mark.parametrize("mode", ["mean", "max"])
+def test_wrong_offsets(offsets, place, closed, mode):
     ids, weight = torch.randint(ROWS, (600,)), torch.randn(ROWS, WIDTH)
     with pytest.raises(RuntimeError, match=rf"offsets\[{place}\] is {offsets[place]}"):
-        embedding_bag(ids, weight, torch.tensor(offsets), include_last_offset=closed)
+        embedding_bag(ids, weight, torch.tensor(offsets), mode=mode, include_last_offset=closed)
 
 
 IDS, START = torch.tensor([[1, 2]]), torch.tensor([0])

@@ -108,9 +108,14 @@ def prefetch_row(table, ids_ptr, position, nnz, column, PREFETCHED: tl.constexpr
 
 
 @triton.jit
-def _empty(table, MODE: tl.constexpr, LANES: tl.constexpr, COLUMNS: tl.constexpr):
+def _empty(FLOAT: tl.constexpr, MODE: tl.constexpr, TILE: tl.constexpr):
     """A reduction in each lane. Every lane takes its own ids, in the order of their positions."""
-    value = widen(tl.full([LANES, COLUMNS], float("-inf") if MODE == "max" else 0, table.ptr.dtype.element_ty))
+    LANES: tl.constexpr = TILE.ids
+    COLUMNS: tl.constexpr = TILE.columns
+    value = tl.full([LANES, COLUMNS], float("-inf") if MODE == "max" else 0, FLOAT)
+    if LANES * COLUMNS == 1:
+        # One running sum rounds more than the many lanes of a dense product with a vector. Widening it costs nothing.
+        value = value.to(tl.float64)
     nowhere = tl.full([LANES], _NOWHERE, tl.int32)
     return Reduction(value, tl.zeros([LANES], tl.int64), tl.full([LANES, COLUMNS], _NOWHERE, tl.int32), nowhere)
 
@@ -129,7 +134,7 @@ def _combine(earlier, later, MODE: tl.constexpr):
 
 
 @triton.jit
-def _merge_lanes(lanes, MODE: tl.constexpr):
+def _merge_lanes(lanes, FLOAT: tl.constexpr, MODE: tl.constexpr):
     value, size, argmax, first = lanes
     if value.shape[0] > 1:
         if MODE == "max":
@@ -139,30 +144,25 @@ def _merge_lanes(lanes, MODE: tl.constexpr):
             value = tl.sum(value, 0, keep_dims=True)
         size, first = tl.sum(size, 0, keep_dims=True), tl.min(first, 0, keep_dims=True)
         argmax = tl.min(argmax, 0, keep_dims=True)
-    return Reduction(value, size, argmax, first)
+    return Reduction(value.to(FLOAT), size, argmax, first)
 
 
 @triton.jit
-def _reduce_run(
-    table, entries, nnz, padding, column, start, stop, MODE: tl.constexpr, TILE: tl.constexpr, PREFETCHED: tl.constexpr
-):
+def _add_ids(
+    lanes, table, entries, nnz, padding, column, start, stop,
+    MODE: tl.constexpr, TILE: tl.constexpr, PREFETCHED: tl.constexpr,
+):  # fmt: skip
     LANES: tl.constexpr = TILE.ids
-    COLUMNS: tl.constexpr = TILE.columns
-    columns = column + tl.arange(0, COLUMNS)
-    lanes = _empty(table, MODE, LANES, COLUMNS)
-    FLOAT: tl.constexpr = lanes.value.dtype
-    if LANES * COLUMNS == 1:
-        # One running sum rounds more than the many lanes of a dense product with a vector. Widening it costs nothing.
-        lanes = Reduction(lanes.value.to(tl.float64), lanes.size, lanes.argmax, lanes.first)
+    columns = column + tl.arange(0, lanes.value.shape[1])
     for position in range(start, stop, LANES):
         prefetch_row(table, entries.ids, position + TILE.ahead, nnz, column, PREFETCHED)
         positions = position + tl.arange(0, LANES).to(tl.int64)
         present = positions < stop if LANES > 1 else tl.full([1], True, tl.int1)
-        ids, found = load_ids(entries.ids, positions, present, table.rows)
+        rows, found = load_ids(entries.ids, positions, present, table.rows)
         if padding is not None:
-            found &= ids != padding
+            found &= rows != padding
             present = found
-        x = widen(load_rows(table.ptr, table, ids, found, columns))
+        x = widen(load_rows(table.ptr, table, rows, found, columns))
         if entries.order is not None:
             positions, present = load_ids(entries.order, positions, present, nnz)
         if entries.weights is not None:
@@ -170,26 +170,35 @@ def _reduce_run(
         narrow = positions.to(tl.int32)
         later = Reduction(x, found.to(tl.int64), narrow[:, None], tl.where(found, narrow, _NOWHERE))
         lanes = _combine(lanes, later, MODE)
-    value, size, argmax, first = _merge_lanes(lanes, MODE)
-    return Reduction(value.to(FLOAT), size, argmax, first)
+    return lanes
 
 
 @triton.jit
-def _add_runs(
-    total, table, entries, nnz, padding, column, start, stop,
-    MODE: tl.constexpr, TILE: tl.constexpr, PREFETCHED: tl.constexpr,
-):  # fmt: skip
+def _add_runs(total, table, entries, nnz, padding, column, start, stop, TILE: tl.constexpr, PREFETCHED: tl.constexpr):
     """Rounding grows with the length of a running sum, so each run of ids is summed from zero."""
     for first in range(start, stop, _STEPS_IN_A_RUN * TILE.ids):
-        last = tl.minimum(first + _STEPS_IN_A_RUN * TILE.ids, stop)
-        run = _reduce_run(table, entries, nnz, padding, column, first, last, MODE, TILE, PREFETCHED)
-        total = _combine(total, run, MODE)
+        run, last = _empty(total.value.dtype, "sum", TILE), tl.minimum(first + _STEPS_IN_A_RUN * TILE.ids, stop)
+        run = _add_ids(run, table, entries, nnz, padding, column, first, last, "sum", TILE, PREFETCHED)
+        total = _combine(total, run, "sum")
     return total
 
 
 @triton.jit
-def _reduce_pieces(table, pieces, columns, start, stop, MODE: tl.constexpr, LANES: tl.constexpr):
-    lanes = _empty(table, MODE, LANES, columns.shape[0])
+def _reduce_ids(
+    empty, table, entries, nnz, padding, column, start, stop,
+    MODE: tl.constexpr, TILE: tl.constexpr, PREFETCHED: tl.constexpr,
+):  # fmt: skip
+    """At most a share of them."""
+    if MODE == "max" or TILE.share <= _STEPS_IN_A_RUN * TILE.ids:
+        total = _add_ids(empty, table, entries, nnz, padding, column, start, stop, MODE, TILE, PREFETCHED)
+    else:
+        total = _add_runs(empty, table, entries, nnz, padding, column, start, stop, TILE, PREFETCHED)
+    return total
+
+
+@triton.jit
+def _add_pieces(lanes, table, pieces, columns, start, stop, MODE: tl.constexpr):
+    LANES: tl.constexpr = lanes.value.shape[0]
     packed = RowLayout(table.width, table.width, 1)
     for piece in range(start, stop, LANES):
         shares = piece + tl.arange(0, LANES).to(tl.int64)
@@ -201,7 +210,7 @@ def _reduce_pieces(table, pieces, columns, start, stop, MODE: tl.constexpr, LANE
             argmax = load_rows(pieces.argmax, packed, shares, present, columns)
             first = tl.load(pieces.first + shares, present, _NOWHERE)
         lanes = _combine(lanes, Reduction(value, size, argmax, first), MODE)
-    return _merge_lanes(lanes, MODE)
+    return lanes
 
 
 @triton.jit
@@ -224,6 +233,7 @@ def reduce_pieces_kernel(
     MODE: tl.constexpr, TILE: tl.constexpr, PREFETCHED: tl.constexpr, MULTIPLES_OF_8: tl.constexpr,
 ):  # fmt: skip
     """Find the first bag that each share owns, and reduce the shares that are pieces. One more share ends the bags."""
+    FLOAT: tl.constexpr = pieces.value.dtype.element_ty
     bags, program = Rows(offsets_ptr, offset_count, bag_count, nnz), tl.program_id(0)
     share, column = (program % (shares + 1)).to(tl.int64), (program // (shares + 1)).to(tl.int64) * TILE.columns
     first_bag = rows_before(bags, share * TILE.share)
@@ -231,9 +241,9 @@ def reduce_pieces_kernel(
     is_piece, bag, start = find_piece(bags, first_bag, share, TILE.share)
     if is_piece:
         table = table_in_stack(table_ptr, table_rows, layout, matrix_of(bag, height), MULTIPLES_OF_8)
-        piece, stop = _empty(table, MODE, 1, TILE.columns), start + TILE.share
-        piece = _add_runs(piece, table, entries, nnz, padding, column, start, stop, MODE, TILE, PREFETCHED)
-        _store(pieces, share, table.width, column, piece)
+        piece, stop = _empty(FLOAT, MODE, TILE), start + TILE.share
+        piece = _reduce_ids(piece, table, entries, nnz, padding, column, start, stop, MODE, TILE, PREFETCHED)
+        _store(pieces, share, table.width, column, _merge_lanes(piece, FLOAT, MODE))
 
 
 @triton.jit(do_not_specialize=_COUNTS)
@@ -244,6 +254,7 @@ def reduce_bags_kernel(
 ):  # fmt: skip
     COLUMNS: tl.constexpr = TILE.columns
     RUN: tl.constexpr = _STEPS_IN_A_RUN * TILE.ids
+    FLOAT: tl.constexpr = pieces.value.dtype.element_ty
     bags, program = Rows(offsets_ptr, offset_count, bag_count, nnz), tl.program_id(0)
     share, column = (program % shares).to(tl.int64), (program // shares).to(tl.int64) * COLUMNS
     columns = column + tl.arange(0, COLUMNS)
@@ -252,19 +263,25 @@ def reduce_bags_kernel(
         table = table_in_stack(table_ptr, table_rows, layout, matrix, MULTIPLES_OF_8)
         start, stop = row_bounds(bags, bag, CHECKS_OFFSETS)
         first_piece, last_piece, head_stop, tail_start = split_row(bag, start, stop, TILE.share)
-        # Most bags are one run.
-        run_stop = tl.minimum(start + RUN, head_stop)
-        total = _reduce_run(table, entries, nnz, padding, column, start, run_stop, MODE, TILE, PREFETCHED)
-        total = _add_runs(total, table, entries, nnz, padding, column, run_stop, head_stop, MODE, TILE, PREFETCHED)
-        for piece in range(first_piece, last_piece, RUN):
-            run = _reduce_pieces(table, pieces, columns, piece, tl.minimum(piece + RUN, last_piece), MODE, TILE.ids)
-            total = _combine(total, run, MODE)
-        # At most one turn. On a CPU, an `if` would copy the total of every bag that has no tail.
-        for position in range(tail_start, stop, TILE.share):
-            tail = _empty(table, MODE, 1, COLUMNS)
-            tail = _add_runs(tail, table, entries, nnz, padding, column, position, stop, MODE, TILE, PREFETCHED)
-            total = _combine(total, tail, MODE)
-        value, size, argmax, first = total
+        zero = _empty(FLOAT, MODE, TILE)
+        if MODE == "max":
+            total = _add_ids(zero, table, entries, nnz, padding, column, start, head_stop, MODE, TILE, PREFETCHED)
+            total = _add_pieces(total, table, pieces, columns, first_piece, last_piece, MODE)
+            total = _add_ids(total, table, entries, nnz, padding, column, tail_start, stop, MODE, TILE, PREFETCHED)
+        else:
+            # Most bags are one run.
+            run_stop = tl.minimum(start + RUN, head_stop)
+            total = _add_ids(zero, table, entries, nnz, padding, column, start, run_stop, MODE, TILE, PREFETCHED)
+            if RUN < 2 * TILE.share:
+                total = _add_runs(total, table, entries, nnz, padding, column, run_stop, head_stop, TILE, PREFETCHED)
+            for piece in range(first_piece, last_piece, RUN):
+                run = _add_pieces(zero, table, pieces, columns, piece, tl.minimum(piece + RUN, last_piece), MODE)
+                total = _combine(total, run, MODE)
+            # At most one turn. On a CPU, an `if` would copy the total of every bag that has no tail.
+            for position in range(tail_start, stop, TILE.share):
+                tail = _reduce_ids(zero, table, entries, nnz, padding, column, position, stop, MODE, TILE, PREFETCHED)
+                total = _combine(total, tail, MODE)
+        value, size, argmax, first = _merge_lanes(total, FLOAT, MODE)
         if MODE == "max":
             # As in torch, the first row stands until a greater one comes, even if it is NaN. An empty bag reads zeros.
             ids, found = load_ids(entries.ids, first, (start <= first) & (first < stop), table.rows)
