@@ -9,7 +9,7 @@ INSTALLED := $(VENV)/.installed
 # The workers share the cores, so an idle OpenMP thread must sleep and not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal --durations 20
 
-.PHONY: run test test-slow test-all test-sweep lint check audit test-versions test-wheel install
+.PHONY: run test test-slow test-all test-sweep lint check audit audit-sample test-versions test-wheel install
 
 run: $(INSTALLED)
 	$(BIN)/python -m tilewright train mnist $(ARGS)
@@ -37,6 +37,11 @@ check: $(INSTALLED)
 
 audit: $(INSTALLED)
 	$(BIN)/python -m tilewright audit $(ARGS)
+
+# Every kernel for a card of each maker. NVIDIA's other cards differ most in their matrix kernels, so they get those.
+audit-sample: $(INSTALLED)
+	$(BIN)/python -m tilewright audit --target sm_90 --target gfx942
+	$(BIN)/python -m tilewright audit --target sm_80 --target sm_89 --target sm_100 gemm linear conv sparse_attention sparse_conv
 
 # The one target that builds nothing, as a borrowed machine may have no network. Without .venv it runs $(PYTHON).
 OUT ?= gpu-report
