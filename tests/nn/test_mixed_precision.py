@@ -14,7 +14,6 @@ import tilewright as tw
 from tilewright.kernels.dense.conv import tiles as conv_tiles
 from tilewright.kernels.dense.gemm import gemm
 from tilewright.nn import MixedPrecision
-from tilewright.runtime.launch import observing
 from tilewright.runtime.settings import tiles_for
 from tilewright.runtime.targets import GPU_TARGETS
 
@@ -144,10 +143,12 @@ def test_every_write_to_a_weight_is_seen_by_the_next_call(change):
 def test_no_16_bit_copy_outlives_its_pass():
     model, copies = MixedPrecision(nn.Linear(3, 5, bias=False)), []
 
-    def note(_, __, args, ___):
-        copies.extend(weakref.ref(x.untyped_storage()) for x in args if torch.is_tensor(x) and x.shape == (3, 5))
+    def note(saved):
+        if saved.numel() == 15 and saved.dtype == torch.bfloat16:
+            copies.append(weakref.ref(saved.untyped_storage()))
+        return saved
 
-    with observing(note):
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
         loss = model(torch.ones(1, 3, requires_grad=True)).sum()
     assert copies and all(each() is not None for each in copies)
     loss.backward()

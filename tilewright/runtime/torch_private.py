@@ -183,7 +183,8 @@ def local_shape_and_offset(tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...
 
 # Torch's `update_bn` and `convert_sync_batchnorm`, and other libraries, recognise norms by these classes.
 if TYPE_CHECKING:
-    BatchNormBase, NormBase = torch.nn.modules.batchnorm._BatchNorm, torch.nn.modules.batchnorm._NormBase
+    BatchNormBase = torch.nn.modules.batchnorm._BatchNorm
+    NormBase = torch.nn.modules.batchnorm._NormBase
 else:
     BatchNormBase = _bind("torch.nn.modules.batchnorm:_BatchNorm")
     NormBase = _bind("torch.nn.modules.batchnorm:_NormBase")
