@@ -59,16 +59,16 @@ def _describe_setting(device: torch.device) -> dict[str, str]:
     import torch
 
     from tilewright.compiler.host import instruction_set
-    from tilewright.kernels.unplanned import target_of
     from tilewright.recipes.devices import describe_hardware, versions
     from tilewright.runtime.cpu.build import describe_compiler
+    from tilewright.runtime.targets import device_target
 
     setting = versions() | {"python": platform.python_version(), "system": platform.platform()}
     setting |= {"device": str(device), "hardware": describe_hardware(device)}
     if device.type == "cpu":
         return setting | {"vectors": instruction_set().name, "C compiler": describe_compiler()}
     toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
-    return setting | {"target": target_of(torch.empty(0, device=device)).name, "toolkit": toolkit}
+    return setting | {"target": device_target(device).name, "toolkit": toolkit}
 
 
 def _as_json(outcome: Outcome) -> dict[str, object]:

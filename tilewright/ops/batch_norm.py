@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tilewright.kernels.dense.norm import batch
-from tilewright.kernels.shared.sizes import accumulator_dtype
+from tilewright.kernels.tiling.sizes import accumulator_dtype
 from tilewright.ops.checks import check_activation, check_floats, device_mismatch
 from tilewright.ops.library import define
 

@@ -204,7 +204,7 @@ def _define_plain(name: str) -> tuple[Any, Any]:
         f"{name}(Tensor x) -> Tensor",
         run=forward,
         save=lambda ctx, output, x: ctx.save_for_backward(output if activation.saves_result else x),
-        backward=lambda ctx, grad: activation_backward(grad, *ctx.saved_tensors, name),
+        backward=lambda ctx, grad: activation_backward(grad, ctx.saved_tensors[0], name),
     )
     return operator, define(f"{name}_backward(Tensor grad, Tensor saved) -> Tensor", run=backward)
 

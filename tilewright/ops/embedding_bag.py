@@ -9,9 +9,9 @@ import torch
 from tilewright.common.errors import KernelAssertionError
 from tilewright.kernels.shared.gather import gather
 from tilewright.kernels.shared.segments import sum_rows_by_id
-from tilewright.kernels.shared.sizes import accumulator_dtype
 from tilewright.kernels.tables import embedding_bag as kernels
 from tilewright.kernels.tables.embedding_bag import Bags
+from tilewright.kernels.tiling.sizes import accumulator_dtype
 from tilewright.ops.checks import autocast, autocast_dtype, check_floats
 from tilewright.ops.embedding import empty_table_gradient, renormalize, sparse_table
 from tilewright.ops.embedding_checks import ID_DTYPES, check_companion, check_gradient_options, id_error, padding_row

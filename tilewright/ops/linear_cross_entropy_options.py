@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from tilewright.kernels.shared.sizes import cdiv, power_of_two
+from tilewright.kernels.tiling.sizes import cdiv, power_of_two
 from tilewright.ops.checks import FLOAT_DTYPES
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tilewright.kernels.dense.norm.rows import row_norm_backward, row_norm_forward
 from tilewright.kernels.shared.layout import memory_format, prefers_channels_last
-from tilewright.kernels.shared.sizes import accumulator_dtype
+from tilewright.kernels.tiling.sizes import accumulator_dtype
 from tilewright.ops.checks import check_floats, is_integer
 from tilewright.ops.library import define
 from tilewright.ops.norm_checks import check_companion, checked_eps, result_dtype

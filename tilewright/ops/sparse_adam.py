@@ -18,8 +18,8 @@ from torch import Tensor
 from tilewright.common.errors import KernelAssertionError
 from tilewright.common.tensors import is_expanded
 from tilewright.kernels.shared.segments import id_error
-from tilewright.kernels.shared.sizes import accumulator_dtype
 from tilewright.kernels.tables import optim
+from tilewright.kernels.tiling.sizes import accumulator_dtype
 from tilewright.ops.checks import check_floats, device_mismatch, is_integer
 from tilewright.ops.library import define
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tilewright.common.state_names import MOMENTS
-from tilewright.kernels.shared.sizes import accumulator_dtype
+from tilewright.kernels.tiling.sizes import accumulator_dtype
 from tilewright.ops.sparse_adam import reshaped_for_writing
 from tilewright.optim.adam import AdamUpdate
 from tilewright.optim.fused import loss_from, tensor_and_number

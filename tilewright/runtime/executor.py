@@ -47,7 +47,7 @@ class planned:
 
     def fake(self, *arguments: Any) -> Any:
         tensors: list[Tensor] = []
-        rebuilt(arguments, lambda each: isinstance(each, Tensor) and tensors.append(each))
+        rebuilt(arguments, lambda each: tensors.append(each) if isinstance(each, Tensor) else None)
         return next(self.planner(FakePlan(tensors[0]), *arguments)) if tensors else None
 
     def _load_and_execute(self, *arguments: Any) -> Any:

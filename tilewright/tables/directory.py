@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.kernels.shared.sizes import power_of_two
+from tilewright.kernels.tiling.sizes import power_of_two
 from tilewright.ops.hashing import hash_find, hash_insert_, hash_rehash, hash_touch_
 from tilewright.runtime.pages import in_huge_pages
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tilewright.kernels.shared.sizes import accumulator_dtype
+from tilewright.kernels.tiling.sizes import accumulator_dtype
 from tilewright.tables.directory import COUNT, LAST_USED, Directory
 from tilewright.tables.settings import checked_integer, checked_size
 

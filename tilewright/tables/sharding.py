@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tilewright.common.state_names import MOMENTS
-from tilewright.kernels.shared.sizes import accumulator_dtype
+from tilewright.kernels.tiling.sizes import accumulator_dtype
 from tilewright.tables.collectives import gather_json, largest_of_ranks
 from tilewright.tables.exchange import exchange_of
 from tilewright.tables.shard import Shard

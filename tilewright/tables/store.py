@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tilewright.common.state_names import MOMENTS
-from tilewright.kernels.shared.sizes import accumulator_dtype
+from tilewright.kernels.tiling.sizes import accumulator_dtype
 from tilewright.tables.admission import Admission
 from tilewright.tables.directory import COUNT, LAST_USED, RESERVED_ROWS, UNKNOWN_ROW, Directory, filled, lengthened
 from tilewright.tables.journal import Journal, Step, outside_inference_mode

@@ -14,7 +14,7 @@ from tilewright.cases.declaration import Operator, benchmark
 from tilewright.cases.lookups import IDS, ROWS, WIDTH, Problem
 from tilewright.cases.maker import Maker
 from tilewright.cases.workload import EAGER, OURS, Call, Contender, Workload
-from tilewright.kernels.shared.sizes import power_of_two
+from tilewright.kernels.tiling.sizes import power_of_two
 from tilewright.ops import hashing
 
 _ABSENT, _PADDING, _STEP, _SEED, _HASHES = -1, 0, 7, 12345, 3

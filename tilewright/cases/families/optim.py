@@ -15,7 +15,7 @@ from tilewright.cases.case import ALL_DTYPES, BFLOAT16, FLOAT32, Case
 from tilewright.cases.declaration import Operator, benchmark, tensors
 from tilewright.cases.maker import Maker
 from tilewright.cases.workload import COMPILE, EAGER, OURS, Call, Contender, Workload
-from tilewright.kernels.shared.sizes import accumulator_dtype
+from tilewright.kernels.tiling.sizes import accumulator_dtype
 
 Shapes = Sequence[tuple[int, ...]]
 # Large enough that a missing update fails the comparison, in bfloat16 too.

@@ -21,7 +21,7 @@ from tilewright.cases.declaration import Operator, benchmark
 from tilewright.cases.lookups import IDS, ROWS, WIDTH, Problem
 from tilewright.cases.maker import Maker
 from tilewright.cases.workload import EAGER, OURS, BenchError, Call, Contender, Workload
-from tilewright.kernels.shared.sizes import accumulator_dtype
+from tilewright.kernels.tiling.sizes import accumulator_dtype
 
 # A large eps keeps the step from hanging on the sign of a sum near zero.
 _LR, _BETAS, _EPS, _DECAY = 0.1, (0.9, 0.99), 0.1, 0.1

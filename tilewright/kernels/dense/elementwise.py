@@ -5,8 +5,8 @@ import triton.language as tl
 
 from tilewright.compiler.frontend import Kernel
 from tilewright.kernels.shared.activations import NO_ACTIVATION, Activation
-from tilewright.kernels.shared.sizes import index_type
 from tilewright.kernels.shared.strided import count_tiles, load_tile, locate, map_geometry, map_tile
+from tilewright.kernels.tiling.sizes import index_type
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Spec
 

@@ -21,9 +21,9 @@ from tilewright.kernels.shared.dot import (
 )
 from tilewright.kernels.shared.epilogue import Epilogue, activate_and_store, finish_splits, scale_and_add_bias
 from tilewright.kernels.shared.repack import transpose_into
-from tilewright.kernels.shared.sizes import accumulator_dtype, index_type, multiples_of_8
 from tilewright.kernels.tiling.choice import tunable
 from tilewright.kernels.tiling.limits import dot_fits, dot_space, splits_fit
+from tilewright.kernels.tiling.sizes import accumulator_dtype, index_type, multiples_of_8
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import ALIGNMENT, Descriptor, Spec
 from tilewright.runtime.targets import Target

@@ -18,7 +18,7 @@ from tilewright.kernels.dense.elementwise import map_into
 from tilewright.kernels.dense.gemm import multiply
 from tilewright.kernels.dense.sums import sum_into
 from tilewright.kernels.shared.epilogue import Epilogue
-from tilewright.kernels.shared.sizes import accumulator_dtype, cdiv
+from tilewright.kernels.tiling.sizes import accumulator_dtype, cdiv
 from tilewright.runtime.executor import planned
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Spec

@@ -8,8 +8,8 @@ import triton.language as tl
 
 from tilewright.kernels.shared import math
 from tilewright.kernels.shared.batches import Slot, batches, find_slot, padded
-from tilewright.kernels.shared.sizes import accumulator_dtype
 from tilewright.kernels.shared.strided import count_tiles, load_tile, locate
+from tilewright.kernels.tiling.sizes import accumulator_dtype
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Scalar, Spec
 

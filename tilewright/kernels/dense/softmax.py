@@ -17,9 +17,9 @@ from tilewright.kernels.shared.rows import (
     tile_mask,
     tile_pointers,
 )
-from tilewright.kernels.shared.sizes import index_type, power_of_two
 from tilewright.kernels.tiling.choice import tunable
 from tilewright.kernels.tiling.limits import row_space
+from tilewright.kernels.tiling.sizes import index_type, power_of_two
 from tilewright.runtime.executor import planned
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Spec

@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.shared import math
-from tilewright.kernels.shared.sizes import accumulator_dtype, cdiv, index_type, power_of_two
 from tilewright.kernels.shared.strided import (
     SHORT,
     WARPS,
@@ -22,6 +21,7 @@ from tilewright.kernels.shared.strided import (
     tile_width,
 )
 from tilewright.kernels.tiling.choice import tunable
+from tilewright.kernels.tiling.sizes import accumulator_dtype, cdiv, index_type, power_of_two
 from tilewright.kernels.tiling.space import plane, powers
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Sizes, Spec

@@ -12,9 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright.kernels.shared import math
-from tilewright.kernels.shared.sizes import cdiv, index_type
 from tilewright.kernels.shared.strided import CPU_PROGRAM, map_geometry, map_tile
 from tilewright.kernels.tiling.choice import tunable
+from tilewright.kernels.tiling.sizes import cdiv, index_type
 from tilewright.kernels.tiling.space import WARPS, Space, holds, powers
 from tilewright.runtime.spec import Spec
 from tilewright.runtime.targets import Target

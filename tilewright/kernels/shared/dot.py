@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.shared import math
-from tilewright.kernels.shared.sizes import cdiv, power_of_two
+from tilewright.kernels.tiling.sizes import cdiv, power_of_two
 from tilewright.runtime.settings import PRECISION_SETTINGS
 from tilewright.runtime.targets import Target
 

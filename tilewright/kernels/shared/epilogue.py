@@ -8,9 +8,9 @@ import triton.language as tl
 from tilewright.kernels.shared import math
 from tilewright.kernels.shared.activations import ACTIVATIONS, NO_ACTIVATION
 from tilewright.kernels.shared.dot import zeros_for
-from tilewright.kernels.shared.sizes import cdiv, index_type, multiples_of_8
 from tilewright.kernels.shared.strided import broadcast_strides
 from tilewright.kernels.tiling.choice import tunable
+from tilewright.kernels.tiling.sizes import cdiv, index_type, multiples_of_8
 from tilewright.kernels.tiling.space import plane, powers
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Spec

@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.shared import math
-from tilewright.kernels.shared.sizes import cdiv, multiples_of_8, power_of_two
 from tilewright.kernels.tiling.choice import tunable
+from tilewright.kernels.tiling.sizes import cdiv, multiples_of_8, power_of_two
 from tilewright.kernels.tiling.space import plane, powers
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Spec, Varying

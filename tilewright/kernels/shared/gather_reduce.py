@@ -14,7 +14,7 @@ import triton.language as tl
 from tilewright.kernels.shared.gather import RowLayout, load_ids, load_rows, shares_grid
 from tilewright.kernels.shared.math import assume_multiples_of_8, divide, widen
 from tilewright.kernels.shared.merge_path import Rows, find_piece, row_bounds, rows_before, split_row
-from tilewright.kernels.shared.sizes import accumulator_dtype, cdiv, multiples_of_8
+from tilewright.kernels.tiling.sizes import accumulator_dtype, cdiv, multiples_of_8
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Scalar, Spec
 from tilewright.runtime.targets import Target

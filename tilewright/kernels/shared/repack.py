@@ -7,8 +7,8 @@ import triton.language as tl
 
 from tilewright.kernels.shared import math
 from tilewright.kernels.shared.layout import memory_format
-from tilewright.kernels.shared.sizes import cdiv, index_type, power_of_two
 from tilewright.kernels.tiling.choice import tunable
+from tilewright.kernels.tiling.sizes import cdiv, index_type, power_of_two
 from tilewright.kernels.tiling.space import plane, powers
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Spec

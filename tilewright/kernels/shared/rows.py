@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.shared import math
-from tilewright.kernels.shared.sizes import cdiv, power_of_two
 from tilewright.kernels.shared.strided import SHORT, Dimension
+from tilewright.kernels.tiling.sizes import cdiv, power_of_two
 from tilewright.runtime.spec import Sizes
 from tilewright.runtime.targets import Target
 

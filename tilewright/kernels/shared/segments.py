@@ -13,8 +13,8 @@ from torch import Tensor
 
 from tilewright.common.errors import KernelAssertionError
 from tilewright.kernels.shared import math
-from tilewright.kernels.shared.sizes import accumulator_dtype, cdiv, power_of_two
 from tilewright.kernels.tiling.choice import TileChoice
+from tilewright.kernels.tiling.sizes import accumulator_dtype, cdiv, power_of_two
 from tilewright.runtime.executor import planned
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Spec, Varying

@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.shared.math import cdiv as ceil_div
-from tilewright.kernels.shared.sizes import cdiv, power_of_two
 from tilewright.kernels.tiling import space
 from tilewright.kernels.tiling.choice import tunable
+from tilewright.kernels.tiling.sizes import cdiv, power_of_two
 from tilewright.runtime.spec import Sizes, Spec
 from tilewright.runtime.targets import Target
 

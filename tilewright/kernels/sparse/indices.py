@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.kernels.shared.sizes import cdiv
+from tilewright.kernels.tiling.sizes import cdiv
 from tilewright.runtime.executor import planned
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Spec

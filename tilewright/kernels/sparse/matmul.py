@@ -24,8 +24,8 @@ from tilewright.kernels.shared.gather_reduce import (
 from tilewright.kernels.shared.math import widen
 from tilewright.kernels.shared.merge_path import Rows, row_bounds, rows_before
 from tilewright.kernels.shared.repack import transpose_into
-from tilewright.kernels.shared.sizes import cdiv, multiples_of_8, power_of_two
 from tilewright.kernels.tiling.choice import TileChoice
+from tilewright.kernels.tiling.sizes import cdiv, multiples_of_8, power_of_two
 from tilewright.runtime.executor import planned
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Scalar, Spec, dense_strides

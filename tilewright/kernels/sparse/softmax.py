@@ -12,8 +12,8 @@ import triton.language as tl
 
 from tilewright.kernels.shared.math import divide, finite_shift, widen
 from tilewright.kernels.shared.merge_path import Rows, find_piece, row_bounds, rows_before, split_row
-from tilewright.kernels.shared.sizes import accumulator_dtype, cdiv
 from tilewright.kernels.tiling.choice import TileChoice
+from tilewright.kernels.tiling.sizes import accumulator_dtype, cdiv
 from tilewright.runtime.executor import planned
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Spec

@@ -17,7 +17,7 @@ from tilewright.kernels.shared.gather import (
     store_rows,
 )
 from tilewright.kernels.shared.math import divide, maximum, sqrt
-from tilewright.kernels.shared.sizes import cdiv
+from tilewright.kernels.tiling.sizes import cdiv
 from tilewright.runtime.executor import planned
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Scalar, Spec, Varying

@@ -13,8 +13,8 @@ import triton.language as tl
 from tilewright.kernels.shared.gather import row_dots_into
 from tilewright.kernels.shared.gather_reduce import BagTile, Entries, Reduction, reduce_bags
 from tilewright.kernels.shared.math import divide
-from tilewright.kernels.shared.sizes import cdiv, power_of_two
 from tilewright.kernels.tiling.choice import TileChoice
+from tilewright.kernels.tiling.sizes import cdiv, power_of_two
 from tilewright.runtime.executor import planned
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Spec

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.shared import hashing, math
-from tilewright.kernels.shared.sizes import cdiv
 from tilewright.kernels.tiling.choice import TileChoice
+from tilewright.kernels.tiling.sizes import cdiv
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Scalar, Spec
 from tilewright.runtime.targets import Target

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, get_type_hints
 import torch
 
 from tilewright.common.dtypes import dtype_name
-from tilewright.kernels.shared.sizes import power_of_two
 from tilewright.kernels.tiling import tuned_file
+from tilewright.kernels.tiling.sizes import power_of_two
 from tilewright.kernels.tiling.space import Fields, Space
 from tilewright.kernels.tiling.tuned_file import TunedTilesError
 from tilewright.runtime.targets import Target

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.kernels.shared.sizes import accumulator_dtype
+from tilewright.kernels.tiling.sizes import accumulator_dtype
 from tilewright.ops.checks import autocast, autocast_dtype, check_floats
 from tilewright.ops.library import between_graphs
 from tilewright.ops.sparse.entries import Entries, merged, ravel, sum_runs, unravel

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.kernels.shared.sizes import accumulator_dtype
+from tilewright.kernels.tiling.sizes import accumulator_dtype
 from tilewright.ops.checks import check_floats
 from tilewright.ops.sparse.formats import Sparse, take_apart
 from tilewright.ops.sparse.products import matmul

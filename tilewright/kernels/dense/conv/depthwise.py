@@ -14,8 +14,8 @@ from tilewright.kernels.shared import math
 from tilewright.kernels.shared.dot import share_of_steps, zeros_for
 from tilewright.kernels.shared.epilogue import Epilogue, activate_and_store, finish_splits
 from tilewright.kernels.shared.repack import transpose_into
-from tilewright.kernels.shared.sizes import accumulator_dtype, cdiv, index_type, multiples_of_8, power_of_two
 from tilewright.kernels.tiling.choice import tunable
+from tilewright.kernels.tiling.sizes import accumulator_dtype, cdiv, index_type, multiples_of_8, power_of_two
 from tilewright.kernels.tiling.space import plane, powers
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Spec

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewright.kernels.shared.sizes import cdiv
+from tilewright.kernels.tiling.sizes import cdiv
 
 
 class Axis(NamedTuple):

@@ -12,7 +12,7 @@ from tilewright.kernels.dense.conv.geometry import OutLayout, WeightLayout, Wind
 from tilewright.kernels.shared.dot import dot_precision
 from tilewright.kernels.shared.epilogue import Epilogue, finish_splits
 from tilewright.kernels.shared.repack import in_format, repack, transpose_into
-from tilewright.kernels.shared.sizes import accumulator_dtype, has_costly_loads, index_type, multiples_of_8
+from tilewright.kernels.tiling.sizes import accumulator_dtype, has_costly_loads, index_type, multiples_of_8
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Spec
 from tilewright.runtime.targets import Target

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from tilewright.kernels.shared.dot import SMALLEST, DotTile, cpu_tile, gpu_tile, wide_type_tile
-from tilewright.kernels.shared.sizes import power_of_two
 from tilewright.kernels.tiling.choice import tunable
 from tilewright.kernels.tiling.limits import dot_fits, dot_space, splits_fit
+from tilewright.kernels.tiling.sizes import power_of_two
 from tilewright.runtime.targets import Target
 
 _CACHED_ELEMENTS = 2**16

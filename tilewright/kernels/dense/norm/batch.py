@@ -22,7 +22,7 @@ from tilewright.kernels.dense.norm.partials import (
 )
 from tilewright.kernels.shared.layout import memory_format, packs_channels_last
 from tilewright.kernels.shared.repack import in_format
-from tilewright.kernels.shared.sizes import accumulator_dtype
+from tilewright.kernels.tiling.sizes import accumulator_dtype
 from tilewright.runtime.executor import planned
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Scalar, Spec

@@ -34,8 +34,8 @@ from tilewright.kernels.dense.norm.partials import (
 from tilewright.kernels.shared.layout import memory_format
 from tilewright.kernels.shared.math import widen
 from tilewright.kernels.shared.repack import in_format
-from tilewright.kernels.shared.sizes import accumulator_dtype, cdiv, index_type, power_of_two
 from tilewright.kernels.tiling.choice import TileChoice
+from tilewright.kernels.tiling.sizes import accumulator_dtype, cdiv, index_type, power_of_two
 from tilewright.runtime.executor import planned
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Spec

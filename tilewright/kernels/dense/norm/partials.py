@@ -14,7 +14,7 @@ from tilewright.compiler.frontend import Kernel
 from tilewright.kernels.dense.norm.formulas import store_rounded
 from tilewright.kernels.shared import math
 from tilewright.kernels.shared.rows import RowTile
-from tilewright.kernels.shared.sizes import cdiv, index_type, power_of_two
+from tilewright.kernels.tiling.sizes import cdiv, index_type, power_of_two
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Sizes, Spec
 from tilewright.runtime.targets import Target

@@ -9,9 +9,9 @@ from tilewright.kernels.dense.norm import channels as kernels
 from tilewright.kernels.dense.norm.channels import Extent, Terms
 from tilewright.kernels.dense.norm.partials import GradientSums, Moments, empty_sums
 from tilewright.kernels.shared.activations import ACTIVATIONS, NO_ACTIVATION
-from tilewright.kernels.shared.sizes import cdiv, index_type, multiples_of_8, power_of_two
 from tilewright.kernels.shared.strided import CPU_PROGRAM
 from tilewright.kernels.tiling.choice import TileChoice
+from tilewright.kernels.tiling.sizes import cdiv, index_type, multiples_of_8, power_of_two
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Spec
 from tilewright.runtime.targets import Target

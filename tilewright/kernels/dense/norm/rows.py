@@ -21,8 +21,8 @@ from tilewright.kernels.dense.norm.formulas import (
 )
 from tilewright.kernels.dense.norm.partials import clear, empty_affine, merge_sums
 from tilewright.kernels.shared.rows import RowTile, gpu_row_tile
-from tilewright.kernels.shared.sizes import accumulator_dtype, cdiv, index_type, power_of_two
 from tilewright.kernels.tiling.choice import TileChoice
+from tilewright.kernels.tiling.sizes import accumulator_dtype, cdiv, index_type, power_of_two
 from tilewright.runtime.executor import planned
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Spec

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.shared.math import divide
-from tilewright.kernels.shared.sizes import cdiv
+from tilewright.kernels.tiling.sizes import cdiv
 
 
 class Axis(NamedTuple):

@@ -18,8 +18,8 @@ from tilewright.kernels.dense.pooling.geometry import (
     window_bounds,
 )
 from tilewright.kernels.shared import math
-from tilewright.kernels.shared.sizes import cdiv, index_type, power_of_two
 from tilewright.kernels.tiling.choice import tunable
+from tilewright.kernels.tiling.sizes import cdiv, index_type, power_of_two
 from tilewright.kernels.tiling.space import plane, powers
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Spec

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilewright.kernels.shared.sizes import cdiv
+from tilewright.kernels.tiling.sizes import cdiv
 
 WIDE, NARROW = 64, 16
 # What a visit costs a narrow tile, as a share of what it costs a wide one.

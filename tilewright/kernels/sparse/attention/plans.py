@@ -7,7 +7,6 @@ import torch
 import triton.language as tl
 
 from tilewright.kernels.shared.dot import SMALLEST, DotTile, dot_precision
-from tilewright.kernels.shared.sizes import accumulator_dtype, cdiv, index_type, multiples_of_8, power_of_two
 from tilewright.kernels.sparse.attention.formulas import Bias, Heads, Statistics
 from tilewright.kernels.sparse.attention.kernels import (
     attention_kernel,
@@ -16,6 +15,7 @@ from tilewright.kernels.sparse.attention.kernels import (
 )
 from tilewright.kernels.sparse.attention.layout import Sweep
 from tilewright.kernels.tiling.choice import TileChoice
+from tilewright.kernels.tiling.sizes import accumulator_dtype, cdiv, index_type, multiples_of_8, power_of_two
 from tilewright.runtime.executor import planned
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Spec

@@ -18,7 +18,9 @@ from tilewright.kernels.shared.dot import (
     zeros_for,
 )
 from tilewright.kernels.shared.epilogue import Epilogue, activate_and_store, finish_splits
-from tilewright.kernels.shared.sizes import (
+from tilewright.kernels.sparse.voxels.neighbours import Pairs, Table
+from tilewright.kernels.tiling.choice import TileChoice
+from tilewright.kernels.tiling.sizes import (
     accumulator_dtype,
     cdiv,
     has_costly_loads,
@@ -26,8 +28,6 @@ from tilewright.kernels.shared.sizes import (
     multiples_of_8,
     power_of_two,
 )
-from tilewright.kernels.sparse.voxels.neighbours import Pairs, Table
-from tilewright.kernels.tiling.choice import TileChoice
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Spec
 from tilewright.runtime.targets import Target

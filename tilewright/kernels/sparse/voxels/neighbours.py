@@ -15,8 +15,8 @@ from torch import Tensor
 
 from tilewright.kernels.shared.hashing import key_tile, probe
 from tilewright.kernels.shared.segments import length_to_sort
-from tilewright.kernels.shared.sizes import cdiv
 from tilewright.kernels.tiling.choice import TileChoice
+from tilewright.kernels.tiling.sizes import cdiv
 from tilewright.runtime.executor import planned
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Spec

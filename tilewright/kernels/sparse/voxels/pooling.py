@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.shared import math
-from tilewright.kernels.shared.sizes import cdiv, multiples_of_8, power_of_two
 from tilewright.kernels.tiling.choice import TileChoice
+from tilewright.kernels.tiling.sizes import cdiv, multiples_of_8, power_of_two
 from tilewright.runtime.executor import planned
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Spec

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.kernels.shared.sizes import accumulator_dtype
+from tilewright.kernels.tiling.sizes import accumulator_dtype
 from tilewright.ops.checks import check_floats
 from tilewright.ops.library import between_graphs
 from tilewright.ops.sparse.voxels.grid import Grid

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright.kernels.shared.segments import sum_rows_by_id
-from tilewright.kernels.shared.sizes import accumulator_dtype
 from tilewright.kernels.sparse.voxels.pooling import max_pool, max_pool_grad
+from tilewright.kernels.tiling.sizes import accumulator_dtype
 from tilewright.ops.checks import check_floats
 from tilewright.ops.embedding import embedding
 from tilewright.ops.library import between_graphs, define

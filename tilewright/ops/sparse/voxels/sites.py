@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.kernels.shared.sizes import power_of_two
 from tilewright.kernels.sparse.voxels.neighbours import Window, find_own_neighbours, reader_keys
+from tilewright.kernels.tiling.sizes import power_of_two
 from tilewright.ops.hashing import hash_find, hash_insert_
 from tilewright.ops.sparse.voxels.grid import LARGEST_INDEX, Grid
 from tilewright.ops.sparse.voxels.links import Links, built_to_last, present_entries

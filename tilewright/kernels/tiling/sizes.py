@@ -1,4 +1,4 @@
-"""Size arithmetic for launchers. Triton's own helpers cost microseconds a call."""
+"""Size arithmetic for planners."""
 
 from __future__ import annotations
 
