@@ -1,5 +1,8 @@
+from pathlib import Path
+
 import torch
 
+import tilewright.ops.sparse  # noqa: F401
 from tests.operators import Operators
 from tilewright.cases.case import Size
 from tilewright.cases.catalog import checked_cases
@@ -24,3 +27,9 @@ def test_a_small_case_reaches_every_operator(device, set_threads):
         if name.startswith("tilewright::")
     }
     assert defined - set(reached) == ONLY_RAISES
+
+
+def test_the_schemas_that_an_exported_program_may_hold_are_as_released():
+    for schema in (Path(__file__).parent / "release" / "schemas.txt").read_text().splitlines():
+        operator = getattr(torch.ops.tilewright, schema.partition("(")[0]).default
+        assert str(operator._schema) == f"tilewright::{schema}"

@@ -11,10 +11,10 @@
 #define CLOSE_LINES 64
 #define THIN 16
 
-/* The unmasked corner of the product. An operand is solid if none of it is masked within that. */
+/* The corner of the product that the masks leave, and whether each operand has no masked element within it. */
 typedef struct {
   operand a, b;
-  i32 m, n, k, a_is_solid, b_is_solid;
+  i32 m, n, k, a_is_unmasked, b_is_unmasked;
 } product;
 
 /* BLAS libraries sum a thin product across the lanes of a vector, which rounds less than one long chain does. Summing
@@ -61,25 +61,25 @@ static i32 number_live_rows(const product *p, i32 *restrict numbers) {
 
 static const element *find_panels(const product *p, element *scratch) {
   const operand *b = &p->b;
-  if (b->along_k) WITH_FORMAT(b->format, pack_panels_transposing, scratch, b, p->n, p->k, p->b_is_solid);
-  else if (p->b_is_solid && b->format == FORMAT_REGISTER && p->n <= PANEL && p->n % LANES == 0 && are_adjacent(b, p->k, p->n))
+  if (b->along_k) WITH_FORMAT(b->format, pack_panels_transposing, scratch, b, p->n, p->k, p->b_is_unmasked);
+  else if (p->b_is_unmasked && b->format == FORMAT_REGISTER && p->n <= PANEL && p->n % LANES == 0 && are_adjacent(b, p->k, p->n))
     return (const element *)b->starts[0];
-  else WITH_FORMAT(b->format, pack_panels, scratch, b, p->n, p->k, p->b_is_solid);
+  else WITH_FORMAT(b->format, pack_panels, scratch, b, p->n, p->k, p->b_is_unmasked);
   return scratch;
 }
 
 /* A's lines run along K. */
 static void multiply_rows(const product *p, strip *s, i32 *numbers, element *scratch) {
   const operand *a = &p->a;
-  i32 n = p->n, k = p->k, live = p->a_is_solid ? p->m : number_live_rows(p, numbers);
+  i32 n = p->n, k = p->k, live = p->a_is_unmasked ? p->m : number_live_rows(p, numbers);
   enum reading reading = IS_FLOAT32 && n <= LANES && k % 2 == 0 && k >= THIN ? PAIRS : ROWS;
   const element *panels = find_panels(p, scratch);
   if (reading == PAIRS) interleave_rows(scratch, panels, k), panels = scratch;
   element *c = s->c, *copies = scratch + (i64)ROUND_UP(n) * k;
   for (i32 i = 0, count; i < live; i += count, s->numbers += count) {
     count = n > PANEL ? next_height(live - i, TALLEST(PANEL_VECTORS)) : min_i32(BAND, live - i);
-    if (!p->a_is_solid || a->format != FORMAT_REGISTER)
-      WITH_FORMAT(a->format, copy_awkward_lines, copies, ROUND_UP(k) + LANES, a, numbers[i], numbers[i + count - 1] + 1, k, 0);
+    if (!p->a_is_unmasked || a->format != FORMAT_REGISTER)
+      WITH_FORMAT(a->format, copy_narrow_or_masked, copies, ROUND_UP(k) + LANES, a, numbers[i], numbers[i + count - 1] + 1, k, 0);
     for (i32 j = 0; j < n; j += PANEL) {
       s->c = c + j, s->panel = panels + (i64)j * k;
       multiply(p, reading, s, count, min_i32(PANEL, n - j));
@@ -88,13 +88,13 @@ static void multiply_rows(const product *p, strip *s, i32 *numbers, element *scr
 }
 
 /* Lines that lie far apart are copied, since they would share a few of the cache's sets. */
-static void bring_lines_close(const operand *x, i32 length, i32 k, i32 solid, element *copies) {
+static void bring_lines_close(const operand *x, i32 length, i32 k, i32 unmasked, element *copies) {
   i64 stride = ROUND_UP(length) > PANEL ? ROUND_UP(length) | LANES : ROUND_UP(length);
   if ((u64)(x->starts[k - 1] - x->starts[0]) > k * CLOSE_LINES * sizeof(element)) {
-    WITH_FORMAT(x->format, copy_lines, copies, stride, x, length, k, solid);
+    WITH_FORMAT(x->format, copy_lines, copies, stride, x, length, k, unmasked);
     for (i32 i = 0; i < k; i++) x->starts[i] = (i64)(copies + i * stride);
-  } else if (!solid || x->format != FORMAT_REGISTER) {
-    WITH_FORMAT(x->format, copy_awkward_lines, copies, stride, x, 0, k, length, 1);
+  } else if (!unmasked || x->format != FORMAT_REGISTER) {
+    WITH_FORMAT(x->format, copy_narrow_or_masked, copies, stride, x, 0, k, length, 1);
   }
 }
 
@@ -108,9 +108,9 @@ static void multiply_lines(const product *p, strip *s, element *scratch) {
     for (i32 i = 0; i < k; i++) packed[i] = panel + i * ROUND_UP(n);
     s->b_lines = packed;
   } else {
-    bring_lines_close(&p->b, n, k, p->b_is_solid, scratch);
+    bring_lines_close(&p->b, n, k, p->b_is_unmasked, scratch);
   }
-  bring_lines_close(&p->a, p->m, k, p->a_is_solid, scratch + (i64)ROUND_UP(n) * k);
+  bring_lines_close(&p->a, p->m, k, p->a_is_unmasked, scratch + (i64)ROUND_UP(n) * k);
   for (; s->first_row < p->m; s->first_row += BAND, s->numbers += BAND) multiply(p, LINES, s, min_i32(BAND, p->m - s->first_row), n);
 }
 
@@ -122,7 +122,7 @@ static void multiply_slices(const product *p, strip *s, element *scratch) {
   i64 stride = ROUND_UP(m) | LANES;
   /* A slice is always MOST_ROWS wide, so the last one reads past the copies. */
   element *c = s->c, *copies = scratch + (i64)ROUND_UP(n) * k, *slice = copies + k * stride + ROUND_UP(MOST_ROWS);
-  WITH_FORMAT(p->a.format, copy_lines, copies, stride, &p->a, m, k, p->a_is_solid);
+  WITH_FORMAT(p->a.format, copy_lines, copies, stride, &p->a, m, k, p->a_is_unmasked);
   for (i32 i = 0, count; i < m; i += count, s->numbers += count) {
     count = next_height(m - i, TALLEST(PANEL_VECTORS));
     for (i32 at = 0; at < k; at++) __builtin_memcpy(slice + at * MOST_ROWS, copies + at * stride + i, MOST_ROWS * sizeof(element));
@@ -141,11 +141,11 @@ void dot(element *c, i64 c_stride, operand a, operand b, i32 m, i32 n, i32 k, el
   n = b.along_k ? of_b.lines : of_b.length;
   k = max_i32(a_depth, b_depth);
   if (!m || !n) return;
-  product p = {a, b, m, n, k, of_a.solid && a_depth == k, of_b.solid && b_depth == k};
+  product p = {a, b, m, n, k, of_a.unmasked && a_depth == k, of_b.unmasked && b_depth == k};
   if (a.along_k && m <= FEW_ROWS && k > 4 * SHORT_CHAIN) {
     element *rows = scratch + FEW_ROWS * ROUND_UP(n);
     for (i32 r = 0; r < m; r++) WITH_FORMAT(a.format, copy_line, rows + r * ROUND_UP(k), line_of(&a, r), 0, k);
-    WITH_FORMAT(b.format, multiply_few_rows, c, c_stride, rows, &b, m, n, k, p.b_is_solid, scratch);
+    WITH_FORMAT(b.format, multiply_few_rows, c, c_stride, rows, &b, m, n, k, p.b_is_unmasked, scratch);
     return;
   }
   i32 numbers[ROUND_UP(m)];

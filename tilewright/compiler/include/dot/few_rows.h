@@ -8,9 +8,9 @@
 
 /* A row of A times a B whose lines run along K: a sum in each lane for each line, and one transposition to add them up. */
 INLINE void row_times_columns(enum format format, element *c, const element *a, const operand *b, i32 j, i32 n, i32 k,
-                              i32 solid) {
+                              i32 unmasked) {
   vector sums[LANES];
-  if (solid && j + LANES <= n && k % (2 * LANES) == 0) {
+  if (unmasked && j + LANES <= n && k % (2 * LANES) == 0) {
     /* Memory delivers several lines at once faster than one after the other. */
     enum { TOGETHER = LANES < REGISTERS / 4 ? LANES : REGISTERS / 4 };
     for (int first = 0; first < LANES; first += TOGETHER) {
@@ -35,9 +35,9 @@ INLINE void row_times_columns(enum format format, element *c, const element *a, 
 
 /* A row of A times the lines [i, i + STREAMS) of a B that has a line for each k. */
 INLINE void row_times_lines(enum format format, element *sums, const element *a, const operand *b, i32 i, i32 n, i32 k,
-                            i32 solid) {
+                            i32 unmasked) {
   i32 j = 0;
-  if (solid && i + STREAMS <= k)
+  if (unmasked && i + STREAMS <= k)
     for (; j + LANES <= n; j += LANES) {
       vector sum = {0};
       UNROLLED for (int l = 0; l < STREAMS; l++) sum += a[i + l] * fetch_whole(format, b->starts[i + l], j);
@@ -51,17 +51,17 @@ INLINE void row_times_lines(enum format format, element *sums, const element *a,
 }
 
 INLINE void multiply_few_rows(enum format format, element *c, i64 c_stride, const element *rows, const operand *b, i32 m,
-                              i32 n, i32 k, i32 solid, element *sums) {
+                              i32 n, i32 k, i32 unmasked, element *sums) {
   if (b->along_k) {
     for (i32 j = 0; j < n; j += LANES)
-      for (i32 r = 0; r < m; r++) row_times_columns(format, c + r * c_stride, rows + r * ROUND_UP(k), b, j, n, k, solid);
+      for (i32 r = 0; r < m; r++) row_times_columns(format, c + r * c_stride, rows + r * ROUND_UP(k), b, j, n, k, unmasked);
     return;
   }
   /* Sums of sums of short chains round as little as a BLAS library's. */
   for (i32 first = 0; first < k; first += STREAMS * SHORT_CHAIN) {
     for (i32 j = 0; j < m * ROUND_UP(n); j += LANES) put(sums + j, (vector){0});
     for (i32 i = first; i < min_i32(k, first + STREAMS * SHORT_CHAIN); i += STREAMS)
-      for (i32 r = 0; r < m; r++) row_times_lines(format, sums + r * ROUND_UP(n), rows + r * ROUND_UP(k), b, i, n, k, solid);
+      for (i32 r = 0; r < m; r++) row_times_lines(format, sums + r * ROUND_UP(n), rows + r * ROUND_UP(k), b, i, n, k, unmasked);
     for (i32 r = 0; r < m; r++)
       for (i32 j = 0; j < n; j += LANES) put(c + r * c_stride + j, get(c + r * c_stride + j) + get(sums + r * ROUND_UP(n) + j));
   }

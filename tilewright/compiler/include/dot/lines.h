@@ -67,9 +67,9 @@ INLINE u32 bits_of(vi32 mask, i32 count) {
   return count < LANES ? bits & ((1u << count) - 1) : bits;
 }
 
-/* The smallest corner of an operand that holds everything unmasked. It is `solid` if nothing in it is masked. */
+/* The smallest corner of an operand that holds all that is not masked, and whether it holds nothing else. */
 typedef struct {
-  i32 lines, length, solid;
+  i32 lines, length, unmasked;
 } corner;
 
 static corner measure(const operand *x, i32 lines) {

@@ -17,8 +17,8 @@ INLINE void copy_short_lines(enum format format, const int vectors, element *to,
 }
 
 /* The first `length` elements of k lines, `stride` apart. */
-INLINE void copy_lines(enum format format, element *to, i64 stride, const operand *x, i32 length, i32 k, i32 solid) {
-  if (solid && format == FORMAT_REGISTER) UNROLLED for (int vectors = 1; vectors <= 4; vectors++)
+INLINE void copy_lines(enum format format, element *to, i64 stride, const operand *x, i32 length, i32 k, i32 unmasked) {
+  if (unmasked && format == FORMAT_REGISTER) UNROLLED for (int vectors = 1; vectors <= 4; vectors++)
     if (ROUND_UP(length) == vectors * LANES) return copy_short_lines(format, vectors, to, stride, x->starts, length, k);
   for (i32 i = 0; i < k; i++) {
     if (length > PANEL && i + PREFETCH_LINES < k) prefetch_line(x, i + PREFETCH_LINES, length * size_of(format));
@@ -27,8 +27,8 @@ INLINE void copy_lines(enum format format, element *to, i64 stride, const operan
 }
 
 /* The panel that starts at column j lies at j * k, and holds k rows of up to PANEL elements. */
-INLINE void pack_panels(enum format format, element *panels, const operand *b, i32 n, i32 k, i32 solid) {
-  if (n <= PANEL) return copy_lines(format, panels, ROUND_UP(n), b, n, k, solid);
+INLINE void pack_panels(enum format format, element *panels, const operand *b, i32 n, i32 k, i32 unmasked) {
+  if (n <= PANEL) return copy_lines(format, panels, ROUND_UP(n), b, n, k, unmasked);
   for (i32 i = 0; i < k; i++) {
     line line = line_of(b, i);
     if (i + PREFETCH_LINES < k) prefetch_line(b, i + PREFETCH_LINES, n * size_of(format));
@@ -44,11 +44,11 @@ INLINE void pack_panels(enum format format, element *panels, const operand *b, i
   }
 }
 
-INLINE void pack_panels_transposing(enum format format, element *panels, const operand *b, i32 n, i32 k, i32 solid) {
+INLINE void pack_panels_transposing(enum format format, element *panels, const operand *b, i32 n, i32 k, i32 unmasked) {
   for (i32 j = 0; j < n; j += LANES) {
     i32 panel = j / PANEL * PANEL, width = min_i32(PANEL, ROUND_UP(n) - panel), whole = j + LANES <= n ? k : 0;
     element *to = panels + (i64)panel * k + j - panel;
-    for (i32 l = 0; l < LANES && whole && !solid; l++) whole = b->firsts[j + l] ? 0 : min_i32(whole, b->stops[j + l]);
+    for (i32 l = 0; l < LANES && whole && !unmasked; l++) whole = b->firsts[j + l] ? 0 : min_i32(whole, b->stops[j + l]);
     i32 i = 0, ahead = j + 2 * LANES <= n ? j + LANES : j;
     vector block[LANES];
     for (; i < whole && whole >= LANES; i += LANES) {
@@ -83,12 +83,12 @@ static void interleave_rows(element *to, const element *panel, i32 k) {
 
 /* Copies those of the lines [first, stop) that are narrow or lack some of `length` elements, and points them to their
    copies. Empty lines are left alone unless they are `needed`. */
-INLINE void copy_awkward_lines(enum format format, element *restrict copies, i64 stride, const operand *x, i32 first, i32 stop,
+INLINE void copy_narrow_or_masked(enum format format, element *restrict copies, i64 stride, const operand *x, i32 first, i32 stop,
                                i32 length, i32 needed) {
   for (i32 i = first; i < stop; i += LANES) {
-    vi32 firsts = vget_i32(x->firsts + i), stops = vget_i32(x->stops + i), awkward = (firsts < stops) | -needed;
-    if (format == FORMAT_REGISTER) awkward &= (firsts > 0) | (stops < length);
-    for (u32 bits = bits_of(awkward, stop - i); bits; bits &= bits - 1, copies += stride) {
+    vi32 firsts = vget_i32(x->firsts + i), stops = vget_i32(x->stops + i), copied = (firsts < stops) | -needed;
+    if (format == FORMAT_REGISTER) copied &= (firsts > 0) | (stops < length);
+    for (u32 bits = bits_of(copied, stop - i); bits; bits &= bits - 1, copies += stride) {
       i32 number = i + __builtin_ctz(bits);
       copy_line(format, copies, line_of(x, number), 0, length);
       x->starts[number] = (i64)copies;
