@@ -7,6 +7,7 @@ import sys
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import torch
 from tilewright.cases.case import Size
 from tilewright.cases.catalog import checked_cases
 from tilewright.kernels.dense.gemm import gemm
+from tilewright.runtime.cpu.compiled import CompiledKernel
 from tilewright.runtime.launch import observing
 from tilewright.runtime.settings import tiles_for
 from tilewright.runtime.targets import GPU_TARGETS
@@ -23,7 +25,7 @@ from tilewright.verify.check import Draw, judge
 TARGET = GPU_TARGETS["sm_90"]
 
 
-def interpret_smchecked_cases():
+def interpret_small_cases():
     """Small problems would never choose TMA, so one case is run again with it pinned."""
     runs = [(case, {}) for case in checked_cases() if case.size == Size.SMALL]
     runs += [(case, {"persistent": True}) for case in checked_cases(["linear-small"])]
@@ -42,7 +44,7 @@ def interpret_smchecked_cases():
 def test_every_kernel_gives_torchs_values_in_the_interpreter():
     finished = subprocess.run(
         [sys.executable, "-m", "tests.verify.test_interpreter"],
-        env=os.environ | {"TRITON_INTERPRET": "1", "CC": "no-compiler-may-be-used"},
+        env=os.environ | {"TRITON_INTERPRET": "1"},
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
@@ -56,4 +58,5 @@ def test_every_kernel_gives_torchs_values_in_the_interpreter():
 
 
 if __name__ == "__main__":
-    print(json.dumps(interpret_smchecked_cases()))
+    with mock.patch.object(CompiledKernel, "__init__", side_effect=AssertionError("our compiler was used")):
+        print(json.dumps(interpret_small_cases()))
