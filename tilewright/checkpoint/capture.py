@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -19,7 +18,7 @@ from tilewright.checkpoint.storage.codec import freeze
 from tilewright.checkpoint.storage.shares import Shard
 from tilewright.checkpoint.tables.capturing import TableCapture
 from tilewright.checkpoint.tensors import check_dense, local_box, local_tensor
-from tilewright.checkpoint.values import Held, Values
+from tilewright.checkpoint.values import Held, Values, own_copy
 from tilewright.common.tensors import is_distributed
 
 
@@ -97,7 +96,7 @@ class Capture:
         local = local_tensor(tensor)
         if local.is_meta:
             raise CheckpointError(f"{name!r} is on the meta device, and has no values to save")
-        held = Held(local.to("cpu", copy=True, memory_format=torch.contiguous_format) if self.snapshot else local)
+        held = Held(own_copy(local) if self.snapshot else local)
         return Shard(tuple(tensor.shape), local_box(tensor, name), held) if is_distributed(tensor) else held
 
     def _frozen(self, value: Any, what: str) -> Opaque:

@@ -21,6 +21,9 @@ class Opaque:
 
 
 Entry = Values | Opaque
+# One of ("weights", key), ("optimizer", number, key, name), ("group", number, position), ("state", name, position),
+# ("rng", position) and ("extra",).
+Address = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
@@ -105,3 +108,14 @@ class Contents:
     damage: Callable[[], list[str]] = list
     index_faults: list[str] = field(default_factory=list)
     for_model: Callable[[Outline], Contents] | None = None
+
+    def by_address(self) -> dict[Address, Entry]:
+        entries: dict[Address, Entry] = {("weights", key): entry for key, entry in self.weights.items()}
+        for number, optimizer in enumerate(self.optimizers()):
+            for key, state in optimizer.state.items():
+                entries |= {("optimizer", number, key, name): entry for name, entry in state.items()}
+            entries |= {("group", number, n): group.options for n, group in enumerate(optimizer.groups)}
+        for name, states in self.state.items():
+            entries |= {("state", name, n): state for n, state in enumerate(states)}
+        entries |= {("rng", n): state for n, state in enumerate(self.rng)}
+        return entries if self.extra is None else entries | {("extra",): self.extra}

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewright.checkpoint.contents import Contents, Entry, Group, Opaque
-from tilewright.checkpoint.errors import CheckpointError
+from tilewright.checkpoint.errors import CheckpointError, problems_of
 from tilewright.checkpoint.foreign import Hints
 from tilewright.checkpoint.foreign.copies import InertObjectError, described_copy
 from tilewright.checkpoint.foreign.damage import is_summed
@@ -23,7 +23,7 @@ from tilewright.checkpoint.storage.codec import same_value
 from tilewright.checkpoint.storage.reading import verify_files
 from tilewright.checkpoint.tables.comparing import table_difference
 from tilewright.checkpoint.tables.entries import ROWS, Keyed, Table
-from tilewright.checkpoint.tables.restoring import problem_in
+from tilewright.checkpoint.tables.restoring import check_state
 from tilewright.checkpoint.values import same_bits, slabs
 
 WEIGHTS = "weights"
@@ -71,17 +71,7 @@ def find_damage(path: Path, hints: Hints, weights_only: bool) -> list[str]:
         # Neither is damage. The optimizer's checksums are compared by `damage`.
         found = entries(replace(contents, optimizers=list))
     problems = contents.index_faults + ([] if weights_only else contents.damage())
-    for place, entry in found.items():
-        try:
-            if isinstance(entry, Keyed):
-                problems += _table_problems(place, entry)
-            elif isinstance(entry, Opaque):
-                described_copy(entry)
-            elif folder is None:
-                for box in slabs(entry):
-                    entry.read(box)
-        except CheckpointError as error:
-            problems += error.problems
+    problems += problems_of(partial(_check_entry, place, entry, folder is not None) for place, entry in found.items())
     return list(dict.fromkeys(problems))
 
 
@@ -101,13 +91,20 @@ def differences(first: dict[Place, Entry], second: dict[Place, Entry]) -> Iterat
             yield Difference(place, what)
 
 
-def _table_problems(place: Place, entry: Keyed) -> list[str]:
-    try:
-        entry.sheet(ROWS)
-        problem = problem_in(*entry.state()) if isinstance(entry, Table) else None
-    except CheckpointError as error:
-        problem = str(error)
-    return [f"{place}: {problem}"] if problem else []
+def _check_entry(place: Place, entry: Entry, is_verified: bool) -> None:
+    """Raises unless it reads. A tensor whose file `is_verified` need not be read again."""
+    if isinstance(entry, Keyed):
+        try:
+            entry.sheet(ROWS)
+            if isinstance(entry, Table):
+                check_state(*entry.state())
+        except CheckpointError as error:
+            raise CheckpointError(f"{place}: {error}") from error
+    elif isinstance(entry, Opaque):
+        described_copy(entry)
+    elif not is_verified:
+        for box in slabs(entry):
+            entry.read(box)
 
 
 def _group(group: Group, verify: bool) -> dict[str, Any]:

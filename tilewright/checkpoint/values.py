@@ -6,13 +6,13 @@ import bisect
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tilewright.checkpoint.boxes import Box, Shape
+from tilewright.checkpoint.boxes import Box, Shape, tile_exactly
 from tilewright.common.tensors import flat_bytes
 
 _MOST_SCANNED = 8
@@ -99,9 +99,10 @@ class Patchwork(Values):
         self.patches = patches
 
     @classmethod
-    def of_shards(cls, shape: Sequence[int], dtype: torch.dtype, shards: Sequence[tuple[Shape, Values]]) -> Patchwork:
-        """Each shard is a position and the values that start there."""
-        return cls(shape, dtype, [Patch(values, Box.whole(values.shape), at) for at, values in shards])
+    def of_shards(cls, shape: Shape, dtype: torch.dtype, shards: Iterable[tuple[Shape, Values]]) -> Patchwork | None:
+        """Each shard is a position and the values that start there. None if they overlap or leave a gap."""
+        patches = [Patch(values, Box.whole(values.shape), at) for at, values in shards]
+        return cls(shape, dtype, patches) if tile_exactly((patch.placed for patch in patches), shape) else None
 
     def pieces(self, box: Box) -> Iterator[Piece]:
         for patch, wanted in self.touching(box):
@@ -151,3 +152,8 @@ def same_bits(first: Tensor, second: Tensor) -> bool:
 def as_bytes(tensor: Tensor) -> Tensor:
     """The elements in row-major order, as a flat uint8 tensor on the CPU. A view where that is possible."""
     return flat_bytes(tensor.detach().resolve_conj().resolve_neg().cpu())
+
+
+def own_copy(tensor: Tensor) -> Tensor:
+    """A contiguous copy on the CPU."""
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)

@@ -98,6 +98,10 @@ def test_bad_metadata(sharded):
     lacking.state_dict_metadata["model.rows"].chunks.pop()
     next(iter(escaping.storage_data.values())).relative_path = "../other"
     cases = [(pickle.dumps(lacking), "are missing"), (pickle.dumps(escaping), "outside"), (data[:99], "truncated")]
+    # One entry is filed inside another, which is a tensor.
+    tangled = pickle.loads(data)
+    tangled.planner_data["model.one"] = ("model", "rows", "one")
+    cases.append((pickle.dumps(tangled), "damaged"))
     for changed, message in cases:
         file.write_bytes(changed)
         with pytest.raises(CheckpointError, match=message):

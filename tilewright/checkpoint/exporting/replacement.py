@@ -9,8 +9,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from tilewright.checkpoint.storage.disk import make_folder, remove_empty, sync_folder, write_all, writing
-from tilewright.checkpoint.storage.locking import FolderLock
+from tilewright.checkpoint.storage.disk import FolderLock, make_folder, remove_empty, sync_folder, write_all, writing
 
 
 class Replacement:

@@ -10,7 +10,7 @@ import threading
 import zipfile
 from typing import Any
 
-from tilewright.checkpoint.errors import CheckpointError
+from tilewright.checkpoint.errors import CheckpointError, reported
 from tilewright.checkpoint.storage.crc import crc32
 
 PICKLE = "data.pkl"
@@ -38,10 +38,9 @@ class Archive:
     def read(self, name: str) -> memoryview:
         """The bytes of a record, unchecked. They are a view of the file unless it is compressed."""
         record = self.records[name]
-        try:
+        # Each method of compression has errors of its own.
+        with reported(f"{self._label} is damaged: cannot read its record {name!r}"):
             return self._view(record) if record.compress_type == zipfile.ZIP_STORED else self._unpack(name)
-        except Exception as error:  # Each method of compression has errors of its own.
-            raise CheckpointError(f"{self._label} is damaged: cannot read its record {name!r}: {error}") from error
 
     def check(self, name: str) -> None:
         with self._locks[name]:

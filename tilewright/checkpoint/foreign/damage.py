@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
-from tilewright.checkpoint.errors import CheckpointError, refusal
+from tilewright.checkpoint.errors import CheckpointError, problems_of, refusal
 from tilewright.checkpoint.foreign.signatures import Kind, kind_of
 from tilewright.checkpoint.foreign.torch_file import open_archive
 from tilewright.checkpoint.storage.disk import reading
@@ -29,16 +29,6 @@ def file_damage(files: Iterable[Path]) -> list[str]:
             check_archive(map_whole(file), str(file))
 
     return problems_of(partial(check, file) for file in files)
-
-
-def problems_of(checks: Iterable[Callable[[], object]]) -> list[str]:
-    problems = []
-    for check in checks:
-        try:
-            check()
-        except CheckpointError as error:
-            problems += error.problems
-    return problems
 
 
 def is_summed(file: Path) -> bool:

@@ -11,11 +11,10 @@ from typing import Any
 
 import torch
 
-from tilewright.checkpoint.boxes import Box, Shape, tile_exactly
+from tilewright.checkpoint.boxes import Shape
 from tilewright.checkpoint.contents import Contents, Entry
-from tilewright.checkpoint.errors import CheckpointError
+from tilewright.checkpoint.errors import CheckpointError, problems_of, reported
 from tilewright.checkpoint.foreign.copies import Unread
-from tilewright.checkpoint.foreign.damage import problems_of
 from tilewright.checkpoint.foreign.dcp_items import Chunk, Item, ItemReader
 from tilewright.checkpoint.foreign.hints import Hints
 from tilewright.checkpoint.foreign.layout import contents_of
@@ -30,6 +29,7 @@ _METADATA = ".metadata"
 # Ranks that save without collectives each write their own.
 _RANK_METADATA = re.compile(r"__(\d+)\.metadata")
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
+_DAMAGED = "is truncated or damaged, or torch did not write it"
 
 
 def is_dcp_file(name: str) -> bool:
@@ -48,14 +48,12 @@ def read_dcp_folder(folder: Path, names: list[str], hints: Hints, verify: bool) 
     for rank in ranks:
         file = folder / (_METADATA if rank is None else f"__{rank}{_METADATA}")
         first_bytes(file)
-        try:
+        # A damaged pickle can raise almost anything.
+        with reported(f"{file} {_DAMAGED}"):
             catalogue.add(file)
-        except CheckpointError:
-            raise
-        except Exception as error:  # A damaged pickle can raise almost anything.
-            raise CheckpointError(f"{file} is truncated or damaged, or torch did not write it: {error!r}") from error
-    files = sorted(catalogue.files)
-    contents = contents_of(catalogue.tree(), hints, folder, "torch.distributed.checkpoint folder", files)
+    with reported(f"The metadata of {folder} {_DAMAGED}"):
+        root = catalogue.tree()
+    contents = contents_of(root, hints, folder, "torch.distributed.checkpoint folder", sorted(catalogue.files))
     return replace(contents, damage=catalogue.damage)
 
 
@@ -107,10 +105,9 @@ class _Catalogue:
         root: dict[Any, Any] = {}
         for key, entry in self.entries.items():
             if isinstance(entry, Patchwork):
-                chunks = self.chunks[key]
-                if not tile_exactly((Box(start, chunk.shape) for start, chunk in chunks.items()), entry.shape):
+                if (whole := Patchwork.of_shards(entry.shape, entry.dtype, self.chunks[key].items())) is None:
                     raise CheckpointError(f"{self.folder}: shards of {key!r} are missing, or they overlap")
-                entry = Patchwork.of_shards(entry.shape, entry.dtype, list(chunks.items()))
+                entry = whole
             node = root
             for step in self.places[key][:-1]:
                 node = node.setdefault(step, {})

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from tilewright.checkpoint.boxes import Box, Shape
-from tilewright.checkpoint.errors import CheckpointError
+from tilewright.checkpoint.errors import CheckpointError, reported
 from tilewright.checkpoint.foreign.archive import ZIP_SIGNATURE
 from tilewright.checkpoint.foreign.damage import check_archive
 from tilewright.checkpoint.foreign.dcp_shards import saved_offsets
@@ -94,11 +94,9 @@ def _decoded(item: Item, data: memoryview) -> memoryview:
     from torch.distributed.checkpoint import FileSystemReader
 
     reader: Any = FileSystemReader(item.file.parent)
-    try:
+    with reported(f"{item.label} is damaged or unreadable"):
         stream = reader.transforms.transform_load_stream(None, item.transforms, io.BytesIO(data))
         return memoryview(bytearray(stream.read(-1)))
-    except Exception as error:  # The decoders have errors of many types.
-        raise CheckpointError(f"{item.label} is damaged or unreadable: {error}") from error
 
 
 class Chunk(Values):

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from tilewright.checkpoint.boxes import Box, Shape, tile_exactly
+from tilewright.checkpoint.boxes import Box, Shape
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.storage.safetensors_file import are_sizes, read_safetensors
 from tilewright.checkpoint.values import Patchwork, Values
@@ -57,10 +57,9 @@ def join_ranks(folder: Path, files: Sequence[Path]) -> dict[str, Values]:
 
 
 def _joined(folder: Path, key: str, parts: list[tuple[Shape, Values]]) -> Values:
-    filled = [(start, values) for start, values in parts if values.nbytes]
-    boxes = [Box(start, values.shape) for start, values in parts]
     if len({(values.dtype, len(values.shape)) for _, values in parts}) == 1:
-        shape = tuple(map(max, zip(*(box.stop for box in boxes), strict=True)))
-        if tile_exactly(boxes, shape):
-            return Patchwork.of_shards(shape, parts[0][1].dtype, filled)
+        stops = (Box(start, values.shape).stop for start, values in parts)
+        shape = tuple(map(max, zip(*stops, strict=True)))
+        if whole := Patchwork.of_shards(shape, parts[0][1].dtype, parts):
+            return whole
     raise CheckpointError(f"{folder}: shards of {key!r} are missing, or they overlap")

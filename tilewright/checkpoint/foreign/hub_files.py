@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tilewright.checkpoint.errors import CheckpointError
+from tilewright.checkpoint.errors import CheckpointError, listed
 from tilewright.checkpoint.foreign.dcp_shards import RANK_FILE
 from tilewright.checkpoint.foreign.signatures import first_bytes, member
-from tilewright.checkpoint.foreign.tree import listed
 
 LARGEST_INDEX = 64 << 20
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.checkpoint.contents import Contents, Entry, Opaque, OptimizerContents
-from tilewright.checkpoint.errors import CheckpointError
+from tilewright.checkpoint.errors import CheckpointError, listed
 from tilewright.checkpoint.foreign import tree
 from tilewright.checkpoint.foreign.copies import described_copy, first_inert, why_inert
 from tilewright.checkpoint.foreign.damage import file_damage
@@ -17,7 +17,7 @@ from tilewright.checkpoint.foreign.optimizer_state import is_optimizer, read_opt
 from tilewright.checkpoint.foreign.pickles import Inert, is_inert
 from tilewright.checkpoint.foreign.suffixes import owner_of, suffixed_state
 from tilewright.checkpoint.foreign.torch_tensors import Strided
-from tilewright.checkpoint.foreign.tree import Place, children, dotted, holds_tensors, is_tensor, listed
+from tilewright.checkpoint.foreign.tree import Place, children, dotted, holds_tensors, is_tensor
 
 _STATE_DICT_NAMES = frozenset("state_dict model_state_dict model_state model_dict net_state_dict".split())
 _WEIGHTS_NAMES = _STATE_DICT_NAMES | {"model", "module", "net", "network", "weights", "model_weights", "params"}
@@ -84,9 +84,9 @@ class _Layout:
         if self.suffixed and self.hints.optimizer_key is None:
             found.append(next(iter(self.suffixed)))
         if len(found) > 1:
-            raise CheckpointError(
-                f"{self.path} is ambiguous: there is optimizer state under {listed(found)}. Select one with "
-                f"optimizer_key=. {tree.top_level_keys(self.root)}"
+            raise self._error(
+                f"{self.path} is ambiguous: there is optimizer state under {listed(found)}. "
+                "Select one with optimizer_key="
             )
         if self.chosen:
             return read_optimizers(self.candidates[self.chosen[0]], self.weights, self.hints.param_names, self.path)
@@ -103,15 +103,18 @@ class _Layout:
                     rest[dotted(place) if str(key) in rest else str(key)] = node
         return rest
 
+    def _error(self, message: str) -> CheckpointError:
+        return CheckpointError(f"{message}. {tree.top_level_keys(self.root)}")
+
     def _place_of_weights(self) -> Place:
         if self.hints.weights_key is None:
             return self._usual_place(self.root, ())
         place = tree.select(self.root, self.hints.weights_key, "weights_key", self.path)
         node, hint = tree.at(self.root, place), f"weights_key={self.hints.weights_key!r}"
         if any(place[:depth] in self.candidates for depth in range(len(place) + 1)):
-            raise CheckpointError(f"{hint} selects optimizer state in {self.path}. {tree.top_level_keys(self.root)}")
+            raise self._error(f"{hint} selects optimizer state in {self.path}")
         if not isinstance(node, Mapping) or not holds_tensors(node):
-            raise CheckpointError(f"{hint} is not a dict of tensors in {self.path}. {tree.top_level_keys(self.root)}")
+            raise self._error(f"{hint} is not a dict of tensors in {self.path}")
         return place
 
     def _usual_place(self, node: Any, place: Place) -> Place:
@@ -130,9 +133,9 @@ class _Layout:
         usual = [key for key in nested if _name((key,)) in _WEIGHTS_NAMES]
         pickled = [key for key, child in node.items() if _name((key,)) in _WEIGHTS_NAMES and _is_module(child)]
         if pickled and not usual and not is_state_dict:
-            raise CheckpointError(
+            raise self._error(
                 f"{self.path} holds a pickled {node[pickled[0]].name!r} under {pickled[0]!r}, not a dict of tensors. "
-                f"{_SAVE_A_DICT}, or select other weights with weights_key=. {tree.top_level_keys(self.root)}"
+                f"{_SAVE_A_DICT}, or select other weights with weights_key="
             )
         if not usual and (is_state_dict or (not nested and (loose or not node))):
             return place
@@ -145,11 +148,11 @@ class _Layout:
             if usual:
                 return inner
         if not nested:
-            raise CheckpointError(f"{self.path} holds no dict of weights. {tree.top_level_keys(self.root)}")
+            raise self._error(f"{self.path} holds no dict of weights")
         options = [dotted((*place, key)) for key in usual or nested]
-        raise CheckpointError(
+        raise self._error(
             f"{self.path} is ambiguous: the weights may be under {listed(options)}. Select them with weights_key=, "
-            f"or take all with weights_key={dotted(place)!r}. {tree.top_level_keys(self.root)}"
+            f"or take all with weights_key={dotted(place)!r}"
         )
 
     def _dicts_of_tensors(self, node: Mapping[Any, Any], place: Place) -> list[Any]:

@@ -11,12 +11,12 @@ from typing import Any
 from torch import Tensor
 
 from tilewright.checkpoint.contents import Group, Opaque, OptimizerContents, options_of
-from tilewright.checkpoint.errors import CheckpointError
+from tilewright.checkpoint.errors import CheckpointError, listed
 from tilewright.checkpoint.foreign.copies import fresh_copy
 from tilewright.checkpoint.foreign.hints import ParamNames
 from tilewright.checkpoint.foreign.suffixes import MOMENTS, suffixed_state
 from tilewright.checkpoint.foreign.trainer_order import Slot, TrainerOrder, UnknownOrderError
-from tilewright.checkpoint.foreign.tree import as_entry, children, is_tensor, listed
+from tilewright.checkpoint.foreign.tree import as_entry, children, is_tensor
 from tilewright.checkpoint.values import Values
 from tilewright.checkpoint.wrappers import WRAPPER_NAMES
 

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from tilewright.checkpoint.errors import CheckpointError
+from tilewright.checkpoint.errors import CheckpointError, reported
 from tilewright.checkpoint.foreign.archive import PICKLE, Archive
 from tilewright.checkpoint.foreign.pickles import DEEPEST, PLAIN_DATA, Inert, TooDeepError, stand_in, unpickle
 from tilewright.checkpoint.foreign.signatures import Kind, kind_of
@@ -121,15 +121,12 @@ def _dtype_of(storage_class: str) -> torch.dtype:
 
 @contextlib.contextmanager
 def _parsing(label: str) -> Iterator[None]:
-    try:
-        yield
-    except CheckpointError:
-        raise
-    except TooDeepError:
-        raise CheckpointError(f"{label} contains itself, or is nested more than {DEEPEST} deep") from None
-    except Exception as error:  # A damaged pickle or archive can raise almost anything.
-        reason = str(error) or type(error).__name__
-        raise CheckpointError(f"{label} is truncated or damaged, or torch.save did not write it: {reason}") from error
+    """A damaged pickle or archive can raise almost anything."""
+    with reported(f"{label} is truncated or damaged, or torch.save did not write it"):
+        try:
+            yield
+        except TooDeepError:
+            raise CheckpointError(f"{label} contains itself, or is nested more than {DEEPEST} deep") from None
 
 
 def _usable(root: Any, label: str) -> Any:

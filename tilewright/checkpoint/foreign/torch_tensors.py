@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tilewright.checkpoint.boxes import Box
 from tilewright.checkpoint.contents import Opaque
-from tilewright.checkpoint.errors import CheckpointError
+from tilewright.checkpoint.errors import reported
 from tilewright.checkpoint.foreign.pickles import PLAIN_DATA, Builders, Inert
 from tilewright.checkpoint.storage.safetensors_file import are_sizes
 from tilewright.checkpoint.values import Piece, Values
@@ -114,12 +114,8 @@ def _with_attributes(node: Inert) -> Any:
 
 def _special(make: Callable[..., Tensor]) -> Callable[[Inert], SpecialTensor]:
     def read(args: Any, verify: bool) -> Tensor:
-        try:
+        with reported("A sparse, quantized or nested tensor is malformed"):
             return make(*_read_all(args, verify))
-        except CheckpointError:
-            raise
-        except (RuntimeError, ValueError, TypeError) as error:
-            raise CheckpointError(f"A sparse, quantized or nested tensor is malformed: {error}") from error
 
     return lambda node: SpecialTensor(functools.partial(read, node.args))
 

@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.checkpoint.contents import Entry, Opaque
-from tilewright.checkpoint.errors import CheckpointError
+from tilewright.checkpoint.errors import CheckpointError, listed
 from tilewright.checkpoint.foreign.copies import Unread
 from tilewright.checkpoint.foreign.torch_tensors import SpecialTensor
 from tilewright.checkpoint.values import Values
 
 Place = tuple[Any, ...]
-_MOST_LISTED = 20
 
 
 def children(node: Any) -> Iterable[tuple[Any, Any]]:
@@ -38,12 +37,6 @@ def at(node: Any, place: Place) -> Any:
 
 def dotted(place: Place) -> str:
     return ".".join(map(str, place))
-
-
-def listed(keys: Iterable[Any]) -> str:
-    names = [repr(key) for key in keys]
-    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
-    return (", ".join(names[:_MOST_LISTED]) or "none") + more
 
 
 def top_level_keys(root: Any) -> str:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tilewright.checkpoint.boxes import Shape
 from tilewright.checkpoint.contents import Entry, Opaque
+from tilewright.checkpoint.errors import listed
 from tilewright.checkpoint.planning import operations
 from tilewright.checkpoint.planning.operations import Misfit
 from tilewright.checkpoint.planning.transforms import Source, Step, sources_of
@@ -35,8 +36,7 @@ class Supply(NamedTuple):
         return [] if self.value is None else [self.value.key]
 
     def __str__(self) -> str:
-        keys = self.stored_keys
-        named = ", ".join(map(repr, keys[:3])) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")
+        named = listed(self.stored_keys, most=3) if self.stored_keys else ""
         if not self.rules:
             return f"the checkpoint's own {named}"
         return f"{named} by {self.rules[-1]}" if named else str(self.rules[-1])

@@ -19,9 +19,9 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from tilewright.checkpoint.contents import Opaque
-from tilewright.checkpoint.errors import CheckpointError
-from tilewright.checkpoint.storage.safetensors_file import DTYPES, PAIRED_DTYPES
-from tilewright.checkpoint.values import Held, Values, as_bytes, same_bits
+from tilewright.checkpoint.errors import CheckpointError, reported
+from tilewright.checkpoint.storage.safetensors_file import STORABLE
+from tilewright.checkpoint.values import Held, Values, as_bytes, own_copy, same_bits
 
 MAX_DEPTH = 64
 _MOST_INLINE_BYTES = 256
@@ -31,7 +31,6 @@ _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter"
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "Size": torch.Size}
 _TAGS = {kind: tag for tag, kind in (_MAPPINGS | _COLLECTIONS).items()}
 _PLAIN_NUMPY_KINDS = "biufcSUMm"
-_STORABLE = {*DTYPES.values(), *PAIRED_DTYPES}
 _TORCH_DTYPES = {str(value): value for value in vars(torch).values() if type(value) is torch.dtype}
 
 
@@ -45,12 +44,8 @@ class Frozen(Opaque):
     @classmethod
     def of(cls, tree: Any, tensors: Sequence[Values], what: str) -> Frozen:
         def read(verify: bool) -> Any:
-            try:
-                return _decode(tree, lambda index: _own_copy(tensors[index].read(verify=verify)))
-            except CheckpointError:
-                raise
-            except (ValueError, TypeError, LookupError, RuntimeError, OverflowError, struct.error) as error:
-                raise CheckpointError(f"Cannot decode {what}: {type(error).__name__}: {error}") from error
+            with reported(f"Cannot decode {what}"):
+                return _decode(tree, lambda index: own_copy(tensors[index].read(verify=verify)))
 
         return cls(read, tree, tensors)
 
@@ -74,10 +69,6 @@ def same_value(first: Any, second: Any) -> bool:
     if json.dumps(one.encode(first)) != json.dumps(other.encode(second)):
         return False
     return all(map(same_bits, one.tensors, other.tensors))
-
-
-def _own_copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
 class _Encoder:
@@ -169,9 +160,9 @@ class _Encoder:
             raise self._refusal("is a sparse or nested tensor")
         if tensor.is_meta:
             raise self._refusal("is a tensor on the meta device, which has no values")
-        if tensor.dtype not in _STORABLE:
+        if tensor.dtype not in STORABLE.values():
             raise self._refusal(f"is a tensor of {tensor.dtype}, which safetensors cannot store")
-        self.tensors.append(_own_copy(tensor) if self._snapshot else tensor)
+        self.tensors.append(own_copy(tensor) if self._snapshot else tensor)
         return len(self.tensors) - 1
 
     def _numpy(self, value: Any) -> Any:

@@ -1,10 +1,11 @@
-"""The few system calls that reading and durable writing rest on."""
+"""The few system calls that reading, locking and durable writing rest on."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import errno
+import fcntl
 import itertools
 import mmap
 import os
@@ -112,3 +113,39 @@ def remove_empty(folders: Iterable[Path]) -> None:
     for folder in folders:
         with contextlib.suppress(OSError):
             folder.rmdir()
+
+
+class FolderLock:
+    """Admits one writer at a time. Taking it makes the folder; `new_folders` lists those made, innermost first."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._descriptor: int | None = None
+        self.new_folders: list[Path] = []
+
+    @property
+    def is_held(self) -> bool:
+        return self._descriptor is not None
+
+    def take(self) -> None:
+        """Waits for any other writer. One that fails may take the folder away with it."""
+        while True:
+            self.new_folders += make_folder(self._folder)
+            with contextlib.suppress(FileNotFoundError):
+                self._descriptor = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
+                try:
+                    fcntl.flock(self._descriptor, fcntl.LOCK_EX)
+                except OSError:
+                    # Some network file systems cannot lock a folder.
+                    return
+                if os.path.samestat(os.fstat(self._descriptor), os.stat(self._folder)):
+                    return
+            self.release()
+
+    def release(self) -> None:
+        if self._descriptor is not None:
+            # Closing alone would leave the lock with any child that was forked meanwhile.
+            with contextlib.suppress(OSError):
+                fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+            descriptor, self._descriptor = self._descriptor, None
+            os.close(descriptor)

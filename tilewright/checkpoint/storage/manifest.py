@@ -11,6 +11,8 @@ from typing import Any
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.storage.crc import crc32
 from tilewright.checkpoint.storage.disk import reading
+from tilewright.checkpoint.values import Values
+from tilewright.common.dtypes import dtype_name
 
 MANIFEST = "manifest.json"
 FORMAT = "tilewright-checkpoint"
@@ -28,6 +30,8 @@ _FOREIGN = re.compile(
 _MARK = re.compile(rf'"format"\s*:\s*"{FORMAT}"'.encode())
 _HEAD_BYTES = 1 << 16
 
+Record = dict[str, Any]
+
 
 class NewerVersionError(CheckpointError):
     """The manifest is of a later version of the format."""
@@ -35,6 +39,11 @@ class NewerVersionError(CheckpointError):
 
 def data_file_name(file_id: str, generation: str) -> str:
     return f"{file_id}-{generation}.safetensors"
+
+
+def record_of(values: Values) -> Record:
+    """How the record of every tensor begins."""
+    return {"dtype": dtype_name(values.dtype), "shape": list(values.shape)}
 
 
 def checksum(manifest: dict[str, Any]) -> int:

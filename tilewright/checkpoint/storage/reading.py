@@ -7,19 +7,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tilewright.checkpoint.boxes import Box, tile_exactly
+import torch
+
 from tilewright.checkpoint.contents import Contents, Entry, Group, Opaque, OptimizerContents
-from tilewright.checkpoint.errors import CheckpointError
+from tilewright.checkpoint.errors import CheckpointError, problems_of
 from tilewright.checkpoint.storage.checksums import SummedFile
 from tilewright.checkpoint.storage.codec import Frozen
 from tilewright.checkpoint.storage.manifest import MANIFEST, read_manifest
 from tilewright.checkpoint.storage.mapped import Stored
-from tilewright.checkpoint.storage.safetensors_file import DTYPES, PAIRED_DTYPES, are_sizes
-from tilewright.checkpoint.tables.reading import read_keyed
+from tilewright.checkpoint.storage.safetensors_file import STORABLE, are_sizes
+from tilewright.checkpoint.tables.entries import ROWS, SHEETS, Facts, Keyed, Part, Table, row_type
+from tilewright.checkpoint.tables.rows import Layer, RowType
 from tilewright.checkpoint.values import Patchwork, Values
-from tilewright.common.dtypes import dtype_name
-
-_DTYPES = {dtype_name(dtype): dtype for dtype in (*DTYPES.values(), *PAIRED_DTYPES)}
 
 
 def read_checkpoint(path: Path, verify: bool = True) -> Contents:
@@ -33,11 +32,7 @@ def verify_files(path: Path) -> list[str]:
         reader = _Reader(path)
     except CheckpointError as error:
         return error.problems
-    problems = []
-    try:
-        reader.contents().optimizers()
-    except CheckpointError as error:
-        problems += error.problems
+    problems = problems_of([lambda: reader.contents().optimizers()])
     return problems + [problem for file in reader.files.values() for problem in file.problems()]
 
 
@@ -75,13 +70,13 @@ class _Reader:
 
     def _modules(self) -> dict[str, dict[str, Any]]:
         modules = self._manifest.get("modules", {})
-        if type(modules) is not dict or not _all_are(dict, list(modules.values())):
+        if not _is_dict_of(dict, modules):
             raise ValueError("its section on modules is not an object of objects")
         return modules
 
     def _ambiguous(self) -> list[str]:
         keys = self._manifest.get("ambiguous", [])
-        if type(keys) is not list or not _all_are(str, keys):
+        if not _is_list_of(str, keys):
             raise ValueError("its ambiguous weights are not a list of keys")
         return keys
 
@@ -101,7 +96,7 @@ class _Reader:
 
     def _optimizer(self, record: Any) -> OptimizerContents:
         match record:
-            case {"kind": str(kind), "groups": list(groups), "state": dict(state)} if _all_are(dict, state.values()):
+            case {"kind": str(kind), "groups": list(groups), "state": state} if _is_dict_of(dict, state):
                 entries = {
                     key: {name: self._entry(f"{key}: {name}", each) for name, each in named.items()}
                     for key, named in state.items()
@@ -111,14 +106,14 @@ class _Reader:
 
     def _group(self, record: Any) -> Group:
         match record:
-            case {"keys": list(keys), "options": options} if _all_are(str, keys):
+            case {"keys": keys, "options": options} if _is_list_of(str, keys):
                 return Group(list(keys), self._opaque("a parameter group", options))
         raise ValueError("a parameter group lacks its keys or options")
 
     def _entry(self, name: str, record: Any) -> Entry:
         match record:
-            case {"parts": _, "dtype": str(code)} if code in _DTYPES:
-                return read_keyed(name, record, _DTYPES[code], lambda each: self._tensor(name, each))
+            case {"parts": _, "dtype": str(code)} if code in STORABLE:
+                return self._keyed(name, record, STORABLE[code])
         return self._opaque(name, record) if type(record) is dict and "value" in record else self._tensor(name, record)
 
     def _opaques(self, name: str, records: Any) -> list[Opaque]:
@@ -133,12 +128,12 @@ class _Reader:
         return Frozen.of(record["value"], tensors, f"{name} in {self._path}")
 
     def _tensor(self, name: str, record: Any) -> Values:
-        if type(record) is not dict or type(code := record.get("dtype")) is not str or code not in _DTYPES:
+        if type(record) is not dict or type(code := record.get("dtype")) is not str or code not in STORABLE:
             raise ValueError(f"{name!r} has no known dtype")
         if "shards" not in record:
             return self._stored(name, code, record)
         shape, records = record.get("shape"), record["shards"]
-        if not (are_sizes(shape) and type(records) is list and _all_are(dict, records)):
+        if not (are_sizes(shape) and _is_list_of(dict, records)):
             raise ValueError(f"{name!r} lacks a valid shape or list of shards")
         shards = []
         for each in records:
@@ -146,9 +141,9 @@ class _Reader:
             if not (are_sizes(each.get("start")) and len(each["start"]) == len(values.shape) == len(record["shape"])):
                 raise ValueError(f"a shard of {name!r} has no valid position")
             shards.append((tuple(each["start"]), values))
-        if not tile_exactly((Box(start, values.shape) for start, values in shards), tuple(record["shape"])):
+        if (whole := Patchwork.of_shards(tuple(record["shape"]), STORABLE[code], shards)) is None:
             raise ValueError(f"a shard of {name!r} is missing, or its shards overlap")
-        return Patchwork.of_shards(record["shape"], _DTYPES[code], shards)
+        return whole
 
     def _stored(self, name: str, code: str, record: dict[str, Any]) -> Stored:
         file_id, offset = record.get("file"), record.get("offset")
@@ -157,10 +152,46 @@ class _Reader:
         if type(offset) is not int or not are_sizes(record.get("shape")):
             raise ValueError(f"{name!r} lacks a valid shape or offset")
         file = self.files[file_id]
-        stored = Stored(record["shape"], _DTYPES[code], file, offset)
+        stored = Stored(record["shape"], STORABLE[code], file, offset)
         if not 0 <= offset <= file.size - file.data_start - stored.nbytes:
             raise ValueError(f"{name!r} does not lie within {file.path.name}")
         return stored
+
+    def _keyed(self, name: str, record: dict[str, Any], dtype: torch.dtype) -> Keyed:
+        """A hash table, or one of its moments."""
+        width, records = record.get("width"), record["parts"]
+        if not (type(width) is int and width > 0 and dtype.is_floating_point and type(records) is list and records):
+            raise ValueError(f"the table {name!r} lacks a valid width, dtype or list of parts")
+        row = RowType((width,), dtype)
+        if "table" not in record:
+            return Keyed(row, [None if each is None else self._part(name, each, row) for each in records])
+        facts = _facts(name, record["table"])
+        return Table(row, [self._part(name, each, row) for each in records], lambda: facts)
+
+    def _part(self, name: str, record: Any, row: RowType) -> Part:
+        match record:
+            case {"length": length, "sheets": dict(sheets)} if are_sizes([length]) and ROWS in sheets:
+                known = (sheet for sheet in SHEETS if sheet in sheets)
+                return Part(length, {sheet: self._layers(name, sheets[sheet], row_type(sheet, row)) for sheet in known})
+        raise ValueError(f"a part of the table {name!r} is missing")
+
+    def _layers(self, name: str, records: Any, row: RowType) -> list[Layer]:
+        if not _is_list_of(dict, records):
+            raise ValueError(f"the table {name!r} has no list of layers")
+        layers = [Layer(*(self._tensor(name, record.get(field)) for field in Layer._fields)) for record in records]
+        for keys, rows, removed in layers:
+            are_keys = all(each.dtype == torch.int64 and len(each.shape) == 1 for each in (keys, removed))
+            if not are_keys or (rows.shape, rows.dtype) != ((*keys.shape, *row.shape), row.dtype):
+                raise ValueError(f"the keys and rows of the table {name!r} do not fit together")
+        return layers
+
+
+def _facts(name: str, record: Any) -> Facts:
+    match record:
+        case {"seed": str(seed), "steps": steps, "bloom_size": size, "bloom_hashes": hashes}:
+            if -(2**63) <= int(seed) < 2**63 and all(are_sizes([each]) for each in (steps, size, hashes)):
+                return Facts(int(seed), steps, size, hashes)
+    raise ValueError(f"the table {name!r} lacks a valid seed, step count or Bloom filter")
 
 
 def _file(folder: Path, record: dict[str, Any], verify: bool) -> SummedFile:
@@ -170,5 +201,9 @@ def _file(folder: Path, record: dict[str, Any], verify: bool) -> SummedFile:
     raise ValueError(f"{record['name']} lacks its sizes or checksums")
 
 
-def _all_are(kind: type, items: Any) -> bool:
-    return all(type(item) is kind for item in items)
+def _is_list_of(kind: type, items: Any) -> bool:
+    return type(items) is list and all(type(item) is kind for item in items)
+
+
+def _is_dict_of(kind: type, items: Any) -> bool:
+    return type(items) is dict and _is_list_of(kind, list(items.values()))

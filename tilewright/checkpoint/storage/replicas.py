@@ -6,10 +6,11 @@ import json
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
+from tilewright.checkpoint.contents import Address
 from tilewright.checkpoint.errors import CheckpointError, refusal
 from tilewright.checkpoint.storage.codec import Frozen
 from tilewright.checkpoint.storage.crc import crc32
-from tilewright.checkpoint.storage.shares import Address, Holdings, Offer, Shard, describe
+from tilewright.checkpoint.storage.shares import Holdings, Offer, Shard, describe
 from tilewright.checkpoint.tables.entries import SHEETS, Keyed, Table
 from tilewright.checkpoint.values import Values, as_bytes, slabs
 

@@ -23,6 +23,7 @@ from tilewright.checkpoint.storage.disk import explained, make_folder, reading, 
 from tilewright.checkpoint.storage.mapped import MappedFile, Stored
 from tilewright.checkpoint.storage.streaming import stream
 from tilewright.checkpoint.values import Values
+from tilewright.common.dtypes import dtype_name
 
 METADATA_KEY = "__metadata__"
 MAX_HEADER_BYTES = 100_000_000  # The safetensors library's own limit.
@@ -50,6 +51,7 @@ DTYPES = {
 }
 # The format lacks these. A checkpoint, whose manifest has the true dtype, stores them with a last axis of two.
 PAIRED_DTYPES = {torch.complex128: "F64", torch.complex32: "F16"}
+STORABLE = {dtype_name(dtype): dtype for dtype in (*DTYPES.values(), *PAIRED_DTYPES)}
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 

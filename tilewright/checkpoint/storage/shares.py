@@ -12,17 +12,13 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewright.checkpoint.boxes import Box, Shape, tile_exactly
-from tilewright.checkpoint.contents import Contents, Entry, Opaque
+from tilewright.checkpoint.contents import Address, Contents, Entry, Opaque
 from tilewright.checkpoint.errors import CheckpointError, refusal
 from tilewright.checkpoint.storage.codec import Frozen, freeze, is_unicode
 from tilewright.checkpoint.storage.safetensors_file import header_type
 from tilewright.checkpoint.tables.entries import Keyed
 from tilewright.checkpoint.tables.writing import Outline, writers_of
 from tilewright.checkpoint.values import Patch, Patchwork, Values, as_bytes
-
-# One of ("weights", key), ("optimizer", number, key, name), ("group", number, position), ("state", name, position),
-# ("rng", position) and ("extra",).
-Address = tuple[Any, ...]
 
 
 class Shard(Patchwork):
@@ -61,19 +57,12 @@ class Holdings:
     """One rank's contents, by address."""
 
     def __init__(self, contents: Contents, among_many: bool) -> None:
-        optimizers = contents.optimizers()
-        entries: dict[Address, Entry] = {("weights", key): entry for key, entry in contents.weights.items()}
-        for number, optimizer in enumerate(optimizers):
-            for key, state in optimizer.state.items():
-                entries.update({("optimizer", number, key, name): entry for name, entry in state.items()})
-        forms = {address: _form(address, entry) for address, entry in entries.items()}
-        for number, optimizer in enumerate(optimizers):
-            entries.update({("group", number, n): group.options for n, group in enumerate(optimizer.groups)})
-        for name, states in contents.state.items():
-            entries.update({("state", name, n): state for n, state in enumerate(states)})
-        entries.update({("rng", n): state for n, state in enumerate(contents.rng)})
-        if contents.extra is not None:
-            entries["extra",] = contents.extra
+        entries = contents.by_address()
+        forms = {
+            address: _form(address, entry)
+            for address, entry in entries.items()
+            if address[0] in ("weights", "optimizer")
+        }
         if among_many and (len(contents.rng) > 1 or any(len(states) != 1 for states in contents.state.values())):
             raise CheckpointError("Each of several ranks must pass only its own state and RNG")
 
@@ -82,7 +71,7 @@ class Holdings:
         self.offer = Offer(
             forms,
             {key: first for key, entry in contents.weights.items() if (first := firsts.setdefault(entry, key)) != key},
-            [(optimizer.kind, [list(group.keys) for group in optimizer.groups]) for optimizer in optimizers],
+            [(optimizer.kind, [list(group.keys) for group in optimizer.groups]) for optimizer in contents.optimizers()],
             {name: _digest(self.entries["state", name, 0]) if among_many else "" for name in contents.state},
             bool(contents.rng),
             {address: Outline.of(entry) for address, entry in entries.items() if isinstance(entry, Keyed)},
@@ -129,7 +118,7 @@ class Division:
         first = forms[0]
         self.writers[address] = ranks[:1]
         for rank, form in zip(ranks[1:], forms[1:], strict=True):
-            if (form and form[:2]) != (first and first[:2]):
+            if (form and (form.shape, form.dtype)) != (first and (first.shape, first.dtype)):
                 self._problems.append(
                     f"{describe(address)} is {_shown(first)} on rank {ranks[0]} and {_shown(form)} on rank {rank}"
                 )

@@ -16,8 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.checkpoint.errors import CheckpointError
-from tilewright.checkpoint.storage.disk import reading, remove_empty, sync_folder, write_all, writing
-from tilewright.checkpoint.storage.locking import FolderLock
+from tilewright.checkpoint.storage.disk import FolderLock, reading, remove_empty, sync_folder, write_all, writing
 from tilewright.checkpoint.storage.manifest import (
     DATA_FILE,
     FILE_KINDS,
@@ -51,7 +50,8 @@ class Transaction:
             raise CheckpointError(f"Cannot save to {self.folder}: a checkpoint is a folder, and this is a file")
         self._take_lock()
         names = os.listdir(self.folder)
-        if not is_ours(self.folder) and (theirs := foreign_files(names) or [MANIFEST] * (MANIFEST in names)):
+        theirs = foreign_files(names) or [name for name in names if name == MANIFEST]
+        if theirs and not is_ours(self.folder):
             raise CheckpointError(
                 f"Cannot save to {self.folder}: it holds {theirs[0]}, which Tilewright did not write. "
                 "Choose another folder"
@@ -97,17 +97,14 @@ class Transaction:
             return
         try:
             with contextlib.suppress(OSError, CheckpointError):
-                self._clear_own()
+                if self._committed is None:
+                    self._clear(self.generation, self._journalled)
+                else:
+                    self._remove(self.generation, self._journalled - self._committed)
             if self._committed is None:
                 remove_empty(self._lock.new_folders)
         finally:
             self._lock.release()
-
-    def _clear_own(self) -> None:
-        if self._committed is not None:
-            self._remove(self.generation, self._journalled - self._committed)
-        else:
-            self._clear(self.generation, self._journalled)
 
     def _clear_abandoned(self, generation: str) -> None:
         with reading(self._journal(generation)) as journal:

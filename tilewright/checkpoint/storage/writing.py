@@ -9,27 +9,25 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tilewright.checkpoint import interrupts
-from tilewright.checkpoint.contents import Contents
-from tilewright.checkpoint.errors import CheckpointError
+from tilewright.checkpoint.contents import Address, Contents
+from tilewright.checkpoint.errors import CheckpointError, reported
 from tilewright.checkpoint.ranks import Ranks
 from tilewright.checkpoint.storage.checksums import SummedFile
 from tilewright.checkpoint.storage.codec import Frozen
 from tilewright.checkpoint.storage.crc import crc32
 from tilewright.checkpoint.storage.disk import explained, write_all, writing
-from tilewright.checkpoint.storage.manifest import data_file_name
+from tilewright.checkpoint.storage.manifest import Record, data_file_name, record_of
 from tilewright.checkpoint.storage.replicas import refuse_differences, replica_sums
 from tilewright.checkpoint.storage.safetensors_file import METADATA_KEY, lay_out
-from tilewright.checkpoint.storage.shares import Address, Division, Holdings, Shard
+from tilewright.checkpoint.storage.shares import Division, Holdings, Shard
 from tilewright.checkpoint.storage.streaming import ChunkSums, stream
 from tilewright.checkpoint.storage.transaction import Transaction
 from tilewright.checkpoint.tables.entries import Keyed
 from tilewright.checkpoint.tables.increments import stored_tables
 from tilewright.checkpoint.tables.writing import TableRecords, joined
 from tilewright.checkpoint.values import Values
-from tilewright.common.dtypes import dtype_name
 
 T = TypeVar("T")
-Record = dict[str, Any]
 
 
 @interrupts.held()
@@ -79,13 +77,8 @@ def write_checkpoint(
 
 
 def _reported(step: Callable[[], T], path: Path) -> T:
-    try:
-        with explained("save to", path):
-            return step()
-    except CheckpointError:
-        raise
-    except Exception as error:
-        raise CheckpointError(f"Cannot save to {path}: {type(error).__name__}: {error}") from error
+    with reported(f"Cannot save to {path}"), explained("save to", path):
+        return step()
 
 
 class _Share:
@@ -119,21 +112,21 @@ class _Share:
         kind = "optimizer" if address[0] == "optimizer" else "state"
         if isinstance(entry, Keyed):
             kind = "optimizer-tables" if address[0] == "optimizer" else "tables"
-            return tables.record(address, entry, lambda own, v: self._place(kind, f"{name}/{own}", v, _typed(v)))
+            return tables.record(address, entry, lambda own, values: self._place(kind, f"{name}/{own}", values))
         if isinstance(entry, Frozen):
-            tensors = [self._place(kind, f"{name}/{n}", each, _typed(each)) for n, each in enumerate(entry.tensors)]
+            tensors = [self._place(kind, f"{name}/{n}", each) for n, each in enumerate(entry.tensors)]
             return {"value": entry.tree, "tensors": tensors} if tensors else {"value": entry.tree}
         if isinstance(entry, Shard) and entry.is_partial:
             where = {"start": list(entry.box.start), "shape": list(entry.box.size)}
             shard = self._place("shards" if address[0] == "weights" else kind, name, entry.values, where)
-            return _typed(entry) | {"shards": [shard]}
+            return record_of(entry) | {"shards": [shard]}
         if address[0] == "weights":
             kind, name = ("shards", name) if address[1] == METADATA_KEY else ("weights", address[1])
-        return self._place(kind, name, entry, _typed(entry))
+        return self._place(kind, name, entry)
 
-    def _place(self, kind: str, name: str, values: Values, record: Record) -> Record:
-        """The record gets its offset when the file is laid out."""
-        record["file"] = f"{kind}-{self._rank}"
+    def _place(self, kind: str, name: str, values: Values, where: Record | None = None) -> Record:
+        """`where` is a shard's box. The record gets its offset when the file is laid out."""
+        record = (where or record_of(values)) | {"file": f"{kind}-{self._rank}"}
         self._files.setdefault(record["file"], {})[name] = values, record
         return record
 
@@ -149,10 +142,6 @@ class _Share:
         size = len(layout.header) + sum(values.nbytes for values, _ in members.values())
         packed = b"".join(each.to_bytes(4, "big") for each in sums.sums)
         return SummedFile(path, size, len(layout.header), crc32(layout.header), packed, verify=False).record()
-
-
-def _typed(values: Values) -> Record:
-    return {"dtype": dtype_name(values.dtype), "shape": list(values.shape)}
 
 
 def _sections(division: Division, written: list[tuple[Record, dict[Address, Record]]]) -> Record:

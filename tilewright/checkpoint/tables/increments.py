@@ -9,10 +9,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
+from tilewright.checkpoint.contents import Address
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.storage.mapped import Stored
 from tilewright.checkpoint.storage.reading import read_checkpoint
@@ -20,15 +20,12 @@ from tilewright.checkpoint.tables.entries import Keyed
 from tilewright.checkpoint.tables.rows import Layer, Rows, distinct, equal_rows, resolve
 
 
-def stored_tables(folder: Path) -> dict[tuple[Any, ...], Keyed]:
+def stored_tables(folder: Path) -> dict[Address, Keyed]:
     """The tables and moments in `folder`, by address. There are none if it has no checkpoint that can be read."""
-    entries: dict[tuple[Any, ...], object] = {}
-    with contextlib.suppress(CheckpointError):
-        contents = read_checkpoint(folder)
-        entries |= {("weights", key): entry for key, entry in contents.weights.items()}
-        for number, optimizer in enumerate(contents.optimizers()):
-            for key, state in optimizer.state.items():
-                entries |= {("optimizer", number, key, name): entry for name, entry in state.items()}
+    try:
+        entries = read_checkpoint(folder).by_address()
+    except CheckpointError:
+        return {}
     return {address: entry for address, entry in entries.items() if isinstance(entry, Keyed)}
 
 

@@ -59,8 +59,7 @@ class _TableLoad:
         self._table.restore_by_slabs(self._state, MOMENTS if self._moments else (), slabs)
 
     def _check(self) -> None:
-        if problem := problem_in(self._weight, self._state, self._table.padding_key):
-            raise CheckpointError(problem)
+        check_state(self._weight, self._state, self._table.padding_key)
         for name, rows in self._moments.items():
             if (
                 name not in MOMENTS
@@ -70,10 +69,11 @@ class _TableLoad:
                 raise CheckpointError(f"its {name!r} does not fit its rows")
 
 
-def problem_in(weight: Rows, state: Mapping[str, Tensor], padding_key: int | None = None) -> str | None:
-    """Why `Table.state()` would not load into a table of its width."""
+def check_state(weight: Rows, state: Mapping[str, Tensor], padding_key: int | None = None) -> None:
+    """Raises if what `Table.state()` gave would not load into a table of its width."""
     stand_in = torch.empty(weight.shape, dtype=weight.dtype, device="meta")
-    return problem_with({**state, "weight": stand_in}, weight.shape[1], padding_key)
+    if problem := problem_with({**state, "weight": stand_in}, weight.shape[1], padding_key):
+        raise CheckpointError(problem)
 
 
 def _owned(table: KeyedTable, keys: Tensor) -> Tensor:

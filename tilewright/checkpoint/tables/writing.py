@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from tilewright.checkpoint.contents import Address
 from tilewright.checkpoint.storage.checksums import SummedFile
+from tilewright.checkpoint.storage.manifest import Record, record_of
 from tilewright.checkpoint.storage.mapped import Stored
 from tilewright.checkpoint.tables.entries import Keyed, Table, row_type
 from tilewright.checkpoint.tables.increments import layers_for
 from tilewright.checkpoint.tables.rows import Layer, resolve
 from tilewright.checkpoint.values import Values
 from tilewright.common.dtypes import dtype_name
-
-Record = dict[str, Any]
 
 
 class Outline(NamedTuple):
@@ -56,11 +56,11 @@ def joined(records: Sequence[Record]) -> Record:
 class TableRecords:
     """`earlier` are the entries to build on. `kept_files` has the records of their files that are still needed."""
 
-    def __init__(self, earlier: Mapping[tuple[Any, ...], Keyed]) -> None:
+    def __init__(self, earlier: Mapping[Address, Keyed]) -> None:
         self._earlier = earlier
         self.kept_files: Record = {}
 
-    def record(self, address: tuple[Any, ...], entry: Keyed, place: Callable[[str, Values], Record]) -> Record:
+    def record(self, address: Address, entry: Keyed, place: Callable[[str, Values], Record]) -> Record:
         """`place` takes a tensor that is to be written, under a name, and returns its record."""
         parts: list[Record | None] = [None] * len(entry.parts)
         for number, part in enumerate(entry.parts):
@@ -77,7 +77,7 @@ class TableRecords:
             record["table"] = entry.facts()._asdict() | {"seed": str(entry.facts().seed)}
         return record
 
-    def _earlier_layers(self, address: tuple[Any, ...], entry: Keyed, number: int, sheet: str) -> Sequence[Layer]:
+    def _earlier_layers(self, address: Address, entry: Keyed, number: int, sheet: str) -> Sequence[Layer]:
         earlier = self._earlier.get(address)
         if earlier is None or (earlier.row, len(earlier.parts)) != (entry.row, len(entry.parts)):
             return ()
@@ -94,5 +94,4 @@ class TableRecords:
         file_id = values.file.path.stem
         if file_id not in self.kept_files:
             self.kept_files[file_id] = values.file.record()
-        where = {"file": file_id, "offset": values.offset}
-        return {"dtype": dtype_name(values.dtype), "shape": list(values.shape), **where}
+        return record_of(values) | {"file": file_id, "offset": values.offset}
