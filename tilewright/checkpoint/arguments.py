@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.live import LiveModel, Model
 from tilewright.checkpoint.rules.parsing import parse_rules
-from tilewright.checkpoint.rules.patterns import PatternSet
-from tilewright.checkpoint.selection import Patterns, Selection
+from tilewright.checkpoint.rules.patterns import Patterns, PatternSet
+from tilewright.checkpoint.selection import Selection
 from tilewright.checkpoint.wrappers import is_instance
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -22,25 +22,24 @@ Device = torch.device | str | int | None
 
 
 class Request:
-    """The arguments of a load, checked."""
+    """The arguments of a load, checked. An export makes one for the load that it runs backwards."""
 
     def __init__(
         self,
         model: Model,
-        optimizer: Optimizers,
-        state: Mapping[str, Any] | None,
         rules: Rules,
-        only: Patterns,
-        skip: Patterns,
-        reset_state: Patterns,
+        selection: Selection,
         strict: bool,
         cast: bool,
-        device: Device,
-        rng: bool | None,
+        optimizer: Optimizers = None,
+        state: Mapping[str, Any] | None = None,
+        reset_state: Patterns = None,
+        device: Device = None,
+        rng: bool | None = None,
     ) -> None:
         self.model, self.optimizers, self.state = LiveModel(model), optimizer_list(optimizer), stateful_objects(state)
-        self.rules, self.selection = parse_rules(rules), Selection(only, skip)
-        self.reset_state = None if reset_state is None else PatternSet(reset_state, "reset_state")
+        self.rules, self.selection = parse_rules(rules), selection
+        self.reset_state = PatternSet(reset_state, "reset_state")
         self.strict, self.cast, self.device, self.rng = strict, cast, _usable_device(device), rng
 
 

@@ -13,7 +13,7 @@ from tilewright.checkpoint.contents import Contents, Entry, Group, Opaque, Optim
 from tilewright.checkpoint.errors import CheckpointError, refusal
 from tilewright.checkpoint.live import LiveModel, is_plain_entry
 from tilewright.checkpoint.rng import Generators
-from tilewright.checkpoint.selection import Selection
+from tilewright.checkpoint.selection import Selection, idle_patterns
 from tilewright.checkpoint.storage.codec import freeze
 from tilewright.checkpoint.storage.shares import Shard
 from tilewright.checkpoint.tables.capturing import TableCapture
@@ -32,9 +32,9 @@ class Capture:
     _tables: dict[int, TableCapture] = field(default_factory=dict)
 
     def contents(self, optimizers: Sequence[Optimizer], state: Mapping[str, Any], rng: bool, extra: Any) -> Contents:
-        if problems := self.selection.idle_only(self.model.entries):
+        if problems := idle_patterns(self.selection.only, self.model.entries):
             raise refusal("Nothing was saved", problems)
-        self.model.refuse_lazy(key for key in self.model.entries if key in self.selection)
+        self.model.refuse_lazy(self.selection)
         saved_optimizers = [self._optimizer(optimizer) for optimizer in optimizers]
         return Contents(
             "",

@@ -26,7 +26,7 @@ Entry = Values | Opaque
 Address = tuple[Any, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Group:
     """An optimizer's parameter group. `options` reads as a dict, without "params" and "param_names"."""
 

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tilewright.checkpoint.contents import Contents, Entry, Group, OptimizerContents
-from tilewright.checkpoint.errors import refusal
-from tilewright.checkpoint.exporting import is_file_target, write_weights
+from tilewright.checkpoint.exporting.weights_file import is_file_target, write_weights
 from tilewright.checkpoint.planning.following import SavedOptimizer, differing_options
 from tilewright.checkpoint.planning.pointwise import is_ambiguous
+from tilewright.checkpoint.planning.rewriting import unwrapped
 from tilewright.checkpoint.planning.transforms import Source, Step
-from tilewright.checkpoint.planning.weights import plan_conversion, unwrapped
+from tilewright.checkpoint.planning.weights import plan_conversion
 from tilewright.checkpoint.ranks import Ranks
 from tilewright.checkpoint.rules.patterns import PatternSet
 from tilewright.checkpoint.rules.rule import Rule
@@ -31,21 +31,20 @@ class Conversion:
     ) -> None:
         # Rules may rename modules, and versions are kept by name.
         self._source = dataclasses.replace(source, module_metadata={}) if rules else source
-        self._target, self._reset = target, reset
+        self._target, self._reset = target, reset or PatternSet(None, "--reset-state")
         self._is_file = is_file_target(target)
         self.weights_only = weights_only or self._is_file
         self._weights = plan_conversion(source.weights, rules)
         self.plan = self._weights.plan
-        self.plan.problems += idle_patterns(reset, "--reset-state", self._weights.values)
+        self.plan.problems += idle_patterns(self._reset, self._weights.values)
         self._entries = {key: unwrapped(value) for key, value in self._weights.values.items()}
         if reset is not None:
-            self._part_from_twins([key for key in self._entries if reset.matches(key)])
+            self._untie([key for key in self._entries if reset.matches(key)])
         saved = [] if self.weights_only else source.optimizers()
         self._optimizers = [self._followed(SavedOptimizer(each, source.weights)) for each in saved]
 
     def write(self) -> None:
-        if problems := [*self.plan.problems, *filter(None, (test() for test in self._weights.deferred))]:
-            raise refusal("Nothing was converted", problems)
+        self._weights.check("Nothing was converted")
         if self._is_file:
             write_weights(self._target, self._entries, self._source.files)
             return
@@ -57,7 +56,7 @@ class Conversion:
         )
         write_checkpoint(self._target, contents, Ranks())
 
-    def _part_from_twins(self, fresh: Sequence[str]) -> None:
+    def _untie(self, fresh: Sequence[str]) -> None:
         """Keys that are stored as one share their state, so one that starts afresh needs a tensor of its own."""
         kept = {self._entries[key] for key in self._entries.keys() - set(fresh)}
         own: dict[Entry, Entry] = {}
@@ -69,7 +68,7 @@ class Conversion:
 
     def _followed(self, saved: SavedOptimizer) -> OptimizerContents:
         state: dict[str, dict[str, Entry]] = {}
-        groups = {id(group): Group([], group.options) for group in saved.contents.groups}
+        groups = {group: Group([], group.options) for group in saved.contents.groups}
         seen: set[Entry] = set()
         for key, step in self._weights.values.items():
             if self._entries[key] in seen or not saved.knows(step):
@@ -77,8 +76,8 @@ class Conversion:
             seen.add(self._entries[key])
             origins = saved.groups_of(step)
             if origins:
-                groups[id(origins[0])].keys.append(key)
-            if self._reset is not None and self._reset.matches(key):
+                groups[origins[0]].keys.append(key)
+            if self._reset.matches(key):
                 self.plan.fresh.append(key)
                 continue
             if origins and (difference := differing_options([saved.options(group) for group in origins])):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import os
 from collections.abc import Mapping
@@ -24,18 +25,17 @@ from tilewright.checkpoint.arguments import (
 from tilewright.checkpoint.capture import Capture
 from tilewright.checkpoint.contents import Contents
 from tilewright.checkpoint.errors import CheckpointError, refusal
-from tilewright.checkpoint.exporting import Export
+from tilewright.checkpoint.exporting.export import Export
+from tilewright.checkpoint.exporting.original import Original
 from tilewright.checkpoint.foreign.hints import Hints, ParamNames
 from tilewright.checkpoint.live import LiveModel, Model, devices_of
 from tilewright.checkpoint.loading import Load
 from tilewright.checkpoint.opening import holds_checkpoint, open_contents
 from tilewright.checkpoint.planning.load_plan import plan_load
 from tilewright.checkpoint.planning.plan import Plan, Report
-from tilewright.checkpoint.planning.reversibility import refuse_irreversible
-from tilewright.checkpoint.planning.weights import plan_weights
 from tilewright.checkpoint.ranks import Ranks
-from tilewright.checkpoint.rules.parsing import parse_rules
-from tilewright.checkpoint.selection import Patterns, Selection
+from tilewright.checkpoint.rules.patterns import Patterns
+from tilewright.checkpoint.selection import Selection
 from tilewright.checkpoint.storage.writing import write_checkpoint
 
 
@@ -137,7 +137,9 @@ class FlexCheckpoint:
         ranks = self._ranks(model, device)
 
         def prepare() -> Load:
-            request = Request(model, optimizer, state, rules, only, skip, reset_state, strict, cast, device, rng)
+            request = Request(
+                model, rules, Selection(only, skip), strict, cast, optimizer, state, reset_state, device, rng
+            )
             contents = self._open(Hints(weights_key, optimizer_key, param_names), verify, model)
             if verify and contents.index_faults:
                 raise refusal(f"{self.path} was not loaded", contents.index_faults)
@@ -168,7 +170,7 @@ class FlexCheckpoint:
 
         One rank may call this alone.
         """
-        request = Request(model, optimizer, state, rules, only, skip, reset_state, strict, cast, device, rng)
+        request = Request(model, rules, Selection(only, skip), strict, cast, optimizer, state, reset_state, device, rng)
         contents = self._open(Hints(weights_key, optimizer_key, param_names), model=model)
         return plan_load(contents, request, self._ranks(model)).weights.plan
 
@@ -198,17 +200,13 @@ class FlexCheckpoint:
         def prepare() -> Export:
             background.wait()
             source = like if isinstance(like, FlexCheckpoint) else FlexCheckpoint(like)
-            original, live = source._open(Hints(), model=model), LiveModel(model)
-            selection = Selection(only, skip)
-            live.refuse_lazy(key for key in live.entries if key in selection)
-            weights = plan_weights(original, live, parse_rules(rules), selection, strict, cast=True)
-            refuse_irreversible(weights)
-            return Export(self.path, source.path, live, original, weights, dtype)
+            request = Request(model, rules, Selection(only, skip), strict, cast=True)
+            return Export(self.path, Original(source.path, source._open(Hints(), model=model)), request, dtype)
 
         with interrupts.held():
             export = ranks.agree(prepare)
             # A rank that left in the middle of these collectives would leave the others waiting.
-            ranks.agree(lambda: export.gather(ranks), interruptible=False)
+            ranks.agree(lambda: export.weights.gather(ranks), interruptible=False)
             # A Ctrl-C that has waited meanwhile strikes here, before anything is written.
             ranks.agree(lambda: None)
             return ranks.gather(lambda: export.write() if ranks.index == 0 else self.path)[0]
@@ -220,6 +218,6 @@ class FlexCheckpoint:
 
     def _open(self, hints: Hints, verify: bool = True, model: Model | None = None) -> Contents:
         given = {name: value for name, value in vars(hints).items() if value is not None}
-        # A dict of tensors can take a table's state dict only as the tensors that it is.
+        # A dict of tensors has no table modules, so it takes a table's state dict as separate tensors.
         find_tables = not isinstance(model, Mapping)
-        return open_contents(self.path, Hints(**vars(self._hints) | given), verify, find_tables)
+        return open_contents(self.path, dataclasses.replace(self._hints, **given), verify, find_tables)

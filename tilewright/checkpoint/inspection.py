@@ -24,7 +24,8 @@ from tilewright.checkpoint.storage.reading import verify_files
 from tilewright.checkpoint.tables.comparing import table_difference
 from tilewright.checkpoint.tables.entries import ROWS, Keyed, Table
 from tilewright.checkpoint.tables.restoring import check_state
-from tilewright.checkpoint.values import same_bits, slabs
+from tilewright.checkpoint.values import Values, same_bits, slabs
+from tilewright.common.dtypes import dtype_name
 
 WEIGHTS = "weights"
 
@@ -58,6 +59,22 @@ def entries(contents: Contents, weights_only: bool = False) -> dict[Place, Entry
         found |= {Place("state", key, f"rank {n}" if len(by_rank) > 1 else ""): each for n, each in enumerate(by_rank)}
     found |= {Place("rng", f"rank {rank}"): each for rank, each in enumerate(contents.rng)}
     return found | ({} if contents.extra is None else {Place("extra", ""): contents.extra})
+
+
+def listing_of(contents: Contents, weights_only: bool) -> list[dict[str, Any]]:
+    """A row for each entry, which JSON can hold."""
+    rows = []
+    first_keys: dict[Entry, str] = {}
+    for place, entry in entries(contents, weights_only).items():
+        row: dict[str, Any] = place._asdict() | dict.fromkeys(("dtype", "shape", "bytes", "tied_to"))
+        if isinstance(entry, Keyed):
+            row["table"] = entry.layout
+        if isinstance(entry, Values | Keyed):
+            row |= {"dtype": dtype_name(entry.dtype), "shape": list(entry.shape), "bytes": entry.nbytes}
+        if place.section == WEIGHTS and first_keys.setdefault(entry, place.key) != place.key:
+            row["tied_to"] = first_keys[entry]
+        rows.append(row)
+    return rows
 
 
 def find_damage(path: Path, hints: Hints, weights_only: bool) -> list[str]:

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from tilewright.checkpoint import interrupts
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.meta import derived_names
+from tilewright.checkpoint.selection import Selection
 from tilewright.checkpoint.tensors import identity
 from tilewright.checkpoint.wrappers import KeyCleaner, refuse_fsdp1
 from tilewright.tables.streaming import without_tables
@@ -46,27 +47,27 @@ class LiveModel:
         else:
             raise CheckpointError(f"The model must be a module or a dict of tensors, not a {type(model).__name__}")
         for raw_key, value in raw.items():
-            _check_entry(raw_key, value, tensors_only=self.module is None)
+            if not isinstance(raw_key, str):
+                raise CheckpointError(f"The model's keys must be strings, and {raw_key!r} is not")
+            if self.module is None and not isinstance(value, Tensor):
+                raise CheckpointError(f"{raw_key!r} in the model is a {type(value).__name__}, not a tensor")
             key = self.clean_key(raw_key)
             if key in self.entries:
                 raise CheckpointError(f"{self.raw_keys[key]!r} and {raw_key!r} are one key without their wrappers")
             self.entries[key], self.raw_keys[key] = value, raw_key
-        named = () if self.module is None else self.module.named_modules(remove_duplicate=False)
-        self.tables: dict[str, KeyedTable] = {
-            self.clean_path(name and f"{name}.")[:-1]: module
-            for name, module in named
-            if isinstance(module, KeyedTable)
-        }
+        modules = prefixed_modules(self.module, remove_duplicate=False)
+        self.tables = {self.clean_path(prefix)[:-1]: each for prefix, each in modules if isinstance(each, KeyedTable)}
         self.entries |= self.tables
         self._raw_metadata: Mapping[str, dict[str, Any]] = getattr(raw, "_metadata", {})
 
     @functools.cached_property
     def module_metadata(self) -> dict[str, dict[str, Any]]:
-        """What `state_dict()` notes of each module, above all its version. A wrapper yields to what it wraps."""
+        """Each module's notes in `state_dict()`, such as its version. A wrapped module's replace its wrapper's."""
         if self.module is None:
             return dict(self._raw_metadata)
-        names = (name for name, _ in self.module.named_modules(remove_duplicate=False) if name in self._raw_metadata)
-        return {self.clean_path(name and f"{name}.")[:-1]: self._raw_metadata[name] for name in names}
+        prefixes = (prefix for prefix, _ in prefixed_modules(self.module, remove_duplicate=False))
+        raw = self._raw_metadata
+        return {self.clean_path(prefix)[:-1]: raw[prefix[:-1]] for prefix in prefixes if prefix[:-1] in raw}
 
     @functools.cached_property
     def made_by_hooks(self) -> set[str]:
@@ -78,9 +79,9 @@ class LiveModel:
     def keys_by_object(self) -> dict[int, str]:
         return {id(value): key for key, value in self.entries.items()}
 
-    def refuse_lazy(self, keys: Iterable[str]) -> None:
-        for key in keys:
-            if torch.nn.parameter.is_lazy(self.entries[key]):
+    def refuse_lazy(self, selection: Selection) -> None:
+        for key, value in self.entries.items():
+            if torch.nn.parameter.is_lazy(value) and key in selection:
                 raise CheckpointError(f"{key!r} has no shape yet. Run the lazy module once first")
 
     def tensors(self) -> dict[str, Tensor]:
@@ -111,7 +112,7 @@ class LiveModel:
         """Tensors that modules keep without registering them, and do not compute anew."""
         return {
             self.clean_path(prefix + name): value
-            for prefix, module in self._modules()
+            for prefix, module in prefixed_modules(self.module)
             for name, value in vars(module).items()
             if isinstance(value, Tensor) and name not in derived_names(module)
         }
@@ -119,14 +120,9 @@ class LiveModel:
     def extra_state_owners(self) -> dict[str, Module]:
         return {
             self.clean_path(f"{prefix}_extra_state"): module
-            for prefix, module in self._modules()
+            for prefix, module in prefixed_modules(self.module)
             if type(module).set_extra_state is not Module.set_extra_state
         }
-
-    def _modules(self) -> list[tuple[str, Module]]:
-        """Each with the prefix of its keys."""
-        named = () if self.module is None else self.module.named_modules()
-        return [(name and f"{name}.", module) for name, module in named]
 
     @functools.cached_property
     def ties(self) -> dict[str, list[str]]:
@@ -161,6 +157,12 @@ class LiveModel:
         return [[keys[identity(param)] for param in group["params"]] for group in optimizer.param_groups]
 
 
+def prefixed_modules(root: Module | None, remove_duplicate: bool = True) -> list[tuple[str, Module]]:
+    """Each module with the prefix of its keys, which ends in a dot unless it is empty."""
+    named = () if root is None else root.named_modules(remove_duplicate=remove_duplicate)
+    return [(f"{name}." if name else "", module) for name, module in named]
+
+
 def devices_of(model: object) -> Iterator[torch.device]:
     """Where a model's tensors lie. This takes anything, since ranks must meet even to report a wrong argument."""
     tensors: Iterable[object] = ()
@@ -178,10 +180,3 @@ def is_plain_entry(key: str, value: object) -> bool:
 
 def _unchanged(key: str) -> str:
     return key
-
-
-def _check_entry(key: object, value: Any, tensors_only: bool) -> None:
-    if not isinstance(key, str):
-        raise CheckpointError(f"The model's keys must be strings, and {key!r} is not")
-    if tensors_only and not isinstance(value, Tensor):
-        raise CheckpointError(f"{key!r} in the model is a {type(value).__name__}, not a tensor")

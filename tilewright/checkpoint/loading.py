@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -12,7 +13,7 @@ from torch.nn import Module
 from tilewright.checkpoint import interrupts, meta
 from tilewright.checkpoint.arguments import Request
 from tilewright.checkpoint.contents import Contents
-from tilewright.checkpoint.errors import CheckpointError, refusal
+from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.filling import Fill, verify_all
 from tilewright.checkpoint.hooks.rehearsal import Migration
 from tilewright.checkpoint.hooks.replay import Replay
@@ -22,8 +23,8 @@ from tilewright.checkpoint.optimizer_update import OptimizerUpdate
 from tilewright.checkpoint.planning.following import read_entry
 from tilewright.checkpoint.planning.load_plan import plan_load
 from tilewright.checkpoint.planning.plan import Report
+from tilewright.checkpoint.planning.rewriting import unwrapped
 from tilewright.checkpoint.planning.transforms import Step
-from tilewright.checkpoint.planning.weights import unwrapped
 from tilewright.checkpoint.ranks import Ranks
 from tilewright.checkpoint.schedules import regrouped
 from tilewright.checkpoint.tables.restoring import table_writes
@@ -36,8 +37,7 @@ class Load:
         self._request, self._ranks = request, ranks
         planned = plan_load(contents, request, ranks)
         plan = planned.weights.plan
-        if problems := [*plan.problems, *filter(None, (test() for test in planned.weights.deferred))]:
-            raise refusal(f"{name} was not loaded", problems)
+        planned.weights.check(f"{name} was not loaded")
         migration = planned.weights.migration
         assert migration is not None
         self._fills: list[Fill] = []
@@ -48,7 +48,7 @@ class Load:
         self._replay = Replay(migration)
         self._table_writes = table_writes(request.model, planned)
         future = self._homes | self._reshaped(migration)
-        self._updates = [OptimizerUpdate(each, lambda key: future.get(key, key)) for each in planned.optimizers]
+        self._updates = [OptimizerUpdate(each, future) for each in planned.optimizers]
         self._fills += [fill for update in self._updates for fill in update.fills]
         self._objects = [
             (what, target, regrouped(target, saved.read(True), planned.optimizers))
@@ -58,7 +58,7 @@ class Load:
         extra_states = self._extra_states | migration.extra_states
         self._owners = request.model.extra_state_owners() if extra_states else {}
         self._objects += [
-            (f"the module of {key!r}", _ExtraState(module), copy.deepcopy(extra_states[key]))
+            (f"the module of {key!r}", _extra_state_of(module), copy.deepcopy(extra_states[key]))
             for key, module in self._owners.items()
             if key in extra_states
         ]
@@ -150,6 +150,5 @@ class Load:
             self._replay.follow_replaced_parameters(self._request.optimizers)
 
 
-class _ExtraState:
-    def __init__(self, module: Module) -> None:
-        self.state_dict, self.load_state_dict = module.get_extra_state, module.set_extra_state
+def _extra_state_of(module: Module) -> SimpleNamespace:
+    return SimpleNamespace(state_dict=module.get_extra_state, load_state_dict=module.set_extra_state)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tilewright.checkpoint import background
 from tilewright.checkpoint.contents import Contents
+from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.foreign import Hints, read_foreign
 from tilewright.checkpoint.planning.pointwise import unmarked_weights
 from tilewright.checkpoint.storage.manifest import MANIFEST, foreign_files, is_ours, saved_files
@@ -41,3 +42,20 @@ def holds_checkpoint(path: Path) -> bool:
     if (folder := own_folder(path)) is not None:
         return os.path.lexists(folder / MANIFEST) or bool(saved_files(os.listdir(folder)))
     return bool(foreign_files(os.listdir(path))) if os.path.isdir(path) else os.path.exists(path)
+
+
+def open_pair(first: Path, second: Path, hints: Hints) -> list[Contents]:
+    """Hints may be meant for one of the two, and the other may refuse them."""
+    opened, refusals = [], []
+    for path in (first, second):
+        try:
+            opened.append(open_contents(path, hints))
+        except CheckpointError as error:
+            refusals.append(error)
+            try:
+                opened.append(open_contents(path, Hints()))
+            except CheckpointError:
+                raise error from None
+    if len(refusals) == 2:
+        raise refusals[0]
+    return opened

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ _BETA1_POWER = "beta1_pow_acc_0"
 class OptimizerUpdate:
     """Making one changes nothing. Run its `fills`, then `install` it. `homes` maps a meta parameter to its memory."""
 
-    def __init__(self, plan: OptimizerPlan, homes: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, plan: OptimizerPlan, homes: Mapping[Tensor, Tensor]) -> None:
         self._plan = plan
         self._homes = homes
         self.fills: list[Fill] = []
@@ -50,7 +50,7 @@ class OptimizerUpdate:
     def _state_of(self, plan: ParameterPlan) -> dict[str, Any]:
         optimizer = self._plan.optimizer
         group = optimizer.param_groups[plan.group] | self._plan.options.get(plan.group, {})
-        weight, live = self._homes(plan.param), optimizer.state.get(plan.param, {})
+        weight, live = self._homes.get(plan.param, plan.param), optimizer.state.get(plan.param, {})
         state: dict[str, Any] = {}
         for name, (form, entry) in plan.state.items():
             if form is Form.BY_KEY:
@@ -89,7 +89,9 @@ def _moved(value: Any, device: torch.device | None) -> Any:
 
 
 def _can_reuse(live: object, entry: Values, weight: Tensor) -> bool:
-    if not isinstance(live, Tensor) or live.layout != torch.strided or is_distributed(live) > is_distributed(weight):
+    if not isinstance(live, Tensor) or live.layout != torch.strided:
+        return False
+    if is_distributed(live) and not is_distributed(weight):
         return False
     return (live.shape, live.dtype, live.device) == (entry.shape, entry.dtype, weight.device)
 

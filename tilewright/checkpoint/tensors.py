@@ -15,7 +15,7 @@ from tilewright.runtime.torch_private import local_shape_and_offset
 
 def check_dense(tensor: Tensor, name: str) -> None:
     local = local_tensor(tensor)
-    if local.layout != torch.strided or local.is_quantized or local.is_nested or hasattr(local, "__tensor_flatten__"):
+    if local.is_quantized or not _is_plain(local):
         raise CheckpointError(
             f"{name!r} is sparse, nested, quantized or a wrapper of other tensors, not a dense tensor"
         )
@@ -23,9 +23,7 @@ def check_dense(tensor: Tensor, name: str) -> None:
 
 def identity(tensor: Tensor) -> object:
     """Equal for tied tensors, even after `state_dict()` has detached them."""
-    if torch.nn.parameter.is_lazy(tensor):
-        return id(tensor)
-    if hasattr(tensor, "__tensor_flatten__") or tensor.layout != torch.strided or tensor.is_nested:
+    if torch.nn.parameter.is_lazy(tensor) or not _is_plain(tensor):
         return id(tensor)
     if tensor.is_meta or not tensor.numel():
         return id(tensor)
@@ -50,3 +48,8 @@ def local_box(tensor: Any, name: str) -> Box:
     if tuple(size) != local.shape and (local.numel() or all(size)):
         raise CheckpointError(f"This rank's shard of {name!r} is {list(local.shape)}; its placements say {list(size)}")
     return Box(tuple(start), tuple(size))
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Neither sparse, nor nested, nor a wrapper of other tensors."""
+    return tensor.layout == torch.strided and not tensor.is_nested and not hasattr(tensor, "__tensor_flatten__")

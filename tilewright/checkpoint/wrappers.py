@@ -29,7 +29,6 @@ class KeyCleaner:
     def __init__(self, root: Module, of_state_dict: bool = False) -> None:
         self._of_state_dict = of_state_dict
         self._reached: dict[str, tuple[Module | None, str]] = {"": (root, "")}
-        self._wrappers = [(kind, inner) for module, name, inner in _WRAPPERS if (kind := _class_of(module, name))]
 
     def clean(self, key: str) -> str:
         cut = key.rfind(".") + 1
@@ -43,7 +42,7 @@ class KeyCleaner:
         return self._reached[prefix]
 
     def _step(self, module: Module | None, cleaned: str, name: str) -> tuple[Module | None, str]:
-        while inner := next((inner for kind, inner in self._wrappers if isinstance(module, kind)), None):
+        while inner := _wrapped_name(module):
             # Some wrappers take their own name out of the state dict.
             is_hidden = self._of_state_dict and is_instance(module, *_MIXED_PRECISION)
             module = getattr(module, inner)
@@ -70,25 +69,20 @@ def hides_its_name(module: Module) -> bool:
 
 
 def is_wrappers_hook(hook: object) -> bool:
-    """These load hooks only keep a wrapper's own books, FSDP2's or a table's."""
+    """Whether this load hook only does the bookkeeping of a wrapper, of FSDP2 or of a table."""
     homes = ("torch.distributed.", "tilewright.tables.", _MIXED_PRECISION[0])
     return (getattr(hook, "__module__", None) or "").startswith(homes)
 
 
-def _wrapped_name(module: Module) -> str | None:
+def _wrapped_name(module: Module | None) -> str | None:
     return next((inner for home, name, inner in _WRAPPERS if is_instance(module, home, name)), None)
 
 
 def refuse_fsdp1(model: Module) -> None:
-    kind = _class_of("torch.distributed.fsdp", "FullyShardedDataParallel")
-    if kind and any(isinstance(module, kind) for module in model.modules()):
+    if any(is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel") for module in model.modules()):
         raise CheckpointError("FullyShardedDataParallel flattens its parameters. Use FSDP2's fully_shard instead")
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
-    kind = _class_of(module, name)
+    kind = getattr(sys.modules.get(module), name, None)
     return kind is not None and isinstance(value, kind)
-
-
-def _class_of(module: str, name: str) -> type | None:
-    return getattr(sys.modules.get(module), name, None)

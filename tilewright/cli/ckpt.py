@@ -14,7 +14,6 @@ from tilewright.cli.output import print_exception, print_json, print_table
 from tilewright.common.text import printable
 
 if TYPE_CHECKING:
-    from tilewright.checkpoint.contents import Contents, Entry
     from tilewright.checkpoint.foreign import Hints
 
 app = typer.Typer(no_args_is_help=True, help="Look into checkpoints, and rewrite them by rules.")
@@ -43,16 +42,16 @@ def inspect(
 ) -> None:
     """List what a checkpoint holds."""
     from tilewright.checkpoint.errors import CheckpointError
-    from tilewright.checkpoint.inspection import WEIGHTS
+    from tilewright.checkpoint.inspection import WEIGHTS, listing_of
     from tilewright.checkpoint.opening import open_contents
 
     with naming_flags(context, path):
         contents = open_contents(path, _hints(weights_key, optimizer_key, param_names))
     try:
         with naming_flags(context, path):
-            listing, failure = _listing(contents, weights_only), None
+            listing, failure = listing_of(contents, weights_only), None
     except CheckpointError as error:
-        listing, failure = _listing(contents, weights_only=True), error
+        listing, failure = listing_of(contents, weights_only=True), error
     own = [row for row in listing if row["section"] == WEIGHTS and row["shape"] is not None and not row["tied_to"]]
     elements, size = sum(math.prod(row["shape"]) for row in own), sum(row["bytes"] for row in own)
     if as_json:
@@ -104,10 +103,11 @@ def diff(
 ) -> None:
     """Compare two checkpoints, of any formats, bit by bit. Exits with status 1 if they differ."""
     from tilewright.checkpoint.inspection import differences, entries
+    from tilewright.checkpoint.opening import open_pair
 
     with naming_flags(context, first, second):
         hints = _hints(weights_key, optimizer_key, param_names)
-        both = [entries(contents, weights_only) for contents in _open_pair(first, second, hints)]
+        both = [entries(contents, weights_only) for contents in open_pair(first, second, hints)]
         found = list(differences(*both))
     if as_json:
         print_json({"differences": [each.place._asdict() | {"difference": each.what} for each in found]})
@@ -142,7 +142,7 @@ def convert(
     from tilewright.checkpoint.rules.patterns import PatternSet
 
     # The errors of these two repeat the user's own lines, which must not be reworded.
-    parsed, reset = parse_rules(rules), PatternSet(reset_state, "--reset-state") if reset_state else None
+    parsed, reset = parse_rules(rules), PatternSet(reset_state, "--reset-state")
     with naming_flags(context, source, target) as reword:
         contents = open_contents(source, _hints(weights_key, optimizer_key, param_names))
         conversion = Conversion(contents, target, parsed, reset, weights_only)
@@ -160,53 +160,10 @@ def _hints(weights_key: str | None, optimizer_key: str | None, param_names: Path
     from tilewright.checkpoint.foreign import Hints
     from tilewright.checkpoint.rules.lines import read_text
 
-    names = (
-        None
-        if param_names is None
-        else [*filter(None, map(str.strip, read_text(param_names, "list of names").splitlines()))]
-    )
+    if param_names is None:
+        return Hints(weights_key, optimizer_key)
+    names = [line.strip() for line in read_text(param_names, "list of names").splitlines() if line.strip()]
     return Hints(weights_key, optimizer_key, names)
-
-
-def _open_pair(first: Path, second: Path, hints: Hints) -> list[Contents]:
-    """Hints may be meant for one of the two, and the other may refuse them."""
-    from tilewright.checkpoint.errors import CheckpointError
-    from tilewright.checkpoint.foreign import Hints
-    from tilewright.checkpoint.opening import open_contents
-
-    opened, refusals = [], []
-    for path in (first, second):
-        try:
-            opened.append(open_contents(path, hints))
-        except CheckpointError as error:
-            refusals.append(error)
-            try:
-                opened.append(open_contents(path, Hints()))
-            except CheckpointError:
-                raise error from None
-    if len(refusals) == 2:
-        raise refusals[0]
-    return opened
-
-
-def _listing(contents: Contents, weights_only: bool) -> list[dict[str, Any]]:
-    from tilewright.checkpoint.inspection import WEIGHTS, entries
-    from tilewright.checkpoint.tables.entries import Keyed
-    from tilewright.checkpoint.values import Values
-    from tilewright.common.dtypes import dtype_name
-
-    rows = []
-    first_keys: dict[Entry, str] = {}
-    for place, entry in entries(contents, weights_only).items():
-        row: dict[str, Any] = place._asdict() | dict.fromkeys(("dtype", "shape", "bytes", "tied_to"))
-        if isinstance(entry, Keyed):
-            row["table"] = entry.layout
-        if isinstance(entry, Values | Keyed):
-            row |= {"dtype": dtype_name(entry.dtype), "shape": list(entry.shape), "bytes": entry.nbytes}
-        if place.section == WEIGHTS and first_keys.setdefault(entry, place.key) != place.key:
-            row["tied_to"] = first_keys[entry]
-        rows.append(row)
-    return rows
 
 
 def _cells(row: dict[str, Any]) -> list[object]:

@@ -16,13 +16,13 @@ from tilewright.checkpoint.values import Values, same_bits, slabs
 class Exported:
     """A *name* is a key of the file, and a *key* is one of the model.
 
-    `givers` has the keys whose values went into each name. `added` has the name of each key that the original has no
-    place for. `untied` are the names that were one tensor in the original, and now differ.
+    `givers` has the keys whose values went into each name. `added` are the keys that the original has no place for.
+    `untied` are the names that were one tensor in the original, and now differ.
     """
 
     entries: dict[str, Entry]
     givers: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
-    added: dict[str, str] = field(default_factory=dict)
+    added: list[str] = field(default_factory=list)
     untied: list[str] = field(default_factory=list)
 
     @property

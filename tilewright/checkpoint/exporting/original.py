@@ -36,7 +36,7 @@ class Original:
     """`folder` has its configuration and other files. A file that stands alone has none."""
 
     def __init__(self, path: Path, contents: Contents) -> None:
-        self.contents = contents
+        self.path, self.contents = path, contents
         names = [file.name for file in contents.files]
         special = (each for each in (_DIFFUSION, _ADAPTER) for name in names if name.startswith(Path(each).stem))
         self.weights_name = next(special, _MODEL)

@@ -16,7 +16,7 @@ from tilewright.checkpoint.exporting.original import CONFIG, Original
 from tilewright.checkpoint.live import LiveModel
 from tilewright.checkpoint.planning.transforms import Step, keeps_layout, sources_of
 from tilewright.checkpoint.values import Values
-from tilewright.checkpoint.wrappers import KeyCleaner, is_instance
+from tilewright.checkpoint.wrappers import is_instance
 
 GENERATION_CONFIG = "generation_config.json"
 DTYPE_FIELDS = ("dtype", "torch_dtype")
@@ -247,15 +247,12 @@ def _transformers_models(model: LiveModel) -> list[tuple[Any, str]]:
 
     def search(module: Module, path: str) -> Iterator[tuple[Module, str]]:
         if is_instance(module, "transformers.modeling_utils", "PreTrainedModel"):
-            yield module, path
+            yield module, model.clean_path(path)
         else:
             for name, child in module.named_children():
                 yield from search(child, f"{path}{name}.")
 
-    if model.module is None:
-        return []
-    cleaner = KeyCleaner(model.module)
-    return [(module, cleaner.clean(path)) for module, path in search(model.module, "")]
+    return [] if model.module is None else list(search(model.module, ""))
 
 
 def remedy_for_added(key: str) -> str:

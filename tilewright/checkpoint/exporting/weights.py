@@ -15,13 +15,15 @@ from tilewright.checkpoint.exporting.transformers_model import Blueprint
 from tilewright.checkpoint.live import LiveModel, is_plain_entry
 from tilewright.checkpoint.planning.inverse import invert
 from tilewright.checkpoint.planning.pointwise import is_reordered, marks_among
+from tilewright.checkpoint.planning.rewriting import origins_of, unwrapped
 from tilewright.checkpoint.planning.transforms import Cast, Source, Step, sources_of
 from tilewright.checkpoint.planning.weights import WeightsPlan
 from tilewright.checkpoint.ranks import Ranks
-from tilewright.checkpoint.tables.exporting import exported_tables
+from tilewright.checkpoint.tables.capturing import TableCapture
+from tilewright.checkpoint.tables.comparing import table_difference
+from tilewright.checkpoint.tables.entries import Table
 from tilewright.checkpoint.tensors import check_dense
 from tilewright.checkpoint.values import Held, Values, slabs
-from tilewright.common.dtypes import dtype_name
 from tilewright.common.tensors import is_distributed
 
 
@@ -30,7 +32,7 @@ class ModelWeights:
 
     def __init__(self, model: LiveModel, original: Original, plan: WeightsPlan, dtype: torch.dtype | None) -> None:
         self._model, self._stored, self._dtype = model, original.contents.weights, dtype
-        self._tables = exported_tables(model, plan, dtype)
+        self._tables = _exported_tables(model, plan, dtype)
         planned = {key: value for key, value in plan.values.items() if key not in model.tables}
         for mark, weight in marks_among(planned).items():
             # The file must not claim our order for a weight that keeps the original's, or goes back into it.
@@ -43,11 +45,7 @@ class ModelWeights:
             if isinstance(value, Step) and is_plain_entry(key, model.entries[key])
         }
         # A module's extra state may have changed its shape, so it goes back whole.
-        self._whole = {
-            key: sources_of(value)[0].key if isinstance(value, Step) else value.key
-            for key, value in planned.items()
-            if key not in self.loaded
-        }
+        self._whole = {key: origins_of(value)[0].key for key, value in planned.items() if key not in self.loaded}
         # A key that is kept without a rule is one that its module does not need, such as batch norm's count.
         own = {row.key for row in plan.plan.rows if row.action == "missing" or (row.action == "keep" and row.lines)}
         self._own = [
@@ -122,7 +120,7 @@ class ModelWeights:
                 self._put(result, key, name)
                 given.add(key)
                 if name not in self._stored:
-                    result.added[key] = name
+                    result.added.append(key)
         return problems
 
     def _naming(self) -> Callable[[str], str]:
@@ -168,7 +166,7 @@ class ModelWeights:
             entry = result.entries[name]
             if isinstance(entry, Values) and entry.dtype == torch.float16:
                 problems += [
-                    f"{key!r} has values beyond the range of {dtype_name(entry.dtype)}; give dtype=torch.float32"
+                    f"{key!r} has values beyond the range of float16; give dtype=torch.float32"
                     for key in sorted(keys)
                     if not is_buffer(self._model, key) and _overflows_float16(self._live[key])
                 ]
@@ -178,6 +176,40 @@ class ModelWeights:
         """The frozen weights around an adapter are those of its base model, which has a folder of its own."""
         is_trained = getattr(self._model.entries[key], "requires_grad", False)
         return is_trained or ".lora_" in key or ".modules_to_save." in key
+
+
+class _InDtype(Table):
+    """A live table whose rows are exported in another dtype."""
+
+    def __init__(self, live: Table, dtype: torch.dtype) -> None:
+        super().__init__(live.row, live.parts, live.facts)
+        self._dtype = dtype
+
+    def tensors(self, key: str) -> dict[str, Values]:
+        dtype = self._dtype
+        return {
+            name: Cast(Source(name, each), dtype) if each.dtype == self.dtype != dtype else each
+            for name, each in super().tensors(key).items()
+        }
+
+
+def _exported_tables(model: LiveModel, weights: WeightsPlan, dtype: torch.dtype | None) -> dict[Entry, Table]:
+    """For each stored table that reaches the model, what the model has now."""
+    exported: dict[Entry, Table] = {}
+    for key, value in weights.values.items():
+        if isinstance(original := unwrapped(value), Table):
+            live = _InDtype(TableCapture(key, model.tables[key], snapshot=False).table(), dtype or original.dtype)
+            if len(live.parts) > 1:
+                raise CheckpointError(
+                    f"The table {key!r} is sharded, and cannot be exported. Save a checkpoint, and give that to "
+                    "`tilewright ckpt convert` with a .safetensors target"
+                )
+            if (first := exported.setdefault(original, live)) is not live and table_difference(first, live):
+                raise CheckpointError(
+                    f"{key!r} and another table of the model are copies of one, and now differ; "
+                    "leave all but one out with skip=[...]"
+                )
+    return exported
 
 
 def _prefixes(key: str, name: str) -> tuple[str, str]:

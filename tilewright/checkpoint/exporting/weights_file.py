@@ -9,7 +9,7 @@ from pathlib import Path
 from tilewright.checkpoint.contents import Entry
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.storage.safetensors_file import read_safetensors, write_safetensors
-from tilewright.checkpoint.tables.exporting import as_tensors
+from tilewright.checkpoint.tables.entries import Table
 from tilewright.checkpoint.values import Values
 
 SUFFIX = ".safetensors"
@@ -50,7 +50,7 @@ def write_weights(file: Path, weights: Mapping[str, Entry], sources: Sequence[Pa
 
 
 def write_marked(file: Path, weights: Mapping[str, Entry], companions: Digests | None = None) -> None:
-    weights = as_tensors(weights)
+    weights = _as_tensors(weights)
     tensors = {key: entry for key, entry in weights.items() if isinstance(entry, Values)}
     if others := [key for key in weights if key not in tensors]:
         raise CheckpointError(f"{others[0]!r} is not a tensor, so a safetensors file cannot hold it")
@@ -80,3 +80,14 @@ def _metadata(file: Path) -> dict[str, str]:
         return read_safetensors(file)[1]
     except CheckpointError:
         return {}
+
+
+def _as_tensors(weights: Mapping[str, Entry]) -> dict[str, Entry]:
+    """Other programs get a hash table as the tensors of its `state_dict()`, without moments."""
+    spread: dict[str, Entry] = {}
+    for key, entry in weights.items():
+        named: Mapping[str, Entry] = entry.tensors(key) if isinstance(entry, Table) else {key: entry}
+        if taken := [name for name in named if name in spread]:
+            raise CheckpointError(f"{taken[0]!r} is both a weight and a tensor of a hash table")
+        spread |= named
+    return spread

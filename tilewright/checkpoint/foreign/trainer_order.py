@@ -17,7 +17,7 @@ from typing import NamedTuple
 from tilewright.checkpoint.boxes import Shape
 from tilewright.checkpoint.contents import Entry, Outline, OutlinedWeight
 from tilewright.checkpoint.errors import CheckpointError, listed
-from tilewright.checkpoint.state_shapes import fits, is_layerwise
+from tilewright.checkpoint.planning.fitting import fits, is_layerwise
 from tilewright.checkpoint.values import Values
 
 Names = dict[str, str]

@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
+from tilewright.checkpoint.contents import Contents
 from tilewright.checkpoint.filling import Fill
 from tilewright.checkpoint.hooks import walking
 from tilewright.checkpoint.hooks.stand_ins import StandIn, realized
-from tilewright.checkpoint.hooks.versions import SavedVersions, Versions
+from tilewright.checkpoint.hooks.versions import Versions
 from tilewright.checkpoint.hooks.walking import State, Walk
 from tilewright.checkpoint.live import LiveModel, is_plain_entry
 from tilewright.checkpoint.planning.rewriting import Supply, Whole
@@ -46,12 +47,12 @@ class Handover:
         model: LiveModel,
         supplies: Mapping[str, Supply],
         spared: Collection[str],
-        saved: SavedVersions,
+        contents: Contents,
         by_override: bool,
     ) -> None:
         self.model, self.spared, self.by_override = model, spared, by_override
         absent = {key for key in model.entries if key not in supplies and key not in spared}
-        self._versions = Versions(saved, model, supplies, absent)
+        self._versions = Versions(contents, model, supplies, absent)
         self.roots: dict[str, Module] = {}
         if (top := model.module) is not None and "" not in model.tables:
             mismatched = bool(absent) or any(key not in model.entries for key in supplies)

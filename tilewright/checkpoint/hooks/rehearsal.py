@@ -18,7 +18,7 @@ from tilewright.checkpoint.hooks import walking
 from tilewright.checkpoint.hooks.handover import Arrival, Handover, fitted
 from tilewright.checkpoint.hooks.sandbox import Copies, sandbox
 from tilewright.checkpoint.hooks.stand_ins import StandIn, realized
-from tilewright.checkpoint.live import is_plain_entry
+from tilewright.checkpoint.live import is_plain_entry, prefixed_modules
 from tilewright.checkpoint.planning.rewriting import Supply
 from tilewright.checkpoint.planning.transforms import Source, Step
 from tilewright.checkpoint.tensors import local_box, local_tensor
@@ -73,7 +73,7 @@ class _Rehearsal:
         self._unread = {key for key, value in self._values.items() if isinstance(value, StandIn)}
         walking.mute_wrappers_post_hooks(model)
         for key, owner in self._model.extra_state_owners().items():
-            # It could change anything. A load tries it apart, with a way back.
+            # `set_extra_state` could change anything. The load calls it separately, and undoes that if it fails.
             vars(owner)["set_extra_state"] = functools.partial(self._note_extra_state, key)
 
     def run(self) -> None:
@@ -114,13 +114,13 @@ class _Rehearsal:
             return False
         if value is target and arrival.origin is None:
             return True
-        fits = value.shape == target.shape or (value.shape == (1,) and not target.shape)
+        fits = _can_copy(value, target)
         if fits and value is not target:
             # Not a reference to a tensor that a later hook may change in place.
             kept = arrival if isinstance(value, StandIn) else arrival._replace(value=value.detach().clone())
             self._copies.write_later(target, lambda copy: self._write(kept, copy))
         self._arrivals[key] = arrival
-        # The plan words a wrong shape for the keys that it lists, and torch for any other.
+        # The plan reports a wrong shape for the keys that it lists, and torch reports it for any other.
         return fits or key in self._model.entries
 
     def _write(self, arrival: Arrival, copy: Tensor) -> None:
@@ -167,8 +167,7 @@ class _Rehearsal:
 
     def _modules(self) -> list[tuple[str, Module]]:
         if self._handover.by_override:
-            named = self._handover.roots[""].named_modules(remove_duplicate=False)
-            return [(name and f"{name}.", module) for name, module in named]
+            return prefixed_modules(self._handover.roots[""], remove_duplicate=False)
         return [pair for root, module in self._handover.roots.items() for pair in walking.descendants(module, root)]
 
     def _settle(self, key: str, tensor: Tensor, may_be_derived: bool) -> None:
@@ -186,7 +185,7 @@ class _Rehearsal:
             return
         if is_reshaped:
             result.reshaped[key] = torch.empty(now.shape, dtype=now.dtype, device="meta")
-        fits = arrival is None or arrival.value.shape == now.shape or (arrival.value.shape == (1,) and not now.shape)
+        fits = arrival is None or _can_copy(arrival.value, now)
         final = now if arrival is None or (is_used and fits) else arrival.value
         origin = arrival.origin if arrival is not None and arrival.origin is not None else key
         if origin in given and (isinstance(final, StandIn) or self._holds(final, origin)):
@@ -211,3 +210,8 @@ class _Rehearsal:
 
 def _same(first: Tensor, second: Tensor) -> bool:
     return not second.is_meta and same_bits(local_tensor(first), local_tensor(second))
+
+
+def _can_copy(value: Tensor, target: Tensor) -> bool:
+    """Whether torch would load `value` into `target`."""
+    return value.shape == target.shape or (value.shape == (1,) and not target.shape)

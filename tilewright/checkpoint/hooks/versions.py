@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 from torch.nn import Module
@@ -18,18 +17,6 @@ from tilewright.checkpoint.storage.manifest import MANIFEST
 from tilewright.checkpoint.wrappers import WRAPPER_NAMES
 
 
-@dataclass(frozen=True)
-class SavedVersions:
-    """`metadata` is by the stored names of modules. `is_ours` if Tilewright wrote the checkpoint."""
-
-    metadata: Mapping[str, dict[str, Any]] = field(default_factory=dict)
-    is_ours: bool = False
-
-    @classmethod
-    def of(cls, contents: Contents) -> SavedVersions:
-        return cls(contents.module_metadata, any(file.name == MANIFEST for file in contents.files))
-
-
 class Versions:
     """A module gets what was saved about it, or else no version, which is what torch gives it.
 
@@ -38,15 +25,15 @@ class Versions:
     if nothing was saved and the checkpoint is ours or the module is one of torch's for quantization.
     """
 
-    def __init__(
-        self, saved: SavedVersions, model: LiveModel, supplies: Mapping[str, Supply], absent: set[str]
-    ) -> None:
-        self._saved, self._model, self._supplies, self._absent = saved, model, supplies, absent
+    def __init__(self, contents: Contents, model: LiveModel, supplies: Mapping[str, Supply], absent: set[str]) -> None:
+        self._model, self._supplies, self._absent = model, supplies, absent
+        self._saved = contents.module_metadata
+        self._is_ours = any(file.name == MANIFEST for file in contents.files)
 
     def of(self, name: str, module: Module) -> dict[str, Any]:
         """`name` is the module's, without wrappers."""
-        saved = self._saved.metadata.get(self._stored_names.get(name, name))
-        is_trusted = self._saved.is_ours or type(module)._load_from_state_dict.__module__.startswith("torch.ao.")
+        saved = self._saved.get(self._stored_names.get(name, name))
+        is_trusted = self._is_ours or type(module)._load_from_state_dict.__module__.startswith("torch.ao.")
         if name not in self._look_old and (name in self._converted or (saved is None and is_trusted)):
             saved = self._model.module_metadata.get(name)
         return copy.deepcopy(saved or {})

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from tilewright.checkpoint.live import prefixed_modules
 from tilewright.checkpoint.wrappers import hides_its_name, is_wrappers_hook
 from tilewright.runtime.torch_private import load_post_hooks, load_pre_hooks, non_persistent_names, set_load_pre_hooks
 from tilewright.tables.streaming import without_tables
@@ -109,8 +110,8 @@ class Walk:
             for module in model.modules():
                 stack.enter_context(self._watching(module))
             state = OrderedDict(state)
-            named = model.named_modules(remove_duplicate=False)
-            state._metadata = {name: self.metadata_of(name and f"{name}.", each) for name, each in named}  # type: ignore[attr-defined]
+            modules = prefixed_modules(model, remove_duplicate=False)
+            state._metadata = {prefix[:-1]: self.metadata_of(prefix, each) for prefix, each in modules}  # type: ignore[attr-defined]
             without_tables(lambda: model.load_state_dict(state, strict=False))
 
     def _visit(self, module: Module, prefix: str, state: State) -> None:

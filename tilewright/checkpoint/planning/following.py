@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
-from functools import partial
 from typing import Any, NamedTuple
 
 from tilewright.checkpoint.contents import Entry, Group, Opaque, OptimizerContents
 from tilewright.checkpoint.planning.fitting import Receiver, StateFit
 from tilewright.checkpoint.planning.plan import Deferred
-from tilewright.checkpoint.planning.rewriting import Whole
+from tilewright.checkpoint.planning.rewriting import Whole, origins_of
 from tilewright.checkpoint.planning.transforms import Source, Step, is_renamed_only, replay, sources_of
 from tilewright.checkpoint.storage.codec import same_value
 from tilewright.checkpoint.tables.entries import Keyed
@@ -42,24 +42,20 @@ class SavedOptimizer:
         self._states = {weights[key]: state for key, state in contents.state.items() if key in weights}
         self._groups = {weights[key]: group for group in contents.groups for key in group.keys if key in weights}
         self._fit = StateFit(self._states, contents.kind)
-        self._options: dict[int, dict[str, Any]] = {}
+        # Read once for each group, and shared: not to be changed.
+        self.options = functools.cache(lambda group: group.options.read(True))
 
     def knows(self, step: Step | Whole) -> bool:
-        return any(stored in self._states or stored in self._groups for stored in _stored_in(step))
+        return any(each.stored in self._states or each.stored in self._groups for each in origins_of(step))
 
     def groups_of(self, step: Step | Whole) -> list[Group]:
-        return [self._groups[stored] for stored in _stored_in(step) if stored in self._groups]
-
-    def options(self, group: Group) -> dict[str, Any]:
-        if id(group) not in self._options:
-            self._options[id(group)] = group.options.read(True)
-        return self._options[id(group)]
+        return [self._groups[each.stored] for each in origins_of(step) if each.stored in self._groups]
 
     def follow(
         self, key: str, step: Step | Whole, problems: list[str], deferred: list[Deferred], to: Receiver | None = None
     ) -> dict[str, State]:
         """The state of the weight `key` that `step` makes. It is empty if none was saved, or after a problem."""
-        for origin in [step] if isinstance(step, Whole) else sources_of(step):
+        for origin in origins_of(step):
             if misfit := next(self._fit.misfits(origin.key, origin.stored, to), None):
                 advice = "" if self.contents.kind else "; if you gave param_names=, check their order"
                 problems.append(f"the optimizer state {misfit}{advice}{REMEDY}")
@@ -87,7 +83,7 @@ class SavedOptimizer:
             elif forms == {Form.SCALAR}:
                 followed[name] = State(Form.SCALAR, entries[first])
                 if others:
-                    deferred.append(partial(_unequal, key, name, entries))
+                    deferred.append(functools.partial(_unequal, key, name, entries))
             elif is_renamed_only(step):
                 followed[name] = State(Form.OTHER, entries[first])
             else:
@@ -112,10 +108,6 @@ def differing_options(options: Sequence[dict[str, Any]]) -> str:
 def read_entry(entry: Entry) -> Any:
     """A value that the caller may keep and change."""
     return entry.read(True) if isinstance(entry, Opaque) else entry.read().clone()
-
-
-def _stored_in(step: Step | Whole) -> list[Entry]:
-    return [step.stored] if isinstance(step, Whole) else [source.stored for source in sources_of(step)]
 
 
 def _form(name: str, entry: Entry, weight: Source) -> Form:

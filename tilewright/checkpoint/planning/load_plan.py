@@ -29,21 +29,18 @@ class LoadPlan:
 
 
 def plan_load(contents: Contents, request: Request, ranks: Ranks) -> LoadPlan:
-    model, selection, strict = request.model, request.selection, request.strict
-    weights = plan_weights(contents, model, request.rules, selection, strict, request.cast)
+    weights = plan_weights(contents, request)
     _check_meta(request, weights)
-    planner = OptimizerPlanner(contents, model, weights, selection, request.reset_state, strict)
-    optimizers = planner.plan(request.optimizers)
+    optimizers = OptimizerPlanner(contents, request, weights).plan()
     _check_computed(request, weights)
     return LoadPlan(weights, optimizers, _plan_objects(contents, request, ranks, weights))
 
 
 def _check_computed(request: Request, weights: WeightsPlan) -> None:
-    """State cannot follow a weight through a module's own code, and must not get lost unsaid."""
+    """State cannot follow a weight through a module's own code, and must not be dropped silently."""
     computed = {} if weights.migration is None else weights.migration.computed
     for key in weights.plan.fresh:
-        is_reset = request.reset_state is not None and any(map(request.reset_state.matches, request.model.ties[key]))
-        if computed.get(key) and not is_reset:
+        if computed.get(key) and not any(map(request.reset_state.matches, request.model.ties[key])):
             weights.plan.problems.append(
                 f"its module's loading code computes {key!r}, so its optimizer state cannot follow{REMEDY}"
             )
@@ -64,7 +61,7 @@ def _check_meta(request: Request, weights: WeightsPlan) -> None:
         if isinstance(value, Step) and value.has_gaps:
             plan.problems.append(f"{key!r} has new rows, and on the meta device the model has no values for them")
     filled = {identity(loaded[key]) for key in empty}
-    held = model.tensors() | model.attributes() if model.module is not None else model.entries
+    held = model.tensors() | model.attributes()
     plan.on_meta = [key for key, each in held.items() if each.is_meta and identity(each) not in filled]
     if request.strict:
         plan.problems += [f"{key!r} is not loaded, and would stay on the meta device" for key in plan.on_meta]

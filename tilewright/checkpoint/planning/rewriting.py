@@ -13,7 +13,7 @@ from tilewright.checkpoint.planning.operations import Misfit
 from tilewright.checkpoint.planning.transforms import Source, Step, sources_of
 from tilewright.checkpoint.rules.matching import match_rule
 from tilewright.checkpoint.rules.pool import KeyPool
-from tilewright.checkpoint.rules.rule import Kind, Match, Options, Rule
+from tilewright.checkpoint.rules.rule import NO_OPTIONS, Kind, Match, Rule
 
 
 class Whole(NamedTuple):
@@ -21,6 +21,16 @@ class Whole(NamedTuple):
 
     key: str
     stored: Opaque
+
+
+def origins_of(value: Step | Whole) -> Sequence[Source | Whole]:
+    """The stored entries that `value` is made of."""
+    return [value] if isinstance(value, Whole) else sources_of(value)
+
+
+def unwrapped(value: Step | Whole) -> Entry:
+    """An entry that no rule changed is the stored object itself, which keeps ties."""
+    return value.stored if isinstance(value, Source | Whole) else value
 
 
 class Supply(NamedTuple):
@@ -31,9 +41,7 @@ class Supply(NamedTuple):
 
     @property
     def stored_keys(self) -> list[str]:
-        if isinstance(self.value, Step):
-            return [source.key for source in sources_of(self.value)]
-        return [] if self.value is None else [self.value.key]
+        return [] if self.value is None else [origin.key for origin in origins_of(self.value)]
 
     def __str__(self) -> str:
         named = listed(self.stored_keys, most=3) if self.stored_keys else ""
@@ -102,7 +110,7 @@ class Rewriting:
         earlier = {id(each): each for source in sources for each in source.rules[-operations.MOST_STEPS :]}
         rules = (*earlier.values(), rule)
         values: Sequence[Step | Whole | None] = [None] * len(match.targets)
-        if rule.kind in (Kind.RENAME, Kind.COPY) and rule.options == _NO_OPTIONS and not any(rule.transposed):
+        if rule.kind in (Kind.RENAME, Kind.COPY) and rule.options == NO_OPTIONS and not any(rule.transposed):
             values = [sources[0].value] * len(match.targets)
         elif rule.kind is not Kind.DROP and all(source.value is not None for source in sources):
             try:
@@ -117,6 +125,3 @@ class Rewriting:
         if not isinstance(value, Step):
             raise Misfit(f"{key!r} is not a tensor, so it can only be renamed, copied or dropped")
         return value
-
-
-_NO_OPTIONS = Options()

@@ -3,34 +3,36 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from tilewright.checkpoint.arguments import Request
 from tilewright.checkpoint.boxes import Shape
 from tilewright.checkpoint.contents import Contents, Entry
+from tilewright.checkpoint.errors import refusal
 from tilewright.checkpoint.hooks.handover import Handover, fitted
 from tilewright.checkpoint.hooks.rehearsal import Migration, rehearse
-from tilewright.checkpoint.hooks.versions import SavedVersions
+from tilewright.checkpoint.hooks.walking import overrides_load_state_dict
 from tilewright.checkpoint.live import LiveModel, is_plain_entry
 from tilewright.checkpoint.planning.plan import Deferred, Plan, Row
 from tilewright.checkpoint.planning.pointwise import marks_among, supply_marks
 from tilewright.checkpoint.planning.prefixes import without_wrappers, wrapped_prefixes
-from tilewright.checkpoint.planning.readings import Reading, readings
-from tilewright.checkpoint.planning.rewriting import Rewriting, Supply, Whole
-from tilewright.checkpoint.planning.transforms import Cast, Source, Step, can_cast
+from tilewright.checkpoint.planning.rewriting import Rewriting, Supply, Whole, unwrapped
+from tilewright.checkpoint.planning.transforms import Cast, Step, can_cast
 from tilewright.checkpoint.rules.pool import MOST_HINTS
 from tilewright.checkpoint.rules.rule import Rule
 from tilewright.checkpoint.rules.suggestions import hint
-from tilewright.checkpoint.selection import Selection
+from tilewright.checkpoint.selection import Selection, idle_patterns
 from tilewright.checkpoint.tables.comparing import table_difference
 from tilewright.checkpoint.tables.entries import Table
 from tilewright.checkpoint.tensors import local_box
 from tilewright.checkpoint.values import Values, same_bits
+from tilewright.checkpoint.wrappers import WRAPPER_NAMES
 from tilewright.common.dtypes import dtype_name
 from tilewright.tables.table import KeyedTable
 
@@ -49,54 +51,74 @@ class WeightsPlan:
     migration: Migration | None = None
     wrapped: tuple[str, ...] = ()
 
+    def check(self, heading: str) -> None:
+        """Raises if there is any problem, including those that only stored values show."""
+        if problems := [*self.plan.problems, *filter(None, (test() for test in self.deferred))]:
+            raise refusal(heading, problems)
 
-def plan_weights(
-    contents: Contents, model: LiveModel, rules: Sequence[Rule], selection: Selection, strict: bool, cast: bool
-) -> WeightsPlan:
+
+def plan_weights(contents: Contents, request: Request) -> WeightsPlan:
     """Rules apply first, then wrappers' names go, and then the modules' own loading code has its turn."""
-    hidden = marks_among(contents.weights) if marks_among(model.entries) else {}
+    hidden = marks_among(contents.weights) if marks_among(request.model.entries) else {}
     weights = {key: entry for key, entry in contents.weights.items() if key not in hidden}
     best = None
-    for reading in readings(weights, model, bool(rules)):
-        fit = _Fit(contents, weights, model, rules, selection, cast, reading)
+    for reading in _readings(weights, request.model, bool(request.rules)):
+        fit = _Fit(contents, weights, request, reading)
         if best is None or (fit.faults != best.faults and all(map(operator.le, fit.faults, best.faults))):
             best = fit
         if not any(best.faults):
             break
     assert best is not None
-    if strict:
+    if request.strict:
         best.result.plan.problems += best.strict_problems()
     return best.result
+
+
+class _Reading(NamedTuple):
+    """One way to understand a checkpoint's keys. `unwrap` is when wrappers' names leave them, relative to the rules.
+
+    With `by_override`, the keys go through the model's own `load_state_dict` method.
+    """
+
+    unwrap: Literal["after", "before", "never"]
+    by_override: bool
+
+
+def _readings(keys: Collection[str], model: LiveModel, has_rules: bool) -> Iterator[_Reading]:
+    """The usual one first. The others count only if they fit better."""
+    can_override = model.module is not None and "" not in model.tables and overrides_load_state_dict(model.module)
+    must_override = can_override and bool(model.made_by_hooks)
+    yield _Reading("after", must_override)
+    if any(not WRAPPER_NAMES.isdisjoint(key.split(".")) for key in keys):
+        if has_rules:
+            yield _Reading("before", must_override)
+        # A hook may know `module` as the former name of a child.
+        yield _Reading("never", must_override)
+    if can_override and not must_override:
+        yield _Reading("after", True)
 
 
 class _Fit:
     """The plan by one reading. `faults` counts its problems, and the keys that are missing or unexpected."""
 
-    def __init__(
-        self,
-        contents: Contents,
-        weights: Mapping[str, Entry],
-        model: LiveModel,
-        rules: Sequence[Rule],
-        selection: Selection,
-        cast: bool,
-        reading: Reading,
-    ) -> None:
-        self._model, self._selection, self._cast = model, selection, cast
+    def __init__(self, contents: Contents, weights: Mapping[str, Entry], request: Request, reading: _Reading) -> None:
+        model, selection = request.model, request.selection
+        self._model, self._selection, self._cast = model, selection, request.cast
         self._wrapped: tuple[str, ...] = ()
         shapes = {key: _shape_of(key, value) for key, value in model.entries.items()}
         tables = [key for key, entry in weights.items() if isinstance(entry, Table)]
         names = self._unwrapped(weights, tables) if reading.unwrap == "before" else {}
-        self._rewriting = rewriting = Rewriting(weights, rules, shapes, names)
+        self._rewriting = rewriting = Rewriting(weights, request.rules, shapes, names)
         # Patterns may name a key as it is at any stage.
         self._known = {**shapes, **rewriting.supplies}
-        supplies = {key: each for key, each in rewriting.supplies.items() if key in shapes or not selection.skips(key)}
+        supplies = {
+            key: each for key, each in rewriting.supplies.items() if key in shapes or not selection.skip.matches(key)
+        }
         rewriting.supplies = supplies = self._without_wrappers(supplies) if reading.unwrap == "after" else supplies
         supply_marks(rewriting, marks_among(model.entries), contents.weights, contents.ambiguous, selection)
         self._known |= supplies
-        versions = SavedVersions.of(contents)
         spared = {key for key in shapes if key not in selection or key in rewriting.left_alone}
-        self._migration = migration = rehearse(Handover(model, supplies, spared, versions, reading.by_override))
+        self._migration = migration = rehearse(Handover(model, supplies, spared, contents, reading.by_override))
         rewriting.supplies = {key: each for key, each in supplies.items() if key not in migration.taken}
         rewriting.supplies |= migration.supplies
         plan = Plan(problems=rewriting.problems + migration.problems)
@@ -107,8 +129,8 @@ class _Fit:
 
     def strict_problems(self) -> list[str]:
         return [
-            *self._selection.idle_only(self._known),
-            *self._selection.idle_skip(self._known),
+            *idle_patterns(self._selection.only, self._known),
+            *idle_patterns(self._selection.skip, self._known),
             *_mismatches(self.result.plan, self._rewriting, self._model.entries),
         ]
 
@@ -149,7 +171,7 @@ class _Fit:
                 if key in migration.computed and key in result.values:
                     plan.rows.append(Row(key, "hook", layout))
                 else:
-                    plan.rows.append(supplied_row(key, "load" if key in result.values else "refused", layout, supply))
+                    plan.rows.append(_supplied_row(key, "load" if key in result.values else "refused", layout, supply))
             elif twin := twins.get(tied[0]):
                 plan.rows.append(Row(key, "tied", layout, (twin,)))
             elif rule := keepers.get(tied[0]):
@@ -168,7 +190,7 @@ class _Fit:
         plan, migration = self.result.plan, self._migration
         for key, supply in self._rewriting.supplies.items():
             if key not in self._model.entries and key in self._selection and supply.value is not None:
-                plan.rows.append(supplied_row(key, "unexpected", describe(supply.value), supply))
+                plan.rows.append(_supplied_row(key, "unexpected", describe(supply.value), supply))
                 plan.unexpected.append(key)
         for action, found, listed in (
             ("missing", migration.missing, plan.missing),
@@ -179,8 +201,8 @@ class _Fit:
                 listed.append(key)
         for key, supply in migration.handover.given.items():
             if key in migration.taken and key not in migration.used and key not in self._model.entries:
-                plan.rows.append(supplied_row(key, "hook", describe(supply.value), supply))
-        plan.rows += dropped_rows(self._rewriting)
+                plan.rows.append(_supplied_row(key, "hook", describe(supply.value), supply))
+        plan.rows += _dropped_rows(self._rewriting)
 
 
 def _shape_of(key: str, value: Any) -> Shape | None:
@@ -197,8 +219,8 @@ def plan_conversion(weights: Mapping[str, Entry], rules: Sequence[Rule]) -> Weig
         elif supply.value is not None:
             result.values[key] = supply.value
         action = "load" if key in result.values else "refused"
-        result.plan.rows.append(supplied_row(key, action, describe(supply.value), supply))
-    result.plan.rows += dropped_rows(rewriting)
+        result.plan.rows.append(_supplied_row(key, action, describe(supply.value), supply))
+    result.plan.rows += _dropped_rows(rewriting)
     return result
 
 
@@ -212,11 +234,11 @@ def describe(value: Any) -> str:
     return f"{dtype_name(value.dtype)} {list(value.shape)}" if hasattr(value, "dtype") else ""
 
 
-def supplied_row(key: str, action: str, layout: str, supply: Supply) -> Row:
+def _supplied_row(key: str, action: str, layout: str, supply: Supply) -> Row:
     return Row(key, action, layout, tuple(supply.stored_keys), tuple(rule.line for rule in supply.rules))
 
 
-def dropped_rows(rewriting: Rewriting) -> list[Row]:
+def _dropped_rows(rewriting: Rewriting) -> list[Row]:
     return [Row(key, "drop", lines=(rule.line,)) for key, rule in rewriting.dropped.items()]
 
 
@@ -286,11 +308,6 @@ def _check_tie(
     for other in others:
         if unwrapped(steps[first]) is not unwrapped(steps[other]):
             result.deferred.append(partial(compare, other))
-
-
-def unwrapped(value: Step | Whole) -> Entry:
-    """An entry that no rule changed is the stored object itself, which keeps ties."""
-    return value.stored if isinstance(value, Source | Whole) else value
 
 
 def _mismatches(plan: Plan, rewriting: Rewriting, model_keys: Collection[str]) -> list[str]:

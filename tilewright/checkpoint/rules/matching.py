@@ -33,20 +33,17 @@ def match_rule(
             except CheckpointError as error:
                 problems.append(f"for {sources[0]!r}, {error}")
         if not matches and not problems:
-            problems = [_no_match(source, pool, "checkpoint") for source in rule.sources if not _any(source, pool)]
+            problems = [
+                _no_match(source, pool, "checkpoint") for source in rule.sources if not any(_found(source, pool))
+            ]
             problems = problems or ["its names match no keys of the checkpoint with the same wildcard values"]
     return matches, [f"{rule}: {problem}" for problem in problems]
 
 
 def _found(pattern: Pattern, pool: KeyPool) -> Iterator[tuple[str, Captures]]:
     for key in pool.candidates(pattern):
-        captures = pattern.capture(key)
-        if captures is not None:
+        if (captures := pattern.capture(key)) is not None:
             yield key, captures
-
-
-def _any(pattern: Pattern, pool: KeyPool) -> bool:
-    return any(map(pattern.matches, pool.candidates(pattern)))
 
 
 def _no_match(pattern: Pattern, pool: KeyPool, owner: str) -> str:

@@ -11,14 +11,13 @@ from tilewright.checkpoint.errors import CheckpointError, refusal
 from tilewright.checkpoint.rules.lines import rule_lines
 from tilewright.checkpoint.rules.options import FLAGS, kind_of, options_for, read_options
 from tilewright.checkpoint.rules.patterns import Pattern, excerpt
-from tilewright.checkpoint.rules.rule import Kind, Options, Rule
+from tilewright.checkpoint.rules.rule import NO_OPTIONS, Kind, Rule
 from tilewright.checkpoint.rules.tokens import QUOTED
 
 MAX_LINE_LENGTH = 65_536
 
 # Long rule sets are generated, and nearly all their lines are of this form.
 _PLAIN_RENAME = re.compile(r"(([^\W_][\w.]*+) ?-> ?([^\W_][\w.]*+))\s*+(?:#|\Z)")
-_NO_OPTIONS = Options()
 _QUOTED_OR_COMMENT = re.compile(rf"{QUOTED}|#.*", re.DOTALL)
 _BRACKETED = re.compile(r"\[[^\[\]>]*\]|\$\{[^{}>]*\}|(?<==)\s*\([^()>]*\)")
 _NEEDS_QUOTES = re.compile("[\\s^\u2018\u2019\u201c\u201d]")
@@ -64,7 +63,7 @@ def parse_rules(rules: Sequence[str] | str | os.PathLike[str] | None) -> list[Ru
 
 def _parse_line(number: int, line: str) -> Rule:
     if plain := _PLAIN_RENAME.match(line):
-        return Rule(number, plain[1], Kind.RENAME, (Pattern(plain[2]),), (False,), (Pattern(plain[3]),), _NO_OPTIONS)
+        return Rule(number, plain[1], Kind.RENAME, (Pattern(plain[2]),), (False,), (Pattern(plain[3]),), NO_OPTIONS)
     whole = _without_comment(line)
     sides = whole.split("->")
     if len(sides) != 2:

@@ -21,6 +21,8 @@ MAX_NAME_LENGTH = 4096
 MAX_WILDCARDS = 32  # in one name, variables included
 MAX_REPEATED_VARIABLES = 3  # each multiplies the worst time of a match by the count of numbers in the key
 
+Patterns = Iterable[str] | str | None
+
 _WORD = re.compile(r"[A-Za-z]+|[1-9][0-9]*|0(?![0-9])")
 
 
@@ -157,10 +159,10 @@ def _fill(wildcard: Wildcard, value: str | None) -> str:
 
 
 class PatternSet:
-    """The patterns of one argument, which `what` names. A str is one pattern."""
+    """The patterns of one argument, which `what` names. A str is one pattern, and None is no pattern."""
 
-    def __init__(self, patterns: Iterable[str] | str, what: str) -> None:
-        self.patterns = _parse_all(patterns, what)
+    def __init__(self, patterns: Patterns, what: str) -> None:
+        self.patterns, self.what = [] if patterns is None else _parse_all(patterns, what), what
         self._literals = {pattern.literal for pattern in self.patterns if pattern.literal is not None}
         # Filed under its rarest word, a pattern is tried only on the keys that have that word.
         wild = [pattern for pattern in self.patterns if pattern.literal is None]

@@ -36,6 +36,9 @@ class Options:
     resize: int | None = None
 
 
+NO_OPTIONS = Options()
+
+
 @dataclass(frozen=True)
 class Rule:
     """`transposed` tells which sources carry `^T`. The side of a rule that is `_` has no patterns."""

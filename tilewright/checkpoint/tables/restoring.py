@@ -11,7 +11,7 @@ from torch import Tensor
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.live import LiveModel
 from tilewright.checkpoint.planning.load_plan import LoadPlan
-from tilewright.checkpoint.planning.weights import unwrapped
+from tilewright.checkpoint.planning.rewriting import unwrapped
 from tilewright.checkpoint.tables.entries import ROWS, Keyed, Table
 from tilewright.checkpoint.tables.rows import Rows
 from tilewright.common.state_names import MOMENTS
