@@ -6,13 +6,7 @@ import torch
 from torch import Tensor
 
 from tilewright.kernels.shared.activations import ACTIVATIONS, READ_THEIR_INPUT
-from tilewright.ops.checks import (
-    autocast,
-    autocast_dtype,
-    check_activation,
-    check_floats,
-    device_mismatch,
-)
+from tilewright.ops.checks import autocast, autocast_dtype, check_activation, check_beside, check_floats
 from tilewright.ops.elementwise import PLAIN, activate, gated
 from tilewright.ops.inplace import can_overwrite, overwrite
 
@@ -59,14 +53,12 @@ def tanh(input: Tensor) -> Tensor:
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """`silu(gate) * up`, with broadcasting and type promotion. Backward keeps only the two inputs."""
-    _check_operands("swiglu", gate=gate, up=up)
-    return gated(gate, up, "silu", 0.0)
+    return _gate("swiglu", "silu", gate, up)
 
 
 def geglu(gate: Tensor, up: Tensor, *, approximate: str = "none") -> Tensor:
     """`gelu(gate, approximate) * up`, with broadcasting and type promotion. Backward keeps only the two inputs."""
-    _check_operands("geglu", gate=gate, up=up)
-    return gated(gate, up, _gelu_form("geglu", approximate), 0.0)
+    return _gate("geglu", _gelu_form("geglu", approximate), gate, up)
 
 
 def bias_act(x: Tensor, bias: Tensor | None, activation: str | None, *, residual: Tensor | None = None) -> Tensor:
@@ -74,8 +66,10 @@ def bias_act(x: Tensor, bias: Tensor | None, activation: str | None, *, residual
 
     Under autocast the bias takes the dtype of a 16-bit `x`, as it would inside the layer that made `x`.
     """
-    extras = {name: tensor for name, tensor in (("bias", bias), ("residual", residual)) if tensor is not None}
-    _check_operands("bias_act", x=x, **extras)
+    check_floats("bias_act", x=x)
+    for name, tensor in (("bias", bias), ("residual", residual)):
+        if tensor is not None:
+            check_beside("bias_act", name, tensor, "x", x)
     check_activation("bias_act", activation)
     if x.dtype == autocast_dtype(x):
         bias = autocast(bias, x.dtype)
@@ -103,18 +97,15 @@ def _unary(function: str, activation: str, x: Tensor, inplace: bool = False, par
     return x.copy_(_unary(function, activation, x.clone() if is_saved else x, False, parameter))
 
 
+def _gate(function: str, activation: str, gate: Tensor, up: Tensor) -> Tensor:
+    check_floats(function, gate=gate)
+    check_beside(function, "up", up, "gate", gate)
+    return gated(gate, up, activation, 0.0)
+
+
 def _gelu_form(function: str, approximate: str) -> str:
     if not isinstance(approximate, str):
         raise TypeError(f"{function}: approximate must be a str, not {type(approximate).__name__}")
     if approximate not in ("none", "tanh"):
         raise RuntimeError(f"{function}: approximate must be 'none' or 'tanh', not {approximate!r}")
     return "gelu" if approximate == "none" else "gelu_tanh"
-
-
-def _check_operands(function: str, **tensors: Tensor) -> None:
-    """Their dtypes may differ, but not their devices."""
-    first_name, first = next(iter(tensors.items()))
-    for name, tensor in tensors.items():
-        check_floats(function, **{name: tensor})
-        if tensor.device != first.device:
-            raise device_mismatch(function, first_name, first, name, tensor)

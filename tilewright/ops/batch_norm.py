@@ -6,13 +6,12 @@ from numbers import Real
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tilewright.kernels.dense.norm import batch
 from tilewright.kernels.tiling.sizes import accumulator_dtype
 from tilewright.ops.checks import check_activation, check_floats, device_mismatch
 from tilewright.ops.library import define
-
-Tensor = torch.Tensor
 
 
 def batch_norm(
@@ -75,7 +74,7 @@ def checked_terms(
 
 
 def _move_in_graph(running: Tensor, value: Tensor, momentum: float | Tensor) -> None:
-    """Outside the operator, which a checkpointed backward graph runs again when later calls have moved `running`."""
+    """Not in the operator: a checkpointed backward graph runs that again, after later calls have moved `running`."""
     running.copy_(momentum * value + (1 - momentum) * running.to(value.dtype))
 
 

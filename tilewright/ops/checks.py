@@ -39,6 +39,13 @@ def check_floats(function: str, **tensors: torch.Tensor | None) -> None:
             raise device_mismatch(function, first_name, first, name, tensor)
 
 
+def check_beside(function: str, name: str, tensor: Any, first_name: str, first: torch.Tensor) -> None:
+    """`tensor` is a float tensor on the device of `first`. Their dtypes may differ."""
+    check_floats(function, **{name: tensor})
+    if tensor.device != first.device:
+        raise device_mismatch(function, first_name, first, name, tensor)
+
+
 def device_mismatch(function: str, first_name: str, first: torch.Tensor, name: str, tensor: torch.Tensor) -> Exception:
     return RuntimeError(
         f"{function}: expected all tensors to be on the same device, "

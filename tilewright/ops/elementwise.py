@@ -23,7 +23,7 @@ Gradients = tuple[Tensor | None, ...]
 
 
 def activation_backward(grad: Tensor, saved: Tensor, activation: str, parameter: float | None = None) -> Tensor:
-    """The gradient of an activation's input, laid out like `saved`: its result or its input, as its table says."""
+    """The gradient of an activation's input, laid out like `saved`: its result if `saves_result`, else its input."""
     if parameter is None and not torch.is_grad_enabled():
         return _PLAIN_BACKWARD[activation](grad, saved)
     parameter = ACTIVATIONS[activation].parameter if parameter is None else parameter
@@ -67,7 +67,7 @@ def _plan_map(
     plan: Plan, formula: Kernel, given: Sequence[Spec | None], gradients: int, outputs: int,
     activation: str | None, parameter: float,
 ) -> Iterator[Any]:  # fmt: skip
-    """The first few tensors are `gradients`, which have the last say in the layout."""
+    """The first `gradients` tensors are gradients. They decide the result's layout only if the others leave it open."""
     inputs = tuple(tensor for tensor in given if tensor is not None)
     if any(tensor.dtype not in FLOAT_DTYPES for tensor in inputs):
         raise NotImplementedError(f"{activation} takes floats, not {', '.join(str(each.dtype) for each in inputs)}")

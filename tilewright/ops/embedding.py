@@ -1,30 +1,37 @@
-"""Looking up rows of a table."""
+"""Looking up rows of a table. `embedding_bag` shares its checks and the forms of its gradient."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tilewright.common.errors import KernelAssertionError
 from tilewright.common.tensors import is_expanded
 from tilewright.kernels.shared.segments import sum_rows_by_id
 from tilewright.kernels.tables.embedding import lookup, renormalize_rows
-from tilewright.ops.checks import check_floats
-from tilewright.ops.embedding_checks import ID_DTYPES, check_companion, check_gradient_options, id_error, padding_row
+from tilewright.ops.checks import as_int, check_floats, device_mismatch, is_integer
 from tilewright.ops.library import define
 from tilewright.runtime.torch_private import jagged_dim
 
+ID_DTYPES = (torch.int64, torch.int32)
+
+
+class IdError(IndexError, RuntimeError):
+    """An id is outside its table. PyTorch raises either type, depending on the function and its options."""
+
 
 def embedding(
-    input: torch.Tensor,
-    weight: torch.Tensor,
+    input: Tensor,
+    weight: Tensor,
     padding_idx: int | None = None,
     max_norm: float | None = None,
     norm_type: float = 2.0,
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
-) -> torch.Tensor:
+) -> Tensor:
     """Like `torch.nn.functional.embedding`."""
     check_floats("embedding", weight=weight)
     check_companion("embedding", "input", input, weight)
@@ -42,31 +49,79 @@ def embedding(
     return _embedding(weight, input, padding, scale_grad_by_freq, sparse)
 
 
-def renormalize(weight: torch.Tensor, ids: torch.Tensor, max_norm: float, norm_type: float) -> None:
+def id_error(function: str, ids: Tensor, rows: int) -> IdError:
+    ids = ids.long()
+    wrong = ids[(ids < 0) | (ids >= rows)]
+    return IdError(f"{function}: id {int(wrong[0])} is out of range for a table of {rows} rows")
+
+
+def check_companion(function: str, name: str, tensor: Any, weight: Any) -> None:
+    for label, each in ((name, tensor), ("weight", weight)):
+        if not isinstance(each, Tensor):
+            raise TypeError(f"{function}: {label} must be a Tensor, not {type(each).__name__}")
+    if tensor.layout != (torch.jagged if tensor.is_nested else torch.strided):
+        raise NotImplementedError(f"{function}: {name} must be a dense or jagged tensor")
+    if tensor.device != weight.device:
+        raise device_mismatch(function, "weight", weight, name, tensor)
+
+
+def padding_row(function: str, padding_idx: int | None, rows: int, error: type[Exception]) -> int:
+    """The row that gets no gradient, or -1."""
+    if padding_idx is None:
+        return -1
+    if not is_integer(padding_idx):
+        raise TypeError(f"{function}: padding_idx must be an int, not {type(padding_idx).__name__}")
+    row = as_int(padding_idx)
+    if row < -rows or (row > 0 and row >= rows):
+        raise error(f"{function}: padding_idx must be within the table's {rows} rows, but got {row}")
+    return row + rows if row < 0 else row
+
+
+def check_gradient_options(function: str, by_frequency: bool, sparse: bool) -> None:
+    """As in torch, only the backward pass refuses them."""
+    if by_frequency and sparse:
+        raise RuntimeError(f"{function}: scale_grad_by_freq is not supported with sparse gradients")
+
+
+def renormalize(weight: Tensor, ids: Tensor, max_norm: float, norm_type: float) -> None:
     """Shrink the rows that `ids` name to `max_norm`, in place and unseen by autograd."""
     _renorm(weight.detach(), ids, max_norm, norm_type)
 
 
-def sparse_table(ids: torch.Tensor, values: torch.Tensor, rows: int) -> torch.Tensor:
+def sparse_table(ids: Tensor, values: Tensor, rows: int) -> Tensor:
     """It copies `ids` and keeps `values`. So will `.grad`, which optimizers change in place."""
     indices = ids.unsqueeze(0).to(torch.int64, memory_format=torch.contiguous_format, copy=True)
     return torch.sparse_coo_tensor(indices, values, (rows, values.shape[1]), check_invariants=False)
 
 
-def empty_table_gradient(grad: torch.Tensor, rows: int, sparse: bool) -> torch.Tensor:
+def empty_table_gradient(grad: Tensor, rows: int, sparse: bool) -> Tensor:
     if not sparse:
         return grad.new_empty((rows, grad.shape[-1]))
     return sparse_table(grad.new_empty(0, dtype=torch.int64), grad.new_empty((0, grad.shape[-1])), rows)
 
 
-def _run(weight: torch.Tensor, ids: torch.Tensor, padding: int, by_frequency: bool, sparse: bool) -> torch.Tensor:
+def define_table_gradient(name: str, parameters: str, run: Callable[..., Tensor], **autograd: Any) -> dict[bool, Any]:
+    """An operator for each value of `sparse`. The sparse one reads its size back, which a CUDA graph cannot hold."""
+    return {
+        sparse: define(
+            f"{name}_{kind}_backward(Tensor grad, SymInt rows, bool sparse, {parameters}) -> Tensor",
+            run=run,
+            fake=lambda grad, rows, sparse, *_: empty_table_gradient(grad, rows, sparse),
+            reads_back=sparse,
+            **autograd,
+        )
+        for sparse, kind in ((False, "dense"), (True, "sparse"))
+    }
+
+
+def _run(weight: Tensor, ids: Tensor, padding: int, by_frequency: bool, sparse: bool) -> Tensor:
     try:
         return lookup(weight, ids)
     except KernelAssertionError:
         raise id_error("embedding", ids, weight.shape[0]) from None
 
 
-def _run_renorm(weight: torch.Tensor, ids: torch.Tensor, max_norm: float, norm_type: float) -> None:
+def _run_renorm(weight: Tensor, ids: Tensor, max_norm: float, norm_type: float) -> None:
     if is_expanded(weight):
         raise RuntimeError("max_norm writes to the weight, whose elements share memory. Clone it first")
     torch.autograd.graph.increment_version(weight)
@@ -76,9 +131,7 @@ def _run_renorm(weight: torch.Tensor, ids: torch.Tensor, max_norm: float, norm_t
         raise id_error("embedding", ids, weight.shape[0]) from None
 
 
-def _table_gradient(
-    grad: torch.Tensor, ids: torch.Tensor, rows: int, padding: int, by_frequency: bool, sparse: bool
-) -> torch.Tensor:
+def _table_gradient(grad: Tensor, rows: int, sparse: bool, ids: Tensor, padding: int, by_frequency: bool) -> Tensor:
     """`padding` is the id that gets no gradient, or -1."""
     ids, shape = ids.reshape(-1), (ids.numel(), grad.shape[-1])
     if not sparse:
@@ -91,41 +144,29 @@ def _table_gradient(
     return sparse_table(ids, values, rows)
 
 
-def _save(ctx: Any, output: torch.Tensor, weight: torch.Tensor, ids: torch.Tensor, *options: Any) -> None:
+def _save(ctx: Any, output: Tensor, weight: Tensor, ids: Tensor, *options: Any) -> None:
     ctx.save_for_backward(ids)
     ctx.rows, ctx.options = weight.shape[0], options
 
 
-def _backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
-    _, by_frequency, sparse = ctx.options
+def _backward(ctx: Any, grad: Tensor) -> Tensor:
+    padding, by_frequency, sparse = ctx.options
     check_gradient_options("embedding", by_frequency, sparse)
-    (ids,) = ctx.saved_tensors
-    return (_any_backward if sparse else _dense_backward)(grad, ids, ctx.rows, *ctx.options)
+    return _gradients[sparse](grad, ctx.rows, sparse, *ctx.saved_tensors, padding, by_frequency)
 
 
-def _save_second(ctx: Any, output: torch.Tensor, grad: torch.Tensor, ids: torch.Tensor, *options: Any) -> None:
+def _save_second(ctx: Any, output: Tensor, *args: Any) -> None:
+    *_, ids, ctx.padding, ctx.by_frequency = args
     ctx.save_for_backward(ids)
-    _, ctx.padding, ctx.by_frequency, _ = options
 
 
-def _second_backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
+def _second_backward(ctx: Any, grad: Tensor) -> Tensor:
     (ids,) = ctx.saved_tensors
     rows = _embedding(grad.to_dense(), ids, -1, False, False)
     if ctx.by_frequency:
         in_order, ids = ids.reshape(-1).sort().values, ids.contiguous()
         rows = rows / (torch.searchsorted(in_order, ids, right=True) - torch.searchsorted(in_order, ids)).unsqueeze(-1)
     return rows.masked_fill((ids == ctx.padding).unsqueeze(-1), 0)
-
-
-def _define_backward(name: str, reads_back: bool) -> Any:
-    return define(
-        f"{name}(Tensor grad, Tensor ids, SymInt rows, SymInt padding, bool by_frequency, bool sparse) -> Tensor",
-        run=_table_gradient,
-        fake=lambda grad, ids, rows, padding, by_frequency, sparse: empty_table_gradient(grad, rows, sparse),
-        save=_save_second,
-        backward=_second_backward,
-        reads_back=reads_back,
-    )
 
 
 _embedding = define(
@@ -135,9 +176,13 @@ _embedding = define(
     save=_save,
     backward=_backward,
 )
-# A sparse gradient waits for its number of entries. The dense one is an operator apart, so CUDA graphs can hold it.
-_any_backward = _define_backward("embedding_backward", reads_back=True)
-_dense_backward = _define_backward("embedding_dense_backward", reads_back=False)
+_gradients = define_table_gradient(
+    "embedding",
+    "Tensor ids, SymInt padding, bool by_frequency",
+    _table_gradient,
+    save=_save_second,
+    backward=_second_backward,
+)
 _renorm = define(
     "embedding_renorm_(Tensor(a!) weight, Tensor ids, float max_norm, float norm_type) -> ()",
     run=_run_renorm,

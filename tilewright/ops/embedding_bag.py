@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tilewright.common.errors import KernelAssertionError
 from tilewright.kernels.shared.gather import gather
@@ -13,8 +14,17 @@ from tilewright.kernels.tables import embedding_bag as kernels
 from tilewright.kernels.tables.embedding_bag import Bags
 from tilewright.kernels.tiling.sizes import accumulator_dtype
 from tilewright.ops.checks import autocast, autocast_dtype, check_floats
-from tilewright.ops.embedding import empty_table_gradient, renormalize, sparse_table
-from tilewright.ops.embedding_checks import ID_DTYPES, check_companion, check_gradient_options, id_error, padding_row
+from tilewright.ops.embedding import (
+    ID_DTYPES,
+    check_companion,
+    check_gradient_options,
+    define_table_gradient,
+    empty_table_gradient,
+    id_error,
+    padding_row,
+    renormalize,
+    sparse_table,
+)
 from tilewright.ops.library import define
 from tilewright.runtime.executor import planned
 
@@ -25,18 +35,18 @@ _locate, _gather = planned(kernels.locate), planned(gather)
 
 
 def embedding_bag(
-    input: torch.Tensor,
-    weight: torch.Tensor,
-    offsets: torch.Tensor | None = None,
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None = None,
     max_norm: float | None = None,
     norm_type: float = 2,
     scale_grad_by_freq: bool = False,
     mode: str = "mean",
     sparse: bool = False,
-    per_sample_weights: torch.Tensor | None = None,
+    per_sample_weights: Tensor | None = None,
     include_last_offset: bool = False,
     padding_idx: int | None = None,
-) -> torch.Tensor:
+) -> Tensor:
     """Like `torch.nn.functional.embedding_bag`. A maximum can have a sparse gradient too."""
     check_companion("embedding_bag", "input", input, weight)
     check_floats("embedding_bag", weight=weight)
@@ -67,7 +77,7 @@ def embedding_bag(
     )[0]
 
 
-def _check_sample_weights(sample_weights: torch.Tensor, input: torch.Tensor, weight: torch.Tensor, mode: str) -> None:
+def _check_sample_weights(sample_weights: Tensor, input: Tensor, weight: Tensor, mode: str) -> None:
     check_companion("embedding_bag", "per_sample_weights", sample_weights, weight)
     if sample_weights.shape != input.shape:
         raise ValueError(
@@ -83,7 +93,7 @@ def _check_sample_weights(sample_weights: torch.Tensor, input: torch.Tensor, wei
         )
 
 
-def _checked_ids(input: torch.Tensor, offsets: torch.Tensor | None, weight: torch.Tensor, closed: bool) -> torch.Tensor:
+def _checked_ids(input: Tensor, offsets: Tensor | None, weight: Tensor, closed: bool) -> Tensor:
     """As in torch, one of ids and offsets may be a narrower integer if the other is int32 or int64."""
     if input.dim() not in (1, 2):
         raise ValueError(f"embedding_bag: input must be 1-D or 2-D, but has shape {list(input.shape)}")
@@ -91,7 +101,7 @@ def _checked_ids(input: torch.Tensor, offsets: torch.Tensor | None, weight: torc
         raise ValueError("embedding_bag: each row of a 2-D input is a bag, so offsets must be None")
     dtype = input.dtype
     if input.dim() == 1:
-        if not isinstance(offsets, torch.Tensor) or offsets.dim() != 1:
+        if not isinstance(offsets, Tensor) or offsets.dim() != 1:
             raise ValueError("embedding_bag: a 1-D input needs offsets, as a 1-D tensor")
         check_companion("embedding_bag", "offsets", offsets, weight)
         if closed and offsets.shape[0] == 0:
@@ -102,7 +112,7 @@ def _checked_ids(input: torch.Tensor, offsets: torch.Tensor | None, weight: torc
     return input if input.dtype in ID_DTYPES else input.to(dtype)
 
 
-def _offsets_error(offsets: torch.Tensor, count: int) -> RuntimeError | None:
+def _offsets_error(offsets: Tensor, count: int) -> RuntimeError | None:
     previous = 0
     for place, offset in enumerate(offsets.tolist()):
         if not previous <= offset <= (count if place else 0):
@@ -115,16 +125,16 @@ def _offsets_error(offsets: torch.Tensor, count: int) -> RuntimeError | None:
 
 
 def _run(
-    weight: torch.Tensor,
-    sample_weights: torch.Tensor | None,
-    ids: torch.Tensor,
-    offsets: torch.Tensor | None,
+    weight: Tensor,
+    sample_weights: Tensor | None,
+    ids: Tensor,
+    offsets: Tensor | None,
     closed: bool,
     mode: str,
     padding: int,
     by_frequency: bool,
     sparse: bool,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     if mode == "max" and ids.numel() >= _MOST_IDS_FOR_MAX:
         raise NotImplementedError(f"embedding_bag: mode 'max' takes fewer than 2^31 ids a call, but got {ids.numel()}")
     try:
@@ -134,32 +144,25 @@ def _run(
         raise error or id_error("embedding_bag", ids, weight.shape[0]) from None
 
 
-def _fake(weight: torch.Tensor, _: Any, ids: torch.Tensor, offsets: Any, closed: bool, mode: str, *rest: Any) -> Any:
+def _fake(weight: Tensor, _: Any, ids: Tensor, offsets: Any, closed: bool, mode: str, *rest: Any) -> Any:
     return kernels.embedding_bag.fake(weight, None, Bags(ids, offsets, closed), mode, -1)
 
 
-def _save(
-    ctx: Any,
-    output: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
-    weight: torch.Tensor,
-    sample_weights: torch.Tensor | None,
-    ids: torch.Tensor,
-    offsets: torch.Tensor | None,
-    *options: Any,
-) -> None:
+def _save(ctx: Any, output: tuple[Tensor, Tensor, Tensor], *args: Any) -> None:
+    weight, sample_weights, ids, offsets, *options = args
     # Only the gradient of the sample weights needs the table, which is otherwise free to change.
     ctx.save_for_backward(weight if ctx.needs_input_grad[1] else None, sample_weights, ids, offsets, *output[1:])
     ctx.rows, ctx.options = weight.shape[0], options
 
 
-def _backward(ctx: Any, grad: torch.Tensor, *_: None) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+def _backward(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, Tensor | None]:
     weight, sample_weights, ids, offsets, argmax, sizes = ctx.saved_tensors
     closed, mode, padding, by_frequency, sparse = ctx.options
     dweight = dsample_weights = None
     if ctx.needs_input_grad[0]:
         check_gradient_options("embedding_bag", by_frequency, sparse)
-        dweight = (_any_backward if sparse else _dense_backward)(
-            grad, ids, offsets, closed, sample_weights, argmax, sizes, ctx.rows, mode, padding, by_frequency, sparse
+        dweight = _gradients[sparse](
+            grad, ctx.rows, sparse, ids, offsets, closed, sample_weights, argmax, sizes, mode, padding, by_frequency
         )
     if ctx.needs_input_grad[1]:
         dsample_weights = _sample_weights_backward(grad, weight, ids, offsets, closed, padding)
@@ -167,19 +170,19 @@ def _backward(ctx: Any, grad: torch.Tensor, *_: None) -> tuple[torch.Tensor | No
 
 
 def _table_gradient(
-    grad: torch.Tensor,
-    ids: torch.Tensor,
-    offsets: torch.Tensor | None,
-    closed: bool,
-    sample_weights: torch.Tensor | None,
-    argmax: torch.Tensor,
-    sizes: torch.Tensor,
+    grad: Tensor,
     rows: int,
+    sparse: bool,
+    ids: Tensor,
+    offsets: Tensor | None,
+    closed: bool,
+    sample_weights: Tensor | None,
+    argmax: Tensor,
+    sizes: Tensor,
     mode: str,
     padding: int,
     by_frequency: bool,
-    sparse: bool,
-) -> torch.Tensor:
+) -> Tensor:
     bags, ids, wide = Bags(ids, offsets, closed), ids.reshape(-1), accumulator_dtype(grad.dtype)
     if bags.number == 0:
         return empty_table_gradient(grad, rows, sparse).zero_()
@@ -202,18 +205,7 @@ def _table_gradient(
     return sparse_table(ids, values, rows) if sparse else sum_rows_by_id(ids, values, rows, skipped_id=padding)
 
 
-def _define_backward(name: str, reads_back: bool) -> Any:
-    return define(
-        f"{name}(Tensor grad, Tensor ids, Tensor? offsets, bool closed, Tensor? sample_weights, Tensor argmax, "
-        "Tensor sizes, SymInt rows, str mode, SymInt padding, bool by_frequency, bool sparse) -> Tensor",
-        run=_table_gradient,
-        fake=lambda grad, ids, offsets, closed, weights, argmax, sizes, rows, *rest: empty_table_gradient(
-            grad, rows, sparse=rest[-1]
-        ),
-        reads_back=reads_back,
-    )
-
-
+# `closed` offsets have the end of the last bag too.
 _embedding_bag = define(
     "embedding_bag(Tensor weight, Tensor? sample_weights, Tensor ids, Tensor? offsets, bool closed, str mode, "
     "SymInt padding, bool by_frequency, bool sparse) -> (Tensor, Tensor, Tensor)",
@@ -222,9 +214,12 @@ _embedding_bag = define(
     save=_save,
     backward=_backward,
 )
-# A sparse gradient waits for its number of entries. The dense one is an operator apart, so CUDA graphs can hold it.
-_any_backward = _define_backward("embedding_bag_backward", reads_back=True)
-_dense_backward = _define_backward("embedding_bag_dense_backward", reads_back=False)
+_gradients = define_table_gradient(
+    "embedding_bag",
+    "Tensor ids, Tensor? offsets, bool closed, Tensor? sample_weights, Tensor argmax, Tensor sizes, str mode, "
+    "SymInt padding, bool by_frequency",
+    _table_gradient,
+)
 _sample_weights_backward = define(
     "embedding_bag_sample_weights_backward(Tensor grad, Tensor weight, Tensor ids, Tensor? offsets, bool closed, "
     "SymInt padding) -> Tensor",

@@ -11,7 +11,7 @@ from tilewright.kernels.dense.norm.groups import group_norm_backward, group_norm
 from tilewright.kernels.shared.layout import prefers_channels_last
 from tilewright.ops.checks import as_int, check_floats, is_integer
 from tilewright.ops.library import define
-from tilewright.ops.norm_checks import checked_eps, result_dtype
+from tilewright.ops.norm import checked_eps, result_dtype
 
 
 def group_norm(

@@ -19,7 +19,7 @@ from tilewright.runtime.torch_private import are_functorch_transforms_active, fo
 
 
 def can_overwrite(x: Tensor) -> bool:
-    """Elsewhere a result is computed and copied, which leaves views, transforms and errors to torch."""
+    """If not, the caller computes a result and copies it in, which leaves views, transforms and errors to torch."""
     if torch.compiler.is_compiling() or type(x) is not Tensor or view_base(x) is not None or x.is_neg():
         return False
     if forward_ad_level() >= 0 or are_functorch_transforms_active():

@@ -13,7 +13,7 @@ from tilewright.common.errors import KernelAssertionError
 from tilewright.kernels.dense.cross_entropy import Loss
 from tilewright.kernels.dense.linear_cross_entropy import Layer, chunk_rows, empty_results, finish_gradients, sweep
 from tilewright.ops.checks import autocast, autocast_dtype, check_floats, is_integer
-from tilewright.ops.cross_entropy_checks import checked_reduction, checked_smoothing, checked_target, label_error
+from tilewright.ops.cross_entropy import checked_reduction, checked_smoothing, checked_target, label_error
 from tilewright.ops.epilogue import compute_copy
 from tilewright.ops.library import define
 from tilewright.ops.linear_cross_entropy_options import Options, chunk_request, requested_rows

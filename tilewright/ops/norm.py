@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any, overload
 
 import torch
@@ -11,9 +12,15 @@ from torch import Tensor
 from tilewright.kernels.dense.norm.rows import row_norm_backward, row_norm_forward
 from tilewright.kernels.shared.layout import memory_format, prefers_channels_last
 from tilewright.kernels.tiling.sizes import accumulator_dtype
-from tilewright.ops.checks import check_floats, is_integer
+from tilewright.ops.checks import NARROW_DTYPES, autocast_dtype, check_beside, check_floats, is_integer
 from tilewright.ops.library import define
-from tilewright.ops.norm_checks import check_companion, checked_eps, result_dtype
+
+# Autocast widens norms on a GPU, and leaves them alone on a CPU. Older versions have no rule for `rms_norm`.
+_WIDENED = tuple(
+    name
+    for name in ("layer_norm", "rms_norm", "group_norm")
+    if getattr(torch.ops.aten, name).default.has_kernel_for_dispatch_key(torch.DispatchKey.AutocastCUDA)
+)
 
 
 @overload
@@ -96,7 +103,7 @@ def _normalize(
     check_floats(function, input=input)
     dtype, centered = input.dtype, function == "layer_norm"
     if residual is not None:
-        check_companion(function, "residual", residual, input)
+        check_beside(function, "residual", residual, "input", input)
         input, residual = _addends(input, residual)
         dtype = torch.promote_types(input.dtype, residual.dtype)
     dtype = result_dtype(function, input, dtype, weight, bias)
@@ -132,6 +139,38 @@ def _check_shapes(function: str, input: Tensor, given: Any, weight: Tensor | Non
     if input.shape[-len(shape) :] != shape:
         error = ValueError if function == "rms_norm" and input.dim() < len(shape) else RuntimeError
         raise error(f"{function}: the input's shape, {list(input.shape)}, must end in normalized_shape, {list(shape)}")
+
+
+def result_dtype(
+    function: str, input: Tensor, dtype: torch.dtype, weight: Tensor | None, bias: Tensor | None
+) -> torch.dtype:
+    """Check the parameters against `dtype`, that of the values to normalise. The kernels widen as they load."""
+    widened = input.is_cuda and function in _WIDENED and autocast_dtype(input) is not None
+    if widened and dtype in NARROW_DTYPES:
+        dtype = torch.float32
+    dtypes = []
+    for name, parameter in (("weight", weight), ("bias", bias)):
+        if parameter is not None:
+            check_beside(function, name, parameter, "input", input)
+            dtypes.append(torch.float32 if widened and parameter.dtype in NARROW_DTYPES else parameter.dtype)
+    # torch's `rms_norm` takes a weight of any dtype.
+    if dtypes and function != "rms_norm":
+        if dtypes[0] != dtypes[-1]:
+            raise RuntimeError(f"{function}: weight and bias must have the same dtype, not {dtypes[0]} and {dtypes[1]}")
+        if dtypes[0] != dtype and not (dtype in NARROW_DTYPES and dtypes[0] == torch.float32):
+            raise RuntimeError(
+                f"{function}: weight and bias must have the input's dtype, or float32 for a 16-bit input, "
+                f"but they are {dtypes[0]} and the input is {dtype}"
+            )
+    return dtype
+
+
+def checked_eps(function: str, eps: Any) -> float:
+    if isinstance(eps, float):
+        return eps
+    if not isinstance(eps, Real | torch.SymFloat | Tensor):
+        raise TypeError(f"{function}: eps must be a float, not {type(eps).__name__}")
+    return float(eps)
 
 
 def _save(ctx: Any, results: tuple[Tensor, Tensor, Tensor], *args: Any) -> None:

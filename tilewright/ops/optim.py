@@ -121,16 +121,12 @@ def _run_adam(
         _plan_adam(first, members, lists, masters, steps, _scaling(first, grad_scale, found_inf), settings)
 
 
-def _no_result(*_: Any) -> None:
-    return None
-
-
 sgd_ = define(
     "sgd_(Tensor(a!)[] params, Tensor(b!)[] grads, Tensor(c!)[] momentum_buffers, Tensor(d!)[] masters, "
     "Tensor? lr_tensor, float lr, float momentum, float dampening, float weight_decay, bool nesterov, bool maximize, "
     "Tensor? grad_scale, Tensor? found_inf) -> ()",
     run=_run_sgd,
-    fake=_no_result,
+    fake=lambda *_: None,
 )
 adam_ = define(
     "adam_(Tensor(a!)[] params, Tensor(b!)[] grads, Tensor(c!)[] exp_avgs, Tensor(d!)[] exp_avg_sqs, "
@@ -139,5 +135,5 @@ adam_ = define(
     "float lr, float beta1, float beta2, float eps, float weight_decay, bool decoupled, bool maximize, "
     "Tensor? grad_scale, Tensor? found_inf) -> ()",
     run=_run_adam,
-    fake=_no_result,
+    fake=lambda *_: None,
 )

@@ -13,9 +13,8 @@ from torch import Tensor
 
 from tilewright.ops import activations
 from tilewright.ops.softmax import softmax
-from tilewright.ops.sparse import unary
+from tilewright.ops.sparse import VoxelTensor, unary
 from tilewright.ops.sparse.softmax import softmax as sparse_softmax
-from tilewright.ops.sparse.voxels import VoxelTensor
 
 
 def _activate(input: Any, of_dense: Callable[[Tensor], Tensor], of_sparse: Callable[[Tensor], Any]) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tilewright.nn import batch_norm as dense
 from tilewright.nn.batch_norm_handle import Handle
-from tilewright.ops.sparse.voxels import VoxelTensor
+from tilewright.ops.sparse import VoxelTensor
 from tilewright.ops.sync_batch_norm import sync_batch_norm
 from tilewright.runtime.torch_private import BatchNormBase
 from tilewright.tables.collectives import has_process_group

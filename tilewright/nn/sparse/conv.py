@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 import torch
 
 from tilewright.common.state_names import ROW_MAJOR
+from tilewright.ops import sparse
 from tilewright.ops.checks import check_activation, is_integer
-from tilewright.ops.sparse import voxels
-from tilewright.ops.sparse.voxels import VoxelTensor
+from tilewright.ops.sparse import VoxelTensor
 from tilewright.ops.sparse.voxels.grid import Sizes, checked_window
 
 
@@ -109,7 +109,7 @@ class SubmConv2d(_Submanifold):
     _axes = 2
 
     def forward(self, input: VoxelTensor) -> VoxelTensor:
-        return voxels.subm_conv2d(input, self.weight, self.bias, self.dilation, activation=self.activation)
+        return sparse.subm_conv2d(input, self.weight, self.bias, self.dilation, activation=self.activation)
 
 
 class SubmConv3d(_Submanifold):
@@ -121,7 +121,7 @@ class SubmConv3d(_Submanifold):
     _axes = 3
 
     def forward(self, input: VoxelTensor) -> VoxelTensor:
-        return voxels.subm_conv3d(input, self.weight, self.bias, self.dilation, activation=self.activation)
+        return sparse.subm_conv3d(input, self.weight, self.bias, self.dilation, activation=self.activation)
 
 
 class Conv2d(_Convolution):
@@ -131,7 +131,7 @@ class Conv2d(_Convolution):
 
     def forward(self, input: VoxelTensor) -> VoxelTensor:
         terms = self.weight, self.bias, self.stride, self.padding, self.dilation
-        return voxels.conv2d(input, *terms, activation=self.activation, indice_key=self.indice_key)
+        return sparse.conv2d(input, *terms, activation=self.activation, indice_key=self.indice_key)
 
 
 class Conv3d(_Convolution):
@@ -141,7 +141,7 @@ class Conv3d(_Convolution):
 
     def forward(self, input: VoxelTensor) -> VoxelTensor:
         terms = self.weight, self.bias, self.stride, self.padding, self.dilation
-        return voxels.conv3d(input, *terms, activation=self.activation, indice_key=self.indice_key)
+        return sparse.conv3d(input, *terms, activation=self.activation, indice_key=self.indice_key)
 
 
 class InverseConv3d(_Convolution):
@@ -166,4 +166,4 @@ class InverseConv3d(_Convolution):
 
     def forward(self, input: VoxelTensor) -> VoxelTensor:
         terms = self.weight, self.bias
-        return voxels.inverse_conv3d(input, *terms, activation=self.activation, indice_key=self.indice_key)
+        return sparse.inverse_conv3d(input, *terms, activation=self.activation, indice_key=self.indice_key)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from tilewright.ops.sparse import voxels
-from tilewright.ops.sparse.voxels import VoxelTensor
+from tilewright.ops import sparse
+from tilewright.ops.sparse import VoxelTensor
 from tilewright.ops.sparse.voxels.grid import Sizes, checked_window
 
 
@@ -28,7 +28,7 @@ class MaxPool3d(torch.nn.Module):
 
     def forward(self, input: VoxelTensor) -> VoxelTensor:
         geometry = self.kernel_size, self.stride, self.padding, self.dilation
-        return voxels.max_pool3d(input, *geometry, indice_key=self.indice_key)
+        return sparse.max_pool3d(input, *geometry, indice_key=self.indice_key)
 
     def extra_repr(self) -> str:
         names = ["kernel_size", "stride", "padding", "dilation", *([] if self.indice_key is None else ["indice_key"])]
@@ -39,4 +39,4 @@ class GlobalAvgPool(torch.nn.Module):
     """The mean over each sample's sites, as a dense (batch, channels) tensor."""
 
     def forward(self, input: VoxelTensor) -> torch.Tensor:
-        return voxels.global_avg_pool(input)
+        return sparse.global_avg_pool(input)

@@ -34,17 +34,10 @@ from tilewright.ops.sparse.unary import (
     tan,
     tanh,
 )
-from tilewright.ops.sparse.voxels import (
-    VoxelTensor,
-    conv2d,
-    conv3d,
-    global_avg_pool,
-    inverse_conv3d,
-    max_pool3d,
-    subm_conv2d,
-    subm_conv3d,
-    voxelize,
-)
+from tilewright.ops.sparse.voxels.conv import conv2d, conv3d, inverse_conv3d, subm_conv2d, subm_conv3d
+from tilewright.ops.sparse.voxels.points import voxelize
+from tilewright.ops.sparse.voxels.pooling import global_avg_pool, max_pool3d
+from tilewright.ops.sparse.voxels.tensor import VoxelTensor
 
 __all__ = [
     "Pattern",

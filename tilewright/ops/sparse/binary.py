@@ -30,23 +30,20 @@ def subtract(input: Sparse, other: Sparse, *, alpha: float = 1) -> Sparse:
 
 def multiply(input: Sparse | float, other: Sparse | float) -> Sparse:
     """The product on the intersection of the patterns. One operand may be a number, or dense and broadcast."""
-    first: Any = input
-    second: Any = other
-    if not is_sparse(second):
-        return _with_dense("multiply", first, second, torch.mul)
-    if not is_sparse(first):
-        return _with_dense("multiply", second, first, torch.mul)
-    x, y = _split_both("multiply", first, second)
+    if not is_sparse(other):
+        return _with_dense("multiply", input, other, torch.mul)
+    if not is_sparse(input):
+        return _with_dense("multiply", other, input, torch.mul)
+    x, y = _split_both("multiply", input, other)
     places, found = find(y.keys, x.keys)
-    return join(Entries(x.indices[:, found], x.values[found] * y.values[places[found]], x.shape), first)
+    return join(Entries(x.indices[:, found], x.values[found] * y.values[places[found]], x.shape), input)
 
 
 def divide(input: Sparse, other: Sparse | float) -> Sparse:
     """The quotient on the pattern of `input`. `other` has the same pattern, is a number, or is dense and broadcast."""
-    divisor: Any = other
-    if not is_sparse(divisor):
-        return _with_dense("divide", input, divisor, torch.div)
-    x, y = _split_both("divide", input, divisor)
+    if not is_sparse(other):
+        return _with_dense("divide", input, other, torch.div)
+    x, y = _split_both("divide", input, other)
     if not torch.equal(x.indices, y.indices):
         raise ValueError(
             f"divide: input and other must have the same pattern, but their {len(x.values)} and {len(y.values)} "
@@ -86,7 +83,7 @@ def _on_union(function: str, input: Sparse, other: Sparse, formula: Formula) -> 
     return join(Entries(indices, formula(sample(x, indices, x.shape), sample(y, indices, x.shape)), x.shape), input)
 
 
-def _with_dense(function: str, sparse: Sparse, dense: Any, formula: Formula) -> Sparse:
+def _with_dense(function: str, sparse: Any, dense: Any, formula: Formula) -> Sparse:
     if isinstance(dense, numbers.Number) or (isinstance(dense, Tensor) and not dense.dim()):
         return map_values(function, sparse, lambda values: formula(values, dense))
     x = split(function, "input", sparse)
@@ -99,7 +96,7 @@ def _to_dense(entries: Entries) -> Tensor:
     return values.new_zeros(1, *shape).index_put_((indices.new_zeros(len(values)), *indices), values)[0]
 
 
-def _split_both(function: str, input: Sparse, other: Sparse) -> tuple[Entries, Entries]:
+def _split_both(function: str, input: Any, other: Any) -> tuple[Entries, Entries]:
     x, y = split(function, "input", input), split(function, "other", other)
     _check_alike(function, x, y)
     return with_sparse_dims(x, y.sparse_dim), with_sparse_dims(y, x.sparse_dim)

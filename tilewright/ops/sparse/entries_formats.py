@@ -86,8 +86,7 @@ def _stored(tensor: Tensor) -> Entries:
 
 
 def _coo(entries: Entries) -> Tensor:
-    tensor: Tensor = _Coo.apply(entries.values, entries.indices, entries.shape)
-    return tensor
+    return _Coo.apply(entries.values, entries.indices, entries.shape)
 
 
 class _CooValues(torch.autograd.Function):

@@ -37,8 +37,7 @@ def take_apart(function: str, name: str, operand: Sparse) -> tuple[Pattern, Tens
         raise TypeError(
             f"{function}: {name} must be a sparse tensor or a pair (pattern, values), not {type(operand).__name__}"
         )
-    parts: tuple[Pattern, Tensor] = _take_tensor_apart(f"{function}: {name}", operand)
-    return parts
+    return _take_tensor_apart(f"{function}: {name}", operand)
 
 
 @between_graphs

@@ -37,8 +37,7 @@ def mend_accumulation(tensor: Tensor, values: Any) -> Tensor:
     if tensor.is_leaf and not node.metadata.get(__name__):
         node.metadata[__name__] = True
         node.register_prehook(partial(_add_earlier_gradient, tensor))
-    tracked: Tensor = values
-    return tracked
+    return values
 
 
 def _add_earlier_gradient(leaf: Tensor, grads: tuple[Tensor | None, ...]) -> tuple[Tensor] | None:
@@ -70,8 +69,7 @@ def _sum_of_gradients(old: Tensor, new: Tensor) -> Tensor | None:
 def assemble(rows: Rows, values: Tensor, layout: torch.layout) -> Tensor:
     if not (values.requires_grad and torch.is_grad_enabled()):
         return _build(rows, values, layout)
-    tensor: Tensor = _Assemble.apply(values, rows, layout)
-    return tensor
+    return _Assemble.apply(values, rows, layout)
 
 
 @between_graphs

@@ -33,8 +33,7 @@ def pca_lowrank(
 
     # Centring subtracts the column means, which is to multiply by I - 1/m on the left.
     def centred(dense: Any) -> Tensor:
-        result: Tensor = dense - dense.mean(-2, keepdim=True) if center else dense
-        return result
+        return dense - dense.mean(-2, keepdim=True) if center else dense
 
     def times(dense: Tensor) -> Tensor:
         return centred(matmul((pattern, wide), dense))

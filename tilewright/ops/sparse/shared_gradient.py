@@ -42,8 +42,7 @@ def share_gradient(
     first = _FIRST_USES.get(id(tensor))
     if first is None or not _still_holds(first, tensor, values, indices):
         first = _FIRST_USES[id(tensor)] = _FirstUse(weakref.ref(tensor), tensor.grad_fn, *track())
-    shared: Tensor = _Redirect.apply(first.values, values.detach(), first)
-    return shared
+    return _Redirect.apply(first.values, values.detach(), first)
 
 
 def _still_holds(first: _FirstUse, tensor: Tensor, values: Tensor, indices: Rows | Tensor) -> bool:

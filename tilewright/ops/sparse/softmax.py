@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from tilewright.kernels.sparse import softmax as kernels
 from tilewright.ops.checks import autocast_dtype, check_floats, is_integer
@@ -38,15 +37,11 @@ def softmax(input: Sparse, dim: int = -1, *, dtype: torch.dtype | None = None) -
     return put_together(pattern, torch.zeros_like(found).index_copy(0, order.long(), found), input)
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
-    return None, _softmax_backward(*ctx.saved_tensors, grad)
-
-
 _softmax = define(
     "sparse_softmax(Tensor crow, Tensor x) -> Tensor",
     run=kernels.softmax,
     save=lambda ctx, y, crow, x: ctx.save_for_backward(crow, y),
-    backward=_backward,
+    backward=lambda ctx, grad: (None, _softmax_backward(*ctx.saved_tensors, grad)),
 )
 _softmax_backward: Any = define(
     "sparse_softmax_backward(Tensor crow, Tensor y, Tensor grad) -> Tensor", run=kernels.softmax

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import numbers
+from collections.abc import Callable
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -14,80 +16,40 @@ from tilewright.ops.sparse.pattern import trusted_pattern
 from tilewright.ops.sparse.pattern_indices import INDEX_DTYPES
 
 
-def sin(input: Sparse) -> Sparse:
-    return map_values("sin", input, torch.sin)
+class _Elementwise(Protocol):
+    def __call__(self, input: Sparse) -> Sparse: ...
 
 
-def tan(input: Sparse) -> Sparse:
-    return map_values("tan", input, torch.tan)
+def _on_entries(formula: Callable[..., Tensor]) -> _Elementwise:
+    """The sparse form of a function of torch, under the same name."""
+    name = formula.__name__
+
+    def function(input: Sparse) -> Sparse:
+        return map_values(name, input, formula)
+
+    function.__name__ = function.__qualname__ = name
+    return function
 
 
-def asin(input: Sparse) -> Sparse:
-    return map_values("asin", input, torch.asin)
-
-
-def atan(input: Sparse) -> Sparse:
-    return map_values("atan", input, torch.atan)
-
-
-def sinh(input: Sparse) -> Sparse:
-    return map_values("sinh", input, torch.sinh)
-
-
-def tanh(input: Sparse) -> Sparse:
-    return map_values("tanh", input, torch.tanh)
-
-
-def asinh(input: Sparse) -> Sparse:
-    return map_values("asinh", input, torch.asinh)
-
-
-def atanh(input: Sparse) -> Sparse:
-    return map_values("atanh", input, torch.atanh)
-
-
-def sqrt(input: Sparse) -> Sparse:
-    return map_values("sqrt", input, torch.sqrt)
-
-
-def square(input: Sparse) -> Sparse:
-    return map_values("square", input, torch.square)
-
-
-def log1p(input: Sparse) -> Sparse:
-    return map_values("log1p", input, torch.log1p)
-
-
-def expm1(input: Sparse) -> Sparse:
-    return map_values("expm1", input, torch.expm1)
-
-
-def abs(input: Sparse) -> Sparse:
-    return map_values("abs", input, torch.abs)
-
-
-def neg(input: Sparse) -> Sparse:
-    return map_values("neg", input, torch.neg)
-
-
-def deg2rad(input: Sparse) -> Sparse:
-    return map_values("deg2rad", input, torch.deg2rad)
-
-
-def rad2deg(input: Sparse) -> Sparse:
-    return map_values("rad2deg", input, torch.rad2deg)
-
-
-def isnan(input: Sparse) -> Sparse:
-    return map_values("isnan", input, torch.isnan)
-
-
-def relu(input: Sparse) -> Sparse:
-    return map_values("relu", input, torch.relu)
-
-
-def relu6(input: Sparse) -> Sparse:
-    return map_values("relu6", input, F.relu6)
+sin = _on_entries(torch.sin)
+tan = _on_entries(torch.tan)
+asin = _on_entries(torch.asin)
+atan = _on_entries(torch.atan)
+sinh = _on_entries(torch.sinh)
+tanh = _on_entries(torch.tanh)
+asinh = _on_entries(torch.asinh)
+atanh = _on_entries(torch.atanh)
+sqrt = _on_entries(torch.sqrt)
+square = _on_entries(torch.square)
+log1p = _on_entries(torch.log1p)
+expm1 = _on_entries(torch.expm1)
+abs = _on_entries(torch.abs)
+neg = _on_entries(torch.neg)
+deg2rad = _on_entries(torch.deg2rad)
+rad2deg = _on_entries(torch.rad2deg)
+isnan = _on_entries(torch.isnan)
+relu = _on_entries(torch.relu)
+relu6 = _on_entries(F.relu6)
 
 
 def leaky_relu(input: Sparse, negative_slope: float = 0.01) -> Sparse:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tilewright.ops.sparse.voxels import voxelize
+from tilewright.ops.sparse import voxelize
 from tilewright.recipes.mnist.data import load_dataset
 from tilewright.recipes.pointcloud.bin_file import shared_width
 from tilewright.recipes.pointcloud.cloud_file import read_cloud

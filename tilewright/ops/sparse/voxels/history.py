@@ -26,7 +26,7 @@ def extended(history: History, source: Sites, window: Window, key: str | None) -
 
 
 def joined(*histories: History) -> History:
-    """Of branches that meet. The longest, or the first of those, counts as the latest; a key reaches the others."""
+    """Where branches meet. The first longest history comes last. Steps of the others can still be undone by key."""
     main: History = ()
     for history in histories:
         main, side = (history, main) if len(history) > len(main) else (main, history)

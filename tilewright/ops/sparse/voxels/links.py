@@ -38,7 +38,7 @@ def built_to_last() -> Iterator[None]:
 
 
 class Links:
-    """It refers to no sites, so they form no cycle with it. Without `reverse`, the readers are their own sources."""
+    """Without `reverse`, a set of sites reads itself. This holds no `Sites`, which would make a reference cycle."""
 
     def __init__(self, neighbours: Tensor, reverse: Tensor | None = None) -> None:
         self.neighbours = neighbours
