@@ -14,7 +14,7 @@ from tilewright.nn.conv import Conv1d, Conv1dAct, Conv2d, Conv2dAct
 from tilewright.nn.conversion import Coverage, convert, coverage
 from tilewright.nn.embedding import Embedding, EmbeddingBag
 from tilewright.nn.flatten import Flatten
-from tilewright.nn.hash_embedding import HashEmbedding, HashEmbeddingBag
+from tilewright.nn.hash_embedding import HashEmbedding, HashEmbeddingBag, ShardedHashEmbedding, ShardedHashEmbeddingBag
 from tilewright.nn.linear import Linear, LinearAct
 from tilewright.nn.linear_cross_entropy import LinearCrossEntropyLoss
 from tilewright.nn.loss import CrossEntropyLoss
@@ -22,7 +22,6 @@ from tilewright.nn.mixed_precision import MixedPrecision
 from tilewright.nn.norm import GroupNorm, LayerNorm, RMSNorm
 from tilewright.nn.parallel import data_parallel
 from tilewright.nn.pooling import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
-from tilewright.nn.sharded_embedding import ShardedHashEmbedding, ShardedHashEmbeddingBag
 from tilewright.nn.softmax import LogSoftmax, Softmax
 from tilewright.ops.linear_cross_entropy_options import LinearCrossEntropyOptions
 

@@ -1,4 +1,4 @@
-"""Lets tools that look for torch's batch norms adjust one of ours that is none, and stops them from replacing it."""
+"""Tools find batch norms by torch's class, which a fused or sparse one lacks. They may adjust it, but not swap it."""
 
 from __future__ import annotations
 

@@ -10,8 +10,6 @@ from tilewright.runtime.pages import in_huge_pages
 
 
 class Embedding(torch.nn.Embedding):
-    """Like `torch.nn.Embedding`."""
-
     def reset_parameters(self) -> None:
         in_huge_pages(self.weight.detach())
         super().reset_parameters()

@@ -14,7 +14,7 @@ from tilewright.ops.checks import check_activation
 
 
 class WithActivation(torch.nn.Module):
-    """A sibling. Its state is what its twin's constructor makes."""
+    """A layer with a fused activation. It takes its attributes and parameters from a new instance of `_twin`."""
 
     activation: str | None
     _twin: ClassVar[type[torch.nn.Module]]

@@ -1,4 +1,4 @@
-"""Embeddings of raw 64-bit keys."""
+"""Embeddings of raw 64-bit keys, in one process or sharded over ranks."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ from torch import Tensor
 
 from tilewright import ops
 from tilewright.runtime.torch_private import disable_dynamo
+from tilewright.tables.collectives import has_process_group
 from tilewright.tables.directory import PADDING_ROW
 from tilewright.tables.gradients import RowsWithoutGradient
 from tilewright.tables.graphs import note_tracing
 from tilewright.tables.lookup import locate, serve
-from tilewright.tables.registry import register
+from tilewright.tables.sharding import shard_table
 from tilewright.tables.table import KeyedTable
 from tilewright.tables.watchers import watch_torch
 
@@ -24,10 +25,8 @@ class HashLookup(KeyedTable):
 
     def __new__(cls, *_: Any, **__: Any) -> Self:
         """Copies and unpickled tables come through here too."""
-        table = super().__new__(cls)
-        register(table)
         watch_torch()
-        return table
+        return super().__new__(cls)
 
     def _read(self, rows: Tensor, weight: Tensor, sparse: bool, *arguments: Any) -> Tensor:
         raise NotImplementedError
@@ -104,3 +103,31 @@ class HashEmbeddingBag(HashLookup):
             include_last_offset=self.include_last_offset,
             padding_idx=self._padding_row(),
         )
+
+
+class _ShardsItself(HashLookup):
+    def __init__(self, dim: int, *, process_group: Any = None, **options: Any) -> None:
+        super().__init__(dim, **options)
+        if has_process_group():
+            shard_table(self, process_group)
+
+    def _look_up(self, keys: Tensor, *arguments: Any) -> Tensor:
+        if self.shard is None and has_process_group():
+            raise RuntimeError(
+                f"The {type(self).__name__} was made before init_process_group(), so it is not sharded. "
+                "Make it afterwards, or pass its model to tw.nn.data_parallel"
+            )
+        return super()._look_up(keys, *arguments)
+
+
+class ShardedHashEmbedding(_ShardsItself, HashEmbedding):
+    """A `HashEmbedding` whose keys are divided among the ranks of `process_group`, by default all of them.
+
+    Gradients are averaged over the ranks. Making it, a lookup, its optimizer's step, `insert` and `evict` are
+    collective. `len`, `keys`, `export`, `state_dict` and `load_state_dict` are local, and cover this rank's keys.
+    Without a process group it acts as one rank.
+    """
+
+
+class ShardedHashEmbeddingBag(_ShardsItself, HashEmbeddingBag):
+    """A `HashEmbeddingBag` that is sharded as `ShardedHashEmbedding` is."""

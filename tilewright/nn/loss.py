@@ -8,8 +8,6 @@ from tilewright.ops.cross_entropy import cross_entropy
 
 
 class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
-    """Like `torch.nn.CrossEntropyLoss`."""
-
     def forward(self, input: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         return cross_entropy(
             input,

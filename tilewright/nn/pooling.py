@@ -10,8 +10,6 @@ from tilewright.ops.pooling import adaptive_avg_pool2d, avg_pool2d, max_pool2d
 
 
 class MaxPool2d(torch.nn.MaxPool2d):
-    """Like `torch.nn.MaxPool2d`."""
-
     def forward(self, input: torch.Tensor) -> Any:
         return max_pool2d(
             input, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode, self.return_indices
@@ -19,8 +17,6 @@ class MaxPool2d(torch.nn.MaxPool2d):
 
 
 class AvgPool2d(torch.nn.AvgPool2d):
-    """Like `torch.nn.AvgPool2d`."""
-
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return avg_pool2d(
             input,
@@ -34,7 +30,5 @@ class AvgPool2d(torch.nn.AvgPool2d):
 
 
 class AdaptiveAvgPool2d(torch.nn.AdaptiveAvgPool2d):
-    """Like `torch.nn.AdaptiveAvgPool2d`."""
-
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return adaptive_avg_pool2d(input, self.output_size)  # type: ignore[arg-type]

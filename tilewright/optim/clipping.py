@@ -22,7 +22,7 @@ from tilewright.optim.sparse_gradients import check_layout, ids_and_rows, shard_
 from tilewright.runtime.torch_private import disable_dynamo
 from tilewright.tables.collectives import gather_rows
 from tilewright.tables.exchange import Purpose
-from tilewright.tables.registry import tables_by_weight
+from tilewright.tables.table import tables_by_weight
 from tilewright.tables.watchers import collect_gradients
 
 _NAME = "clip_grad_norm_"

@@ -1,4 +1,4 @@
-"""What the dense optimizers share: the frame of a step, and the way from parameters to tensors that a kernel takes."""
+"""What the dense optimizers share: the loop of a step, loading, and turning parameters into a kernel's tensors."""
 
 from __future__ import annotations
 

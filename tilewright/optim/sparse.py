@@ -1,4 +1,4 @@
-"""What the sparse optimizers share: the frame of a step, and the state of a table."""
+"""What the sparse optimizers share: the loop of a step, and the state of a table."""
 
 from __future__ import annotations
 
@@ -19,9 +19,8 @@ from tilewright.optim.sparse_gradients import Gradient, agree_across_shards, che
 from tilewright.runtime.pages import in_huge_pages
 from tilewright.runtime.torch_private import calling_scaler, disable_dynamo, found_inf_per_device
 from tilewright.tables.exchange import Purpose
-from tilewright.tables.registry import tables_by_weight
 from tilewright.tables.store import Store
-from tilewright.tables.table import KeyedTable
+from tilewright.tables.table import KeyedTable, tables_by_weight
 from tilewright.tables.watchers import collect_gradients
 
 _AS_ADAMW = {"amsgrad": False, "decoupled_weight_decay": True, "fused": None}
@@ -114,7 +113,7 @@ class SparseOptimizer(AdamUpdate):
     def _update_table(
         self, group: dict[str, Any], param: Tensor, store: Store | None, gradient: Gradient, unscale: float
     ) -> None:
-        """`gradient` speaks for all ranks, so this one may have none."""
+        """`gradient` is the most that any rank has, so `param.grad` may be None here."""
         state = self.state[param]
         moments = self._moments_of(param, state, store)
         if gradient == Gradient.EMPTY and not self._counts_empty_gradients:

@@ -42,7 +42,7 @@ class Admission:
         return {}
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
-        """Into a new object. `state` may come from another kind of admission."""
+        """Call this only on a new object. `state` may come from another kind of admission."""
 
 
 class ExactCounts(Admission):

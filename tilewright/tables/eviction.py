@@ -1,4 +1,4 @@
-"""Which keys must leave a table."""
+"""Removes the keys that are beyond a limit, from a whole table or from all the shards of one."""
 
 from __future__ import annotations
 
@@ -8,8 +8,12 @@ import torch
 from torch import Tensor
 
 from tilewright.kernels.tiling.sizes import accumulator_dtype
+from tilewright.tables.collectives import gather_rows
 from tilewright.tables.directory import COUNT, LAST_USED, Directory
+from tilewright.tables.exchange import Purpose, SharedError
 from tilewright.tables.settings import checked_integer, checked_size
+from tilewright.tables.shard import Shard
+from tilewright.tables.store import Store
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,40 @@ class Limits:
         return Limits(**vars(defaults) | {name: value for name, value in vars(self).items() if value is not None})
 
 
-def idle_or_small(directory: Directory, weight: Tensor, rows: Tensor, steps: int, limits: Limits) -> Tensor:
+def evict(store: Store, shard: Shard | None, limits: Limits, aside: bool) -> Tensor:
+    """Returns the keys that left, ascending."""
+    if shard is None:
+        return store.change(_evict, store, None, limits, aside)
+
+    def on_all_ranks() -> Tensor:
+        _refuse_pending(shard.on_any_rank(Purpose.EVICT, store.has_pending_gradient()))
+        return shard.all_evicted(store.change(_evict, store, shard, limits, aside))
+
+    return shard.exchange.converse(on_all_ranks)
+
+
+def _evict(store: Store, shard: Shard | None, limits: Limits, aside: bool) -> Tensor:
+    if shard is None:
+        _refuse_pending(store.has_pending_gradient())
+    directory, rows = store.directory, store.directory.rows_in_use()
+    leaves = _idle_or_small(directory, store.rows, rows, store.steps, limits)
+    if limits.max_keys is not None:
+        kept = rows[~leaves]
+        leaves[~leaves] = _beyond_limit(directory.keys[kept], directory.usage[kept], limits.max_keys, shard)
+    if limits.steps_to_live is not None:
+        store.admission.forget(store.steps - limits.steps_to_live)
+    keys = directory.keys[rows[leaves]].sort().values
+    if len(keys):
+        store.remove(rows[leaves], aside)
+    return keys
+
+
+def _refuse_pending(is_pending: bool) -> None:
+    if is_pending:
+        raise SharedError("Cannot evict while gradients are pending. Call the optimizer's step() or zero_grad()")
+
+
+def _idle_or_small(directory: Directory, weight: Tensor, rows: Tensor, steps: int, limits: Limits) -> Tensor:
     """A flag for each of `rows`."""
     leaves = torch.zeros_like(rows, dtype=torch.bool)
     if limits.steps_to_live is not None:
@@ -41,7 +78,15 @@ def idle_or_small(directory: Directory, weight: Tensor, rows: Tensor, steps: int
     return leaves
 
 
-def least_used(keys: Tensor, usage: Tensor, max_keys: int) -> Tensor:
+def _beyond_limit(keys: Tensor, usage: Tensor, max_keys: int, shard: Shard | None) -> Tensor:
+    """A flag for each of this rank's keys. The limit is that of the whole table."""
+    if shard is None:
+        return _least_used(keys, usage, max_keys)
+    (all_keys, all_usage), amounts = gather_rows([keys, usage], shard.exchange.group)
+    return _least_used(all_keys, all_usage, max_keys).split(amounts)[shard.exchange.rank]
+
+
+def _least_used(keys: Tensor, usage: Tensor, max_keys: int) -> Tensor:
     """A flag for each key beyond the limit. Of equal counts the longest idle go first, then the smallest keys."""
     leaves = torch.zeros_like(keys, dtype=torch.bool)
     if len(keys) > max_keys:

@@ -123,7 +123,7 @@ class Exchange:
         return self.converse(self._meet, purpose, device, table, amounts)
 
     def _forget_failed_pass(self) -> None:
-        """One that raised dropped its callback uncalled. What it posted must not outlive the next `zero_grad`."""
+        """A backward pass that raises drops its callback. Its gradients must not outlive the next `zero_grad`."""
         if self._delivery is not None and self._delivery() is None:
             self._outbox.clear()
             self._delivery = None

@@ -17,7 +17,7 @@ from tilewright.tables.table import KeyedTable
 def locate(table: KeyedTable, keys: Tensor, occurrences: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The row of each key, and the weight to read those rows from, which must get a sparse gradient.
 
-    Call this, and read the rows, within the journal's `run`. `occurrences` tells how often each key stands for itself.
+    Call this, and read the rows, within the journal's `run`. With `occurrences`, each key is counted that many times.
     """
     store = table.store
     found = store.recent.recall(keys) if table.training and is_recomputing() else None

@@ -11,7 +11,6 @@ from torch import Tensor
 from tilewright.runtime.torch_private import will_engine_execute_node
 from tilewright.tables.collectives import gather_rows, swap_rows
 from tilewright.tables.directory import RESERVED_ROWS, UNKNOWN_ROW
-from tilewright.tables.eviction import least_used
 from tilewright.tables.exchange import Exchange, Parcel, Purpose
 from tilewright.tables.gradients import RowsOf, refuse_after_removal
 from tilewright.tables.ownership import order_by_owner, owner_of
@@ -52,7 +51,7 @@ class Shard:
         return self.exchange.meet(purpose, self.store.rows.device, self.number, amounts)
 
     def locate(self, keys: Tensor, training: bool, serve: Serve) -> tuple[Tensor, Tensor]:
-        """A copy of the rows that these keys need, after the place of each key in it."""
+        """The place of each key in a small table, and that table: a copy of the rows that these keys need."""
         if not is_recomputing():
             fetched = self.exchange.converse(self._fetch, keys, training, serve)
             self._recent.remember(keys, fetched)
@@ -77,11 +76,6 @@ class Shard:
 
     def on_any_rank(self, purpose: Purpose, flag: bool) -> bool:
         return any(self.meet(purpose, [int(flag)] * self.exchange.ranks))
-
-    def least_used(self, keys: Tensor, usage: Tensor, max_keys: int) -> Tensor:
-        """A flag for each of this rank's keys that is beyond the limit of the whole table."""
-        (all_keys, all_usage), amounts = gather_rows([keys, usage], self.exchange.group)
-        return least_used(all_keys, all_usage, max_keys).split(amounts)[self.exchange.rank]
 
     def all_evicted(self, own: Tensor) -> Tensor:
         (keys,), _ = gather_rows([own], self.exchange.group)

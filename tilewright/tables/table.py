@@ -16,8 +16,7 @@ from tilewright.runtime.torch_private import load_pre_hooks, non_persistent_name
 from tilewright.tables import graphs
 from tilewright.tables.admission import new_admission
 from tilewright.tables.directory import RESERVED_ROWS, Directory, filled
-from tilewright.tables.editing import evict, insert
-from tilewright.tables.eviction import Limits
+from tilewright.tables.eviction import Limits, evict
 from tilewright.tables.gradients import watch_weight
 from tilewright.tables.ownership import owner_of
 from tilewright.tables.protection import plain_alias, protected_state, unprotected
@@ -27,6 +26,8 @@ from tilewright.tables.state import REQUIRED, problem_with, problem_with_keys
 from tilewright.tables.state_dicts import Placement, by_placement, owned_part, problem_with_memory
 from tilewright.tables.store import Slab, Store
 from tilewright.tables.streaming import are_tables_left_out
+
+_tables: weakref.WeakValueDictionary[int, KeyedTable] = weakref.WeakValueDictionary()
 
 
 class Exported(NamedTuple):
@@ -50,7 +51,7 @@ class _Entry:
 
 
 class KeyedTable(torch.nn.Module):
-    """`weight` is storage: which row a key has is of no meaning, and the number of rows grows.
+    """`weight` is storage: which row a key has means nothing, and the number of rows grows.
 
     `shard_group` is the process group among which the keys are divided, if any. Then `insert` and `evict` are
     collective, and the other methods cover this rank's keys.
@@ -59,6 +60,12 @@ class KeyedTable(torch.nn.Module):
     counts, last_used, exp_avg, exp_avg_sq = _Entry(), _Entry(), _Entry(), _Entry()
     waiting_keys, waiting_counts, waiting_last_used = _Entry(), _Entry(), _Entry()
     bloom_counters, bloom_hashes = _Entry(), _Entry()
+
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        """Copies and unpickled tables come through here too."""
+        table = super().__new__(cls)
+        _tables[id(table)] = table
+        return table
 
     def __init__(
         self,
@@ -173,7 +180,9 @@ class KeyedTable(torch.nn.Module):
         if problem := problem_with_keys(keys, self.padding_key):
             raise ValueError(f"Cannot insert: {problem}")
         values = plain_alias(rows).reshape(-1, self.embedding_dim).to(self.store.rows)
-        insert(self.store, self.shard, keys, values, self._may_be_read_by_graphs())
+        if self.shard is not None:
+            keys, values = self.shard.exchange.converse(self.shard.route, keys, values)
+        self.store.change(self.store.insert, keys, values, self._may_be_read_by_graphs())
 
     def evict(
         self, *, steps_to_live: int | None = None, min_norm: float | None = None, max_keys: int | None = None
@@ -195,7 +204,10 @@ class KeyedTable(torch.nn.Module):
     def check_weight(self) -> None:
         """`torch.func.functional_call` and its like put another tensor in its place, without asking."""
         weight = self._parameters.get("weight")
-        if weight is not self.store.weight and not self._is_detached_weight(weight):
+        if weight is self.store.weight:
+            return
+        # A detached alias of the weight is harmless.
+        if weight is None or weight.requires_grad or weight.data_ptr() != self.store.rows.data_ptr():
             raise self._replaced_weight()
 
     def state(self) -> dict[str, Tensor]:
@@ -235,9 +247,6 @@ class KeyedTable(torch.nn.Module):
 
     def _may_be_read_by_graphs(self) -> bool:
         return not self.training and self.shard is None and graphs.may_be_running()
-
-    def _is_detached_weight(self, tensor: Tensor | None) -> bool:
-        return tensor is not None and not tensor.requires_grad and tensor.data_ptr() == self.store.rows.data_ptr()
 
     def _replaced_weight(self) -> RuntimeError:
         return RuntimeError(
@@ -300,3 +309,10 @@ class KeyedTable(torch.nn.Module):
         if self.weight.is_meta and local_metadata.get("assign_to_params_buffers"):
             self.to_empty(device=state["weight"].device)
         self.restore(state if self.shard_group is None else owned_part(state, self.owns))
+
+
+def tables_by_weight() -> dict[int, KeyedTable]:
+    """All live tables, by `id(parameter)`."""
+    # A list of references, since another thread may be making a table. That one has no store yet.
+    tables = (reference() for reference in _tables.valuerefs())
+    return {id(table.store.weight): table for table in tables if table is not None and "store" in vars(table)}

@@ -13,10 +13,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from tilewright.runtime.torch_private import calling_scaler, disable_dynamo
 from tilewright.tables.exchange import Purpose
-from tilewright.tables.registry import tables_by_weight
 from tilewright.tables.shard import Shard
 from tilewright.tables.state_dicts import add_wrapper_name
-from tilewright.tables.table import KeyedTable
+from tilewright.tables.table import KeyedTable, tables_by_weight
 
 
 @functools.cache
