@@ -16,7 +16,7 @@ from tilewright.recipes.settings import Settings, flag
 SHARED_HELP = {
     "epochs": "Passes over the training data.",
     "batch_size": "Samples in a step, over all ranks.",
-    "lr": "The learning rate.",
+    "lr": "The first learning rate. It falls in a line to zero.",
     "seed": "Fixes the first weights and the order of batches.",
     "device": "cpu, cuda, cuda:N, or auto: a GPU if there is one.",
     "engine": "torch makes the same run on stock PyTorch.",

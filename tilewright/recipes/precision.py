@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,27 +19,18 @@ def in_dtype(model: torch.nn.Module, settings: Settings, device: torch.device) -
         return model
     dtype = getattr(torch, settings.dtype)
     if settings.engine == Engine.TILEWRIGHT:
-        return _Widened(nn.MixedPrecision(model, dtype))
-    return _Widened(_Autocast(model, device.type, dtype))
+        return _Widened(nn.MixedPrecision(model, dtype), contextlib.nullcontext)
+    return _Widened(model, partial(torch.autocast, device.type, dtype))
 
 
 class _Widened(torch.nn.Module):
-    """Gives float32 results, so that the loss is not summed in 16 bits."""
+    """Runs `module` inside `region()`, and gives float32 results, so that the loss is not summed in 16 bits."""
 
-    def __init__(self, module: torch.nn.Module) -> None:
+    def __init__(self, module: torch.nn.Module, region: Callable[[], Any]) -> None:
         super().__init__()
-        self.module = module
+        self.module, self._region = module, region
 
     def forward(self, *inputs: Any) -> Any:
-        result = self.module(*inputs)
+        with self._region():
+            result = self.module(*inputs)
         return tuple(each.float() for each in result) if isinstance(result, tuple) else result.float()
-
-
-class _Autocast(torch.nn.Module):
-    def __init__(self, module: torch.nn.Module, device_type: str, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.module, self._region = module, (device_type, dtype)
-
-    def forward(self, *inputs: Any) -> Any:
-        with torch.autocast(*self._region):
-            return self.module(*inputs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -27,10 +27,26 @@ class Samples(Protocol):
     def __len__(self) -> int: ...
 
     def batch(self, indices: torch.Tensor) -> Batch:
-        """There may be no indices, when a batch has fewer samples than there are ranks."""
+        """`indices` is empty when a batch has fewer samples than there are ranks."""
 
     def contents(self) -> Iterable[torch.Tensor]:
         """Tensors that determine every batch. A resumed run must have the same."""
+
+
+class TensorSamples:
+    """`Samples` for a dataclass whose fields are tensors with a row for each sample."""
+
+    def __len__(self) -> int:
+        return len(self.contents()[0])
+
+    def batch(self, indices: torch.Tensor) -> Batch:
+        return [each[indices] for each in self.contents()]
+
+    def contents(self) -> list[torch.Tensor]:
+        return list(vars(self).values())
+
+    def to(self, device: torch.device) -> Self:
+        return type(self)(*(each.to(device) for each in self.contents()))
 
 
 class Recipe(ABC):

@@ -68,7 +68,7 @@ class Trainer:
         others = copy.deepcopy({key: each for key, each in entries.items() if not isinstance(each, torch.nn.Parameter)})
         scaling = self.scaler.state_dict()
         for parts in batches:
-            # So large a batch keeps the gradients small, since an overflow would skip the step.
+            # Claiming a huge batch keeps the gradients small. An overflow would skip the optimizer's step.
             self.step(parts, batch_size=2**16, lr_factor=0.0)
         self.scaler.load_state_dict(scaling)
         self.model.load_state_dict(others, strict=False)

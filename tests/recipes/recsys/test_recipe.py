@@ -9,8 +9,8 @@ from tilewright.cli import main
 from tilewright.recipes.errors import DataError, TrainingError
 from tilewright.recipes.events import Progress
 from tilewright.recipes.launch import train
-from tilewright.recipes.recsys.auc import auc
 from tilewright.recipes.recsys.data import load_split
+from tilewright.recipes.recsys.recipe import auc
 from tilewright.recipes.recsys.settings import RecsysSettings
 from tilewright.recipes.settings import Engine
 

@@ -10,8 +10,7 @@ from tilewright.cli import main
 from tilewright.recipes.errors import DataError
 from tilewright.recipes.launch import train
 from tilewright.recipes.settings import Dtype, Engine
-from tilewright.recipes.transformer.data import load_split
-from tilewright.recipes.transformer.generated import generated_text
+from tilewright.recipes.transformer.data import generated_text, load_split
 from tilewright.recipes.transformer.model import ByteTransformer
 from tilewright.recipes.transformer.settings import TransformerSettings
 

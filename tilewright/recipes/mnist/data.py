@@ -14,6 +14,7 @@ from tilewright.recipes.mnist.csv_images import CsvImages, read_csv_images
 from tilewright.recipes.mnist.data_files import SHIPPED_DIGITS, CsvFiles, find_data_files
 from tilewright.recipes.mnist.idx import read_idx
 from tilewright.recipes.mnist.settings import LabelColumn
+from tilewright.recipes.recipe import TensorSamples
 
 # Two unpadded 3x3 convolutions leave one pixel of this.
 MIN_IMAGE_SIDE = 5
@@ -23,24 +24,15 @@ _HELD_OUT_ONE_IN = 5
 
 
 @dataclass(frozen=True)
-class Split:
+class Split(TensorSamples):
     """`images` are uint8 of shape (count, 1, height, width), and `labels` are int64."""
 
     images: torch.Tensor
     labels: torch.Tensor
 
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def to(self, device: torch.device) -> Split:
-        return Split(self.images.to(device), self.labels.to(device))
-
     def batch(self, indices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Pixels scaled to [0, 1], and their labels."""
         return self.images[indices] / 255, self.labels[indices]
-
-    def contents(self) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.images, self.labels
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from tilewright.recipes.errors import DataError
+from tilewright.recipes.recipe import TensorSamples
 from tilewright.recipes.recsys.reading import Ratings, key_of, read_ratings
 from tilewright.recipes.recsys.settings import RecsysSettings
 
@@ -18,19 +19,10 @@ _GENERATED_USERS, _GENERATED_ITEMS, _GENERATED_CLICKS, _TASTES = 1000, 2000, 100
 
 
 @dataclass(frozen=True)
-class Interactions:
+class Interactions(TensorSamples):
     users: torch.Tensor
     items: torch.Tensor
     labels: torch.Tensor
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def batch(self, indices: torch.Tensor) -> list[torch.Tensor]:
-        return [each[indices] for each in self.contents()]
-
-    def contents(self) -> list[torch.Tensor]:
-        return [self.users, self.items, self.labels]
 
 
 def load_split(settings: RecsysSettings, device: torch.device) -> tuple[Interactions, Interactions, str]:
@@ -51,7 +43,7 @@ def load_split(settings: RecsysSettings, device: torch.device) -> tuple[Interact
             f"kind; {int(labels.sum())} of all {len(labels)} samples are positive"
         )
     whole = Interactions(ratings.users, ratings.items, labels)
-    first, second = (Interactions(*(each.to(device) for each in whole.batch(part))) for part in (train, test))
+    first, second = (Interactions(*whole.batch(part)).to(device) for part in (train, test))
     counts = f"{len(whole.users.unique()):,} users, {len(whole.items.unique()):,} items"
     return first, second, "; ".join([f"{source}: {counts}, {labels.mean():.1%} {meaning}", *ratings.remarks])
 

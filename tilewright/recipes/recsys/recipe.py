@@ -7,7 +7,6 @@ import torch
 from tilewright import nn, optim
 from tilewright.recipes.errors import TrainingError
 from tilewright.recipes.recipe import Batch, Forward, Recipe
-from tilewright.recipes.recsys.auc import auc
 from tilewright.recipes.recsys.data import load_split
 from tilewright.recipes.recsys.model import Factorisation
 from tilewright.recipes.recsys.settings import RecsysSettings
@@ -59,3 +58,12 @@ class RecsysRecipe(Recipe):
         if not observations.isfinite().all():
             raise TrainingError(f"the model's scores are not finite; try an --lr below {self._settings.lr:g}")
         return {"auc": auc(*observations.unbind(1))}
+
+
+def auc(scores: torch.Tensor, labels: torch.Tensor) -> float:
+    """The chance that a positive outscores a negative, with a tie counted as half. Both kinds must be there."""
+    distinct, which = scores.unique(return_inverse=True)
+    is_positive = labels.bool()
+    positives, negatives = (which[each].bincount(minlength=len(distinct)) for each in (is_positive, ~is_positive))
+    twice_the_wins = (positives * (2 * negatives.cumsum(0) - negatives)).sum()
+    return int(twice_the_wins) / (2 * int(positives.sum()) * int(negatives.sum()))

@@ -1,35 +1,45 @@
-"""The bytes of a file, cut into sequences."""
+"""The bytes of a file or of generated stories, cut into sequences."""
 
 from __future__ import annotations
 
 import os
+import random
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from tilewright.recipes.errors import DataError
-from tilewright.recipes.transformer.generated import generated_text
+from tilewright.recipes.recipe import TensorSamples
 
 _TEST_SHARE = 0.1
+_WORDS = {
+    "one": "Ada Boris Chidi Dara Emil Farah Goran Hana".split(),
+    "other": "Ines Jonas Kiri Lars Mina Noor Otto Priya".split(),
+    "colour": "red blue green white black yellow grey brown".split(),
+    "thing": "tile lamp kettle basket ladder hammer blanket clock barrel mirror".split(),
+    "place": "mill harbour market kiln orchard bridge cellar tower".split(),
+    "day": "Monday Tuesday Wednesday Thursday Friday Saturday Sunday".split(),
+}
+_STORIES = (
+    "{one} took a {colour} {thing} to the {place}. The {thing} was heavy, so {one} rested.",
+    "On {day}, {one} met {other} at the {place}. {other} gave {one} a {thing}.",
+    "{other} lost a {thing} near the {place}. {one} found the {thing} and told {other}.",
+    '"Is the {thing} {colour}?" asked {one}. "Yes, the {thing} is {colour}," said {other}.',
+    "The {place} was shut on {day}, so {one} left the {place} with a {colour} {thing}.",
+)
 
 
 @dataclass(frozen=True)
-class Sequences:
+class Sequences(TensorSamples):
     """A row of `text` is uint8, and has one byte more than the context."""
 
     text: torch.Tensor
-
-    def __len__(self) -> int:
-        return len(self.text)
 
     def batch(self, indices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Bytes, and the byte after each."""
         rows = self.text[indices].long()
         return rows[:, :-1].contiguous(), rows[:, 1:].contiguous()
-
-    def contents(self) -> tuple[torch.Tensor]:
-        return (self.text.contiguous(),)
 
 
 def load_split(path: Path | None, context: int, device: torch.device) -> tuple[Sequences, Sequences, str]:
@@ -58,3 +68,11 @@ def _read(path: Path) -> bytes:
     if not text:
         raise DataError(f"{path} is empty")
     return text
+
+
+def generated_text(size: int = 200_000) -> bytes:
+    """Each story returns to its names, so predicting it takes attention."""
+    choose, text = random.Random(0).choice, bytearray()
+    while len(text) < size:
+        text += (choose(_STORIES).format(**{role: choose(words) for role, words in _WORDS.items()}) + "\n").encode()
+    return bytes(text[:size])
