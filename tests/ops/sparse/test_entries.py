@@ -247,6 +247,13 @@ def test_inference_mode(form, device):
     torch.testing.assert_close(stored(result)[0], 2 * (dense * mask).relu().T)
 
 
+def test_unary_functions_do_not_share_a_limit_on_compiled_graphs(device):
+    pair = sp.Pattern.from_dense(torch.eye(3, device=device)), torch.rand(3, device=device)
+    for name in ("sin", "tan", "asin", "atan", "sinh", "tanh", "asinh", "sqrt", "square", "neg"):
+        compiled = torch.compile(getattr(sp, name), fullgraph=True, backend="eager")
+        assert torch.equal(compiled(pair)[1], getattr(torch, name)(pair[1]))
+
+
 def test_pairs_stay_pairs_and_unary_functions_of_them_compile(device):
     dense, mask, _ = operand("csr", device)
     pattern, values = sp.Pattern.from_dense(mask), dense[mask]

@@ -28,6 +28,8 @@ def _on_entries(formula: Callable[..., Tensor]) -> _Elementwise:
         return map_values(name, input, formula)
 
     function.__name__ = function.__qualname__ = name
+    # torch.compile limits the graphs of each code object, so these functions must not share one.
+    function.__code__ = function.__code__.replace(co_name=name)
     return function
 
 
