@@ -70,7 +70,7 @@ def stateful_objects(state: Mapping[str, Any] | None) -> Mapping[str, Any]:
 
 
 def named_devices(device: Device) -> list[torch.device]:
-    """The device, if it is one. `Request` reports a wrong one, on all ranks."""
+    """The device, or nothing if it is invalid. `Request` reports that, so that all ranks hear of it."""
     try:
         return [] if device is None else [torch.device(device)]
     except (RuntimeError, TypeError):

@@ -30,7 +30,7 @@ class Fill:
         self.pieces = list(values.pieces(self._box)) if self._box.volume else []
 
     def run(self, verify: bool = False) -> None:
-        """Without `verify`, the caller has seen to that, as with `verify_all`."""
+        """Without `verify`, the caller must have checked the pieces, as `verify_all` does."""
         for piece in self.pieces if verify else ():
             piece.verify()
         with torch.inference_mode() if self._local.is_inference() else contextlib.nullcontext():

@@ -42,7 +42,7 @@ class Load:
         assert migration is not None
         self._fills: list[Fill] = []
         self._homes: dict[Tensor, Tensor] = {}
-        # Of the modules that have no loading code of their own.
+        # The extra state of modules that have no loading code of their own.
         self._extra_states: dict[str, Any] = {}
         replayed = self._prepare_weights(planned.weights.values, migration)
         self._replay = Replay(migration)

@@ -27,7 +27,7 @@ class Exported:
 
     @property
     def keys(self) -> set[str]:
-        """All whose values are in the file."""
+        """The model's keys whose values are in the file."""
         return set().union(*self.givers.values())
 
 

@@ -45,7 +45,7 @@ class Blueprint:
     def of(
         cls, model: LiveModel, original: Original, keys: Collection[str], loaded: Mapping[str, Step]
     ) -> Blueprint | None:
-        """None unless the original is in the layout of the model's own class. Of the `keys`, it gives the `loaded`."""
+        """None unless the original has the layout of the model's class. `loaded` are the `keys` that come from it."""
         found = [each for each in _transformers_models(model) if any(key.startswith(each[1]) for key in keys)]
         if len(found) != 1 or original.is_adapter:
             return None
@@ -63,7 +63,7 @@ class Blueprint:
         return blueprint if original.config is not None or is_own_layout else None
 
     def name_of(self, key: str) -> str:
-        """The loader takes a name with or without the base model's prefix, so the original's habit is kept."""
+        """The loader takes a name with or without the base model's prefix, so this follows the original."""
         name, other = self._spellings(key)
         if name in self._stored:
             return name

@@ -11,6 +11,7 @@ from typing import Any
 from tilewright.checkpoint.errors import CheckpointError, listed
 from tilewright.checkpoint.foreign.dcp_shards import RANK_FILE
 from tilewright.checkpoint.foreign.signatures import first_bytes, member
+from tilewright.checkpoint.storage.disk import reading
 
 LARGEST_INDEX = 64 << 20
 
@@ -23,7 +24,7 @@ _TRAINER_FILE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state
 
 @dataclass(frozen=True)
 class WeightFiles:
-    """`weight_map` is an index's word on which file has which key, and `total_size` on their bytes.
+    """`weight_map` and `total_size` are what an index claims: the file of each key, and the bytes of all.
 
     With `by_rank`, each file has one rank's parts of the tensors.
     """
@@ -36,7 +37,7 @@ class WeightFiles:
 
 
 def choose_files(folder: Path, names: list[str]) -> WeightFiles:
-    # Shards, their index and the unsharded file all go by the name of the last.
+    # Shards and their index are filed under the name that the unsharded file would have.
     models: dict[tuple[str, str], list[str]] = {}
     for name in names:
         if RANK_FILE.fullmatch(name):
@@ -103,7 +104,7 @@ def _all_shards(folder: Path, names: list[str]) -> list[Path]:
 
 def read_index(path: Path) -> WeightFiles:
     first_bytes(path)
-    with path.open("rb") as file:
+    with reading(path) as file:
         data = file.read(LARGEST_INDEX + 1)
     if len(data) > LARGEST_INDEX:
         raise CheckpointError(f"{path} is larger than the limit for an index, {LARGEST_INDEX >> 20} MiB")

@@ -51,7 +51,7 @@ def _is_state_table(node: Any) -> bool:
 def read_optimizers(
     node: Any, weights: Collection[str], param_names: ParamNames | None, path: Path, order: TrainerOrder | None = None
 ) -> list[OptimizerContents]:
-    """`node` is the state dict of one optimizer, or a list or dict of them. `order` can name a lone one's numbers."""
+    """`node` is the state dict of one optimizer, or a list or dict of them. `order` names a single one's parameters."""
     if is_optimizer(node):
         saved = [node]
     else:

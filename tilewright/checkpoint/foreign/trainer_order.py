@@ -56,7 +56,7 @@ class TrainerOrder:
     model: Outline | None
 
     def names(self, groups: list[list[Slot]], splits_by_decay: bool) -> Names:
-        """Raises UnknownOrderError with the reason alone."""
+        """The key for each number. An UnknownOrderError has only the reason, to which the caller adds context."""
         firsts: dict[Entry, str] = {}
         for key, entry in self.weights.items():
             firsts.setdefault(entry, key)

@@ -135,7 +135,7 @@ class Handover:
         return key if key in self.model.entries else self.model.keys_by_object.get(id(tensor), key)
 
     def step_of(self, arrival: Arrival) -> Step:
-        """Of the target's shape, if torch would accept it."""
+        """The arriving values, in the target's shape if torch would accept them."""
         step = self.given[arrival.origin].value if arrival.origin and isinstance(arrival.value, StandIn) else None
         if not isinstance(step, Step):
             step = Source(arrival.key, Held(realized(arrival.value)))

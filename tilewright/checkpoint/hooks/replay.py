@@ -27,7 +27,7 @@ class Replay:
         self._unexpected: list[str] = []
 
     def run(self) -> None:
-        """Then lets modules bring what they derive from their weights up to date, as after `load_state_dict`."""
+        """Loads through the modules' code, and then runs their post-hooks, as `load_state_dict` does."""
         model = self._handover.model.module
         if model is None:
             return

@@ -35,7 +35,7 @@ class Copies(TorchFunctionMode):
         self._writes[id(tensor)] = write
 
     def latest(self, tensor: Tensor) -> Tensor:
-        """What has the shape and dtype that the code sees."""
+        """The copy of `tensor` if there is one, since the code may have changed its shape or dtype."""
         return self._copies.get(id(tensor), tensor)
 
     def was_used(self, tensor: Tensor) -> bool:

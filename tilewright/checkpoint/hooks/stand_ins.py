@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -40,8 +40,7 @@ class StandIn(Tensor):
             return super().__torch_function__(func, (cls,), args, kwargs)
         if is_delivered(func, args):
             return args[0]
-        for tensor in _tensors_in([args, kwargs]):
-            realized(tensor)
+        _realize_all([args, kwargs])
         return func(*args, **kwargs or {})
 
 
@@ -63,9 +62,9 @@ def realized(value: Any) -> Any:
     return value
 
 
-def _tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
+def _realize_all(value: Any) -> None:
+    if isinstance(value, list | tuple | dict):
         for each in value.values() if isinstance(value, dict) else value:
-            yield from _tensors_in(each)
+            _realize_all(each)
+    else:
+        realized(value)

@@ -70,7 +70,7 @@ def descendants(module: Module, prefix: str) -> Iterator[tuple[str, Module]]:
 
 
 def own_tensors(module: Module) -> dict[str, Tensor]:
-    """Those that torch copies into."""
+    """The module's parameters and persistent buffers, which torch copies into."""
     buffers = ((name, each) for name, each in module._buffers.items() if name not in non_persistent_names(module))
     return {name: each for name, each in (*module._parameters.items(), *buffers) if each is not None}
 

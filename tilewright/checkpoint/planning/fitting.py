@@ -58,8 +58,8 @@ class StateFit:
 
     def __init__(self, states: Mapping[Entry, Mapping[str, Entry]], kind: str) -> None:
         self._states = states
-        # Our own format files state by name, so what another library's optimizer left there is as it wants it.
-        self._is_as_made = bool(kind) and not hasattr(optim, kind)
+        # Our format stores state by name, so it cannot be misfiled. Another library's optimizer may give it any shape.
+        self._allows_any_shape = bool(kind) and not hasattr(optim, kind)
         self._shuffled = set() if kind else _shuffled_names(states)
 
     def misfits(self, key: str, weight: Entry, receiver: Receiver | None) -> Iterator[str]:
@@ -68,17 +68,23 @@ class StateFit:
                 continue
             if isinstance(weight, Values):
                 is_misplaced = name in self._shuffled and shape != weight.shape
-                if is_misplaced or not (fits(name, shape, weight.shape) or self._is_its_way(name, shape, receiver)):
+                if is_misplaced or not (
+                    fits(name, shape, weight.shape) or self._is_library_shape(name, shape, receiver)
+                ):
                     yield f"{name!r} of shape {list(shape)} does not fit {key!r} of shape {list(weight.shape)}"
             elif isinstance(weight, Keyed) and len(shape) > 0 and shape != (1,):
                 yield f"{name!r} of shape {list(shape)} does not fit the hash table {key!r}"
 
-    def _is_its_way(self, name: str, shape: Shape, receiver: Receiver | None) -> bool:
+    def _is_library_shape(self, name: str, shape: Shape, receiver: Receiver | None) -> bool:
         """Whether an optimizer of another library gives a usual name to state of an unusual shape."""
         if receiver is not None and is_torchs_kind(receiver.optimizer):
             return False
         present = receiver.state.get(name) if receiver else None
-        return self._is_as_made or is_layerwise(name, shape) or (isinstance(present, Tensor) and present.shape == shape)
+        return (
+            self._allows_any_shape
+            or is_layerwise(name, shape)
+            or (isinstance(present, Tensor) and present.shape == shape)
+        )
 
 
 def is_torchs_kind(optimizer: Optimizer) -> bool:

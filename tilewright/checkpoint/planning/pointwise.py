@@ -25,7 +25,7 @@ def marks_among(keys: Collection[str]) -> dict[str, str]:
 
 
 def unmarked_weights(weights: Mapping[str, Entry]) -> list[str]:
-    """Of another program's file, all that spconv could have written in its own order."""
+    """The keys in another program's file that spconv could have written in its own order."""
     shapes = {key: entry.shape for key, entry in weights.items() if isinstance(entry, Values)}
     return [key for key, shape in shapes.items() if _is_pointwise(shape) and _mark_of(key) not in weights]
 

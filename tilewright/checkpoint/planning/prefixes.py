@@ -37,7 +37,7 @@ def without_wrappers(
     """The new name of each key that has one. `tables` are those keys of either side that are hash tables.
 
     A wrapper holds nothing but what it wraps, so its name leads all the keys of a module. Where the model has a child
-    of that name too, the reading wins by which more keys fit. With `only_matches`, a name goes only if that helps.
+    of that name too, the name stays unless more keys fit without it. With `only_matches`, that holds for any name.
     """
     if all(WRAPPER_NAMES.isdisjoint(key.split(".")) for key in keys if key not in model_keys):
         return {}
@@ -72,7 +72,7 @@ def without_wrappers(
 
 
 def wrapped_prefixes(names: Mapping[str, str]) -> tuple[str, ...]:
-    """Of the modules whose wrappers `names` take out."""
+    """The prefixes of the modules that lose a wrapper's name under the renaming `names`."""
     prefixes = set()
     for key, name in names.items():
         pairs = zip(key.split("."), name.split(".")[:-1], strict=False)

@@ -85,7 +85,7 @@ class _Reading(NamedTuple):
 
 
 def _readings(keys: Collection[str], model: LiveModel, has_rules: bool) -> Iterator[_Reading]:
-    """The usual one first. The others count only if they fit better."""
+    """The usual reading comes first. Another is used only if it fits better."""
     can_override = model.module is not None and "" not in model.tables and overrides_load_state_dict(model.module)
     must_override = can_override and bool(model.made_by_hooks)
     yield _Reading("after", must_override)

@@ -132,7 +132,7 @@ def saved_files(names: list[str]) -> list[str]:
 
 
 def foreign_files(names: list[str]) -> list[str]:
-    """Those that mark a checkpoint in another format."""
+    """The names that mark a checkpoint in another format."""
     return sorted(filter(_FOREIGN.fullmatch, names))
 
 
@@ -158,7 +158,7 @@ def is_ours(path: Path) -> bool:
 
 
 def _is_document(head: bytes) -> bool:
-    """Whether this looks like somebody's JSON or notes, as opposed to the wreck of ours."""
+    """Whether this looks like somebody's JSON or notes, and not like a damaged manifest of ours."""
     try:
         return bool(json.loads(head))
     except (ValueError, RecursionError):

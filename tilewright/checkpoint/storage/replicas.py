@@ -1,4 +1,4 @@
-"""Of what several ranks hold, one writes. This makes sure that the others hold the same."""
+"""Only one rank writes an entry that several hold. This checks that their copies are equal."""
 
 from __future__ import annotations
 
@@ -25,9 +25,9 @@ _REMEDY = (
 
 
 def replica_sums(holdings: Holdings, offers: Sequence[Offer], may_differ: Collection[str]) -> dict[Replica, int]:
-    """A checksum of all that this rank has in common with another, but for the weights that `may_differ`.
+    """A checksum of all that this rank has in common with another, except the weights that `may_differ`.
 
-    A DTensor is taken at its word that its replicas are equal.
+    The replicas of a DTensor are assumed to be equal.
     """
     holders = Counter(replica for offer in offers for replica in _replicas(offer))
     sums: dict[Replica, int] = {}
@@ -68,7 +68,7 @@ def _checksum(entry: Values | Frozen | Keyed) -> int:
 
 
 def _table_checksum(table: Keyed) -> int:
-    """Sheets are in the order of their keys, so it does not matter in which order a rank met those."""
+    """Sheets are in the order of their keys, so the order in which a rank added keys does not matter."""
     total = crc32(repr(table.facts()).encode()) if isinstance(table, Table) else 0
     for name in filter(table.has, SHEETS):
         total = _continued(crc32(name.encode(), total), table.sheet(name).layer())

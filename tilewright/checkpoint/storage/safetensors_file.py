@@ -81,7 +81,7 @@ def read_safetensors(path: Path) -> tuple[dict[str, Values], dict[str, str]]:
 
 
 def read_embedded(path: Path, start: int) -> tuple[dict[str, Values], dict[str, str]]:
-    """Likewise for an image from byte `start` to the end of a file, which the library could only read whole."""
+    """Like `read_safetensors`, for data that begins at byte `start`, which the library could only read whole."""
     with reading(path) as stream:
         stream.seek(start)
         length = int.from_bytes(stream.read(8), "little")

@@ -17,7 +17,7 @@ from tilewright.checkpoint.errors import CheckpointError, refusal
 from tilewright.checkpoint.storage.codec import Frozen, freeze, is_unicode
 from tilewright.checkpoint.storage.safetensors_file import header_type
 from tilewright.checkpoint.tables.entries import Keyed
-from tilewright.checkpoint.tables.writing import Outline, writers_of
+from tilewright.checkpoint.tables.writing import TableOutline, writers_of
 from tilewright.checkpoint.values import Patch, Patchwork, Values, as_bytes
 
 
@@ -42,14 +42,14 @@ class Form(NamedTuple):
 
 @dataclass
 class Offer:
-    """What a rank tells the others. An Opaque has no form."""
+    """What a rank tells the others that it holds. The form of an entry that is no tensor is None."""
 
     forms: dict[Address, Form | None]
     ties: dict[str, str]
     optimizers: list[tuple[str, list[list[str]]]]
     state_digests: dict[str, str]
     has_rng: bool
-    tables: dict[Address, Outline]
+    tables: dict[Address, TableOutline]
     module_metadata: dict[str, dict[str, Any]]
 
 
@@ -74,13 +74,13 @@ class Holdings:
             [(optimizer.kind, [list(group.keys) for group in optimizer.groups]) for optimizer in contents.optimizers()],
             {name: _digest(self.entries["state", name, 0]) if among_many else "" for name in contents.state},
             bool(contents.rng),
-            {address: Outline.of(entry) for address, entry in entries.items() if isinstance(entry, Keyed)},
-            {name: _plain(notes) for name, notes in contents.module_metadata.items()},
+            {address: TableOutline.of(entry) for address, entry in entries.items() if isinstance(entry, Keyed)},
+            {name: _json_part(notes) for name, notes in contents.module_metadata.items()},
         )
 
 
 class Division:
-    """The outcome of all offers, which is the same on every rank. Of replicas, the lowest rank writes."""
+    """Which rank writes what. Every rank works out the same from the offers. The lowest holder of a replica writes."""
 
     def __init__(self, offers: list[Offer]) -> None:
         self._problems: list[str] = []
@@ -195,7 +195,7 @@ def _checked(address: Address, entry: Entry) -> Values | Frozen | Keyed:
     return freeze(entry.read(True), describe(address), snapshot=False)
 
 
-def _plain(notes: dict[str, Any]) -> dict[str, Any]:
+def _json_part(notes: dict[str, Any]) -> dict[str, Any]:
     """What JSON can hold of a module's metadata, which is seldom more than its version."""
     plain: dict[str, Any] = {}
     for name, value in notes.items():

@@ -36,7 +36,7 @@ def write_checkpoint(
 ) -> None:
     """Every rank calls this. If it fails on one, all raise, and `path` keeps the checkpoint that it had.
 
-    Whatever several ranks hold must be equal, but for the weights that `may_differ`. Of those, the lowest rank's count.
+    What several ranks hold must be equal, except the weights that `may_differ`: those are taken from the lowest rank.
     """
     path = path.absolute()
     transaction = Transaction(path)
@@ -102,7 +102,7 @@ class _Share:
         return files | tables.kept_files, records
 
     def remove(self) -> None:
-        """Rank 0 does so too, but it cannot see a folder that is not shared."""
+        """Deletes this rank's files. Rank 0 clears up too, but it cannot reach a folder that is not shared."""
         for path in self._created:
             with contextlib.suppress(OSError):
                 os.unlink(path)

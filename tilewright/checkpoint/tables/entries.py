@@ -15,7 +15,7 @@ from tilewright.checkpoint.tables.rows import Layer, Owns, Rows, RowType, resolv
 from tilewright.checkpoint.values import Held, Values
 from tilewright.tables.state_dicts import Placement
 
-# Sheets change apart from each other, so a key that was only counted does not have its row written again.
+# A sheet is one kind of data by key. Each has its own layers, so a new count does not write the key's row again.
 ROWS, USAGE, WAITING, BLOOM = "rows", "usage", "waiting", "bloom"
 # A key's count and the step of its last use. The Bloom filter's keys are the numbers of its counters.
 _ROW_TYPES = {USAGE: RowType((2,), torch.int64), WAITING: RowType((2,), torch.int64), BLOOM: RowType((), torch.int32)}

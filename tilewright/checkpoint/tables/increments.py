@@ -30,7 +30,7 @@ def stored_tables(folder: Path) -> dict[Address, Keyed]:
 
 
 def layers_for(rows: Rows, earlier: Sequence[Layer]) -> list[Layer]:
-    """Layers that come to `rows`: those of `earlier` that are still of use, and a new one if anything differs."""
+    """Layers that add up to `rows`: those of `earlier` that are still of use, and a new one if anything differs."""
     if earlier:
         with contextlib.suppress(CheckpointError):
             return _extended(rows, earlier)
@@ -54,6 +54,6 @@ def _extended(rows: Rows, earlier: Sequence[Layer]) -> list[Layer]:
 
 
 def _verify_files(layers: Sequence[Layer]) -> None:
-    """Whole, since they stay whole."""
+    """Checks every byte of these layers' files, since the new checkpoint keeps each file whole."""
     for file in {values.file for layer in layers for values in layer if isinstance(values, Stored)}:
         Stored((file.size - file.data_start,), torch.uint8, file, 0).read()

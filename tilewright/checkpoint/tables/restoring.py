@@ -1,4 +1,4 @@
-"""Gives a live table the keys that it owns of a saved one."""
+"""Loads a saved table into a live one. A shard takes only the keys that it owns."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from tilewright.tables.table import KeyedTable
 
 
 def table_writes(model: LiveModel, planned: LoadPlan) -> list[Callable[[], None]]:
-    """All that can be refused is refused here. What is returned changes the tables."""
+    """Checks everything and changes nothing. The functions that it returns write to the tables."""
     moments = {
         id(each.param): {name: entry for name, (_, entry) in each.state.items() if isinstance(entry, Keyed)}
         for optimizer in reversed(planned.optimizers)

@@ -1,4 +1,4 @@
-"""Rows that are found by key, and the layers of which successive saves make them."""
+"""Rows that are found by key, and stored as layers: each incremental save may add one."""
 
 from __future__ import annotations
 
@@ -100,7 +100,7 @@ class Rows(Values):
 
 
 def resolve(row: RowType, parts: Sequence[Sequence[Layer]], owns: Owns | None = None) -> Rows:
-    """What the layers of all `parts` come to, verified. `origins` counts the layers through all parts.
+    """The rows that the layers of all `parts` add up to, verified. `origins` counts the layers through all parts.
 
     Every layer's keys are read. Its rows are mapped, and only if one of them is wanted.
     """

@@ -16,7 +16,7 @@ from tilewright.checkpoint.values import Values
 from tilewright.common.dtypes import dtype_name
 
 
-class Outline(NamedTuple):
+class TableOutline(NamedTuple):
     """What a rank tells the others. All that hold the table must agree on its `description`."""
 
     description: str
@@ -24,7 +24,7 @@ class Outline(NamedTuple):
     needs_all_parts: bool
 
     @classmethod
-    def of(cls, entry: Keyed) -> Outline:
+    def of(cls, entry: Keyed) -> TableOutline:
         description = f"a table of {dtype_name(entry.dtype)} rows of width {entry.shape[1]}"
         if isinstance(entry, Table) and len(entry.parts) > 1:
             description += "".join(f", {name} {value}" for name, value in entry.facts()._asdict().items() if value)
@@ -33,7 +33,7 @@ class Outline(NamedTuple):
         return cls(f"{description}, parts {len(held)}", held, isinstance(entry, Table))
 
 
-def writers_of(name: str, outlines: Mapping[int, Outline | None], problems: list[str]) -> list[int]:
+def writers_of(name: str, outlines: Mapping[int, TableOutline | None], problems: list[str]) -> list[int]:
     """The lowest rank that holds each part."""
     described = {each.description if each else "no table": rank for rank, each in outlines.items()}
     if len(described) > 1:
@@ -48,7 +48,7 @@ def writers_of(name: str, outlines: Mapping[int, Outline | None], problems: list
 
 
 def joined(records: Sequence[Record]) -> Record:
-    """One record of those of all writers."""
+    """Merges the records that the writers of a table made of their own parts."""
     parts = zip(*(record["parts"] for record in records), strict=True)
     return records[0] | {"parts": [next(filter(None, each), None) for each in parts]}
 
