@@ -25,7 +25,7 @@ def test_a_converted_step_agrees_with_the_stock_one(device, mixed):
     report = Runner(device, torch.float32, ["eager"], seconds=0).run(case)
     assert (report.failure, list(report.fastest_variants)) == (None, ["tilewright", "eager"])
     ours, stock = (operators_of(each.prepare()) for each in case.workload(Maker(device, torch.float32)).contenders)
-    assert {"gemm" if mixed else "linear", "sgd_"} <= set(ours) and not stock
+    assert {"gemm", "sgd_"} <= set(ours) and not stock
 
 
 def test_a_case_is_skipped_without_its_library(device):

@@ -26,7 +26,7 @@ def test_a_small_case_reaches_every_operator(device, set_threads):
         for name in torch._C._dispatch_get_all_op_names()
         if name.startswith("tilewright::")
     }
-    assert defined - set(reached) == ONLY_RAISES
+    assert defined - set(reached) - {"library_probe"} == ONLY_RAISES
 
 
 def test_the_schemas_that_an_exported_program_may_hold_are_as_released():

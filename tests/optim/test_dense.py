@@ -8,6 +8,7 @@ import torch
 
 import tilewright as tw
 from tests.compare import assert_as_accurate
+from tilewright.ops.sparse import batched_csr
 from tilewright.recipes.devices import nan_in_empty_tensors
 from tilewright.runtime import launch
 from tilewright.runtime.settings import tiles_for
@@ -225,6 +226,8 @@ def test_closures_hooks_and_versions(name, device):
 @each_optimizer
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_schedule_compiles_nothing_new(name, compiled, device):
+    # Once a process has met a batched CSR tensor, this hook runs before every step.
+    batched_csr._watch_optimizers()
     values = random_tensors(device)
     ours, theirs = (make(library, name, values) for library in (tw, torch))
     schedules = [torch.optim.lr_scheduler.OneCycleLR(each, 0.5, total_steps=10) for each in (ours, theirs)]

@@ -14,7 +14,7 @@ import torch
 from tests.runtime.support import import_file, run_python
 from tilewright.common.errors import CompileError, MissingCompilerError
 from tilewright.runtime import cache
-from tilewright.runtime.cpu import build, repeats, support
+from tilewright.runtime.cpu import build, support
 from tilewright.runtime.launch import cpu_vectors, launch
 
 LIBRARY = """
@@ -52,7 +52,6 @@ class Project:
         self.write()
         # Built now, so that the counts below are of kernels alone.
         support.grid_runner()
-        repeats._repeat()
         monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(folder / "cache"))
         compile_c = build._compile
 
@@ -229,7 +228,7 @@ with context.Pool(8) as pool:
 def test_eight_processes_make_the_same_first_call(project):
     assert run_python("-c", EIGHT_AT_ONCE, project.folder).split() == [str(TOTAL)] * 8
     entries = sorted(entry.name.split("-")[0] for entry in project.folder.glob("cache/cpu/*"))
-    assert entries == ["grid", "kernel", "repeat"]
+    assert entries == ["grid", "kernel"]
     assert (project.run(), project.builds) == (TOTAL, 0)
 
 

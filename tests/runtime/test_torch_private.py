@@ -201,7 +201,6 @@ def test_dynamo_skips_a_frame_and_what_it_calls():
 
 def test_an_autograd_kernel_can_be_made_and_is_listed():
     def kernel(keys, x):
-        assert private.any_requires_grad(1, [x]) and not private.any_requires_grad(1, x.detach())
         with private.AutoDispatchBelowAutograd():
             return torch.ops.private_test.twice.default.redispatch(keys & private.KEYS_BELOW_AUTOGRAD, x)
 

@@ -44,6 +44,9 @@ _TOKENS = (4096, 1024)
 
 CASES = [
     *(_activation(name).small(f"{name}-odd", (1001,), derivatives=2) for name in ACTIVATIONS),
+    # Without a second derivative to follow, each has a gradient operator of its own.
+    *(_activation(name).small(f"{name}-once", (1001,)) for name in ACTIVATIONS),
+    RESIDUAL.small("bias_act-odd", (7, 33), (33,), (7, 33)),
     GELU.small("gelu-dtypes", (37, 29), dtypes=ALL_DTYPES),
     IN_PLACE.small("relu-in-place", (1001,), derivatives=0),
     Case("tanh-strided", ops.tanh, F.tanh, lambda make: [make.randn(9, 20, 14)[::2, 1:, ::3].mT], dtypes=FLOAT64),

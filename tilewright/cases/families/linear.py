@@ -44,6 +44,7 @@ GELU = _declare(
 CASES = [
     GELU.small("linear-gelu-odd", 19, 35, 21, derivatives=2),
     GELU.small("linear-small", 24, 40, 72, derivatives=0),
+    LINEAR.small("linear-odd", 19, 35, 21),
     GELU.aligned("linear-gelu", 4096, 128, 2560, needs_tensor_cores=True),
     *GELU.benchmarks("linear-gelu", 1024, 768, 3072),
     benchmark("linear-small-fwdbwd", "nn.Linear, 8 rows, 64 to 64: the cost of a call, with gradients", _small_module),

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import unserializable_hook
 
+from tilewright.ops.library import between_graphs
 from tilewright.runtime.torch_private import backward_hooks
 
 _REMEDY = "Use the COO layout, or dense values with a Pattern"
@@ -38,7 +39,8 @@ def _refuse_malformed(grad: Tensor | None) -> None:
 
 @functools.cache
 def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_refuse_step)
+    # Dynamo would guard on the learning rates in the groups that the hook reads, and compile again for each one.
+    register_optimizer_step_pre_hook(between_graphs(_refuse_step))
 
 
 def _refuse_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
