@@ -95,7 +95,7 @@ def test_triton_is_left_as_it_was(tmp_path):
 
 def test_the_vector_width_can_be_named_in_the_environment(monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_CPU_VECTORS", " NEON ")
-    assert host.instruction_set() is host.NEON
+    assert host.instruction_set() is host.INSTRUCTION_SETS["neon"]
     monkeypatch.setenv("TILEWRIGHT_CPU_VECTORS", "mmx")
     with pytest.raises(CompileError, match="avx512, avx2"):
         host.instruction_set()

@@ -13,18 +13,37 @@ from tilewright.common.errors import CompileError
 
 @dataclass(frozen=True)
 class InstructionSet:
-    """`lanes` float32 values fill one of its `registers` vector registers."""
+    """`lanes` float32 values fill one of its `registers` vector registers. A host has it if it has all `features`.
+
+    `bfloat16` is the instruction that multiplies that type, if one does. A set that `is_proven` has run on real
+    hardware. Any other is tried once on each machine before it is used.
+    """
 
     name: str
     lanes: int
     registers: int
+    features: str
+    bfloat16: str | None = None
+    is_proven: bool = True
+
+    @property
+    def is_native(self) -> bool:
+        return set(self.features.split()) <= _features()
 
 
-AVX512 = InstructionSet("avx512", 16, 32)
-AVX2 = InstructionSet("avx2", 8, 16)
-NEON = InstructionSet("neon", 4, 32)
-SSE = InstructionSet("sse", 4, 16)
-INSTRUCTION_SETS = {each.name: each for each in (AVX512, AVX2, NEON, SSE)}
+# The best first.
+INSTRUCTION_SETS = {
+    each.name: each
+    for each in (
+        InstructionSet("amx", 16, 32, "avx512bw avx512vl avx512_bf16 amx_tile amx_bf16", "tdpbf16ps", is_proven=False),
+        InstructionSet("avx512_bf16", 16, 32, "avx512bw avx512vl avx512_bf16", "vdpbf16ps"),
+        InstructionSet("avx512", 16, 32, "avx512bw avx512vl"),
+        InstructionSet("avx2", 8, 16, "avx2"),
+        InstructionSet("sse", 4, 16, "sse2"),
+        InstructionSet("neon_bf16", 4, 32, "asimd bf16", "bfdot", is_proven=False),
+        InstructionSet("neon", 4, 32, "asimd"),
+    )
+}
 
 
 @functools.cache
@@ -47,15 +66,23 @@ def native_flag() -> str:
     return "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
 
 
+@functools.cache
+def _features() -> set[str]:
+    listed = processor().get("flags") or processor().get("Features", "")
+    return {"sse2" if platform.machine() == "x86_64" else "asimd", *listed.split()}
+
+
 def native_instruction_set() -> InstructionSet:
-    if platform.machine() != "x86_64":
-        return NEON
-    flags = set(processor().get("flags", "").split())
-    return AVX512 if {"avx512bw", "avx512vl"} <= flags else AVX2 if "avx2" in flags else SSE
+    return next(each for each in INSTRUCTION_SETS.values() if each.is_native)
+
+
+def native_vectors() -> InstructionSet:
+    """The host's set, without its instructions for bfloat16."""
+    return next(each for each in INSTRUCTION_SETS.values() if each.is_native and not each.bfloat16)
 
 
 def instruction_set(name: str | None = None) -> InstructionSet:
-    """The one named here or in TILEWRIGHT_CPU_VECTORS, else the host's. A width that the host lacks is emulated."""
+    """The one named here or in TILEWRIGHT_CPU_VECTORS, else the host's. One that the host lacks is emulated."""
     name = name or os.environ.get("TILEWRIGHT_CPU_VECTORS", "").strip().lower()
     if not name:
         return native_instruction_set()

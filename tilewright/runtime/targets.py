@@ -71,7 +71,7 @@ def _cpu(threads: int) -> Target:
     facts = host.processor()
     # Arm has no model name, and a virtual machine may give the same one to several generations.
     model = facts.get("model name") or f"{platform.machine()} {facts.get('CPU part', '')}".strip()
-    hardware = f"{model}, {host.native_instruction_set().name}, {threads} thread{'s' * (threads != 1)}"
+    hardware = f"{model}, {host.native_vectors().name}, {threads} thread{'s' * (threads != 1)}"
     return Target("cpu", threads, hardware=hardware)
 
 

@@ -1,10 +1,14 @@
 /* tt.dot. Built once for each accumulator type ELEMENT, with LANES of them to a register and REGISTERS registers.
+   A build that WIDENS also takes 16-bit operands, and one that IS_PAIRED takes only bfloat16, which it keeps narrow.
 
    B is packed into panels that the microkernel streams through. Operands are read where they lie when they can be.
    Wholly masked rows of A and columns of B may be skipped, so their results stay as they were even when
    the other operand holds an infinity. */
 #include "dot/few_rows.h"
 #include "dot/packing.h"
+#if HAS_AMX
+#include "dot/amx.h"
+#endif
 
 /* The rows that meet a lone panel in one go. */
 #define BAND 48
@@ -22,12 +26,12 @@ typedef struct {
 static void multiply_in_short_chains(enum reading reading, const strip *whole, i32 rows, i32 vectors) {
   _Alignas(64) element sums[BAND * PANEL];
   const element *starts[BAND];
-  i32 numbers[BAND], chain = SHORT_CHAIN * (whole->k > 4 * SHORT_CHAIN ? 2 : 1) * (reading == PAIRS ? 2 : 1);
+  i32 numbers[BAND], chain = SHORT_CHAIN * (whole->k > 4 * SHORT_CHAIN ? 2 : 1) * (reading == TWO_STEPS ? 2 : 1);
   if (whole->k <= chain) return multiply_strip(reading, whole, rows, vectors);
   for (i32 r = 0; r < rows; r += LANES) vput_i32(numbers + r, LANE_INDICES + r);
   for (i32 i = 0; i < rows * vectors; i++) put(sums + i * LANES, (vector){0});
   strip s = *whole;
-  if (reading == ROWS || reading == PAIRS) {
+  if (reading == ROWS || reading == TWO_STEPS) {
     for (i32 r = 0; r < rows; r++) starts[r] = whole->a_lines[whole->numbers[r]];
     s.a_lines = starts;
   }
@@ -44,7 +48,7 @@ static void multiply_in_short_chains(enum reading reading, const strip *whole, i
 }
 
 static void multiply(const product *p, enum reading reading, const strip *s, i32 rows, i32 columns) {
-  if (min_i32(p->m, p->n) < THIN) multiply_in_short_chains(reading, s, rows, ROUND_UP(columns) / LANES);
+  if (!IS_PAIRED && min_i32(p->m, p->n) < THIN) multiply_in_short_chains(reading, s, rows, ROUND_UP(columns) / LANES);
   else multiply_strip(reading, s, rows, ROUND_UP(columns) / LANES);
 }
 
@@ -72,9 +76,9 @@ static const element *find_panels(const product *p, element *scratch) {
 static void multiply_rows(const product *p, strip *s, i32 *numbers, element *scratch) {
   const operand *a = &p->a;
   i32 n = p->n, k = p->k, live = p->a_is_unmasked ? p->m : number_live_rows(p, numbers);
-  enum reading reading = IS_FLOAT32 && n <= LANES && k % 2 == 0 && k >= THIN ? PAIRS : ROWS;
+  enum reading reading = TAKES_TWO_STEPS && n <= LANES && k % 2 == 0 && k >= THIN ? TWO_STEPS : ROWS;
   const element *panels = find_panels(p, scratch);
-  if (reading == PAIRS) interleave_rows(scratch, panels, k), panels = scratch;
+  if (reading == TWO_STEPS) interleave_rows(scratch, panels, k), panels = scratch;
   element *c = s->c, *copies = scratch + (i64)ROUND_UP(n) * k;
   for (i32 i = 0, count; i < live; i += count, s->numbers += count) {
     count = n > PANEL ? next_height(live - i, TALLEST(PANEL_VECTORS)) : min_i32(BAND, live - i);
@@ -90,7 +94,7 @@ static void multiply_rows(const product *p, strip *s, i32 *numbers, element *scr
 /* Lines that lie far apart are copied, since they would share a few of the cache's sets. */
 static void bring_lines_close(const operand *x, i32 length, i32 k, i32 unmasked, element *copies) {
   i64 stride = ROUND_UP(length) > PANEL ? ROUND_UP(length) | LANES : ROUND_UP(length);
-  if ((u64)(x->starts[k - 1] - x->starts[0]) > k * CLOSE_LINES * sizeof(element)) {
+  if (IS_PAIRED || (u64)(x->starts[k - 1] - x->starts[0]) > k * CLOSE_LINES * sizeof(element)) {
     WITH_FORMAT(x->format, copy_lines, copies, stride, x, length, k, unmasked);
     for (i32 i = 0; i < k; i++) x->starts[i] = (i64)(copies + i * stride);
   } else if (!unmasked || x->format != FORMAT_REGISTER) {
@@ -103,7 +107,7 @@ static void multiply_lines(const product *p, strip *s, element *scratch) {
   i32 n = p->n, k = p->k;
   const element *packed[k];
   s->b_lines = (const element *const *)p->b.starts;
-  if (p->b.along_k || n % LANES) {
+  if (IS_PAIRED || p->b.along_k || n % LANES) {
     const element *panel = find_panels(p, scratch);
     for (i32 i = 0; i < k; i++) packed[i] = panel + i * ROUND_UP(n);
     s->b_lines = packed;
@@ -133,25 +137,66 @@ static void multiply_slices(const product *p, strip *s, element *scratch) {
   }
 }
 
-/* The compiler sizes `scratch` in dot.py. */
-void dot(element *c, i64 c_stride, operand a, operand b, i32 m, i32 n, i32 k, element *scratch) {
+#if HAS_AMX
+static void multiply_in_tiles(const product *p, element *c, i64 c_stride, element *scratch) {
+  i32 m = p->m, n = ROUND_UP(p->n), k = p->k;
+  const element *panels = find_panels(p, scratch);
+  element *blocks = scratch + (i64)n * k;
+  claim_tiles();
+  for (i32 i = 0; i < m; i += 2 * LANES) {
+    pack_blocks(blocks, &p->a, i, k);
+    if (i + LANES < m) pack_blocks(blocks + k * LANES, &p->a, i + LANES, k);
+    for (i32 j = 0; j < n; j += 2 * LANES) {
+      i32 panel = j / PANEL * PANEL;
+      multiply_blocks(c + i * c_stride + j, c_stride, blocks, panels + (i64)panel * k + j - panel,
+                      min_i32(PANEL, n - panel), k, i + LANES < m, j + LANES < n);
+    }
+  }
+  release_tiles();
+}
+#endif
+
+static product without_masked_edges(operand a, operand b, i32 m, i32 n, i32 k) {
   corner of_a = measure(&a, a.along_k ? m : k), of_b = measure(&b, b.along_k ? n : k);
   i32 a_depth = a.along_k ? of_a.length : of_a.lines, b_depth = b.along_k ? of_b.length : of_b.lines;
   m = a.along_k ? of_a.lines : of_a.length;
   n = b.along_k ? of_b.lines : of_b.length;
   k = max_i32(a_depth, b_depth);
+  return (product){a, b, m, n, k, of_a.unmasked && a_depth == k, of_b.unmasked && b_depth == k};
+}
+
+/* The compiler sizes `scratch` in dot.py. */
+void dot(element *c, i64 c_stride, operand a, operand b, i32 tile_m, i32 tile_n, i32 tile_k, element *scratch) {
+  product p = without_masked_edges(a, b, tile_m, tile_n, tile_k);
+  i32 m = p.m, n = p.n;
   if (!m || !n) return;
-  product p = {a, b, m, n, k, of_a.unmasked && a_depth == k, of_b.unmasked && b_depth == k};
-  if (a.along_k && m <= FEW_ROWS && k > 4 * SHORT_CHAIN) {
+  if (a.along_k && m <= FEW_ROWS && p.k > 4 * SHORT_CHAIN) {
     element *rows = scratch + FEW_ROWS * ROUND_UP(n);
-    for (i32 r = 0; r < m; r++) WITH_FORMAT(a.format, copy_line, rows + r * ROUND_UP(k), line_of(&a, r), 0, k);
-    WITH_FORMAT(b.format, multiply_few_rows, c, c_stride, rows, &b, m, n, k, p.b_is_unmasked, scratch);
+    for (i32 r = 0; r < m; r++) WITH_STORED_FORMAT(a.format, copy_line, rows + r * ROUND_UP(p.k), line_of(&a, r), 0, p.k);
+    WITH_STORED_FORMAT(b.format, multiply_few_rows, c, c_stride, rows, &b, m, n, p.k, p.b_is_unmasked, scratch);
     return;
   }
+#if IS_PAIRED
+  i32 a_masks[2][ROUND_UP(m) + LANES], b_masks[2][ROUND_UP(n)];
+  if (a.along_k) scratch = count_in_pairs(&p.a, min_i32(tile_m, ROUND_UP(m)), a_masks[0], a_masks[1], scratch);
+  if (b.along_k) scratch = count_in_pairs(&p.b, n, b_masks[0], b_masks[1], scratch);
+  p.k = (p.k + 1) / 2;
+#if HAS_AMX
+  if (tile_m % LANES == 0 && tile_k % (2 * LANES) == 0) {
+    p.b_is_unmasked &= p.k % LANES == 0, p.k = ROUND_UP(p.k);
+    return multiply_in_tiles(&p, c, c_stride, scratch);
+  }
+#endif
+#endif
   i32 numbers[ROUND_UP(m)];
   for (i32 i = 0; i < m; i += LANES) vput_i32(numbers + i, LANE_INDICES + i);
-  strip s = {.c = c, .c_stride = c_stride, .numbers = numbers, .a_lines = (const element *const *)a.starts, .k = k};
+  strip s = {.c = c, .c_stride = c_stride, .numbers = numbers, .a_lines = (const element *const *)a.starts, .k = p.k};
   if (a.along_k) multiply_rows(&p, &s, numbers, scratch);
   else if (n <= PANEL) multiply_lines(&p, &s, scratch);
   else multiply_slices(&p, &s, scratch);
 }
+
+#include "dot/peak.h"
+#if IS_PAIRED
+#include "dot/trial.h"
+#endif

@@ -27,7 +27,7 @@ int printf(const char *, ...);
 int fflush(void *);
 
 /* Set by the loader, for the kernels that call them. */
-dot_function *dot_f32, *dot_f64, *dot_i32;
+dot_function *dot_f32, *dot_widening, *dot_bf16, *dot_f64, *dot_i32;
 transpose_function *transpose32, *transpose64;
 row_checker *check_row;
 overflow_noter *note_overflow;

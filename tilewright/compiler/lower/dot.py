@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
+
 from tilewright.compiler import elements
 from tilewright.compiler.affine import step
-from tilewright.compiler.buffers import long_axes
+from tilewright.compiler.buffers import ending_with, flat_offset, long_axes, preferred_order
 from tilewright.compiler.expr import (
     REGISTER_BYTES,
+    TRUE,
     Expr,
     Tile,
     at_start,
     binary,
     const,
     convert,
+    node,
     substitute,
     variable,
 )
@@ -40,8 +44,14 @@ def _dot(context: Context, op: Operation) -> None:
         total = total if n > 1 else at_start(total, row_axis + 1)
         buffers.fill(total, c)
     with buffers.temporary():
-        a, b = (Tile(_readable_by_lines(context, tile, register), tile.shape) for tile in (a, b))
+        is_bfloat16 = all(operand.type.element == "bf16" for operand in op.operands[:2])
+        is_paired = is_bfloat16 and register == "f32" and k > 1 and context.instruction_set.bfloat16 is not None
+        readable = _in_bfloat16 if is_paired else _readable_by_lines
+        a, b = (Tile(readable(context, tile, register), tile.shape) for tile in (a, b))
+        library = "bf16" if is_paired else "widening" if _FORMATS.keys() & {a.expr.data, b.expr.data} else register
         panels = max(n, lanes) * k
+        # For lines whose masks split a pair.
+        panels += (m + n) * max(k // 2, lanes) if is_paired else 0
         slices = k * (max(m, lanes) + lanes + _MOST_ROWS) + lanes + max(lanes, _MOST_ROWS)
         copies = max(slices, min(m, _BAND) * (max(k, lanes) + lanes))
         scratch = buffers.reserve(register, panels + copies, REGISTER_BYTES[register])
@@ -54,7 +64,7 @@ def _dot(context: Context, op: Operation) -> None:
             )
             stride = max(n, lanes)
             corner = f"{total.data} + {counter} * {m * stride}"
-            writer.line(f"dot_{register}({corner}, {stride}, {left}, {right}, {m}, {n}, {k}, {scratch});")
+            writer.line(f"dot_{library}({corner}, {stride}, {left}, {right}, {m}, {n}, {k}, {scratch});")
     context.define(op.result, elements.narrowed(total, op.result.type.element))
 
 
@@ -67,6 +77,22 @@ def _readable_by_lines(context: Context, tile: Tile, register: str) -> Expr:
     if expr.op == "global" or (expr.op == "read" and _line_axis(expr, len(tile.shape)) is not None):
         return expr
     return context.buffers.copy(Tile(expr, tile.shape))
+
+
+def _in_bfloat16(context: Context, tile: Tile, register: str) -> Expr:
+    """The operand as a load of bfloat16. One that is computed is first stored so."""
+    if tile.expr.op == "global":
+        return tile.expr
+    writer, shape, rank = context.writer, tile.shape, len(tile.shape)
+    along = preferred_order([rank - 2, rank - 1], tile.expr)[-1]
+    order = ending_with(range(rank), along)
+    values = context.buffers.contiguous_along(Tile(elements.before_rounding(tile.expr, "bf16"), shape), along)
+    start = variable(f"(i64){context.buffers.reserve('u16', math.prod(shape), 2)}", "i64")
+    address = binary("add", start, binary("mul", convert(flat_offset(shape, order), "i64"), 2))
+    with writer.nest(shape, order, vector=True):
+        store = "store_bf16" if writer.vector_axis() is None else "vstore_bf16"
+        writer.line(f"{store}({writer.scalar(address)}, {writer.value(values)});")
+    return node("global", register, address, TRUE, data="bf16")
 
 
 def _line_table(context: Context, tile: Tile, k_axis: int) -> str:

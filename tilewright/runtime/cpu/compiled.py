@@ -44,10 +44,12 @@ class CompiledKernel:
         self.name = kernel.__name__
         identity = (type(self).__name__, triton.__version__, frontend.source_hash(kernel), specialization.identity())
         source, notes = generated(self.name, (identity, instruction_set), generate)
-        # A library points to the helpers of one instruction set, so two sets of one width must not share it.
-        flags = [f"-DLANES={instruction_set.lanes}", f"-DREGISTERS={instruction_set.registers}", *self._FLAGS]
-        library = load_library(self.name, source, flags)
         self.arena_bytes, self.exclusive, helpers, checks, prepared = notes
+        # A library points to the helpers of one instruction set, so two sets whose helpers differ must not share it.
+        flags = [f"-DLANES={instruction_set.lanes}", f"-DREGISTERS={instruction_set.registers}", *self._FLAGS]
+        if "dot_bf16" in helpers:
+            flags.append(f"-DBFLOAT16={instruction_set.bfloat16}")
+        library = load_library(self.name, source, flags)
         self._checks = [Check(*check) for check in checks]
         for pointer in helpers:
             support.set_pointer(library, pointer, support.helper_address(pointer, instruction_set))

@@ -4,22 +4,38 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import subprocess
+import sys
+import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from tilewright.compiler.host import InstructionSet
+from tilewright.common.errors import CompileError
+from tilewright.compiler.host import INSTRUCTION_SETS, InstructionSet
+from tilewright.runtime import cache
 from tilewright.runtime.cpu.build import INCLUDE, load_library
 
-# The pointer that a kernel calls through: the library, and its element type.
+
+class Helper(NamedTuple):
+    library: str
+    element: str
+    widens: bool = False
+    is_paired: bool = False
+
+
+# By the pointer that a kernel calls it through.
 HELPERS = {
-    "dot_f32": ("dot", "f32"),
-    "dot_f64": ("dot", "f64"),
-    "dot_i32": ("dot", "i32"),
-    "transpose32": ("transpose", "f32"),
-    "transpose64": ("transpose", "f64"),
+    "dot_f32": Helper("dot", "f32"),
+    "dot_widening": Helper("dot", "f32", widens=True),
+    "dot_bf16": Helper("dot", "f32", is_paired=True),
+    "dot_f64": Helper("dot", "f64"),
+    "dot_i32": Helper("dot", "i32"),
+    "transpose32": Helper("transpose", "f32"),
+    "transpose64": Helper("transpose", "f64"),
 }
+_TRIAL = "import ctypes, sys; sys.exit(bool(ctypes.CDLL(sys.argv[1]).trial()))"
 
 
 def address_of(library: ctypes.CDLL, function: str) -> int:
@@ -34,18 +50,54 @@ def load(name: str, *flags: str, folder: Path = Path(__file__).parent) -> ctypes
     return load_library(name, (folder / f"{name}.c").read_text(), flags)
 
 
+def helper_flags(helper: Helper, instruction_set: InstructionSet) -> list[str]:
+    macros = {
+        "ELEMENT": helper.element,
+        "IS_FLOAT32": int(helper.element == "f32"),
+        "LANES": instruction_set.lanes // (2 if helper.element == "f64" else 1),
+        "REGISTERS": instruction_set.registers,
+        "WIDENS": int(helper.widens),
+        "IS_PAIRED": int(helper.is_paired),
+        "HAS_AMX": int(helper.is_paired and instruction_set.bfloat16 == "tdpbf16ps"),
+        "EMULATED": int(helper.is_paired and not instruction_set.is_native),
+    }
+    return [f"-D{name}={value}" for name, value in macros.items()]
+
+
 @functools.cache
+def helper_library(pointer: str, instruction_set: InstructionSet) -> ctypes.CDLL:
+    helper = HELPERS[pointer]
+    build = functools.partial(load, helper.library, *helper_flags(helper, instruction_set), folder=INCLUDE)
+    if not helper.is_paired or not instruction_set.is_native:
+        return build()
+    try:
+        library = build()
+        if instruction_set.is_proven or _passes_trial(library._name):
+            return library
+        fault = "gave wrong results in a trial"
+    except CompileError:
+        fault = "is unknown to the C compiler"
+    # Either of the others takes the same arguments.
+    others = (each for each in INSTRUCTION_SETS.values() if each.is_native and each.is_proven)
+    substitute = next(each for each in others if each.bfloat16 != instruction_set.bfloat16)
+    library = helper_library(pointer if substitute.bfloat16 else "dot_widening", substitute)
+    warnings.warn(f"{instruction_set.bfloat16} {fault}, so bfloat16 products use {substitute.name}", stacklevel=2)
+    return library
+
+
+def _passes_trial(path: str) -> bool:
+    """In another process, which a refused instruction would kill. The file's name covers the processor and the code."""
+    passed = f"trials/{Path(path).stem}"
+    if cache.find(passed):
+        return True
+    if subprocess.run([sys.executable, "-I", "-S", "-c", _TRIAL, path], capture_output=True).returncode:
+        return False
+    cache.store(passed, b"")
+    return True
+
+
 def helper_address(pointer: str, instruction_set: InstructionSet) -> int:
-    name, element = HELPERS[pointer]
-    library = load(
-        name,
-        f"-DELEMENT={element}",
-        f"-DIS_FLOAT32={int(element == 'f32')}",
-        f"-DLANES={instruction_set.lanes // (2 if element == 'f64' else 1)}",
-        f"-DREGISTERS={instruction_set.registers}",
-        folder=INCLUDE,
-    )
-    return address_of(library, name)
+    return address_of(helper_library(pointer, instruction_set), HELPERS[pointer].library)
 
 
 @functools.cache

@@ -7,13 +7,19 @@
 #define ROUND_UP(x) (((x) + LANES - 1) & -LANES)
 
 /* Calls a function with `format` as a constant, so that its loops hold no switch. */
-#if IS_FLOAT32
+#if WIDENS
 #define WITH_FORMAT(format, function, ...)                      \
   (format == FORMAT_F16    ? function(FORMAT_F16, __VA_ARGS__)  \
    : format == FORMAT_BF16 ? function(FORMAT_BF16, __VA_ARGS__) \
                            : function(FORMAT_REGISTER, __VA_ARGS__))
 #else
 #define WITH_FORMAT(format, function, ...) function(FORMAT_REGISTER, __VA_ARGS__)
+#endif
+/* The same, for an operand that has not been made into pairs. */
+#if IS_PAIRED
+#define WITH_STORED_FORMAT(format, function, ...) function(FORMAT_BF16, __VA_ARGS__)
+#else
+#define WITH_STORED_FORMAT WITH_FORMAT
 #endif
 
 typedef struct line {

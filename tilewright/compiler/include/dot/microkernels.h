@@ -2,6 +2,13 @@
 #pragma once
 #include "lines.h"
 
+#if IS_PAIRED
+#include "pairs.h"
+#define MULTIPLY_ADD(sum, a, b) sum = multiply_pairs(sum, splat_f32(a), b)
+#else
+#define MULTIPLY_ADD(sum, a, b) sum += (a) * (b)
+#endif
+
 #define PANEL_VECTORS (REGISTERS >= 32 ? 4 : 2)
 #define PANEL (PANEL_VECTORS * LANES)
 #define MOST_ROWS 8
@@ -12,7 +19,7 @@ enum reading {
   ROWS,  /* a_lines[numbers[r]][i] */
   /* The same, two elements at once, for a panel in which each two rows are interleaved. With one vector of columns,
      each multiplication would otherwise need a load of its own. */
-  PAIRS,
+  TWO_STEPS,
   LINES, /* a_lines[i][first_row + r], and row i of B is b_lines[i] */
   SLICE, /* slice[i * MOST_ROWS + r] */
 };
@@ -40,25 +47,25 @@ INLINE void microkernel(const enum reading reading, const int height, const int 
   const i64 start = s->from, end = start + s->k;
   for (; first < stop; first += height) {
     vector sums[MOST_ROWS][PANEL_VECTORS];
-    const element *row[MOST_ROWS], *panel = s->panel + start * (reading == PAIRS ? 1 : vectors) * LANES;
-    if (reading == ROWS || reading == PAIRS) UNROLLED for (int r = 0; r < height; r++) row[r] = s->a_lines[s->numbers[first + r]];
+    const element *row[MOST_ROWS], *panel = s->panel + start * (reading == TWO_STEPS ? 1 : vectors) * LANES;
+    if (reading == ROWS || reading == TWO_STEPS) UNROLLED for (int r = 0; r < height; r++) row[r] = s->a_lines[s->numbers[first + r]];
     EACH_SUM sums[r][v] = (vector){0};
     i64 i = start;
     _Pragma("GCC unroll 2") do {
       vector b[PANEL_VECTORS];
       UNROLLED for (int v = 0; v < vectors; v++) b[v] = get((reading == LINES ? s->b_lines[i] : panel) + v * LANES);
-      if (reading == ROWS) EACH_SUM sums[r][v] += row[r][i] * b[v];
-      if (reading == PAIRS) EACH_SUM sums[r][v] += pair_in_every_lane(row[r] + i) * b[v];
-      if (reading == LINES) EACH_SUM sums[r][v] += s->a_lines[i][s->first_row + first + r] * b[v];
-      if (reading == SLICE) EACH_SUM sums[r][v] += s->slice[i * MOST_ROWS + first + r] * b[v];
-      panel += vectors * LANES, i += reading == PAIRS ? 2 : 1;
+      if (reading == ROWS) EACH_SUM MULTIPLY_ADD(sums[r][v], row[r][i], b[v]);
+      if (reading == TWO_STEPS) EACH_SUM sums[r][v] += pair_in_every_lane(row[r] + i) * b[v];
+      if (reading == LINES) EACH_SUM MULTIPLY_ADD(sums[r][v], s->a_lines[i][s->first_row + first + r], b[v]);
+      if (reading == SLICE) EACH_SUM MULTIPLY_ADD(sums[r][v], s->slice[i * MOST_ROWS + first + r], b[v]);
+      panel += vectors * LANES, i += reading == TWO_STEPS ? 2 : 1;
     } while (i < end);
     element *c = s->c;
     const i32 *numbers = s->numbers + first;
     const i64 c_stride = s->c_stride;
     UNROLLED for (int r = 0; r < height; r++) {
       element *to = c + numbers[r] * c_stride;
-      if (reading == PAIRS)
+      if (reading == TWO_STEPS)
         put(to, get(to) + (SHUFFLE(sums[r][0], sums[r][1], EACH_LANE(EVEN_LANE, 0)) + SHUFFLE(sums[r][0], sums[r][1], EACH_LANE(EVEN_LANE, 1))));
       else UNROLLED for (int v = 0; v < vectors; v++) put(to + v * LANES, get(to + v * LANES) + sums[r][v]);
     }
@@ -73,13 +80,19 @@ typedef void microkernel_function(const strip *, i64, i64);
 #define ENTRY(reading, height, vectors) [reading][height][vectors] = reading##_##height##x##vectors,
 #define SHORT(F, reading, vectors) F(reading, 1, vectors) F(reading, 3, vectors) F(reading, 4, vectors) F(reading, 6, vectors)
 #define TALL(F, reading, vectors) SHORT(F, reading, vectors) F(reading, 8, vectors)
+#define TAKES_TWO_STEPS (IS_FLOAT32 && !IS_PAIRED)
+#if TAKES_TWO_STEPS
+#define IF_TWO_STEPS(...) __VA_ARGS__
+#else
+#define IF_TWO_STEPS(...)
+#endif
 #if PANEL_VECTORS == 4
 #define WIDTHS(F, reading) TALL(F, reading, 1) TALL(F, reading, 2) TALL(F, reading, 3) SHORT(F, reading, 4)
-#define SHAPES(F) WIDTHS(F, ROWS) WIDTHS(F, LINES) TALL(F, PAIRS, 2) \
+#define SHAPES(F) WIDTHS(F, ROWS) WIDTHS(F, LINES) IF_TWO_STEPS(TALL(F, TWO_STEPS, 2)) \
   SHORT(F, SLICE, 1) SHORT(F, SLICE, 2) SHORT(F, SLICE, 3) SHORT(F, SLICE, 4)
 #else
 #define WIDTHS(F, reading) TALL(F, reading, 1) SHORT(F, reading, 2)
-#define SHAPES(F) WIDTHS(F, ROWS) WIDTHS(F, LINES) SHORT(F, PAIRS, 2) SHORT(F, SLICE, 1) SHORT(F, SLICE, 2)
+#define SHAPES(F) WIDTHS(F, ROWS) WIDTHS(F, LINES) IF_TWO_STEPS(SHORT(F, TWO_STEPS, 2)) SHORT(F, SLICE, 1) SHORT(F, SLICE, 2)
 #endif
 SHAPES(DEFINE)
 static microkernel_function *const microkernels[SLICE + 1][MOST_ROWS + 1][PANEL_VECTORS + 1] = {SHAPES(ENTRY)};
@@ -91,7 +104,7 @@ INLINE i32 next_height(i32 left, i32 tallest) {
 }
 
 INLINE void multiply_strip(enum reading reading, const strip *s, i32 rows, i32 vectors) {
-  vectors = reading == PAIRS ? 2 : vectors;
+  vectors = reading == TWO_STEPS ? 2 : vectors;
   i32 tallest = TALLEST(vectors), left = vectors == PANEL_VECTORS ? rows % 6 : rows % MOST_ROWS;
   i32 done = max_i32(0, rows - left - (left == 1 || left == 2 ? tallest : 0));
   if (done) microkernels[reading][tallest][vectors](s, 0, done);

@@ -8,6 +8,28 @@ INLINE void prefetch_line(const operand *x, i32 i, i64 bytes) {
   for (i64 offset = 0; offset < bytes; offset += 64) __builtin_prefetch((char *)x->starts[i] + offset);
 }
 
+#if IS_PAIRED
+INLINE void prefetch_pairs(const operand *x, i32 i, i32 length) {
+  prefetch_line(x, 2 * i, 2 * length), prefetch_line(x, 2 * i + 1, 2 * length);
+}
+
+INLINE void copy_lines(enum format format, element *to, i64 stride, const operand *x, i32 length, i32 k, i32 unmasked) {
+  for (i32 i = 0; i < k; i++) {
+    if (i + PREFETCH_LINES < k) prefetch_pairs(x, i + PREFETCH_LINES, length);
+    copy_pairs(to + i * stride, x, i, 0, length);
+  }
+}
+
+INLINE void pack_panels(enum format format, element *panels, const operand *b, i32 n, i32 k, i32 unmasked) {
+  for (i32 i = 0; i < k; i++) {
+    if (i + PREFETCH_LINES < k) prefetch_pairs(b, i + PREFETCH_LINES, n);
+    for (i32 j = 0; j < n; j += PANEL) {
+      i32 width = min_i32(PANEL, ROUND_UP(n) - j);
+      copy_pairs(panels + (i64)j * k + i * width, b, i, j, j + width);
+    }
+  }
+}
+#else
 INLINE void copy_short_lines(enum format format, const int vectors, element *to, i64 stride, const i64 *starts, i32 length, i32 k) {
   for (i32 i = 0; i < k; i++, to += stride) {
     line line = {starts[i], 0, length};
@@ -43,6 +65,7 @@ INLINE void pack_panels(enum format format, element *panels, const operand *b, i
     }
   }
 }
+#endif
 
 INLINE void pack_panels_transposing(enum format format, element *panels, const operand *b, i32 n, i32 k, i32 unmasked) {
   for (i32 j = 0; j < n; j += LANES) {
@@ -72,7 +95,7 @@ INLINE void pack_panels_transposing(enum format format, element *panels, const o
 
 #define ALTERNATE(from, l) ((from) + (l) / 2 + (l) % 2 * LANES)
 
-/* For PAIRS. */
+/* For TWO_STEPS. */
 static void interleave_rows(element *to, const element *panel, i32 k) {
   for (i32 i = 0; i < k * LANES; i += 2 * LANES) {
     vector upper = get(panel + i), lower = get(panel + i + LANES);
