@@ -41,11 +41,23 @@ def step(expr: Expr, axis: int) -> int | None:
 
 @dataclass(frozen=True)
 class Interval:
-    """A mask is set at the indices in [start, stop) where `rest` is. 0 <= start <= stop <= the extent."""
+    """A mask is set at the indices in [start, stop) where `rest` is. 0 <= start <= stop <= the extent.
 
-    start: Expr
-    stop: Expr
+    `any` is the part of the mask that is the same for a whole row.
+    """
+
+    any: Expr
+    start_if_any: Expr
+    stop_if_any: Expr
     rest: Expr
+
+    @property
+    def stop(self) -> Expr:
+        return select(self.any, self.stop_if_any, const(0))
+
+    @property
+    def start(self) -> Expr:
+        return const(0) if self.start_if_any is const(0) else binary("min", self.start_if_any, self.stop)
 
 
 def interval(mask: Expr, axis: int, extent: int) -> Interval:
@@ -61,9 +73,8 @@ def interval(mask: Expr, axis: int, extent: int) -> Interval:
                 starts.append(_count_below(right, left, term.op != "le", extent))
         else:
             rest = binary("and", rest, term)
-    stop = select(whole_row, reduce(partial(binary, "min"), stops) if stops else const(extent), const(0))
-    start = binary("min", reduce(partial(binary, "max"), starts), stop) if starts else const(0)
-    return Interval(start, stop, rest)
+    stop = reduce(partial(binary, "min"), stops) if stops else const(extent)
+    return Interval(whole_row, reduce(partial(binary, "max"), starts) if starts else const(0), stop, rest)
 
 
 def _count_below(low: Expr, high: Expr, or_equal: bool, extent: int) -> Expr:

@@ -21,7 +21,7 @@ from tilewright.compiler.expr import (
     subexpressions,
     substitute,
 )
-from tilewright.compiler.writer import Writer
+from tilewright.compiler.writer import MOST_VECTORS, Writer
 
 CACHE_LINE = 64
 # A vector that starts inside a buffer may reach past its end. The gap also keeps buffers off each other's cache sets.
@@ -92,7 +92,15 @@ class Buffers:
         """A new buffer over the axes in `order` (by default all, row-major), as the expression that reads it."""
         order = long_axes(shape) if order is None else order
         count = math.prod(shape[axis] for axis in order)
-        return read(self.reserve(register, count, REGISTER_BYTES[register]), register, flat_offset(shape, order))
+        if len(order) == 1 and self.fits_registers(count):
+            name = self.writer.declare_vectors(register, count)
+        else:
+            name = self.reserve(register, count, REGISTER_BYTES[register])
+        return read(name, register, flat_offset(shape, order))
+
+    def fits_registers(self, count: int) -> bool:
+        """Whether a row of so many elements is a few whole vectors, which the C compiler can keep out of memory."""
+        return self.writer.lanes <= count <= MOST_VECTORS * self.writer.lanes
 
     def fill(self, place: Expr, tile: Tile) -> None:
         inner = unit_axis(place)

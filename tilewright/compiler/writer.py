@@ -13,6 +13,8 @@ from tilewright.compiler.expr import Expr, at_start, const, streamed, substitute
 
 # In lines of C. Counting would be much of such a loop's work.
 _SHORT_LOOP = 8
+# In a tile that is kept in registers.
+MOST_VECTORS = 2
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
 
 
@@ -23,6 +25,7 @@ class _Scope:
     vector: bool = False
     # Expressions are not lifted out of a scope with control flow or statements that the kernel itself asked for.
     barrier: bool = False
+    is_unrolled: bool = False
     lines: list[str] = field(default_factory=list)
     names: dict[tuple[Expr, bool], str] = field(default_factory=dict)
 
@@ -34,6 +37,7 @@ class Writer:
         self.lanes = lanes
         self._scopes = [_Scope(barrier=True)]
         self._numbers = itertools.count()
+        self._local_counts: dict[str, int] = {}
 
     def text(self) -> str:
         return "\n".join(self._scopes[0].lines)
@@ -41,6 +45,14 @@ class Writer:
     def fresh(self, prefix: str) -> str:
         # Without the underscore, the counter i32 would hide the type.
         return f"{prefix}_{next(self._numbers)}"
+
+    def declare_vectors(self, register: str, count: int) -> str:
+        """A buffer that is a local array."""
+        name = self.fresh("b")
+        self._local_counts[name] = count
+        self.line(f"v{register} {name}_vectors[{count // self.lanes}];")
+        self.line(f"{register} *const {name} = ({register} *){name}_vectors;")
+        return name
 
     def line(self, text: str) -> None:
         self._scopes[-1].lines.append(text)
@@ -50,7 +62,9 @@ class Writer:
         self._scopes.append(scope)
         yield
         self._scopes.pop()
-        if scope.vector and header.startswith("for") and len(scope.lines) <= _SHORT_LOOP:
+        if scope.is_unrolled:
+            self.line("UNROLLED")
+        elif scope.vector and header.startswith("for") and len(scope.lines) <= _SHORT_LOOP:
             self.line("SHORT_LOOP")
         self._scopes[-1].lines += [f"{header} {{".lstrip(), *("  " + line for line in scope.lines), "}"]
 
@@ -68,7 +82,9 @@ class Writer:
         header = (
             f"for (i64 {counter} = {start}; {counter} < {stop}; {counter} += {stride * (self.lanes if vector else 1)})"
         )
-        with self._open(header, _Scope(axis, counter, vector)):
+        # A tile stays in registers only if every index into it is a constant.
+        is_unrolled = vector and start == 0 and isinstance(stop, int) and stop <= MOST_VECTORS * self.lanes
+        with self._open(header, _Scope(axis, counter, vector, is_unrolled=is_unrolled)):
             yield counter
 
     @contextmanager
@@ -154,6 +170,8 @@ class Writer:
             return f"{expr.data}[{self._offset(offset)}]"
         if step(offset, axis) == 1:
             return f"vget_{expr.type}(&{expr.data}[{self._offset(offset)}])"
+        if self._local_counts.get(expr.data) == self.lanes and expr.type == "f32":
+            return f"vpermute_f32(vget_f32({expr.data}), {self.value(offset)})"
         return f"vgather_{expr.type}({expr.data}, {self.value(offset)})"
 
     def _read_borrowed(self, expr: Expr, vector: bool) -> str:

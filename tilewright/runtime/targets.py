@@ -14,7 +14,8 @@ from tilewright.compiler import host
 
 @dataclass(frozen=True)
 class Target:
-    """`shared_memory` is the most that one block may use, in bytes. A CPU's `processors` are its threads.
+    """`shared_memory` is the most that one block may use, in bytes. A CPU's `processors` are its threads,
+    each with so many vector `registers` of so many float32 `lanes`.
 
     `hardware` names a device that is really there. Tuned tiles are stored under it, and a target without it has none.
     """
@@ -24,6 +25,8 @@ class Target:
     shared_memory: int = 0
     warp_size: int = 0
     hardware: str = ""
+    lanes: int = 16
+    registers: int = 32
 
     def anonymous(self) -> Target:
         return replace(self, hardware="")
@@ -71,8 +74,9 @@ def _cpu(threads: int) -> Target:
     facts = host.processor()
     # Arm has no model name, and a virtual machine may give the same one to several generations.
     model = facts.get("model name") or f"{platform.machine()} {facts.get('CPU part', '')}".strip()
-    hardware = f"{model}, {host.native_vectors().name}, {threads} thread{'s' * (threads != 1)}"
-    return Target("cpu", threads, hardware=hardware)
+    vectors = host.native_vectors()
+    hardware = f"{model}, {vectors.name}, {threads} thread{'s' * (threads != 1)}"
+    return Target("cpu", threads, hardware=hardware, lanes=vectors.lanes, registers=vectors.registers)
 
 
 @functools.cache

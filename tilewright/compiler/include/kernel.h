@@ -10,6 +10,7 @@
 #define SHORT_LOOP _Pragma("GCC unroll 4")
 #endif
 
+#define LIKELY(condition) __builtin_expect((condition) != 0, 1)
 #define ARGUMENT(T, slot) (*(const T *)((const i64 *)(launch + 1) + (slot)))
 
 /* An atomic update reads the bits, computes the new ones, and tries again if another thread came between. */

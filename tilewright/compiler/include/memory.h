@@ -1,5 +1,5 @@
 /* Loads and stores of each element type. A `_some` form touches only the lanes in [first, stop), and either bound may
-   lie outside the vector. */
+   lie outside the vector. So does a `_masked` form, which does not first ask whether that is all of them. */
 #pragma once
 #include "narrow.h"
 
@@ -51,6 +51,11 @@ SOME_BY_LANE(u8) SOME_BY_LANE(u16)
 SOME_BY_LANE(u8) SOME_BY_LANE(u16) SOME_BY_LANE(u32)
 #endif
 SOME_BY_LANE(u64)
+#ifdef AVX512
+#define NEEDS_NO_BRANCH(U, first, stop) (sizeof(U) < 8 && !__builtin_constant_p((first) | (stop)))
+#else
+#define NEEDS_NO_BRANCH(U, first, stop) 0
+#endif
 
 /* T is the register type and U the raw one. `decoded` is an expression of `raw`, and `encoded` one of `x`. */
 #define VECTOR_ACCESS(name, T, U, decoded, encoded)                                                        \
@@ -64,6 +69,14 @@ SOME_BY_LANE(u64)
   }                                                                                                        \
   INLINE void vstore_some_##name(i64 address, v##T x, i32 first, i32 stop) {                               \
     if (first <= 0 && stop >= LANES) vstore_##name(address, x);                                            \
+    else put_some_##U((U *)address, to_raw_##name(x), first, stop);                                        \
+  }                                                                                                        \
+  INLINE v##T vload_masked_##name(i64 address, i32 first, i32 stop) {                                      \
+    if (!NEEDS_NO_BRANCH(U, first, stop)) return vload_some_##name(address, first, stop);                               \
+    return from_raw_##name(get_some_##U((U *)address, first, stop));                                       \
+  }                                                                                                        \
+  INLINE void vstore_masked_##name(i64 address, v##T x, i32 first, i32 stop) {                             \
+    if (!NEEDS_NO_BRANCH(U, first, stop)) vstore_some_##name(address, x, first, stop);                                  \
     else put_some_##U((U *)address, to_raw_##name(x), first, stop);                                        \
   }
 

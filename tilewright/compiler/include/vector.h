@@ -92,6 +92,17 @@ VECTOR_OF(i32) VECTOR_OF(i64) VECTOR_OF(f32) VECTOR_OF(f64) VECTOR_OF(u8) VECTOR
   }
 REGISTER_TYPE(i32, 32, f32) REGISTER_TYPE(i64, 64, f64) REGISTER_TYPE(f32, 32, i32) REGISTER_TYPE(f64, 64, i64)
 
+INLINE vf32 vpermute_f32(vf32 x, vi32 lanes) {
+#ifdef X86
+  __asm__("vpermps %2, %1, %0" : "=v"(x) : "v"(lanes), "v"(x));
+  return x;
+#elif defined(__clang__)
+  return vgather_f32((const f32 *)&x, lanes);
+#else
+  return __builtin_shuffle(x, lanes);
+#endif
+}
+
 /* The vector form of a function that has only a scalar one, and the reverse. */
 #define BY_LANE_1(name, T) \
   OUTLINE v##T v##name##_##T(v##T a) { FOR_LANES a[l] = name##_##T(a[l]); return a; }

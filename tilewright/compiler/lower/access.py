@@ -68,7 +68,10 @@ def _load(context: Context, op: Operation) -> None:
             context.exprs[op.result] = node("global", register, pointer, mask, data=element)
             return
     axes = sorted(pointer.axes | mask.axes | other.axes)
-    if rows and shape[rows.axis] >= context.writer.lanes and (written := hazards(op, context.module)) is not None:
+    if rows and axes == [rows.axis] and context.buffers.fits_registers(shape[rows.axis]):
+        place = context.buffers.allocate(register, shape, axes)
+        _load_registers(context, Tile(place, shape), rows, other, element)
+    elif rows and shape[rows.axis] >= context.writer.lanes and (written := hazards(op, context.module)) is not None:
         context.hazards |= written
         place = _borrow_rows(context, op, axes, rows, other, "launch->disjoint" if written else "1")
     elif rows and (shape[rows.axis] >= context.writer.lanes or rows.axis not in other.axes):
@@ -131,8 +134,37 @@ def _load_rows(context: Context, to: Tile, rows: Rows, other: Expr, element: str
             )
 
 
-def _masked_vector(address: str, lanes: str, other: Expr, element: str, along: frozenset[int]) -> Expr:
-    loaded = variable(f"vload_some_{elements.storage(element)}({address}, {lanes})", other.type, along)
+def _load_registers(context: Context, to: Tile, rows: Rows, other: Expr, element: str) -> None:
+    """The part of the mask that holds for the whole row is a branch. The rest is often the same for many loads."""
+    writer, extent, size = context.writer, to.shape[rows.axis], elements.size(element)
+    start, stop = map(writer.scalar, (rows.span.start_if_any, rows.span.stop_if_any))
+    with writer.block(f"if (LIKELY({writer.scalar(rows.span.any)}))"):
+        address = writer.scalar(rows.address)
+        with writer.loop(rows.axis, extent, vector=True) as i:
+            lanes = f"{start} - {i}, {stop} - {i}"
+            loaded = _masked_vector(streamed(f"{address} + {i} * {size}", AH("L")), lanes, other, element, to.expr.axes, "vload_masked")
+            writer.write(to.expr, loaded)
+    with writer.block("else"), writer.loop(rows.axis, extent, vector=True):
+        writer.write(to.expr, other)
+
+
+def _store_registers(context: Context, value: Tile, rows: Rows, element: str) -> None:
+    writer, name, size = context.writer, elements.storage(element), elements.size(element)
+    start, stop = map(writer.scalar, (rows.span.start_if_any, rows.span.stop_if_any))
+    with writer.block(f"if (LIKELY({writer.scalar(rows.span.any)}))"):
+        address = writer.scalar(rows.address)
+        with writer.loop(rows.axis, value.shape[rows.axis], vector=True) as i:
+            stored = writer.value(value.expr)
+            writer.line(f"vstore_masked_{name}({streamed(f'{address} + {i} * {size}', AH('S'))}, {stored}, {start} - {i}, {stop} - {i});")
+
+
+def AH(k):
+    import os
+    return os.environ.get("AH" + k, "")
+
+
+def _masked_vector(address: str, lanes: str, other: Expr, element: str, along: frozenset[int], load: str = "vload_some") -> Expr:
+    loaded = variable(f"{load}_{elements.storage(element)}({address}, {lanes})", other.type, along)
     if other is const(0, other.type):
         return loaded
     return select(variable(f"lanes_between({lanes})", "i32", along), loaded, other)
@@ -192,6 +224,9 @@ def _store(context: Context, op: Operation) -> None:
     name, size = elements.storage(element), elements.size(element)
     rows = contiguous_rows(pointer, mask, shape, element)
     with buffers.temporary():
+        if rows and long_axes(shape) == [rows.axis] and buffers.fits_registers(shape[rows.axis]):
+            _store_registers(context, Tile(value, shape), rows, element)
+            return
         if rows and shape[rows.axis] >= writer.lanes:
             value = buffers.contiguous_along(Tile(value, shape), rows.axis)
             bounds, outer = _row_bounds(context, rows, shape), [axis for axis in long_axes(shape) if axis != rows.axis]

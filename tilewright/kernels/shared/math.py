@@ -19,6 +19,13 @@ def cdiv(count, size):
 
 
 @triton.jit
+def is_within(position, size):
+    """0 <= position < size, in one comparison."""
+    unsigned: tl.constexpr = tl.uint64 if position.dtype == tl.int64 else tl.uint32
+    return position.to(unsigned) < tl.cast(size, unsigned)
+
+
+@triton.jit
 def assume_multiples_of_8(values, MULTIPLES_OF_8: tl.constexpr, FIRST: tl.constexpr):
     """Triton notices only multiples of 16, but 8 is enough for wide loads. This shows it those that are marked."""
     shown = ()

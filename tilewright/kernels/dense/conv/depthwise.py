@@ -1,10 +1,14 @@
-"""Convolution with one channel to a group, which leaves nothing for a dot to sum over.
+"""Convolution with too few channels in a group for a dot to sum over: one, or on a CPU a few.
 
-A tile is a stretch of one line of output pixels by some channels. TAPS neighbouring taps of a line are unrolled,
-so that their products are summed in registers.
+A strip is STRIP neighbouring output pixels of one line. Each of them has a tile of (strips, channels) to itself, so the
+sums stay in registers, and a source pixel is loaded once for the TAPS unrolled taps that read it. STEP is the stride
+along the line, or 1 if TAPS is.
+
+A group of several channels takes GROUP turns. In turn r, source channel c meets output channel c ^ r. With SHARED, the
+source has one channel, which all outputs read.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -13,7 +17,6 @@ from tilewright.kernels.dense.conv.geometry import OutLayout, WeightLayout, Wind
 from tilewright.kernels.shared import math
 from tilewright.kernels.shared.dot import share_of_steps, zeros_for
 from tilewright.kernels.shared.epilogue import Epilogue, activate_and_store, finish_splits
-from tilewright.kernels.shared.repack import transpose_into
 from tilewright.kernels.tiling.choice import tunable
 from tilewright.kernels.tiling.sizes import accumulator_dtype, cdiv, index_type, multiples_of_8, power_of_two
 from tilewright.kernels.tiling.space import plane, powers
@@ -27,92 +30,182 @@ _SIDES = {"pixels": powers(2, 256), "channels": powers(8, 256)}
 
 
 @triton.jit
-def _source_line(x_ptr, window, channels, line, tap_h):
-    """Where a tap's source line starts, and whether it is in the image and not its padding."""
-    h = line % window.down.positions * window.down.stride + window.down.start + tap_h * window.down.dilation
-    inside = (h >= 0) & (h < window.down.size)
-    source_line = line // window.down.positions * window.down.size + h * inside
-    return x_ptr + source_line * window.across.size * channels, inside
+def _locate(number, stop, window, STRIP: tl.constexpr):
+    """The image, line and first pixel of each strip, and whether it comes before `stop`."""
+    per_line, wanted = math.cdiv(window.across.positions, STRIP), number < stop
+    number = tl.minimum(number, stop - 1)
+    line = number // per_line
+    image = line // window.down.positions
+    return image, line - image * window.down.positions, (number - line * per_line) * STRIP, wanted
 
 
 @triton.jit
-def _load_tap(line_ptr, window, channels, offs_j, offs_c, tap_w):
-    w = offs_j * window.across.stride + (window.across.start + tap_w * window.across.dilation)
-    inside = (w >= 0) & (w < window.across.size)
-    offsets = (tl.where(inside, w, 0) * channels)[:, None] + offs_c[None, :]
-    return math.widen(tl.load(line_ptr + offsets, inside[:, None] & (offs_c < channels)[None, :], other=0))
+def _source_line(x_ptr, window, channels, where, tap_h):
+    """Where a tap's source line starts, and its length, which is 0 in the padding."""
+    image, i, _, wanted = where
+    h = i * window.down.stride + window.down.start + tap_h * window.down.dilation
+    inside = wanted & math.is_within(h, window.down.size)
+    line_ptrs = x_ptr + (image * window.down.size + tl.where(inside, h, 0)) * window.across.size * channels
+    return line_ptrs, tl.where(inside, window.across.size, 0)
 
 
 @triton.jit
+def _exist(offs_c, channels, WHOLE: tl.constexpr):
+    """WHOLE says that the channels fill their last tile."""
+    return tl.full(offs_c.shape, True, tl.int1) if WHOLE else offs_c < channels
+
+
+@triton.jit
+def _load_pixel(line_ptrs, length, w, channels, offs_c, in_c, SHARED: tl.constexpr):
+    inside = math.is_within(w, length)
+    w = tl.where(inside, w, 0)
+    if SHARED:
+        x = tl.load(line_ptrs + w, inside, other=0)[:, None]
+    else:
+        ptrs = (line_ptrs + w * channels)[:, None] + offs_c[None, :]
+        x = tl.load(ptrs, inside[:, None] & in_c[None, :], other=0)
+    return math.widen(x)
+
+
+@triton.jit(do_not_specialize=["strips"])
 def depthwise_kernel(
-    x_ptr, w_ptr, bias_ptr, out_ptr, pre_ptr, window, w_layout, out_layout, channels,
-    ACTIVATION: tl.constexpr, PARAMETER: tl.constexpr, TAPS: tl.constexpr, MULTIPLES_OF_8: tl.constexpr,
-    INDEX: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_C: tl.constexpr,
+    x_ptr, w_ptr, bias_ptr, out_ptr, pre_ptr, window, w_layout, out_layout, strips, channels, strip_span, channel_span,
+    ACTIVATION: tl.constexpr, PARAMETER: tl.constexpr, MULTIPLES_OF_8: tl.constexpr, INDEX: tl.constexpr,
+    STRIP: tl.constexpr, TAPS: tl.constexpr, STEP: tl.constexpr, GROUP: tl.constexpr, SHARED: tl.constexpr,
+    WHOLE: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
-    """The weight's channels are contiguous, so `w_layout` is only a start and the strides of the taps."""
+    """A program takes `strip_span` tiles of strips by `channel_span` tiles of channels.
+
+    The weights are (tap rows, tap columns, GROUP, channels), so `w_layout` is only a start and the taps' strides.
+    """
     if MULTIPLES_OF_8 is not None:
         (channels,) = math.assume_multiples_of_8((channels,), MULTIPLES_OF_8, 0)
         w_layout = math.assume_multiples_of_8(w_layout, MULTIPLES_OF_8, 1)
         out_layout = math.assume_multiples_of_8(out_layout, MULTIPLES_OF_8, 4)
     w_start, stride_wh, stride_ww = w_layout
     out_start, stride_image, stride_row, stride_column = out_layout
-    tiles_j, tiles_c = math.cdiv(window.across.positions, BLOCK_J), math.cdiv(channels, BLOCK_C)
-    program = tl.program_id(0).to(INDEX)
-    offs_c = program % tiles_c * BLOCK_C + tl.arange(0, BLOCK_C)
-    offs_j = program // tiles_c % tiles_j * BLOCK_J + tl.arange(0, BLOCK_J)
-    line, in_c = program // (tiles_c * tiles_j), offs_c < channels
-    # Pixels past the line's end repeat its last one, which is cheaper to read than a masked one.
-    read_j = tl.minimum(offs_j, window.across.positions - 1)
-    acc = zeros_for(x_ptr.dtype.element_ty, BLOCK_J, BLOCK_C)
-    for tap_h in range(window.down.taps):
-        line_ptr, inside = _source_line(x_ptr, window, channels, line, tap_h)
-        for first_tap in range(0, window.across.taps * inside, TAPS):
-            for tap in tl.static_range(TAPS):
-                tap_w = first_tap + tap
-                weights = tl.load(w_ptr + w_start + tap_h * stride_wh + tap_w * stride_ww + offs_c, in_c, other=0)
-                acc += _load_tap(line_ptr, window, channels, read_j, offs_c, tap_w) * math.widen(weights)[None, :]
-    if bias_ptr is not None:
-        acc += tl.load(bias_ptr + offs_c, in_c, other=0).to(acc.dtype)[None, :]
-    start = out_start + line // window.down.positions * stride_image + line % window.down.positions * stride_row
-    offsets = start + offs_j[:, None] * stride_column + offs_c[None, :]
-    mask = (offs_j < window.across.positions)[:, None] & in_c[None, :]
-    activate_and_store(acc, out_ptr, pre_ptr, offsets, mask, ACTIVATION, PARAMETER)
+    across, lanes = window.across, tl.arange(0, BLOCK_C)
+    spacing = across.stride if TAPS == 1 else 1
+    program, spans = tl.program_id(0).to(INDEX), math.cdiv(channels, channel_span * BLOCK_C)
+    first_s, first_c = program // spans * strip_span * BLOCK_S, program % spans * channel_span * BLOCK_C
+    for s in range(tl.minimum(strip_span, math.cdiv(strips - first_s, BLOCK_S))):
+        where = _locate(first_s + s * BLOCK_S + tl.arange(0, BLOCK_S), strips, window, STRIP)
+        image, i, j, wanted = where
+        for c in range(tl.minimum(channel_span, math.cdiv(channels - first_c, BLOCK_C))):
+            offs_c = first_c + c * BLOCK_C + lanes
+            in_c = _exist(offs_c, channels, WHOLE)
+            sums = (zeros_for(x_ptr.dtype.element_ty, BLOCK_S, BLOCK_C),) * STRIP
+            for turn in range(GROUP):
+                for tap_h in range(window.down.taps):
+                    line_ptrs, length = _source_line(x_ptr, window, 1 if SHARED else channels, where, tap_h)
+                    for tap_w in range(0, across.taps, TAPS):
+                        w_ptrs = w_ptr + w_start + tap_h * stride_wh + tap_w * stride_ww + turn * channels + offs_c
+                        w = j * across.stride + across.start + tap_w * across.dilation
+                        weights, xs, updated = (), (), ()
+                        for tap in tl.static_range(TAPS):
+                            weights += (math.widen(tl.load(w_ptrs + tap * stride_ww, in_c, other=0))[None, :],)
+                        for pixel in tl.static_range(STRIP):
+                            for k in tl.static_range(len(xs), pixel * STEP + TAPS):
+                                at = w + k * spacing
+                                xs += (_load_pixel(line_ptrs, length, at, channels, offs_c, in_c, SHARED),)
+                            total = sums[pixel]
+                            for tap in tl.static_range(TAPS):
+                                total += xs[pixel * STEP + tap] * weights[tap]
+                            updated += (total,)
+                        sums = updated
+                if GROUP > 1:
+                    # Each sum moves to the lane of the source channel that it meets next, and at last back to its own.
+                    moved, partners = (), (lanes ^ turn ^ (turn + 1) % GROUP)[None, :].broadcast_to(BLOCK_S, BLOCK_C)
+                    for pixel in tl.static_range(STRIP):
+                        moved += (tl.gather(sums[pixel], partners, 1),)
+                    sums = moved
+            if bias_ptr is not None:
+                bias = math.widen(tl.load(bias_ptr + offs_c, in_c, other=0))[None, :]
+            starts = out_start + image * stride_image + i * stride_row + j * stride_column
+            for pixel in tl.static_range(STRIP):
+                offsets = (starts + pixel * stride_column)[:, None] + offs_c[None, :]
+                mask = (wanted & (j + pixel < across.positions))[:, None] & in_c[None, :]
+                result = sums[pixel] if bias_ptr is None else sums[pixel] + bias
+                activate_and_store(result, out_ptr, pre_ptr, offsets, mask, ACTIVATION, PARAMETER)
 
 
-@triton.jit(do_not_specialize=["lines"])
+@triton.jit(do_not_specialize=["strips", "splits"])
 def depthwise_weight_grad_kernel(
-    x_ptr, grad_ptr, out_ptr, window, lines, channels, splits,
-    TAPS: tl.constexpr, MULTIPLES_OF_8: tl.constexpr, INDEX: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_C: tl.constexpr,
+    x_ptr, grad_ptr, out_ptr, window, strips, channels, splits,
+    MULTIPLES_OF_8: tl.constexpr, INDEX: tl.constexpr, RAGGED: tl.constexpr,
+    STRIP: tl.constexpr, TAPS: tl.constexpr, STEP: tl.constexpr, GROUP: tl.constexpr, SHARED: tl.constexpr,
+    WHOLE: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
-    """The output is a contiguous (splits, tap rows, tap columns, channels)."""
+    """The output is a contiguous (splits, tap rows, tap columns, GROUP, channels). RAGGED strips may leave a line."""
     if MULTIPLES_OF_8 is not None:
         (channels,) = math.assume_multiples_of_8((channels,), MULTIPLES_OF_8, 0)
-    taps, tiles_c = window.down.taps * window.across.taps, math.cdiv(channels, BLOCK_C)
+    down, across, lanes = window.down, window.across, tl.arange(0, BLOCK_C)
+    spacing = across.stride if TAPS == 1 else 1
+    taps, tiles_c = down.taps * across.taps, math.cdiv(channels, BLOCK_C)
     program = tl.program_id(0).to(INDEX)
+    turn, program = (program % GROUP).to(tl.int32), program // GROUP
     first_tap, program = program % (taps // TAPS) * TAPS, program // (taps // TAPS)
-    offs_c, split = program % tiles_c * BLOCK_C + tl.arange(0, BLOCK_C), program // tiles_c
-    sums = (zeros_for(x_ptr.dtype.element_ty, BLOCK_J, BLOCK_C),) * TAPS
-    first, stop = share_of_steps(lines, split, splits)
-    for line in range(first, stop):
-        line_ptr, inside = _source_line(x_ptr, window, channels, line, first_tap // window.across.taps)
-        for first_j in range(0, window.across.positions * inside, BLOCK_J):
-            offs_j = first_j + tl.arange(0, BLOCK_J)
-            in_j = (offs_j < window.across.positions)[:, None]
-            grad_ptrs = grad_ptr + (line * window.across.positions + offs_j[:, None]) * channels + offs_c[None, :]
-            grads = math.widen(tl.load(grad_ptrs, in_j & (offs_c < channels)[None, :], other=0))
-            # Past the line's end the source is masked too, as 0 times an infinity there would be NaN.
-            read_j = tl.where(offs_j < window.across.positions, offs_j, window.across.size - window.across.start)
+    offs_c, split = program % tiles_c * BLOCK_C + lanes, program // tiles_c
+    in_c = _exist(offs_c, channels, WHOLE)
+    tap_h, tap_w = first_tap // across.taps, first_tap % across.taps
+    zeros = (zeros_for(x_ptr.dtype.element_ty, BLOCK_S, BLOCK_C),) * TAPS
+    sums = zeros
+    first, stop = share_of_steps(strips, split, splits)
+    for s in range(first, stop, BLOCK_S):
+        where = _locate(s + tl.arange(0, BLOCK_S), stop, window, STRIP)
+        image, i, j, wanted = where
+        line_ptrs, length = _source_line(x_ptr, window, 1 if SHARED else channels, where, tap_h)
+        grad_ptrs = grad_ptr + (image * down.positions + i) * across.positions * channels
+        grad_length = tl.where(length > 0, across.positions, 0)
+        w = j * across.stride + across.start + tap_w * across.dilation
+        # A strip is summed from zero, so that it need not wait for the one before.
+        parts, xs = zeros, ()
+        for pixel in tl.static_range(STRIP):
+            for k in tl.static_range(len(xs), pixel * STEP + TAPS):
+                xs += (_load_pixel(line_ptrs, length, w + k * spacing, channels, offs_c, in_c, SHARED),)
+            grads = _load_pixel(grad_ptrs, grad_length, j + pixel, channels, offs_c, in_c, False)
+            if GROUP > 1:
+                grads = tl.gather(grads, (lanes ^ turn)[None, :].broadcast_to(BLOCK_S, BLOCK_C), 1)
             updated = ()
             for tap in tl.static_range(TAPS):
-                x = _load_tap(line_ptr, window, channels, read_j, offs_c, first_tap % window.across.taps + tap)
-                updated += (sums[tap] + x * grads,)
-            sums = updated
+                x = xs[pixel * STEP + tap]
+                if RAGGED:
+                    # Past the line's end, 0 times an infinity would be NaN.
+                    x = tl.where((j + pixel < across.positions)[:, None], x, 0)
+                updated += (x * grads if pixel == 0 else parts[tap] + x * grads,)
+            parts = updated
+        added = ()
+        for tap in tl.static_range(TAPS):
+            added += (sums[tap] + parts[tap],)
+        sums = added
     for tap in tl.static_range(TAPS):
-        tap_ptr = out_ptr + (split * taps + first_tap + tap) * channels
-        tl.store(tap_ptr + offs_c, tl.sum(sums[tap], 0), offs_c < channels)
+        tap_ptr = out_ptr + ((split * taps + first_tap + tap) * GROUP + turn) * channels
+        tl.store(tap_ptr + offs_c, tl.sum(sums[tap], 0), in_c)
+
+
+@triton.jit(do_not_specialize=["channels", "columns", "group", "backward"])
+def by_tap_kernel(
+    weight_ptr, by_tap_ptr, strides, channels, columns, group, backward,
+    UNPACKS: tl.constexpr, INDEX: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Between a weight and its (tap rows, tap columns, group, channels). `backward`, the sources are its outputs."""
+    stride_output, stride_input, stride_row, stride_column = strides
+    program, tiles = tl.program_id(0).to(INDEX), math.cdiv(channels, BLOCK)
+    line, sources = program // tiles, program % tiles * BLOCK + tl.arange(0, BLOCK)
+    tap, partners = line // group, sources ^ line % group
+    outputs, inputs = tl.where(backward != 0, sources, partners), tl.where(backward != 0, partners, sources)
+    weight_ptr += tap // columns * stride_row + tap % columns * stride_column
+    weight_ptrs = weight_ptr + outputs * stride_output + (inputs & (group - 1)) * stride_input
+    by_tap_ptrs, mask = by_tap_ptr + line * channels + sources, sources < channels
+    if UNPACKS:
+        tl.store(weight_ptrs, tl.load(by_tap_ptrs, mask, other=0), mask)
+    else:
+        tl.store(by_tap_ptrs, tl.load(weight_ptrs, mask, other=0), mask)
 
 
 class DepthwiseTile(NamedTuple):
+    """The output pixels and the channels of a program."""
+
     pixels: int
     channels: int
     taps: int
@@ -122,48 +215,104 @@ class DepthwiseTile(NamedTuple):
 @tunable(plane(_SIDES, exact=["channels", "taps"]))
 def depthwise(target: Target, width: int, channels: int, taps: int) -> DepthwiseTile:
     """`width` and `taps` count along one line."""
-    # A CPU copies a row of channels that is partly masked, and reads a whole one in place.
-    across = min(channels & -channels, 128) if target.is_cpu and channels % 16 == 0 else power_of_two(channels, 16, 64)
-    return DepthwiseTile(power_of_two(width, 8, 2048 // across), across, taps if 0 < taps <= _MOST_UNROLLED_TAPS else 1)
+    across = power_of_two(channels, 16, 256 if target.is_cpu else 64)
+    pixels = min(256, 16384 // across) if target.is_cpu else 128 * target.warp_size // across
+    return DepthwiseTile(pixels, across, taps if 0 < taps <= _MOST_UNROLLED_TAPS else 1)
 
 
 @tunable(plane(_SIDES, exact=["channels", "rows", "taps"]))
 def depthwise_weight_grad(target: Target, lines: int, width: int, channels: int, rows: int, taps: int) -> DepthwiseTile:
     tile = depthwise(target, width, channels, taps)
-    tile = tile._replace(pixels=min(tile.pixels, (2048 if target.is_amd else 1024) // tile.channels))
-    programs = rows * taps // tile.taps * cdiv(channels, tile.channels)
+    programs = rows * taps // tile.taps * cdiv(channels, 2 * target.lanes if target.is_cpu else tile.channels)
     # Short sums round little, and the programs that share a split's lines find them in cache.
     splits = max(cdiv(4 * target.processors, programs), lines * width * channels // 2**16)
     return tile._replace(splits=max(1, min(splits, lines // 8)))
 
 
+class _Strips(NamedTuple):
+    """How a tile is walked, as the kernels' constants."""
+
+    STRIP: int
+    TAPS: int
+    STEP: int
+    GROUP: int
+    SHARED: bool
+    WHOLE: bool
+    BLOCK_S: int
+    BLOCK_C: int
+
+
+def _strips(target: Target, tile: DepthwiseTile, window: Window, x: Spec, channels: int, group: int) -> _Strips:
+    across = window.across
+    taps = tile.taps if across.dilation == 1 and across.stride <= min(2, tile.taps) else 1
+    step, is_shared = across.stride if taps > 1 else 1, x.shape[1] < channels
+    if not target.is_cpu:
+        strip = min(tile.pixels, 4 if taps <= 3 else 2)
+        return _Strips(strip, taps, step, group, is_shared, channels % tile.channels == 0, tile.pixels // strip, tile.channels)
+    # The registers hold a strip's sums, a line's weights, and as many source pixels.
+    registers = target.registers * 4 // max(4, x.itemsize) - 2
+    lengths = (8, 7) if registers >= 8 + 2 * taps else (4,)
+    strip = min(lengths, key=lambda length: -across.positions % length) if across.positions > 4 else 4
+    fits_twice = 2 * (strip + 2 * taps) <= registers and group == 1 and channels % (2 * target.lanes) == 0
+    block = target.lanes * (2 if fits_twice else 1)
+    return _Strips(strip, taps, step, group, is_shared, channels % block == 0, 1, block)
+
+
+def suits(target: Target, groups: int, depth: int, width: int) -> bool:
+    """Each group turns `depth` channels into `width`. Only a CPU exchanges a vector's lanes at no cost."""
+    if groups == 1:
+        return target.is_cpu and depth == 1 and width >= target.lanes // 2
+    return depth == width and (depth == 1 or (target.is_cpu and depth in powers(2, target.lanes)))
+
+
+def packed(plan: Plan, weight: Spec, backward: bool) -> tuple[Spec, WeightLayout]:
+    channels, group, rows, columns = weight.shape
+    by_tap = plan.empty((rows, columns, group, channels), weight.dtype)
+    _rearrange(plan, weight, by_tap, backward=int(backward), UNPACKS=False)
+    return by_tap, WeightLayout(0, by_tap.stride(0), by_tap.stride(1), 0, 0, 0)
+
+
+def _rearrange(plan: Plan, weight: Spec, by_tap: Spec, **direction: Any) -> None:
+    (channels, group, rows, columns), block = weight.shape, 256
+    plan.launch(
+        by_tap_kernel, (rows * columns * group * cdiv(channels, block),),
+        weight_ptr=weight, by_tap_ptr=by_tap, strides=weight.strides, channels=channels, columns=columns, group=group,
+        INDEX=index_type(weight), BLOCK=block, **direction,
+    )  # fmt: skip
+
+
 def convolve(
     plan: Plan, x: Spec, by_tap: Spec, weights: WeightLayout, window: Window, layout: OutLayout, epilogue: Epilogue
 ) -> None:
-    (images, channels, _, _), (down, across) = x.shape, window
+    (_, _, group, channels), (down, across) = by_tap.shape, window
     tile = depthwise(plan.target, across.positions, channels, across.taps)
+    walk = _strips(plan.target, tile, window, x, channels, group)
+    strips = len(x) * down.positions * cdiv(across.positions, walk.STRIP)
+    strip_span, channel_span = cdiv(tile.pixels, walk.STRIP * walk.BLOCK_S), cdiv(tile.channels, walk.BLOCK_C)
     w_layout = weights.start, weights.tap_row, weights.tap_column
     plan.launch(
-        depthwise_kernel,
-        (images * down.positions * cdiv(across.positions, tile.pixels) * cdiv(channels, tile.channels),),
+        depthwise_kernel, (cdiv(strips, strip_span * walk.BLOCK_S) * cdiv(channels, channel_span * walk.BLOCK_C),),
         x_ptr=x, w_ptr=by_tap, bias_ptr=epilogue.bias, **epilogue.activation_arguments(),
-        window=window, w_layout=w_layout, out_layout=layout, channels=channels,
+        window=window, w_layout=w_layout, out_layout=layout, strips=strips, channels=channels,
+        strip_span=strip_span, channel_span=channel_span,
         MULTIPLES_OF_8=multiples_of_8(plan.target, channels, *w_layout, *layout),
-        INDEX=index_type(x, by_tap, epilogue.out), TAPS=tile.taps, BLOCK_J=tile.pixels, BLOCK_C=tile.channels,
+        INDEX=index_type(x, by_tap, epilogue.out), **walk._asdict(),
     )  # fmt: skip
 
 
 def weight_grad(plan: Plan, grad: Spec, x: Spec, window: Window, out: Spec) -> None:
-    (images, channels, _, _), (down, across) = x.shape, window
-    lines, taps = images * down.positions, down.taps * across.taps
+    (channels, group, _, _), (down, across) = out.shape, window
+    lines, taps = len(x) * down.positions, down.taps * across.taps
     tile = depthwise_weight_grad(plan.target, lines, across.positions, channels, down.taps, across.taps)
-    partials = plan.empty((1, tile.splits, taps, channels), accumulator_dtype(x.dtype))
+    walk = _strips(plan.target, tile, window, x, channels, group)
+    partials = plan.empty((1, tile.splits, taps * group, channels), accumulator_dtype(x.dtype))
     plan.launch(
-        depthwise_weight_grad_kernel, (tile.splits * taps // tile.taps * cdiv(channels, tile.channels),),
-        x_ptr=x, grad_ptr=grad, out_ptr=partials, window=window, lines=lines, channels=channels, splits=tile.splits,
-        MULTIPLES_OF_8=multiples_of_8(plan.target, channels),
-        INDEX=index_type(x, grad, partials), TAPS=tile.taps, BLOCK_J=tile.pixels, BLOCK_C=tile.channels,
+        depthwise_weight_grad_kernel, (tile.splits * cdiv(channels, walk.BLOCK_C) * taps // walk.TAPS * group,),
+        x_ptr=x, grad_ptr=grad, out_ptr=partials, window=window,
+        strips=lines * cdiv(across.positions, walk.STRIP), channels=channels, splits=tile.splits,
+        MULTIPLES_OF_8=multiples_of_8(plan.target, channels), INDEX=index_type(x, grad, partials),
+        RAGGED=across.positions % walk.STRIP != 0, **walk._asdict(),
     )  # fmt: skip
-    by_tap = plan.empty((taps, channels), out.dtype)
+    by_tap = plan.empty((taps * group, channels), out.dtype)
     finish_splits(plan, partials, Epilogue(by_tap))
-    transpose_into(plan, by_tap, out, 1, taps, channels)
+    _rearrange(plan, out, by_tap, backward=0, UNPACKS=True)

@@ -3,38 +3,40 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from tilewright.kernels.dense.conv import depthwise, kernels, tiles
+from tilewright.kernels.dense.conv import depthwise, kernels, tiles, winograd
 from tilewright.kernels.dense.conv.geometry import OutLayout, WeightLayout, Window, phases
 from tilewright.kernels.shared.dot import dot_precision
 from tilewright.kernels.shared.epilogue import Epilogue, finish_splits
-from tilewright.kernels.shared.repack import in_format, repack, transpose_into
+from tilewright.kernels.shared.repack import in_format, repack
 from tilewright.kernels.tiling.sizes import accumulator_dtype, has_costly_loads, index_type, multiples_of_8
+from tilewright.runtime.executor import planned
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Spec
 from tilewright.runtime.targets import Target
 
 
 class _Weights(NamedTuple):
-    """Each group turns `depth` channels into `width`."""
+    """Each group turns `depth` channels into `width`. Those that are `by_tap` are for the depthwise kernels."""
 
     data: Spec
     groups: int
     depth: int
     width: int
     layout: WeightLayout
+    by_tap: bool = False
 
 
 def forward(plan: Plan, x: Spec, weight: Spec, window: Window, groups: int, epilogue: Epilogue) -> None:
     if not epilogue.out.numel():
         return
     _, channels, height, width = epilogue.out.shape
-    x, w = in_format(plan, x, True), _packed(plan, weight, groups)
+    x, w = in_format(plan, x, True), _packed(plan, weight, groups, backward=False)
     epilogue = epilogue._replace(bias=None if epilogue.bias is None else plan.contiguous(epilogue.bias))
-    if _writes_planes(plan.target, epilogue.out, w):
+    if _writes_planes(plan.target, epilogue.out, w) and not winograd.suits(plan.target, x, window, groups, channels):
         _convolve(plan, x, w, window, None, epilogue)
         return
     layout = OutLayout(0, height * width * channels, width * channels, channels)
@@ -47,8 +49,9 @@ def input_grad(plan: Plan, grad: Spec, weight: Spec, window: Window, groups: int
     if not grad_x.numel():
         return
     _, channels, height, width = grad_x.shape
-    row, grad, w = width * channels, in_format(plan, grad, True), _packed(plan, weight, groups)
+    row, grad, w = width * channels, in_format(plan, grad, True), _packed(plan, weight, groups, backward=True)
     planes = window.down.stride == window.across.stride == 1 and _writes_planes(plan.target, grad_x, w)
+    planes = planes and not winograd.suits(plan.target, grad, window, groups, channels)
     with nullcontext(grad_x) if planes else _channels_last(plan, grad_x) as out:
         for down, across in itertools.product(phases(window.down), phases(window.across)):
             start = down.offset * row + across.offset * channels
@@ -60,36 +63,51 @@ def input_grad(plan: Plan, grad: Spec, weight: Spec, window: Window, groups: int
 def weight_grad(plan: Plan, grad: Spec, x: Spec, window: Window, groups: int, grad_weight: Spec) -> None:
     if not grad_weight.numel():
         return
-    x, grad, target = in_format(plan, x, True), in_format(plan, grad, True), plan.target
-    outputs, depth, rows, columns = grad_weight.shape
-    pixels, width = len(x) * window.down.positions * window.across.positions, outputs // groups
-    if _is_depthwise(groups, depth, width):
+    x, grad, (outputs, depth, _, _) = in_format(plan, x, True), in_format(plan, grad, True), grad_weight.shape
+    if depthwise.suits(plan.target, groups, depth, outputs // groups):
         depthwise.weight_grad(plan, grad, x, window, grad_weight)
         return
+    with _channels_last(plan, grad_weight) as out:
+        if winograd.suits(plan.target, x, window, groups, outputs):
+            finite = winograd.weight_grad(plan, grad, x, window, out)
+            plan.glue(_unless_finite, finite, _planned_direct_weight_grad, grad, x, window, groups, out)
+        else:
+            _direct_weight_grad(plan, grad, x, window, groups, out)
+
+
+def _direct_weight_grad(plan: Plan, grad: Spec, x: Spec, window: Window, groups: int, out: Spec) -> None:
+    target, (outputs, depth, rows, columns) = plan.target, out.shape
+    pixels, width = len(x) * window.down.positions * window.across.positions, outputs // groups
     merged, run, runs = _runs(target, window, groups, depth)
     costly_loads = has_costly_loads(index_type(x, grad), depth, width)
     tile = tiles.conv_weight_grad(target, groups, pixels, width, run, runs, x.dtype, costly_loads)
-    with _channels_last(plan, grad_weight) as out:
-        partials = out
-        if tile.splits > 1:
-            partials = plan.empty((1, tile.splits, outputs, rows * columns * depth), accumulator_dtype(x.dtype))
-        plan.launch(
-            kernels.weight_grad_kernel, (tile.splits * groups * runs * tile.tiles_in(width, run),),
-            x_ptr=x, grad_ptr=grad, out_ptr=partials,
-            window=window, pixels=pixels, groups=groups, depth=depth, width=width, splits=tile.splits,
-            MERGED=merged, TRANSPOSED=merged and tiles.transposes_weight_grad(target, width, run),
-            MULTIPLES_OF_8=multiples_of_8(target, depth, width), PRECISION=dot_precision(target, x.dtype, "conv"),
-            INDEX=index_type(x, grad, partials), **tile.options(target, x.dtype),
-        )  # fmt: skip
-        if tile.splits > 1:
-            finish_splits(plan, partials, Epilogue(out))
+    partials = out
+    if tile.splits > 1:
+        partials = plan.empty((1, tile.splits, outputs, rows * columns * depth), accumulator_dtype(x.dtype))
+    plan.launch(
+        kernels.weight_grad_kernel, (tile.splits * groups * runs * tile.tiles_in(width, run),),
+        x_ptr=x, grad_ptr=grad, out_ptr=partials,
+        window=window, pixels=pixels, groups=groups, depth=depth, width=width, splits=tile.splits,
+        MERGED=merged, TRANSPOSED=merged and tiles.transposes_weight_grad(target, width, run),
+        MULTIPLES_OF_8=multiples_of_8(target, depth, width), PRECISION=dot_precision(target, x.dtype, "conv"),
+        INDEX=index_type(x, grad, partials), **tile.options(target, x.dtype),
+    )  # fmt: skip
+    if tile.splits > 1:
+        finish_splits(plan, partials, Epilogue(out))
 
 
 def _convolve(plan: Plan, x: Spec, w: _Weights, window: Window, layout: OutLayout | None, epilogue: Epilogue) -> None:
     """Without a `layout`, the output is a contiguous NCHW."""
-    if layout and _is_depthwise(w.groups, w.depth, w.width):
+    if layout and w.by_tap:
         depthwise.convolve(plan, x, w.data, w.layout, window, layout, epilogue)
-        return
+    elif layout and winograd.suits(plan.target, x, window, w.groups, w.width):
+        finite = winograd.convolve(plan, x, w.data, w.layout, window, layout, epilogue)
+        plan.glue(_unless_finite, finite, _planned_direct, x, w, window, layout, epilogue)
+    else:
+        _direct(plan, x, w, window, layout, epilogue)
+
+
+def _direct(plan: Plan, x: Spec, w: _Weights, window: Window, layout: OutLayout | None, epilogue: Epilogue) -> None:
     target, plane = plan.target, window.down.positions * window.across.positions
     pixels, index = len(x) * plane, index_type(x, w.data, epilogue.out)
     merged, run, runs = _runs(target, window, w.groups, w.depth)
@@ -105,17 +123,21 @@ def _convolve(plan: Plan, x: Spec, w: _Weights, window: Window, layout: OutLayou
     )  # fmt: skip
 
 
-def _is_depthwise(groups: int, depth: int, width: int) -> bool:
-    return groups > 1 and depth == width == 1
+_planned_direct, _planned_direct_weight_grad = planned(_direct), planned(_direct_weight_grad)
 
 
-def _packed(plan: Plan, weight: Spec, groups: int) -> _Weights:
+def _unless_finite(finite: torch.Tensor, direct: planned, *arguments: Any) -> None:
+    """Only the direct sum gives infinities and NaN where PyTorch does."""
+    if not finite.all():
+        direct(*arguments)
+
+
+def _packed(plan: Plan, weight: Spec, groups: int, *, backward: bool) -> _Weights:
     outputs, depth, rows, columns = weight.shape
     each, width = rows * columns * depth, outputs // groups
-    if _is_depthwise(groups, depth, width):
-        by_tap = plan.empty((rows, columns, groups), weight.dtype)
-        transpose_into(plan, plan.contiguous(weight), by_tap, 1, groups, rows * columns)
-        return _Weights(by_tap, groups, 1, 1, WeightLayout(0, columns * groups, groups, 0, 0, 1))
+    if depthwise.suits(plan.target, groups, depth, width) and (groups > 1 or not backward):
+        by_tap, layout = depthwise.packed(plan, weight, backward)
+        return _Weights(by_tap, groups, depth, width, layout, by_tap=True)
     layout = WeightLayout(0, columns * depth, depth, 1, each, width * each)
     return _Weights(in_format(plan, weight, True), groups, depth, width, layout)
 
@@ -141,6 +163,6 @@ def _channels_last(plan: Plan, out: Spec) -> Iterator[Spec]:
 
 def _writes_planes(target: Target, out: Spec, w: _Weights) -> bool:
     """Whether the kernel should store NCHW itself, which saves a buffer and a pass."""
-    if out.is_contiguous(memory_format=torch.channels_last) or _is_depthwise(w.groups, w.depth, w.width):
+    if out.is_contiguous(memory_format=torch.channels_last) or w.by_tap:
         return False
     return tiles.writes_planes(target, out.shape[2] * out.shape[3])
