@@ -61,6 +61,13 @@ def test_tilewright_agrees_with_eager_and_is_timed(device, case):
     assert list(report.fastest_variants) == ["tilewright", "eager"]
 
 
+@pytest.mark.parametrize("case", benchmarks(["gemm-tall-tn", "linear-gelu"]), ids=lambda case: case.name)
+def test_onednn_is_a_variant_of_eager_on_a_cpu(case):
+    report = shared_runner(torch.device("cpu")).run(case)
+    assert (report.failure, report.skipped) == (None, {})
+    assert [each.variant for each in report.measurements if each.contender == "eager"] == ["", "oneDNN"]
+
+
 # torch's counter ignores groups in a convolution's weight gradient, so grouped layers are checked forward only.
 COUNTED = ["train", "gemm-qkv", "gemm-bmm", "linear-gelu", "conv-*-fwd", "conv-mnist", "conv-resnet-stem", "conv-1x1"]
 

@@ -26,7 +26,7 @@ HOME = Path(private.__file__)
 
 # Names with an underscore that any module may use, by the reason.
 ALLOWED = {
-    "Python documents them": "_asdict _fields _field_defaults _make _replace _exit _thread",
+    "Python documents them": "_asdict _fields _field_defaults _make _replace _exit _thread _name",
     "Torch documents them, for tensors that may be uncoalesced": "_indices _values _nnz",
     "It is an argument in the documented signature of softmax": "_stacklevel",
     "Torch means subclasses to override them": (
@@ -222,6 +222,11 @@ def test_the_fast_forms_of_public_functions():
     finally:
         torch.use_deterministic_algorithms(False)
     assert not private.is_deterministic()
+
+
+def test_onednn_multiplies():
+    x, weight = torch.randn(3, 4), torch.randn(5, 4)
+    torch.testing.assert_close(private.onednn_linear(x, weight, None, "none", [], ""), x @ weight.T)
 
 
 def test_a_registered_class_is_taken_apart():

@@ -6,13 +6,14 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilewright.cases.maker import Maker
-from tilewright.cases.workload import Function, Workload, twin_contenders
+from tilewright.cases.workload import EAGER, Contender, Function, Workload, call_of, twin_contenders
 from tilewright.runtime.settings import PRECISION_SETTINGS
 
 FLOAT32, BFLOAT16, FLOAT16, FLOAT64 = (torch.float32,), (torch.bfloat16,), (torch.float16,), (torch.float64,)
@@ -66,6 +67,8 @@ class Case:
     # Whether every contender is timed on images in NHWC and in NCHW.
     both_layouts: bool = False
     host_bound: bool = False
+    # The twin through oneDNN, which a CPU also times.
+    onednn: Function | None = None
     # For a benchmark that is more than a function against its twin, and the module that it needs, if any.
     own_workload: Callable[[Maker], Workload] | None = None
     needs: str | None = None
@@ -76,6 +79,8 @@ class Case:
         inputs = as_leaves(self.inputs(make), self.derivatives > 0, self.constants)
         flops, bytes_moved = (cost(*inputs) if cost else 0 for cost in (self.flops, self.bytes_moved))
         contenders = twin_contenders(self.ours, self.theirs, inputs, self.both_layouts)
+        if self.onednn and make.device.type == "cpu":
+            contenders.append(Contender(EAGER, partial(call_of, self.onednn, inputs), "oneDNN"))
         return Workload(contenders, flops, bytes_moved, host_bound=self.host_bound)
 
     def evaluate(self, function: Function, inputs: Sequence[Any], cotangent: Function) -> list[Tensor]:

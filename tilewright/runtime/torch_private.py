@@ -165,6 +165,8 @@ offsets_to_coordinates = _bind("torch:_convert_indices_from_csr_to_coo")
 jagged_dim = _reader("_ragged_idx")
 # Keeps a stream busy for a number of cycles, so that a kernel on the wrong stream runs too early.
 cuda_sleep = _bind("torch.cuda:_sleep")
+# The benchmark's fastest peer on a CPU. The public way, through `to_mkldnn`, copies each operand and the result.
+onednn_linear = _bind("torch:ops.mkldnn._linear_pointwise.default")
 
 
 def quantized_tensor(storage: torch.UntypedStorage, dtype: torch.dtype, *geometry_and_scheme: Any) -> torch.Tensor:

@@ -47,6 +47,8 @@ CASES = [
     PADDED.small("conv2d-odd-stem", (2, 3, 7, 6), (16, 3, 3, 3)),
     CONV.using(stride=2, dilation=2, groups=2).small("conv2d-odd-dilated", (2, 6, 9, 8), (4, 3, 2, 2)),
     PADDED.using(groups=5).small("conv2d-odd-depthwise", (2, 5, 7, 6), (5, 1, 3, 3)),
+    PADDED.using(groups=5).small("conv2d-odd-narrow-groups", (2, 20, 7, 6), (20, 4, 3, 3)),
+    CONV.small("conv2d-odd-one-channel", (2, 1, 7, 6), (19, 1, 3, 3)),
     _on_tensor_cores(PADDED, "conv2d-3x3", (10, 64, 56, 56), (64, 64, 3, 3)),
     _on_tensor_cores(PADDED, "conv2d-3x3-wide", (5, 128, 56, 56), (128, 128, 3, 3)),
     _on_tensor_cores(CONV, "conv2d-3x3-narrow", (64, 16, 26, 26), (32, 16, 3, 3)),
@@ -62,6 +64,7 @@ CASES = [
     PADDED.aligned(
         "conv2d-tf32", (16, 64, 56, 56), (64, 64, 3, 3), dtypes=FLOAT32, allows_tf32=True, compile_only=True
     ),
+    PADDED.unaligned("conv2d-winograd", (3, 72, 15, 13), (136, 72, 3, 3)),
     STEM.unaligned("conv2d-stem", (2, 3, 64, 64), (64, 3, 7, 7), dtypes=BFLOAT16),
     *CONV.benchmarks("conv-mnist-1", (64, 1, 28, 28), (16, 1, 3, 3), constants=_FIRST_LAYER),
     *CONV.benchmarks("conv-mnist-2", (64, 16, 26, 26), (32, 16, 3, 3)),
@@ -79,6 +82,9 @@ CASES = [
     *_without_bias(SHORTCUT, "conv-resnet-shortcut-512", (16, 256, 14, 14), (512, 256, 1, 1)),
     *_without_bias(CONV, "conv-1x1", (16, 256, 28, 28), (64, 256, 1, 1)),
     *_without_bias(PADDED.using(groups=8), "conv-grouped", (16, 256, 14, 14), (256, 32, 3, 3)),
+    *_without_bias(PADDED.using(groups=32), "conv-narrow-groups", (8, 128, 56, 56), (128, 4, 3, 3)),
+    *_without_bias(CONV.using(groups=120, padding=2), "conv-depthwise-5x5", (16, 120, 28, 28), (120, 1, 5, 5)),
+    *_without_bias(CONV.using(groups=96, padding=3), "conv-depthwise-7x7", (8, 96, 56, 56), (96, 1, 7, 7)),
     *_without_bias(PADDED.using(groups=192), "conv-depthwise", (16, 192, 28, 28), (192, 1, 3, 3)),
     *_without_bias(STRIDED.using(groups=96), "conv-depthwise-strided", (16, 96, 56, 56), (96, 1, 3, 3)),
 ]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tilewright import ops
+from tilewright.cases import onednn
 from tilewright.cases.case import ALL_DTYPES, BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from tilewright.cases.declaration import Operator, tensors
 from tilewright.cases.maker import Maker
@@ -25,7 +26,7 @@ def _flops(a: Tensor, b: Tensor) -> int:
 
 
 _SUMMARY = "({1} x {3}) by ({3} x {2})"
-MATMUL = Operator(ops.matmul, torch.matmul, _operands, _SUMMARY, flops=_flops, precision="matmul")
+MATMUL = Operator(ops.matmul, torch.matmul, _operands, _SUMMARY, flops=_flops, precision="matmul", onednn=onednn.matmul)
 BMM = Operator(ops.bmm, torch.bmm, _operands, _SUMMARY + ", {4} times", flops=_flops, precision="matmul")
 ADDMM = Operator(ops.addmm, torch.addmm, tensors, precision="matmul")
 _both_passes = partial(MATMUL.aligned, needs_tensor_cores=True)

@@ -22,7 +22,11 @@ def product(dtype: torch.dtype, make: Maker) -> Workload:
         Contender(OURS, lambda: lambda: map(torch.Tensor.float, [tw.ops.matmul(a, b.T)])),
         Contender("float32", lambda: lambda: (tw.ops.matmul(wide_a, wide_b.T),)),
         Contender(EAGER, lambda: lambda: (wide_a @ wide_b.T,), "float32"),
+        Contender(EAGER, lambda: lambda: map(torch.Tensor.float, [a @ b.T])),
     ]
+    if dtype == torch.float16 and make.device.type == "cpu":
+        # Without instructions for it, PyTorch takes many seconds.
+        contenders.pop()
     return Workload(contenders, flops=2 * SIDE**3, precision=dtype)
 
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright import nn, ops
+from tilewright.cases import onednn
 from tilewright.cases.case import as_leaves
 from tilewright.cases.declaration import Operator, benchmark
 from tilewright.cases.maker import Maker
@@ -46,6 +47,6 @@ CASES = [
     GELU.small("linear-small", 24, 40, 72, derivatives=0),
     LINEAR.small("linear-odd", 19, 35, 21),
     GELU.aligned("linear-gelu", 4096, 128, 2560, needs_tensor_cores=True),
-    *GELU.benchmarks("linear-gelu", 1024, 768, 3072),
+    *GELU.benchmarks("linear-gelu", 1024, 768, 3072, onednn=onednn.linear_gelu),
     benchmark("linear-small-fwdbwd", "nn.Linear, 8 rows, 64 to 64: the cost of a call, with gradients", _small_module),
 ]

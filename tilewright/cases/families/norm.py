@@ -64,6 +64,7 @@ CASES = [
     GROUP.aligned("group_norm-channels-last", (2, 320, 32, 32), 32, NHWC),
     GROUP.aligned("group_norm-one-group", (1, 16, 192, 192), 1, NCHW),
     LAYER.unaligned("layer_norm-odd-long", 2, 131073),
+    *LAYER.benchmarks("norm-layer-192", 12544, 192),
     *LAYER.benchmarks("norm-layer-768", 512, 768),
     *LAYER.benchmarks("norm-layer-1024", 4096, 1024),
     *RMS.benchmarks("norm-rms-768", 512, 768),

@@ -142,7 +142,9 @@ def _load_registers(context: Context, to: Tile, rows: Rows, other: Expr, element
         address = writer.scalar(rows.address)
         with writer.loop(rows.axis, extent, vector=True) as i:
             lanes = f"{start} - {i}, {stop} - {i}"
-            loaded = _masked_vector(streamed(f"{address} + {i} * {size}", AH("L")), lanes, other, element, to.expr.axes, "vload_masked")
+            loaded = _masked_vector(
+                streamed(f"{address} + {i} * {size}", AH("L")), lanes, other, element, to.expr.axes, "vload_masked"
+            )
             writer.write(to.expr, loaded)
     with writer.block("else"), writer.loop(rows.axis, extent, vector=True):
         writer.write(to.expr, other)
@@ -155,15 +157,20 @@ def _store_registers(context: Context, value: Tile, rows: Rows, element: str) ->
         address = writer.scalar(rows.address)
         with writer.loop(rows.axis, value.shape[rows.axis], vector=True) as i:
             stored = writer.value(value.expr)
-            writer.line(f"vstore_masked_{name}({streamed(f'{address} + {i} * {size}', AH('S'))}, {stored}, {start} - {i}, {stop} - {i});")
+            writer.line(
+                f"vstore_masked_{name}({streamed(f'{address} + {i} * {size}', AH('S'))}, {stored}, {start} - {i}, {stop} - {i});"
+            )
 
 
 def AH(k):
     import os
+
     return os.environ.get("AH" + k, "")
 
 
-def _masked_vector(address: str, lanes: str, other: Expr, element: str, along: frozenset[int], load: str = "vload_some") -> Expr:
+def _masked_vector(
+    address: str, lanes: str, other: Expr, element: str, along: frozenset[int], load: str = "vload_some"
+) -> Expr:
     loaded = variable(f"{load}_{elements.storage(element)}({address}, {lanes})", other.type, along)
     if other is const(0, other.type):
         return loaded

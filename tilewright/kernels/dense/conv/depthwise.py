@@ -248,7 +248,9 @@ def _strips(target: Target, tile: DepthwiseTile, window: Window, x: Spec, channe
     step, is_shared = across.stride if taps > 1 else 1, x.shape[1] < channels
     if not target.is_cpu:
         strip = min(tile.pixels, 4 if taps <= 3 else 2)
-        return _Strips(strip, taps, step, group, is_shared, channels % tile.channels == 0, tile.pixels // strip, tile.channels)
+        return _Strips(
+            strip, taps, step, group, is_shared, channels % tile.channels == 0, tile.pixels // strip, tile.channels
+        )
     # The registers hold a strip's sums, a line's weights, and as many source pixels.
     registers = target.registers * 4 // max(4, x.itemsize) - 2
     lengths = (8, 7) if registers >= 8 + 2 * taps else (4,)

@@ -237,7 +237,11 @@ def _squares(x: Spec, window: Window) -> int:
 
 
 def suits(target: Target, x: Spec, window: Window, groups: int, width: int) -> bool:
-    if x.dtype != torch.float32 or groups > 1 or any((each.taps, each.stride, each.dilation) != (3, 1, 1) for each in window):
+    if (
+        x.dtype != torch.float32
+        or groups > 1
+        or any((each.taps, each.stride, each.dilation) != (3, 1, 1) for each in window)
+    ):
         return False
     pixels = len(x) * window.down.positions * window.across.positions
     return method(target, _squares(x, window), pixels, x.shape[1], width).uses_winograd
