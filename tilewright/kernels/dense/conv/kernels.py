@@ -89,7 +89,8 @@ def _load_line_of_scattered_weights(source, step):
     return _load_step(source, step, True, True)
 
 
-@triton.jit(do_not_specialize=["pixels"])
+# Triton specialises what a tuple holds whatever it is told, so naming one saves variants only on a CPU.
+@triton.jit(do_not_specialize=["pixels", "window", "out_layout"])
 def conv_kernel(
     x_ptr, w_ptr, bias_ptr, out_ptr, pre_ptr, window, w_layout, out_layout, plane, pixels, groups, depth, width,
     ACTIVATION: tl.constexpr, PARAMETER: tl.constexpr, MERGED: tl.constexpr, SCATTERED: tl.constexpr,
@@ -167,7 +168,7 @@ def _load_pixels_of_line_transposed(source, step):
     return patches.T, grads.T
 
 
-@triton.jit(do_not_specialize=["pixels"])
+@triton.jit(do_not_specialize=["pixels", "window"])
 def weight_grad_kernel(
     x_ptr, grad_ptr, out_ptr, window, pixels, groups, depth, width, splits,
     MERGED: tl.constexpr, TRANSPOSED: tl.constexpr, MULTIPLES_OF_8: tl.constexpr, PRECISION: tl.constexpr,

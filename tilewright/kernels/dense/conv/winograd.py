@@ -80,7 +80,7 @@ def _is_finite(x):
     return total - total == 0
 
 
-@triton.jit(do_not_specialize=["squares"])
+@triton.jit(do_not_specialize=["squares", "window", "out_layout"])
 def winograd_kernel(
     x_ptr, w_ptr, bias_ptr, out_ptr, pre_ptr, finite_ptr, window, out_layout, squares, depth, width,
     ACTIVATION: tl.constexpr, PARAMETER: tl.constexpr,
@@ -154,7 +154,7 @@ def _load_squares(source, step):
     return (lines[0] + sign_h * lines[1]).T, _load_sources(x_ptr, window, depth, where, point_h, point_w, offs_n)
 
 
-@triton.jit(do_not_specialize=["squares", "splits"])
+@triton.jit(do_not_specialize=["squares", "window", "splits"])
 def winograd_weight_grad_kernel(
     x_ptr, grad_ptr, out_ptr, window, squares, depth, width, splits,
     INDEX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
