@@ -49,14 +49,14 @@ def test_an_infinity_at_a_lines_end_stays_in_its_windows_and_its_group(depth):
 
 @pytest.fixture
 def by_winograd():
-    with winograd.method.pinned(uses_winograd=True), launching("winograd_kernel", "winograd_taps_kernel") as launched:
+    with winograd.method.pinned(uses_winograd=True), launching("from_points_kernel", "winograd_taps_kernel") as launched:
         yield launched
 
 
 @pytest.mark.parametrize("memory_format", FORMATS)
 @pytest.mark.parametrize("padding", [0, 1, (2, 3)], ids=str)
 def test_winograd_at_odd_sizes(by_winograd, memory_format, padding):
-    with winograd.winograd_weight_grad_tile.pinned(splits=2):
+    with winograd.method.pinned(chunk=70):
         check(*tensors((5, 45, 11, 12), (51, 45, 3, 3), memory_format), padding=padding)
     assert not by_winograd & {"conv_kernel", "weight_grad_kernel"}
 
@@ -77,5 +77,5 @@ def test_winograd_leaves_what_is_not_finite_to_the_direct_sum(by_winograd, place
 
 
 def test_a_strided_gradient_whose_phase_has_three_taps():
-    with winograd.method.pinned(uses_winograd=True), launching("winograd_kernel"):
+    with winograd.method.pinned(uses_winograd=True), launching("from_points_kernel"):
         check(*tensors((2, 45, 12, 13), (51, 45, 5, 5), NHWC), stride=2, padding=2)

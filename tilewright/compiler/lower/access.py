@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tilewright.compiler import elements
@@ -25,7 +27,7 @@ from tilewright.compiler.ir import Operation, Value
 from tilewright.compiler.lower.borrowing import hazards
 from tilewright.compiler.lower.context import Context, handles
 from tilewright.compiler.lower.policy import is_costly
-from tilewright.compiler.lower.streams import distance_ahead
+from tilewright.compiler.lower.streams import distance_ahead, distance_for_registers
 
 _WRITES = ("tt.store", "tt.atomic_rmw", "tt.atomic_cas", "tt.call")
 _LONG_EXPRESSION = 10
@@ -70,7 +72,7 @@ def _load(context: Context, op: Operation) -> None:
     axes = sorted(pointer.axes | mask.axes | other.axes)
     if rows and axes == [rows.axis] and context.buffers.fits_registers(shape[rows.axis]):
         place = context.buffers.allocate(register, shape, axes)
-        _load_registers(context, Tile(place, shape), rows, other, element)
+        _load_registers(context, op, Tile(place, shape), rows, other)
     elif rows and shape[rows.axis] >= context.writer.lanes and (written := hazards(op, context.module)) is not None:
         context.hazards |= written
         place = _borrow_rows(context, op, axes, rows, other, "launch->disjoint" if written else "1")
@@ -134,38 +136,26 @@ def _load_rows(context: Context, to: Tile, rows: Rows, other: Expr, element: str
             )
 
 
-def _load_registers(context: Context, to: Tile, rows: Rows, other: Expr, element: str) -> None:
-    """The part of the mask that holds for the whole row is a branch. The rest is often the same for many loads."""
-    writer, extent, size = context.writer, to.shape[rows.axis], elements.size(element)
+@contextmanager
+def _each_register(context: Context, access: Operation, rows: Rows, tile: Tile, size: int) -> Iterator[tuple[str, str]]:
+    """C for the address of each vector, and for its first lane and its stop.
+
+    The part of the mask that holds for the whole row is a branch. The rest is often the same for many accesses.
+    """
+    writer = context.writer
     start, stop = map(writer.scalar, (rows.span.start_if_any, rows.span.stop_if_any))
     with writer.block(f"if (LIKELY({writer.scalar(rows.span.any)}))"):
-        address = writer.scalar(rows.address)
-        with writer.loop(rows.axis, extent, vector=True) as i:
-            lanes = f"{start} - {i}, {stop} - {i}"
-            loaded = _masked_vector(
-                streamed(f"{address} + {i} * {size}", AH("L")), lanes, other, element, to.expr.axes, "vload_masked"
-            )
-            writer.write(to.expr, loaded)
-    with writer.block("else"), writer.loop(rows.axis, extent, vector=True):
+        address, ahead = writer.scalar(rows.address), distance_for_registers(access)
+        with writer.loop(rows.axis, tile.shape[rows.axis], vector=True) as i:
+            yield streamed(f"{address} + {i} * {size}", ahead), f"{start} - {i}, {stop} - {i}"
+
+
+def _load_registers(context: Context, load: Operation, to: Tile, rows: Rows, other: Expr) -> None:
+    writer, element = context.writer, load.result.type.element
+    with _each_register(context, load, rows, to, elements.size(element)) as (address, lanes):
+        writer.write(to.expr, _masked_vector(address, lanes, other, element, to.expr.axes, "vload_masked"))
+    with writer.block("else"), writer.loop(rows.axis, to.shape[rows.axis], vector=True):
         writer.write(to.expr, other)
-
-
-def _store_registers(context: Context, value: Tile, rows: Rows, element: str) -> None:
-    writer, name, size = context.writer, elements.storage(element), elements.size(element)
-    start, stop = map(writer.scalar, (rows.span.start_if_any, rows.span.stop_if_any))
-    with writer.block(f"if (LIKELY({writer.scalar(rows.span.any)}))"):
-        address = writer.scalar(rows.address)
-        with writer.loop(rows.axis, value.shape[rows.axis], vector=True) as i:
-            stored = writer.value(value.expr)
-            writer.line(
-                f"vstore_masked_{name}({streamed(f'{address} + {i} * {size}', AH('S'))}, {stored}, {start} - {i}, {stop} - {i});"
-            )
-
-
-def AH(k):
-    import os
-
-    return os.environ.get("AH" + k, "")
 
 
 def _masked_vector(
@@ -232,7 +222,8 @@ def _store(context: Context, op: Operation) -> None:
     rows = contiguous_rows(pointer, mask, shape, element)
     with buffers.temporary():
         if rows and long_axes(shape) == [rows.axis] and buffers.fits_registers(shape[rows.axis]):
-            _store_registers(context, Tile(value, shape), rows, element)
+            with _each_register(context, op, rows, Tile(value, shape), size) as (address, lanes):
+                writer.line(f"vstore_masked_{name}({address}, {writer.value(value)}, {lanes});")
             return
         if rows and shape[rows.axis] >= writer.lanes:
             value = buffers.contiguous_along(Tile(value, shape), rows.axis)
@@ -247,7 +238,7 @@ def _store(context: Context, op: Operation) -> None:
                             place = streamed(f"{address} + {i} * {size}", ahead)
                             writer.line(f"vstore_{name}({place}, {writer.value(value)});")
                 with (
-                    writer.block("else" * is_short),
+                    writer.block("else" if is_short else ""),
                     writer.loop(rows.axis, stop, start=f"{start} & -LANES", vector=True) as i,
                 ):
                     place, stored = streamed(f"{address} + {i} * {size}", ahead), writer.value(value)

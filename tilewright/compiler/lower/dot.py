@@ -76,7 +76,11 @@ def _readable_by_lines(context: Context, tile: Tile, register: str) -> Expr:
     expr = convert(tile.expr, register)
     if expr.op == "global" or (expr.op == "read" and _line_axis(expr, len(tile.shape)) is not None):
         return expr
-    return context.buffers.copy(Tile(expr, tile.shape))
+    rank = len(tile.shape)
+    along = preferred_order([rank - 2, rank - 1], expr)[-1]
+    place = context.buffers.allocate(register, tile.shape, ending_with(long_axes(tile.shape), along))
+    context.buffers.fill(place, Tile(expr, tile.shape))
+    return place
 
 
 def _in_bfloat16(context: Context, tile: Tile, register: str) -> Expr:

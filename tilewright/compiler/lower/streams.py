@@ -35,6 +35,11 @@ def distance_ahead(context: Context, access: Operation, row_address: Expr, along
     return str(context.declare("i64", ahead).data)
 
 
+def distance_for_registers(access: Operation) -> str:
+    """A tile that is kept in registers is one of many that lie side by side."""
+    return "" if _may_be_looked_up(access.operands[0]) else str(_PAGE)
+
+
 def _may_be_looked_up(pointer: Value) -> bool:
     """Rows that are found through an index lie anywhere, and their neighbours would only waste bandwidth."""
     sources = [pointer]

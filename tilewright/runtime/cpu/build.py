@@ -33,10 +33,7 @@ _INSTALL = (
     "conda: `conda install c-compiler`), or set CC to the path of one."
 )
 # Taken at import, so that a process that outlives an upgrade does not file its kernels under the new version.
-_GENERATOR_VERSION = cache.key(
-    sorted(x for x in os.environ.items() if x[0][:2] == "AH"),
-    *(file.read_bytes() for file in sorted(_COMPILER.rglob("*.py"))),
-)
+_GENERATOR_VERSION = cache.key(*(file.read_bytes() for file in sorted(_COMPILER.rglob("*.py"))))
 _HEADERS_VERSION = cache.key(*(file.read_bytes() for file in sorted(INCLUDE.rglob("*.h"))))
 
 

@@ -5,7 +5,9 @@ Along one axis, the sources d0..d3 and the taps g0..g2 give the outputs m0 + m1 
     m0 = (d0 - d2) g0    m1 = (d1 + d2) (g0 + g1 + g2) / 2    m2 = (d2 - d1) (g0 - g1 + g2) / 2    m3 = (d3 - d1) g2
 
 The number of m is a point. Each pair of points, one down and one across, is a matrix product over the channels.
-The differences turn an infinity into NaN, so each program reports whether all that it computed was finite.
+The planner takes the squares in chunks, so that their values at the points stay in cache between the launches.
+
+The differences turn an infinity into NaN, so the last kernel reports whether all its results were finite.
 """
 
 from typing import NamedTuple
@@ -15,102 +17,125 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.dense.conv.geometry import OutLayout, WeightLayout, Window
+from tilewright.kernels.dense.gemm import multiply
 from tilewright.kernels.shared import math
-from tilewright.kernels.shared.dot import DotTile, accumulate, share_of_steps
 from tilewright.kernels.shared.epilogue import Epilogue, activate_and_store
 from tilewright.kernels.shared.repack import transpose_into
 from tilewright.kernels.tiling.choice import TileChoice
-from tilewright.kernels.tiling.sizes import cdiv, index_type, power_of_two
+from tilewright.kernels.tiling.sizes import cdiv, index_type
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Spec
 from tilewright.runtime.targets import Target
 
 _POINTS = 16
+# The squares of one program.
+_SPAN = tl.constexpr(8)
+# A thread's share of a chunk, in float32 values.
+_CACHED_VALUES = 2**19
+
+
+class Chunk(NamedTuple):
+    """`count` squares from `first` on. An image has `rows` by `columns` of them."""
+
+    first: int
+    count: int
+    rows: int
+    columns: int
+
+
+class Pixels(NamedTuple):
+    """The size of dense channels-last images, and where the first square's pixels start."""
+
+    height: int
+    width: int
+    top: int = 0
+    left: int = 0
 
 
 @triton.jit
-def _locate(square, squares, window):
-    """The image and the first output pixel of each square, and whether there is such a square."""
-    per_line, per_image = math.cdiv(window.across.positions, 2), math.cdiv(window.down.positions, 2)
-    line = square // per_line
-    image = line // per_image
-    return image, 2 * (line - image * per_image), 2 * (square - line * per_line), square < squares
+def _locate(number, chunk):
+    """The image and the first output pixel of a square."""
+    line = (chunk.first + number) // chunk.columns
+    image = line // chunk.rows
+    return image, 2 * (line - image * chunk.rows), 2 * (chunk.first + number - line * chunk.columns)
 
 
 @triton.jit
-def _load_pixels(ptr, height, width, channels, image, h, w, wanted, offs_c):
-    inside = wanted & math.is_within(h, height) & math.is_within(w, width)
-    first = tl.where(inside, (image * height + h) * width + w, 0) * channels
-    return tl.load(ptr + first[:, None] + offs_c[None, :], inside[:, None] & (offs_c < channels)[None, :], other=0)
+def _along_axis(d):
+    """From four sources to the points, or from the gradients of two outputs to theirs."""
+    if len(d) == 4:
+        points = d[0] - d[2], d[1] + d[2], d[2] - d[1], d[3] - d[1]
+    else:
+        points = d[0], d[0] + d[1], d[0] - d[1], d[1]
+    return points
+
+
+@triton.jit(do_not_specialize=["chunk", "pixels"])
+def to_points_kernel(
+    x_ptr, out_ptr, chunk, pixels, channels, SIDE: tl.constexpr, INDEX: tl.constexpr, BLOCK: tl.constexpr
+):
+    """From SIDE x SIDE pixels for each square to a contiguous (4, 4, squares, channels)."""
+    first, each = tl.program_id(0).to(INDEX) * _SPAN, tl.cast(chunk.count, INDEX) * channels
+    for number in range(first, tl.minimum(first + _SPAN, chunk.count)):
+        image, i, j = _locate(number, chunk)
+        for start in range(0, channels, BLOCK):
+            offs, lines = start + tl.arange(0, BLOCK).to(INDEX), ()
+            for row in tl.static_range(SIDE):
+                h, line = i + pixels.top + row, ()
+                length = tl.where(math.is_within(h, pixels.height), pixels.width, 0)
+                for column in tl.static_range(SIDE):
+                    w = j + pixels.left + column
+                    ptrs = x_ptr + ((image * pixels.height + h) * pixels.width + w) * channels + offs
+                    line += (tl.load(ptrs, math.is_within(w, length) & (offs < channels), other=0),)
+                lines += (_along_axis(line),)
+            for point_w in tl.static_range(4):
+                upright = ()
+                for row in tl.static_range(SIDE):
+                    upright += (lines[row][point_w],)
+                points = _along_axis(upright)
+                for point_h in tl.static_range(4):
+                    ptrs = out_ptr + (4 * point_h + point_w) * each + number * channels + offs
+                    tl.store(ptrs, points[point_h], offs < channels)
 
 
 @triton.jit
-def _sources_of(point):
-    """The point takes the first source, plus the sign times the second."""
-    return point, tl.where(point < 2, 2, 1), tl.where(point == 1, 1.0, -1.0)
-
-
-@triton.jit
-def _load_sources(x_ptr, window, channels, where, point_h, point_w, offs_c):
-    image, i, j, wanted = where
-    down, across = window
-    upper, lower, sign_h = _sources_of(point_h)
-    left, right, sign_w = _sources_of(point_w)
-    lines = ()
-    for line in tl.static_range(2):
-        h, w = i + down.start + (lower if line else upper), j + across.start
-        first = _load_pixels(x_ptr, down.size, across.size, channels, image, h, w + left, wanted, offs_c)
-        second = _load_pixels(x_ptr, down.size, across.size, channels, image, h, w + right, wanted, offs_c)
-        lines += (first + sign_w * second,)
-    return lines[0] + sign_h * lines[1]
-
-
-@triton.jit
-def _load_operands(source, step):
-    x_ptr, w_ptrs, window, depth, width, where, point_h, point_w, offs_k, in_n = source
-    offs_c = step * offs_k.shape[0] + offs_k
-    sources = _load_sources(x_ptr, window, depth, where, point_h, point_w, offs_c)
-    rows = (4 * point_h + point_w) * depth + offs_c
-    return sources, tl.load(w_ptrs + rows[:, None] * width, (offs_c < depth)[:, None] & in_n[None, :], other=0)
+def _at_outputs(m0, m1, m2, m3):
+    return m0 + m1 + m2, m1 - m2 + m3
 
 
 @triton.jit
 def _is_finite(x):
-    total = tl.sum(tl.sum(x, 0))
+    total = tl.sum(x)
     return total - total == 0
 
 
-@triton.jit(do_not_specialize=["squares", "window", "out_layout"])
-def winograd_kernel(
-    x_ptr, w_ptr, bias_ptr, out_ptr, pre_ptr, finite_ptr, window, out_layout, squares, depth, width,
-    ACTIVATION: tl.constexpr, PARAMETER: tl.constexpr,
-    INDEX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+@triton.jit(do_not_specialize=["chunk", "pixels", "layout"])
+def from_points_kernel(
+    points_ptr, bias_ptr, out_ptr, pre_ptr, finite_ptr, chunk, pixels, layout, channels,
+    ACTIVATION: tl.constexpr, PARAMETER: tl.constexpr, INDEX: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """The weights are a contiguous (4, 4, depth, width), as `winograd_weights_kernel` leaves them."""
-    program, tiles_m = tl.program_id(0).to(INDEX), math.cdiv(squares, BLOCK_M)
-    where = _locate(program % tiles_m * BLOCK_M + tl.arange(0, BLOCK_M), squares, window)
-    offs_n, offs_k = program // tiles_m * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K).to(INDEX)
-    in_n, steps, zero = offs_n < width, math.cdiv(depth, BLOCK_K), tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    top_left, top_right, bottom_left, bottom_right = zero, zero, zero, zero
-    for point_h in range(4):
-        m = ()
-        for point_w in tl.static_range(4):
-            source = (x_ptr, w_ptr + offs_n[None, :], window, depth, width, where, point_h, point_w, offs_k, in_n)
-            m += (accumulate(zero, 0, steps, _load_operands, source, "ieee"),)
-        left, right = m[0] + m[1] + m[2], m[1] - m[2] + m[3]
-        of_top, of_bottom = tl.where(point_h < 3, 1.0, 0.0), tl.where(point_h == 2, -1.0, tl.minimum(point_h, 1.0))
-        top_left, top_right = top_left + of_top * left, top_right + of_top * right
-        bottom_left, bottom_right = bottom_left + of_bottom * left, bottom_right + of_bottom * right
-    tl.store(finite_ptr + program, _is_finite(top_left + top_right + bottom_left + bottom_right))
-    image, i, j, wanted = where
-    results = (top_left, top_right, bottom_left, bottom_right)
-    for corner in tl.static_range(4):
-        h, w, result = i + corner // 2, j + corner % 2, results[corner]
-        if bias_ptr is not None:
-            result += tl.load(bias_ptr + offs_n, in_n, other=0).to(tl.float32)[None, :]
-        first = out_layout.start + image * out_layout.image + h * out_layout.row + w * out_layout.column
-        mask = (wanted & (h < window.down.positions) & (w < window.across.positions))[:, None] & in_n[None, :]
-        activate_and_store(result, out_ptr, pre_ptr, first[:, None] + offs_n[None, :], mask, ACTIVATION, PARAMETER)
+    first, each = tl.program_id(0).to(INDEX) * _SPAN, tl.cast(chunk.count, INDEX) * channels
+    checksum = tl.zeros((BLOCK,), tl.float32)
+    for number in range(first, tl.minimum(first + _SPAN, chunk.count)):
+        image, i, j = _locate(number, chunk)
+        for start in range(0, channels, BLOCK):
+            offs, lines = start + tl.arange(0, BLOCK).to(INDEX), ()
+            for point_h in tl.static_range(4):
+                ptrs, line = points_ptr + 4 * point_h * each + number * channels + offs, ()
+                for point_w in tl.static_range(4):
+                    line += (tl.load(ptrs + point_w * each, offs < channels, other=0),)
+                lines += (_at_outputs(*line),)
+            for column in tl.static_range(2):
+                results = _at_outputs(lines[0][column], lines[1][column], lines[2][column], lines[3][column])
+                checksum += results[0] + results[1]
+                for row in tl.static_range(2):
+                    h, w, result = i + row, j + column, results[row]
+                    if bias_ptr is not None:
+                        result += tl.load(bias_ptr + offs, offs < channels, other=0).to(tl.float32)
+                    offsets = layout.start + image * layout.image + h * layout.row + w * layout.column + offs
+                    mask = (h < pixels.height) & (w < pixels.width) & (offs < channels)
+                    activate_and_store(result, out_ptr, pre_ptr, offsets, mask, ACTIVATION, PARAMETER)
+    tl.store(finite_ptr + (chunk.first + first) // _SPAN, _is_finite(checksum))
 
 
 @triton.jit
@@ -138,43 +163,6 @@ def winograd_weights_kernel(w_ptr, out_ptr, layout, depth, width, INDEX: tl.cons
 
 
 @triton.jit
-def _load_squares(source, step):
-    x_ptr, grad_ptr, window, squares, depth, width, point_h, point_w, offs_m, offs_n, offs_k = source
-    where = _locate(step * offs_k.shape[0] + offs_k, squares, window)
-    image, i, j, wanted = where
-    height, length = window.down.positions, window.across.positions
-    # Points 0 and 3 take one gradient each, point 1 their sum, and point 2 their difference.
-    sign_h, sign_w = tl.where(point_h == 2, -1.0, 1.0), tl.where(point_w == 2, -1.0, 1.0)
-    lines = ()
-    for line in tl.static_range(2):
-        is_taken = wanted & (point_h != (0 if line else 3))
-        left = _load_pixels(grad_ptr, height, length, width, image, i + line, j, is_taken & (point_w != 3), offs_m)
-        right = _load_pixels(grad_ptr, height, length, width, image, i + line, j + 1, is_taken & (point_w != 0), offs_m)
-        lines += (left + sign_w * right,)
-    return (lines[0] + sign_h * lines[1]).T, _load_sources(x_ptr, window, depth, where, point_h, point_w, offs_n)
-
-
-@triton.jit(do_not_specialize=["squares", "window", "splits"])
-def winograd_weight_grad_kernel(
-    x_ptr, grad_ptr, out_ptr, window, squares, depth, width, splits,
-    INDEX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-):  # fmt: skip
-    """The gradient of the weights at the points, as a contiguous (splits, 4, 4, width, depth)."""
-    tiles_m, tiles_n = math.cdiv(width, BLOCK_M), math.cdiv(depth, BLOCK_N)
-    # Neighbouring programs read the same pixels.
-    program = tl.program_id(0).to(INDEX)
-    point, program = program % 16, program // 16
-    offs_n, program = program % tiles_n * BLOCK_N + tl.arange(0, BLOCK_N), program // tiles_n
-    offs_m, split = program % tiles_m * BLOCK_M + tl.arange(0, BLOCK_M), program // tiles_m
-    offs_k = tl.arange(0, BLOCK_K).to(INDEX)
-    source = (x_ptr, grad_ptr, window, squares, depth, width, point // 4, point % 4, offs_m, offs_n, offs_k)
-    first, stop = share_of_steps(math.cdiv(squares, BLOCK_K), split, splits)
-    acc = accumulate(tl.zeros((BLOCK_M, BLOCK_N), tl.float32), first, stop, _load_squares, source, "ieee")
-    offsets = ((split * 16 + point) * width + offs_m[:, None]) * depth + offs_n[None, :]
-    tl.store(out_ptr + offsets, acc, (offs_m < width)[:, None] & (offs_n < depth)[None, :])
-
-
-@triton.jit
 def _at_taps(m0, m1, m2, m3):
     return m0 + (m1 + m2) * 0.5, (m1 - m2) * 0.5, m3 + (m1 + m2) * 0.5
 
@@ -185,7 +173,7 @@ def winograd_taps_kernel(
 ):
     """Sums the splits, and goes from points to taps. A program writes one output channel's (3, 3, depth)."""
     channel, each = tl.program_id(0).to(INDEX), tl.cast(depth, INDEX) * width
-    checksum = tl.zeros((1, BLOCK), tl.float32)
+    checksum = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, depth, BLOCK):
         offs = start + tl.arange(0, BLOCK).to(INDEX)
         sums = (tl.zeros((BLOCK,), tl.float32),) * 16
@@ -201,89 +189,105 @@ def winograd_taps_kernel(
             taps = _at_taps(lines[0][column], lines[1][column], lines[2][column], lines[3][column])
             for row in tl.static_range(3):
                 tl.store(out_ptr + (channel * 9 + row * 3 + column) * depth + offs, taps[row], offs < depth)
-                checksum += taps[row][None, :]
+                checksum += taps[row]
     tl.store(finite_ptr + channel, _is_finite(checksum))
 
 
 class Method(NamedTuple):
+    """`chunk` is about how many squares are taken at once."""
+
     uses_winograd: bool
+    chunk: int
 
 
 @TileChoice
 def method(target: Target, squares: int, pixels: int, depth: int, width: int) -> Method:
     """Transforms cost as much as they save if channels are few, or if the weights outnumber the pixels."""
+    fewer = min(depth, width)
+    pays = fewer >= 64 and squares >= max(128, fewer // 2) and pixels >= 3 * squares
+    # A chunk must also outweigh the weights that it reads, or the part of their gradient that it writes.
+    chunk = max(target.processors * _CACHED_VALUES // (_POINTS * (depth + width)), 4 * fewer)
     # A GPU would rather use its tensor cores, and a plan there must not read back whether all was finite.
-    is_large = min(depth, width) >= 32 and squares >= max(128, min(depth, width) // 2)
-    return Method(target.is_cpu and is_large and pixels >= 3 * squares)
+    return Method(target.is_cpu and pays, chunk)
 
 
-@TileChoice
-def winograd_tile(target: Target, squares: int, depth: int, width: int) -> DotTile:
-    n = power_of_two(width, 32, 128)
-    is_ample = cdiv(squares, 128) * cdiv(width, n) >= 4 * target.processors
-    return DotTile(128 if is_ample else 64, n, power_of_two(depth, 32, 256))
-
-
-@TileChoice
-def winograd_weight_grad_tile(target: Target, squares: int, depth: int, width: int) -> DotTile:
-    tile = DotTile(power_of_two(width, 32, 256), power_of_two(depth, 32, 256), 128)
-    # A split's pixels should stay in cache for all its programs, but outweigh the partial sums that it writes.
-    each = max(2**15 // (depth + width), 8 * min(depth, width))
-    return tile._replace(splits=max(1, squares // each))
-
-
-def _squares(x: Spec, window: Window) -> int:
-    return len(x) * cdiv(window.down.positions, 2) * cdiv(window.across.positions, 2)
+def _method_for(target: Target, x: Spec, window: Window, width: int) -> tuple[Method, Chunk]:
+    """The second is all the squares."""
+    height, length = window.down.positions, window.across.positions
+    rows, columns = cdiv(height, 2), cdiv(length, 2)
+    whole = Chunk(0, len(x) * rows * columns, rows, columns)
+    return method(target, whole.count, len(x) * height * length, x.shape[1], width), whole
 
 
 def suits(target: Target, x: Spec, window: Window, groups: int, width: int) -> bool:
-    if (
-        x.dtype != torch.float32
-        or groups > 1
-        or any((each.taps, each.stride, each.dilation) != (3, 1, 1) for each in window)
-    ):
-        return False
-    pixels = len(x) * window.down.positions * window.across.positions
-    return method(target, _squares(x, window), pixels, x.shape[1], width).uses_winograd
+    is_plain_3x3 = groups == 1 and all((each.taps, each.stride, each.dilation) == (3, 1, 1) for each in window)
+    return x.dtype == torch.float32 and is_plain_3x3 and _method_for(target, x, window, width)[0].uses_winograd
+
+
+def _chunks(target: Target, x: Spec, window: Window, width: int) -> list[Chunk]:
+    chosen, whole = _method_for(target, x, window, width)
+    size = cdiv(whole.count, cdiv(whole.count, chosen.chunk) * _SPAN.value) * _SPAN.value
+    return [whole._replace(first=first, count=min(size, whole.count - first)) for first in range(0, whole.count, size)]
+
+
+def _at_points_of(plan: Plan, x: Spec, chunk: Chunk, pixels: Pixels, side: int) -> Spec:
+    points = plan.empty((_POINTS, chunk.count, x.shape[1]), x.dtype)
+    plan.launch(
+        to_points_kernel, (cdiv(chunk.count, _SPAN.value),),
+        x_ptr=x, out_ptr=points, chunk=chunk, pixels=pixels, channels=x.shape[1],
+        SIDE=side, INDEX=index_type(x, points), BLOCK=plan.target.lanes,
+    )  # fmt: skip
+    return points
+
+
+def _sources(window: Window) -> Pixels:
+    return Pixels(window.down.size, window.across.size, window.down.start, window.across.start)
+
+
+def _outputs(window: Window) -> Pixels:
+    return Pixels(window.down.positions, window.across.positions)
 
 
 def convolve(
     plan: Plan, x: Spec, weight: Spec, weights: WeightLayout, window: Window, layout: OutLayout, epilogue: Epilogue
 ) -> Spec:
     """`weight` is channels-last. Returns flags, which are all true if the result is right."""
-    depth, width, squares = x.shape[1], epilogue.out.shape[1], _squares(x, window)
+    depth, width, lanes = x.shape[1], epilogue.out.shape[1], plan.target.lanes
     if weights.output_channel != 1:
-        transpose_into(plan, weight, by_source := plan.empty((9 * depth, width), x.dtype), 1, width, 9 * depth)
-        weight, weights = by_source, WeightLayout(0, 3 * depth * width, depth * width, width, 1, 0)
-    at_points = plan.empty((_POINTS, depth, width), x.dtype)
+        taps = weight.numel() // width
+        transpose_into(plan, weight, by_source := plan.empty((taps, width), x.dtype), 1, width, taps)
+        start, tap_row, tap_column, source_channel, *_ = (stride * width for stride in weights)
+        weight, weights = by_source, WeightLayout(start, tap_row, tap_column, source_channel, 1, 0)
+    factors = plan.empty((_POINTS, depth, width), x.dtype)
     plan.launch(
-        winograd_weights_kernel, (depth,), w_ptr=weight, out_ptr=at_points, layout=weights, depth=depth, width=width,
-        INDEX=index_type(weight, at_points), BLOCK=plan.target.lanes,
+        winograd_weights_kernel, (depth,), w_ptr=weight, out_ptr=factors, layout=weights, depth=depth, width=width,
+        INDEX=index_type(weight, factors), BLOCK=lanes,
     )  # fmt: skip
-    tile = winograd_tile(plan.target, squares, depth, width)
-    finite = plan.empty((tile.tiles_in(squares, width),), torch.bool)
-    plan.launch(
-        winograd_kernel, finite.shape,
-        x_ptr=x, w_ptr=at_points, bias_ptr=epilogue.bias, **epilogue.activation_arguments(), finite_ptr=finite,
-        window=window, out_layout=layout, squares=squares, depth=depth, width=width,
-        INDEX=index_type(x, at_points, epilogue.out), **tile.options(plan.target, x.dtype),
-    )  # fmt: skip
+    chunks = _chunks(plan.target, x, window, width)
+    finite = plan.empty((sum(cdiv(chunk.count, _SPAN.value) for chunk in chunks),), torch.bool)
+    for chunk in chunks:
+        products = plan.empty((_POINTS, chunk.count, width), x.dtype)
+        multiply(plan, _at_points_of(plan, x, chunk, _sources(window), 4), factors, Epilogue(products))
+        plan.launch(
+            from_points_kernel, (cdiv(chunk.count, _SPAN.value),),
+            points_ptr=products, bias_ptr=epilogue.bias, **epilogue.activation_arguments(), finite_ptr=finite,
+            chunk=chunk, pixels=_outputs(window), layout=layout, channels=width,
+            INDEX=index_type(products, epilogue.out), BLOCK=lanes,
+        )  # fmt: skip
     return finite
 
 
 def weight_grad(plan: Plan, grad: Spec, x: Spec, window: Window, out: Spec) -> Spec:
     """All are channels-last. Returns flags, which are all true if the result is right."""
-    (width, depth, _, _), squares = out.shape, _squares(x, window)
-    tile = winograd_weight_grad_tile(plan.target, squares, depth, width)
-    partials, finite = plan.empty((tile.splits, _POINTS, width, depth), x.dtype), plan.empty((width,), torch.bool)
-    sizes = dict(depth=depth, width=width, splits=tile.splits, INDEX=index_type(x, grad, partials))
-    plan.launch(
-        winograd_weight_grad_kernel, (tile.splits * _POINTS * tile.tiles_in(width, depth),),
-        x_ptr=x, grad_ptr=grad, out_ptr=partials, window=window, squares=squares,
-        **sizes, **tile.options(plan.target, x.dtype),
-    )  # fmt: skip
+    width, depth, _, _ = out.shape
+    chunks = _chunks(plan.target, x, window, width)
+    partials, finite = plan.empty((len(chunks), _POINTS, width, depth), x.dtype), plan.empty((width,), torch.bool)
+    for split, chunk in enumerate(chunks):
+        grads = _at_points_of(plan, grad, chunk, _outputs(window), 2)
+        multiply(plan, grads.mT, _at_points_of(plan, x, chunk, _sources(window), 4), Epilogue(partials[split]))
     plan.launch(
         winograd_taps_kernel, (width,),
-        partials_ptr=partials, out_ptr=out, finite_ptr=finite, **sizes, BLOCK=plan.target.lanes,
+        partials_ptr=partials, out_ptr=out, finite_ptr=finite, depth=depth, width=width, splits=len(chunks),
+        INDEX=index_type(partials), BLOCK=plan.target.lanes,
     )  # fmt: skip
     return finite
