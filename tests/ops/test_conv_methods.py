@@ -49,7 +49,10 @@ def test_an_infinity_at_a_lines_end_stays_in_its_windows_and_its_group(depth):
 
 @pytest.fixture
 def by_winograd():
-    with winograd.method.pinned(uses_winograd=True), launching("from_points_kernel", "winograd_taps_kernel") as launched:
+    with (
+        winograd.method.pinned(uses_winograd=True),
+        launching("from_points_kernel", "winograd_taps_kernel") as launched,
+    ):
         yield launched
 
 

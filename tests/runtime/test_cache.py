@@ -263,3 +263,12 @@ def test_the_generated_c_can_be_kept(project, monkeypatch):
     project.run()
     (source,) = project.folder.glob("dump/kernel-*.c")
     assert str(TOTAL) in source.read_text()
+
+
+def test_a_long_compile_is_announced_once(project, caplog):
+    build._announce.cache_clear()
+    build.load_library("short", "int one;", [])
+    assert not caplog.messages
+    for source in ("int one;", "int two;"):
+        build.load_library("dot", source, [])
+    assert len(caplog.messages) == 1 and "is compiling" in caplog.text

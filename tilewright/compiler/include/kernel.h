@@ -1,4 +1,4 @@
-/* Everything that a generated kernel uses. */
+/* Everything that a generated kernel uses, and the helpers that it calls. */
 #pragma once
 #include "functions.h"
 #include "memory.h"

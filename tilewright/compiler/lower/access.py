@@ -70,7 +70,10 @@ def _load(context: Context, op: Operation) -> None:
             context.exprs[op.result] = node("global", register, pointer, mask, data=element)
             return
     axes = sorted(pointer.axes | mask.axes | other.axes)
-    if rows and axes == [rows.axis] and context.buffers.fits_registers(shape[rows.axis]):
+    if not axes:
+        wanted, address, fill = map(context.writer.scalar, (mask, pointer, other))
+        place = context.declare(register, f"{wanted} ? load_{elements.storage(element)}({address}) : {fill}")
+    elif rows and axes == [rows.axis] and context.buffers.fits_registers(shape[rows.axis]):
         place = context.buffers.allocate(register, shape, axes)
         _load_registers(context, op, Tile(place, shape), rows, other)
     elif rows and shape[rows.axis] >= context.writer.lanes and (written := hazards(op, context.module)) is not None:

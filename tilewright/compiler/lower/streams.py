@@ -12,6 +12,8 @@ from tilewright.compiler.lower.context import Context
 # In bytes. A smaller tile says little of what comes next, and a larger one is a block of a matrix.
 _SMALLEST_STREAM, _LARGEST_STREAM = 512, 16384
 _PAGE, _NEAREST = 4096, 256
+# A whole number of pixels for most counts of channels, so that a program fetches the channels that it will read.
+_MANY_PIXELS = 15 * 1024
 
 
 def distance_ahead(context: Context, access: Operation, row_address: Expr, along: int) -> str:
@@ -37,7 +39,7 @@ def distance_ahead(context: Context, access: Operation, row_address: Expr, along
 
 def distance_for_registers(access: Operation) -> str:
     """A tile that is kept in registers is one of many that lie side by side."""
-    return "" if _may_be_looked_up(access.operands[0]) else str(_PAGE)
+    return "" if _may_be_looked_up(access.operands[0]) else str(_MANY_PIXELS)
 
 
 def _may_be_looked_up(pointer: Value) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import json
+import logging
 import os
 import shlex
 import shutil
@@ -83,12 +84,25 @@ def load_library(name: str, source: str, flags: Sequence[str]) -> ctypes.CDLL:
 
 @functools.cache
 def _own_flags(command: tuple[str, ...]) -> list[str]:
-    """Left alone, gcc copies a short row with memcpy or a string instruction, both slow to start."""
+    """Left alone, gcc copies a short row with memcpy or a string instruction, both slow to start.
+
+    It also puts arithmetic off until after a run of masked loads, whose values then outnumber the registers.
+    """
     macros = subprocess.run([*command, "-dM", "-E", "-x", "c", "-"], input=b"", capture_output=True).stdout
-    return [] if b"__clang__" in macros else ["-fno-tree-loop-distribute-patterns"]
+    return [] if b"__clang__" in macros else ["-fno-tree-loop-distribute-patterns", "-fno-tree-sink"]
+
+
+@functools.cache
+def _announce() -> None:
+    logging.getLogger("tilewright").warning(
+        "Tilewright is compiling kernels for this CPU, which takes some seconds. It keeps them for later runs."
+    )
 
 
 def _compile(name: str, source: str, command: list[str]) -> bytes:
+    # The longest build, and the sign of an empty cache.
+    if name == "dot":
+        _announce()
     with tempfile.TemporaryDirectory(prefix="tilewright-") as folder:
         # C that came through a pipe would look for its headers in the user's working directory first.
         file, output = Path(folder, "library.c"), Path(folder, "library.so")

@@ -24,7 +24,7 @@ from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Spec
 from tilewright.runtime.targets import Target
 
-_MOST_UNROLLED_TAPS = 7
+_MOST_UNROLLED_TAPS, _MOST_UNROLLED_WINDOW = 7, 9
 # `taps` must divide the window's, and the default `splits` keep sums short, so neither is tuned.
 _SIDES = {"pixels": powers(2, 256), "channels": powers(8, 256)}
 
@@ -56,8 +56,7 @@ def _exist(offs_c, channels, WHOLE: tl.constexpr):
 
 
 @triton.jit
-def _load_pixel(line_ptrs, length, w, channels, offs_c, in_c, SHARED: tl.constexpr):
-    inside = math.is_within(w, length)
+def _load_pixel(line_ptrs, w, inside, channels, offs_c, in_c, SHARED: tl.constexpr):
     w = tl.where(inside, w, 0)
     if SHARED:
         x = tl.load(line_ptrs + w, inside, other=0)[:, None]
@@ -107,7 +106,8 @@ def depthwise_kernel(
                         for pixel in tl.static_range(STRIP):
                             for k in tl.static_range(len(xs), pixel * STEP + TAPS):
                                 at = w + k * spacing
-                                xs += (_load_pixel(line_ptrs, length, at, channels, offs_c, in_c, SHARED),)
+                                inside = math.is_within(at, length)
+                                xs += (_load_pixel(line_ptrs, at, inside, channels, offs_c, in_c, SHARED),)
                             total = sums[pixel]
                             for tap in tl.static_range(TAPS):
                                 total += xs[pixel * STEP + tap] * weights[tap]
@@ -132,11 +132,14 @@ def depthwise_kernel(
 @triton.jit(do_not_specialize=["strips", "splits"])
 def depthwise_weight_grad_kernel(
     x_ptr, grad_ptr, out_ptr, window, strips, channels, splits,
-    MULTIPLES_OF_8: tl.constexpr, INDEX: tl.constexpr, RAGGED: tl.constexpr,
+    MULTIPLES_OF_8: tl.constexpr, INDEX: tl.constexpr, RAGGED: tl.constexpr, LINES: tl.constexpr,
     STRIP: tl.constexpr, TAPS: tl.constexpr, STEP: tl.constexpr, GROUP: tl.constexpr, SHARED: tl.constexpr,
     WHOLE: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
-    """The output is a contiguous (splits, tap rows, tap columns, GROUP, channels). RAGGED strips may leave a line."""
+    """The output is a contiguous (splits, tap rows, tap columns, GROUP, channels).
+
+    RAGGED strips may pass the end of a line. A program takes TAPS taps on each of so many LINES.
+    """
     if MULTIPLES_OF_8 is not None:
         (channels,) = math.assume_multiples_of_8((channels,), MULTIPLES_OF_8, 0)
     down, across, lanes = window.down, window.across, tl.arange(0, BLOCK_C)
@@ -144,41 +147,44 @@ def depthwise_weight_grad_kernel(
     taps, tiles_c = down.taps * across.taps, math.cdiv(channels, BLOCK_C)
     program = tl.program_id(0).to(INDEX)
     turn, program = (program % GROUP).to(tl.int32), program // GROUP
-    first_tap, program = program % (taps // TAPS) * TAPS, program // (taps // TAPS)
+    first_tap, program = program % (taps // (LINES * TAPS)) * LINES * TAPS, program // (taps // (LINES * TAPS))
     offs_c, split = program % tiles_c * BLOCK_C + lanes, program // tiles_c
     in_c = _exist(offs_c, channels, WHOLE)
     tap_h, tap_w = first_tap // across.taps, first_tap % across.taps
-    zeros = (zeros_for(x_ptr.dtype.element_ty, BLOCK_S, BLOCK_C),) * TAPS
-    sums = zeros
+    zero = zeros_for(x_ptr.dtype.element_ty, BLOCK_S, BLOCK_C)
+    sums = (zero,) * (LINES * TAPS)
     first, stop = share_of_steps(strips, split, splits)
     for s in range(first, stop, BLOCK_S):
         where = _locate(s + tl.arange(0, BLOCK_S), stop, window, STRIP)
-        image, i, j, wanted = where
-        line_ptrs, length = _source_line(x_ptr, window, 1 if SHARED else channels, where, tap_h)
-        grad_ptrs = grad_ptr + (image * down.positions + i) * across.positions * channels
-        grad_length = tl.where(length > 0, across.positions, 0)
-        w = j * across.stride + across.start + tap_w * across.dilation
-        # A strip is summed from zero, so that it need not wait for the one before.
-        parts, xs = zeros, ()
-        for pixel in tl.static_range(STRIP):
-            for k in tl.static_range(len(xs), pixel * STEP + TAPS):
-                xs += (_load_pixel(line_ptrs, length, w + k * spacing, channels, offs_c, in_c, SHARED),)
-            grads = _load_pixel(grad_ptrs, grad_length, j + pixel, channels, offs_c, in_c, False)
-            if GROUP > 1:
-                grads = tl.gather(grads, (lanes ^ turn)[None, :].broadcast_to(BLOCK_S, BLOCK_C), 1)
-            updated = ()
+        image, i, j, _ = where
+        grad_ptrs = grad_ptr + ((image * down.positions + i) * across.positions + j) * channels
+        w, added = j * across.stride + across.start + tap_w * across.dilation, ()
+        for line in tl.static_range(LINES):
+            line_ptrs, length = _source_line(x_ptr, window, 1 if SHARED else channels, where, tap_h + line)
+            left = tl.where(length > 0, across.positions - j, 0)
+            # A strip is summed from zero, so that it need not wait for the one before.
+            parts, xs = (zero,) * TAPS, ()
+            for pixel in tl.static_range(STRIP):
+                for k in tl.static_range(len(xs), pixel * STEP + TAPS):
+                    at = w + k * spacing
+                    inside = math.is_within(at, length) if RAGGED or across.bound is not None else length > 0
+                    xs += (_load_pixel(line_ptrs, at, inside, channels, offs_c, in_c, SHARED),)
+                exists = pixel < left if RAGGED else length > 0
+                grads = _load_pixel(grad_ptrs, pixel, exists, channels, offs_c, in_c, False)
+                if GROUP > 1:
+                    grads = tl.gather(grads, (lanes ^ turn)[None, :].broadcast_to(BLOCK_S, BLOCK_C), 1)
+                updated = ()
+                for tap in tl.static_range(TAPS):
+                    x = xs[pixel * STEP + tap]
+                    if RAGGED:
+                        # Past the line's end, 0 times an infinity would be NaN.
+                        x = tl.where(exists[:, None], x, 0)
+                    updated += (x * grads if pixel == 0 else parts[tap] + x * grads,)
+                parts = updated
             for tap in tl.static_range(TAPS):
-                x = xs[pixel * STEP + tap]
-                if RAGGED:
-                    # Past the line's end, 0 times an infinity would be NaN.
-                    x = tl.where((j + pixel < across.positions)[:, None], x, 0)
-                updated += (x * grads if pixel == 0 else parts[tap] + x * grads,)
-            parts = updated
-        added = ()
-        for tap in tl.static_range(TAPS):
-            added += (sums[tap] + parts[tap],)
+                added += (sums[line * TAPS + tap] + parts[tap],)
         sums = added
-    for tap in tl.static_range(TAPS):
+    for tap in tl.static_range(LINES * TAPS):
         tap_ptr = out_ptr + ((split * taps + first_tap + tap) * GROUP + turn) * channels
         tl.store(tap_ptr + offs_c, tl.sum(sums[tap], 0), in_c)
 
@@ -223,7 +229,9 @@ def depthwise(target: Target, width: int, channels: int, taps: int) -> Depthwise
 @tunable(plane(_SIDES, exact=["channels", "rows", "taps"]))
 def depthwise_weight_grad(target: Target, lines: int, width: int, channels: int, rows: int, taps: int) -> DepthwiseTile:
     tile = depthwise(target, width, channels, taps)
-    programs = rows * taps // tile.taps * cdiv(channels, 2 * target.lanes if target.is_cpu else tile.channels)
+    programs = (
+        cdiv(channels, 2 * target.lanes) if target.is_cpu else rows * taps // tile.taps * cdiv(channels, tile.channels)
+    )
     # Short sums round little, and the programs that share a split's lines find them in cache.
     splits = max(cdiv(4 * target.processors, programs), lines * width * channels // 2**16)
     return tile._replace(splits=max(1, min(splits, lines // 8)))
@@ -307,13 +315,20 @@ def weight_grad(plan: Plan, grad: Spec, x: Spec, window: Window, out: Spec) -> N
     lines, taps = len(x) * down.positions, down.taps * across.taps
     tile = depthwise_weight_grad(plan.target, lines, across.positions, channels, down.taps, across.taps)
     walk = _strips(plan.target, tile, window, x, channels, group)
+    unrolled_lines = 1
+    if plan.target.is_cpu:
+        # No sum belongs to a pixel here, so the registers allow any strip, and all taps of a small window.
+        even = next((length for length in range(14, 3, -1) if across.positions % length == 0), walk.STRIP)
+        walk = walk._replace(STRIP=walk.STRIP if across.positions % walk.STRIP == 0 else even)
+        unrolled_lines = down.taps if walk.TAPS == across.taps and taps <= _MOST_UNROLLED_WINDOW else 1
+    parts = taps // (unrolled_lines * walk.TAPS) * group
     partials = plan.empty((1, tile.splits, taps * group, channels), accumulator_dtype(x.dtype))
     plan.launch(
-        depthwise_weight_grad_kernel, (tile.splits * cdiv(channels, walk.BLOCK_C) * taps // walk.TAPS * group,),
+        depthwise_weight_grad_kernel, (tile.splits * cdiv(channels, walk.BLOCK_C) * parts,),
         x_ptr=x, grad_ptr=grad, out_ptr=partials, window=window,
         strips=lines * cdiv(across.positions, walk.STRIP), channels=channels, splits=tile.splits,
         MULTIPLES_OF_8=multiples_of_8(plan.target, channels), INDEX=index_type(x, grad, partials),
-        RAGGED=across.positions % walk.STRIP != 0, **walk._asdict(),
+        RAGGED=across.positions % walk.STRIP != 0, LINES=unrolled_lines, **walk._asdict(),
     )  # fmt: skip
     by_tap = plan.empty((taps * group, channels), out.dtype)
     finish_splits(plan, partials, Epilogue(by_tap))

@@ -31,6 +31,8 @@ from tilewright.runtime.targets import Target
 # Each step adds to a running sum in float32, and a long one loses digits.
 _MOST_STEPS = 32
 _CPU_COLUMNS = 256
+# A row this short stays in a CPU's registers.
+_CPU_PIECE = 32
 _LONGEST_HELD_CPU_ROW = 16384
 # Each piece is compiled apart.
 _MOST_PIECES = 5
@@ -223,11 +225,17 @@ def _cpu_columns(length: int) -> int:
     return half if length <= _MOST_PIECES * half and cdiv(length, half) % 2 else _CPU_COLUMNS
 
 
+def _is_short_and_uneven(length: int) -> bool:
+    return 2 * _CPU_PIECE < length < _CPU_COLUMNS and length != power_of_two(length)
+
+
 @TileChoice
 def norm_tile(target: Target, length: int, is_double: bool) -> RowTile:
     if not target.is_cpu:
         largest, per_thread = (2048, 4) if is_double else (8192, 16)
         return gpu_row_tile(target, length, 1, False, largest, per_thread)
+    if _is_short_and_uneven(length) and length % _CPU_PIECE == 0:
+        return RowTile(256 // (length & -length), length & -length, 1)
     if length <= _CPU_COLUMNS:
         columns = power_of_two(length, 8)
         return RowTile(1024 // columns, columns, 1)
@@ -242,6 +250,8 @@ def norm_backward_tile(target: Target, length: int, is_double: bool) -> Backward
         if length > largest:
             return BackwardTile(8, 64 * per_thread, 8, pieces=0)
         return BackwardTile(*gpu_row_tile(target, length, 1, False, largest, per_thread))
+    if _is_short_and_uneven(length):
+        return BackwardTile(1, _CPU_PIECE, 1, pieces=cdiv(length, _CPU_PIECE))
     if length <= _CPU_COLUMNS:
         columns = power_of_two(length, 8)
         return BackwardTile(512 // columns, columns, 1)
