@@ -73,10 +73,14 @@ def test_winograd_with_several_tiles_of_channels_and_an_activation(by_winograd):
 @pytest.mark.parametrize("value", [torch.inf, torch.nan])
 @pytest.mark.parametrize("place", ["input", "gradient"])
 def test_winograd_leaves_what_is_not_finite_to_the_direct_sum(by_winograd, place, value):
-    x, weight, bias = tensors((2, 45, 8, 8), (51, 45, 3, 3), NHWC)
-    grad = torch.randn(2, 51, 6, 6)
+    x, weight, grad = (torch.randint(1, 4, size) * 2.0 - 3 for size in ((2, 45, 8, 8), (51, 45, 3, 3), (2, 51, 6, 6)))
     {"input": x, "gradient": grad}[place][1, 7, 3, 4] = value
-    assert_matches_torch(ops.conv2d, F.conv2d, x, weight, bias, grad=grad)
+
+    def results(conv2d):
+        leaves = [each.contiguous(memory_format=NHWC).requires_grad_() for each in (x, weight)]
+        return (y := conv2d(*leaves)), *torch.autograd.grad(y, leaves, grad)
+
+    torch.testing.assert_close(results(ops.conv2d), results(F.conv2d), rtol=0, atol=0, equal_nan=True)
 
 
 def test_a_strided_gradient_whose_phase_has_three_taps():

@@ -96,7 +96,7 @@ NATIVE(i8, i32, u8, widen_u16(CONVERT(raw, vu16)) << 24 >> 24, CONVERT(narrow_u1
   INLINE T load_##name(i64 address) { return from_raw_##name(splat_##U(*(U *)address))[0]; }           \
   INLINE void store_##name(i64 address, T x) { *(U *)address = to_raw_##name(splat_##T(x))[0]; }
 ENCODED(f16, f32, u16, from_halves(raw), to_halves(x))
-ENCODED(bf16, f32, u16, vdecode_bf16_i32(widen_u16(raw)), narrow_u16(vencode_bf16_f32(x)))
+ENCODED(bf16, f32, u16, vdecode_bf16_i32(widen_u16(raw)), to_bf16(x))
 ENCODED(e4m3, f32, u8, vdecode_e4m3_i32(CONVERT(raw, vi32)), CONVERT(vencode_e4m3_f32(x), vu8))
 ENCODED(e5m2, f32, u8, vdecode_e5m2_i32(CONVERT(raw, vi32)), CONVERT(vencode_e5m2_f32(x), vu8))
 ENCODED(i1, i32, u8, CONVERT(raw, vi32) != 0, CONVERT(x & 1, vu8))

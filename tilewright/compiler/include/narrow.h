@@ -51,6 +51,21 @@ INLINE vi32 widen_u16(vu16 x) { return CONVERT(x, vi32); }
 INLINE vu16 to_halves(vf32 x) { return narrow_u16(encode_small(x, 5, 10, 0x7c00, 0x7e00)); }
 INLINE vf32 from_halves(vu16 x) { return decode_small(widen_u16(x), 5, 10, 0x7c00); }
 #endif
+
+#if defined(AVX512) && defined(__AVX512BF16__)
+/* The instruction flushes subnormals, and keeps a NaN's payload. */
+INLINE vu16 to_bf16(vf32 x) {
+  u16 is_special;
+  __asm__("vfpclassps $0xa1, %1, %0" : "=Yk"(is_special) : "v"(x));
+  if (__builtin_expect(is_special, 0)) return narrow_u16(vencode_bf16_f32(x));
+  vu16 result;
+  __asm__("vcvtneps2bf16 %1, %0" : "=v"(result) : "v"(x));
+  return result;
+}
+#else
+INLINE vu16 to_bf16(vf32 x) { return narrow_u16(vencode_bf16_f32(x)); }
+#endif
+
 INLINE vi32 vencode_f16_f32(vf32 x) { return widen_u16(to_halves(x)); }
 INLINE vf32 vdecode_f16_i32(vi32 bits) { return from_halves(narrow_u16(bits)); }
 

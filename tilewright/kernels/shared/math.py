@@ -21,8 +21,11 @@ def cdiv(count, size):
 @triton.jit
 def is_within(position, size):
     """0 <= position < size, in one comparison."""
-    unsigned: tl.constexpr = tl.uint64 if position.dtype == tl.int64 else tl.uint32
-    return position.to(unsigned) < tl.cast(size, unsigned)
+    if position.dtype == tl.int64:
+        within = position.to(tl.uint64) < tl.cast(size, tl.uint64)
+    else:
+        within = position.to(tl.uint32) < tl.cast(size, tl.uint32)
+    return within
 
 
 @triton.jit

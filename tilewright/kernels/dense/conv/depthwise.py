@@ -221,7 +221,7 @@ class DepthwiseTile(NamedTuple):
 @tunable(plane(_SIDES, exact=["channels", "taps"]))
 def depthwise(target: Target, width: int, channels: int, taps: int) -> DepthwiseTile:
     """`width` and `taps` count along one line."""
-    across = power_of_two(channels, 16, 256 if target.is_cpu else 64)
+    across = power_of_two(channels, 16, 256 if target.is_cpu else 64 if channels % 128 else 128)
     pixels = min(256, 16384 // across) if target.is_cpu else 128 * target.warp_size // across
     return DepthwiseTile(pixels, across, taps if 0 < taps <= _MOST_UNROLLED_TAPS else 1)
 

@@ -57,7 +57,11 @@ def input_grad(plan: Plan, grad: Spec, weight: Spec, window: Window, groups: int
             start = down.offset * row + across.offset * channels
             layout = OutLayout(start, height * row, window.down.stride * row, window.across.stride * channels)
             transposed = w._replace(depth=w.width, width=w.depth, layout=w.layout.of_phase(down, across))
-            _convolve(plan, grad, transposed, Window(down.axis, across.axis), None if planes else layout, Epilogue(out))
+            phase = Window(down.axis, across.axis)
+            if plan.target.is_cpu and window.down.stride * window.across.stride > 1:
+                # Checks cost a CPU little, and with them all phases share one compiled kernel.
+                phase = Window(*(axis._replace(bound=axis.size) for axis in phase))
+            _convolve(plan, grad, transposed, phase, None if planes else layout, Epilogue(out))
 
 
 def weight_grad(plan: Plan, grad: Spec, x: Spec, window: Window, groups: int, grad_weight: Spec) -> None:
@@ -146,7 +150,7 @@ def _runs(target: Target, window: Window, groups: int, depth: int) -> tuple[bool
     """Whether a line of taps makes one run, a run's length, and the number of runs."""
     down, across = window
     side_by_side = groups == 1 and across.dilation == 1 and across.taps > 1
-    if side_by_side and tiles.merges_taps(target, depth, across.bound is not None):
+    if side_by_side and tiles.merges_taps(target, depth, across.taps, across.bound is not None):
         return True, depth * across.taps, down.taps
     return False, depth, down.taps * across.taps
 

@@ -14,10 +14,13 @@ _CACHED_ELEMENTS = 2**16
 _TALLEST = 512
 
 
-def merges_taps(target: Target, depth: int, padded: bool) -> bool:
+def merges_taps(target: Target, depth: int, taps: int, padded: bool) -> bool:
     """A GPU gains only when one tap's channels would leave most of the smallest dot empty."""
+    if target.is_cpu:
+        # Two deep taps, as in a strided gradient, would gain too little to pay for compiling another kernel.
+        return taps > 2 or depth < 128
     # A merged run cannot be clamped to the image, and sm_100 is reported to read masked addresses.
-    return target.is_cpu or (depth < SMALLEST and not (padded and target.name == "sm_100"))
+    return depth < SMALLEST and not (padded and target.name == "sm_100")
 
 
 def transposes_weight_grad(target: Target, width: int, run: int) -> bool:
