@@ -86,3 +86,29 @@ def test_winograd_leaves_what_is_not_finite_to_the_direct_sum(by_winograd, place
 def test_a_strided_gradient_whose_phase_has_three_taps():
     with winograd.method.pinned(uses_winograd=True), launching("from_points_kernel"):
         check(*tensors((2, 45, 12, 13), (51, 45, 5, 5), NHWC), stride=2, padding=2)
+
+
+@pytest.mark.parametrize("memory_format", FORMATS)
+@pytest.mark.parametrize("image", [(4, 64, 16, 16), (4, 256, 14, 14)], ids=str)
+def test_winograd_keeps_the_accuracy_rule_where_pytorchs_sums_are_short(image, memory_format):
+    for _ in range(3):
+        with launching("from_points_kernel", "winograd_taps_kernel"):
+            check(*tensors(image, (image[1], image[1], 3, 3), memory_format)[:2], padding=1)
+
+
+def test_a_masked_layer_stays_exactly_causal():
+    x, weight, _ = tensors((4, 64, 16, 16), (64, 64, 3, 3), NHWC)
+    weight[:, :, 2], weight[:, :, 1, 1:] = 0, 0
+    y = ops.conv2d(x.requires_grad_(), weight, padding=1)
+    grad = torch.autograd.grad(y[0, :, 6, 6].sum(), x)[0].flatten(2)
+    assert grad[0, :, 6 * 16 + 5].all() and not grad[:, :, 6 * 16 + 6 :].any()
+    later = x.detach().clone()
+    later[0, :, 7, 7] = 1e6
+    assert torch.equal(ops.conv2d(later, weight, padding=1)[:, :, :7], y[:, :, :7])
+
+
+def test_the_weight_gradient_of_a_few_long_signals_keeps_its_digits():
+    weight = torch.ones(16, 1, 7, requires_grad=True)
+    y = ops.conv1d(torch.ones(2, 1, 200_000), weight)
+    y.backward(torch.full_like(y, 0.1))
+    torch.testing.assert_close(weight.grad, torch.full_like(weight, 0.1 * 2 * y.shape[-1]), rtol=2e-5, atol=0)

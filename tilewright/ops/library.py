@@ -108,7 +108,9 @@ def _recorder(name: str, save: Callable[..., None] | None, backward: Callable[..
 def _autograd_kernel(schema: str, operator: Any, run: Callable[..., Any], record: Callable[..., Any]) -> Any:
     name, _, parameters = schema.rpartition(") ->")[0].partition("(")
     tensors = [at for at, each in enumerate(parameters.split(", ")) if each.split()[0] in ("Tensor", "Tensor?")]
-    replacements = tuple(f"tilewright/{name}/{key}" for key in ("CPU", "CUDA", _KERNEL_KEY))
+    replacements = tuple(
+        f"tilewright/{name}/{key}" for key in ("CPU", "CUDA", _KERNEL_KEY, _KERNEL_KEY + "NonFunctional")
+    )
 
     def redispatch(keys: Any, *args: Any) -> Any:
         with torch_private.AutoDispatchBelowAutograd():

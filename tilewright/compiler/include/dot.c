@@ -182,7 +182,7 @@ void dot(element *c, i64 c_stride, operand a, operand b, i32 tile_m, i32 tile_n,
   if (b.along_k) scratch = count_in_pairs(&p.b, n, b_masks[0], b_masks[1], scratch);
   p.k = (p.k + 1) / 2;
 #if HAS_AMX
-  if (tile_m % LANES == 0 && tile_k % (2 * LANES) == 0) {
+  if (may_use_tiles && tile_m % LANES == 0 && tile_k % (2 * LANES) == 0) {
     p.b_is_unmasked &= p.k % LANES == 0, p.k = ROUND_UP(p.k);
     return multiply_in_tiles(&p, c, c_stride, scratch);
   }

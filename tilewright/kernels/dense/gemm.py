@@ -186,8 +186,11 @@ def gemm(target: Target, batch: int, m: int, n: int, k: int, dtype: torch.dtype,
     return tile._replace(persistent=True, stages=min(tile.stages, 3)) if stays and aligned and m > SMALLEST else tile
 
 
-def multiply(plan: Plan, a: Spec, b: Spec, epilogue: Epilogue) -> None:
-    """Multiply two matrices, or two batches of them, with any strides. The outputs are contiguous."""
+def multiply(plan: Plan, a: Spec, b: Spec, epilogue: Epilogue, longest_step: int | None = None) -> None:
+    """Multiply two matrices, or two batches of them, with any strides. The outputs are contiguous.
+
+    A CPU sums each step along K from zero, so a `longest_step` buys accuracy there.
+    """
     out, target = epilogue.out, plan.target
     if not out.numel():
         return
@@ -201,6 +204,8 @@ def multiply(plan: Plan, a: Spec, b: Spec, epilogue: Epilogue) -> None:
     a_strides, b_strides = _matrix_strides(a), _matrix_strides(b)
     aligned = target.is_cpu or (_is_aligned(a, a_strides) and _is_aligned(b, b_strides))
     tile = gemm(target, batch, m, n, k, a.dtype, fused, aligned)
+    if longest_step is not None:
+        tile = tile._replace(k=min(tile.k, longest_step))
     if tile.persistent and tile.splits == batch == 1 and _launch_persistent(plan, a, b, epilogue, tile):
         return
     direct = epilogue

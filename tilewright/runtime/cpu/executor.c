@@ -146,7 +146,7 @@ static int note_argument(call *call, object *argument, int is_scalar, int may_va
   }
   if (type == &PyUnicode_Type) return note_text(call, TEXT, argument);
   if (argument != NONE && PyType_IsSubtype(type, world[TENSOR_TYPE])) return note_tensor(call, argument, may_vary);
-  if (argument != NONE && (type == &PyList_Type || PyType_IsSubtype(type, &PyTuple_Type))) {
+  if (argument != NONE && (PyType_IsSubtype(type, &PyList_Type) || PyType_IsSubtype(type, &PyTuple_Type))) {
     object *items = PySequence_Tuple(argument);
     int fits = items && note(call, SEQUENCE | PyTuple_Size(items) << 8) && note(call, (i64)type);
     for (length i = 0; fits && i < PyTuple_Size(items); i++) fits = note_argument(call, PyTuple_GetItem(items, i), is_scalar, may_vary);

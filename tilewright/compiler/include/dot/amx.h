@@ -9,6 +9,7 @@ static __thread vector tile_registers[8][LANES];
 #define MULTIPLY_TILES(c, a, b)                \
   for (int r = 0; r < LANES; r++) FOR_LANES    \
     tile_registers[c][r] = multiply_pairs(tile_registers[c][r], splat_f32(tile_registers[a][r][l]), tile_registers[b][l])
+static const int may_use_tiles = 1;
 INLINE void claim_tiles(void) {}
 INLINE void release_tiles(void) {}
 #else
@@ -31,9 +32,10 @@ INLINE void release_tiles(void) { __asm__ volatile("tilerelease" : :); }
 
 /* Linux kills a process that uses the registers without having asked for them. */
 long syscall(long, ...);
+static int may_use_tiles;
 __attribute__((constructor)) static void ask_for_tiles(void) {
   enum { SYS_ARCH_PRCTL = 158, ARCH_REQ_XCOMP_PERM = 0x1023, XFEATURE_XTILEDATA = 18 };
-  syscall(SYS_ARCH_PRCTL, (long)ARCH_REQ_XCOMP_PERM, (long)XFEATURE_XTILEDATA);
+  may_use_tiles = !syscall(SYS_ARCH_PRCTL, (long)ARCH_REQ_XCOMP_PERM, (long)XFEATURE_XTILEDATA);
 }
 #endif
 

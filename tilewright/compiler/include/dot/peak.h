@@ -5,6 +5,7 @@
 i64 peak(i64 turns, element *out) {
 #if HAS_AMX
   static const element block[LANES * LANES] = {[0 ... LANES * LANES - 1] = 0x1.0040p0f};
+  if (!may_use_tiles) return 0;
   claim_tiles();
   LOAD_TILE(4, block, LANES);
   LOAD_TILE(6, block, LANES);

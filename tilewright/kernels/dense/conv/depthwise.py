@@ -234,7 +234,7 @@ def depthwise_weight_grad(target: Target, lines: int, width: int, channels: int,
     )
     # Short sums round little, and the programs that share a split's lines find them in cache.
     splits = max(cdiv(4 * target.processors, programs), lines * width * channels // 2**16)
-    return tile._replace(splits=max(1, min(splits, lines // 8)))
+    return tile._replace(splits=max(1, min(splits, max(lines // 8, lines * width // 1024))))
 
 
 class _Strips(NamedTuple):

@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from tilewright.kernels.dense.conv import depthwise, kernels, tiles, winograd
 from tilewright.kernels.dense.conv.geometry import OutLayout, WeightLayout, Window, phases
@@ -74,7 +75,7 @@ def weight_grad(plan: Plan, grad: Spec, x: Spec, window: Window, groups: int, gr
     with _channels_last(plan, grad_weight) as out:
         if winograd.suits(plan.target, x, window, groups, outputs):
             finite = winograd.weight_grad(plan, grad, x, window, out)
-            plan.glue(_unless_finite, finite, _planned_direct_weight_grad, grad, x, window, groups, out)
+            plan.glue(_weight_grad_unless_finite, finite, grad, x, window, groups, out)
         else:
             _direct_weight_grad(plan, grad, x, window, groups, out)
 
@@ -105,8 +106,8 @@ def _convolve(plan: Plan, x: Spec, w: _Weights, window: Window, layout: OutLayou
     if layout and w.by_tap:
         depthwise.convolve(plan, x, w.data, w.layout, window, layout, epilogue)
     elif layout and winograd.suits(plan.target, x, window, w.groups, w.width):
-        finite = winograd.convolve(plan, x, w.data, w.layout, window, layout, epilogue)
-        plan.glue(_unless_finite, finite, _planned_direct, x, w, window, layout, epilogue)
+        factors, unmasked = winograd.factors_of(plan, w.data, w.layout, w.depth, w.width)
+        plan.glue(_by_winograd_if_right, factors, unmasked, x, w, window, layout, epilogue)
     else:
         _direct(plan, x, w, window, layout, epilogue)
 
@@ -130,10 +131,14 @@ def _direct(plan: Plan, x: Spec, w: _Weights, window: Window, layout: OutLayout 
 _planned_direct, _planned_direct_weight_grad = planned(_direct), planned(_direct_weight_grad)
 
 
-def _unless_finite(finite: torch.Tensor, direct: planned, *arguments: Any) -> None:
-    """Only the direct sum gives infinities and NaN where PyTorch does."""
+def _by_winograd_if_right(factors: Tensor, unmasked: Tensor, x: Tensor, w: _Weights, *arguments: Any) -> None:
+    if not (unmasked.all() and winograd.convolve(x, factors, *arguments).all()):
+        _planned_direct(x, w, *arguments)
+
+
+def _weight_grad_unless_finite(finite: Tensor, *arguments: Any) -> None:
     if not finite.all():
-        direct(*arguments)
+        _planned_direct_weight_grad(*arguments)
 
 
 def _packed(plan: Plan, weight: Spec, groups: int, *, backward: bool) -> _Weights:

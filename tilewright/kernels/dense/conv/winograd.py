@@ -8,6 +8,8 @@ The number of m is a point. Each pair of points, one down and one across, is a m
 The planner takes the squares in chunks, so that their values at the points stay in cache between the launches.
 
 The differences turn an infinity into NaN, so the last kernel reports whether all its results were finite.
+A source that meets a weight of zero leaves a trace of rounding, which would break a masked layer's causality, so the
+first kernel reports whether every tap is in use. The direct kernel serves where either is not so.
 """
 
 from typing import NamedTuple
@@ -23,11 +25,14 @@ from tilewright.kernels.shared.epilogue import Epilogue, activate_and_store
 from tilewright.kernels.shared.repack import transpose_into
 from tilewright.kernels.tiling.choice import TileChoice
 from tilewright.kernels.tiling.sizes import cdiv, index_type
+from tilewright.runtime.executor import planned
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Spec
 from tilewright.runtime.targets import Target
 
 _POINTS = 16
+# The transforms magnify a product's rounding. With longer sums the error can pass twice PyTorch's.
+_LONGEST_STEP = 64
 # The squares of one program.
 _SPAN = tl.constexpr(8)
 # A thread's share of a chunk, in float32 values.
@@ -144,22 +149,30 @@ def _at_points(g0, g1, g2):
 
 
 @triton.jit
-def winograd_weights_kernel(w_ptr, out_ptr, layout, depth, width, INDEX: tl.constexpr, BLOCK: tl.constexpr):
+def winograd_weights_kernel(
+    w_ptr, out_ptr, unmasked_ptr, layout, depth, width, INDEX: tl.constexpr, BLOCK: tl.constexpr
+):
     """A program takes one source channel. Output channels are contiguous."""
-    source = tl.program_id(0).to(INDEX)
+    source, sizes = tl.program_id(0).to(INDEX), (tl.zeros((BLOCK,), tl.float32),) * 9
     for start in range(0, width, BLOCK):
         offs = start + tl.arange(0, BLOCK).to(INDEX)
-        lines = ()
+        lines, larger = (), ()
         for row in tl.static_range(3):
             ptrs, taps = w_ptr + layout.start + row * layout.tap_row + source * layout.source_channel + offs, ()
             for column in tl.static_range(3):
                 taps += (tl.load(ptrs + column * layout.tap_column, offs < width, other=0),)
+                larger += (sizes[3 * row + column] + tl.abs(taps[column]),)
             lines += (_at_points(*taps),)
+        sizes = larger
         for point_w in tl.static_range(4):
             points = _at_points(lines[0][point_w], lines[1][point_w], lines[2][point_w])
             for point_h in tl.static_range(4):
                 first = ((4 * point_h + point_w) * tl.cast(depth, INDEX) + source) * width
                 tl.store(out_ptr + first + offs, points[point_h], offs < width)
+    is_unmasked = tl.sum(sizes[0]) > 0
+    for tap in tl.static_range(1, 9):
+        is_unmasked &= tl.sum(sizes[tap]) > 0
+    tl.store(unmasked_ptr + source, is_unmasked)
 
 
 @triton.jit
@@ -248,26 +261,31 @@ def _outputs(window: Window) -> Pixels:
     return Pixels(window.down.positions, window.across.positions)
 
 
-def convolve(
-    plan: Plan, x: Spec, weight: Spec, weights: WeightLayout, window: Window, layout: OutLayout, epilogue: Epilogue
-) -> Spec:
-    """`weight` is channels-last. Returns flags, which are all true if the result is right."""
-    depth, width, lanes = x.shape[1], epilogue.out.shape[1], plan.target.lanes
+def factors_of(plan: Plan, weight: Spec, weights: WeightLayout, depth: int, width: int) -> tuple[Spec, Spec]:
+    """A channels-last weight at the points, and flags that are all true if `convolve` may take it."""
     if weights.output_channel != 1:
         taps = weight.numel() // width
-        transpose_into(plan, weight, by_source := plan.empty((taps, width), x.dtype), 1, width, taps)
+        transpose_into(plan, weight, by_source := plan.empty((taps, width), weight.dtype), 1, width, taps)
         start, tap_row, tap_column, source_channel, *_ = (stride * width for stride in weights)
         weight, weights = by_source, WeightLayout(start, tap_row, tap_column, source_channel, 1, 0)
-    factors = plan.empty((_POINTS, depth, width), x.dtype)
+    factors, unmasked = plan.empty((_POINTS, depth, width), weight.dtype), plan.empty((depth,), torch.bool)
     plan.launch(
-        winograd_weights_kernel, (depth,), w_ptr=weight, out_ptr=factors, layout=weights, depth=depth, width=width,
-        INDEX=index_type(weight, factors), BLOCK=lanes,
+        winograd_weights_kernel, (depth,),
+        w_ptr=weight, out_ptr=factors, unmasked_ptr=unmasked, layout=weights, depth=depth, width=width,
+        INDEX=index_type(weight, factors), BLOCK=plan.target.lanes,
     )  # fmt: skip
+    return factors, unmasked
+
+
+@planned
+def convolve(plan: Plan, x: Spec, factors: Spec, window: Window, layout: OutLayout, epilogue: Epilogue) -> Spec:
+    """Returns flags, which are all true if the result is right."""
+    width, lanes = factors.shape[-1], plan.target.lanes
     chunks = _chunks(plan.target, x, window, width)
     finite = plan.empty((sum(cdiv(chunk.count, _SPAN.value) for chunk in chunks),), torch.bool)
     for chunk in chunks:
         products = plan.empty((_POINTS, chunk.count, width), x.dtype)
-        multiply(plan, _at_points_of(plan, x, chunk, _sources(window), 4), factors, Epilogue(products))
+        multiply(plan, _at_points_of(plan, x, chunk, _sources(window), 4), factors, Epilogue(products), _LONGEST_STEP)
         plan.launch(
             from_points_kernel, (cdiv(chunk.count, _SPAN.value),),
             points_ptr=products, bias_ptr=epilogue.bias, **epilogue.activation_arguments(), finite_ptr=finite,
@@ -284,7 +302,8 @@ def weight_grad(plan: Plan, grad: Spec, x: Spec, window: Window, out: Spec) -> S
     partials, finite = plan.empty((len(chunks), _POINTS, width, depth), x.dtype), plan.empty((width,), torch.bool)
     for split, chunk in enumerate(chunks):
         grads = _at_points_of(plan, grad, chunk, _outputs(window), 2)
-        multiply(plan, grads.mT, _at_points_of(plan, x, chunk, _sources(window), 4), Epilogue(partials[split]))
+        sources = _at_points_of(plan, x, chunk, _sources(window), 4)
+        multiply(plan, grads.mT, sources, Epilogue(partials[split]), _LONGEST_STEP)
     plan.launch(
         winograd_taps_kernel, (width,),
         partials_ptr=partials, out_ptr=out, finite_ptr=finite, depth=depth, width=width, splits=len(chunks),
