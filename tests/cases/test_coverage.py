@@ -19,7 +19,7 @@ def test_a_small_case_reaches_every_operator(device, set_threads):
         for case in checked_cases():
             if case.size == Size.SMALL:
                 make = Maker(device, case.dtypes[0])
-                with case.precision_settings():
+                with case.settings():
                     case.evaluate(case.ours, case.inputs(make), make.like)
     defined = {
         name.removeprefix("tilewright::")

@@ -27,7 +27,7 @@ def for_each(cases):
 def as_check_runs_them(request, set_threads):
     """Then `tilewright check` and these tests share their compiled kernels."""
     set_threads(2)
-    with checked_mode(False), request.getfixturevalue("case").precision_settings():
+    with checked_mode(False), request.getfixturevalue("case").settings():
         yield
 
 

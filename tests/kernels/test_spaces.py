@@ -62,7 +62,7 @@ def test_legal_tiles_give_right_results(name, target):
         def answer(target, *problem):
             return choice.default(target, *problem)._replace(**random_legal_tile(choice, target, problem, rng))
 
-        with tiles_for(target), choice.answering(answer), case.precision_settings():
+        with tiles_for(target), choice.answering(answer), case.settings():
             assert compare(case, case.dtypes[0], torch.device("cpu")).failure is None, case.name
         assert answer.cache_info().currsize
 

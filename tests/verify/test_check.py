@@ -115,7 +115,7 @@ def test_one_wrong_element_of_a_large_result_is_found(place, neighbour):
 def test_a_case_leaves_torchs_precision_settings_as_they_were():
     (case,) = checked_cases(["conv2d-tf32"])
     before = torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision
-    with case.precision_settings():
+    with case.settings():
         assert (torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision) == ("ieee", "tf32")
     assert (torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision) == before
 

@@ -30,7 +30,7 @@ def test_values_with_each_cards_tiles(name):
     for target in GPU_TARGETS.values():
         if (launches := what_the_cpu_would_run(record_case(case, dtype, target))) not in done:
             done.add(launches)
-            with tiles_for(target), case.precision_settings():
+            with tiles_for(target), case.settings():
                 assert judge(draw).failure is None, target.name
 
 
@@ -70,7 +70,7 @@ def test_what_tma_cannot_address_takes_the_pointer_path():
 
 def test_a_card_without_tf32_does_not_round_to_it():
     x, turing = torch.tensor([[1024.75]]), Target("sm_75", 40, 65_536, 32)
-    with tiles_for(turing), checked_cases(["conv2d-tf32"])[0].precision_settings():
+    with tiles_for(turing), checked_cases(["conv2d-tf32"])[0].settings():
         assert ops.conv2d(x[None], torch.ones(1, 1, 1, 1)).item() == 1024.75
 
 
@@ -78,7 +78,7 @@ def test_tf32_rounds_to_nearest_and_only_when_allowed():
     x = torch.tensor([[1024.75], [-1024.25], [torch.inf], [torch.nan]])
     with tiles_for(GPU_TARGETS["sm_90"]):
         exact = ops.matmul(x, torch.ones(1, 1))
-        with checked_cases(["matmul-tf32"])[0].precision_settings():
+        with checked_cases(["matmul-tf32"])[0].settings():
             rounded = ops.matmul(x, torch.ones(1, 1))
     torch.testing.assert_close(exact, x, rtol=0, atol=0, equal_nan=True)
     torch.testing.assert_close(rounded, x.round(), rtol=0, atol=0, equal_nan=True)

@@ -32,7 +32,7 @@ def interpret_small_cases():
     launched, failures = set(), {}
     for case, pins in runs:
         with ExitStack() as stack:
-            for context in (tiles_for(TARGET), gemm.pinned(**pins), case.precision_settings()):
+            for context in (tiles_for(TARGET), gemm.pinned(**pins), case.settings()):
                 stack.enter_context(context)
             stack.enter_context(observing(lambda kernel, *_: launched.add(kernel.fn.__name__)))
             if failure := judge(partial(Draw, case, torch.float32, torch.device("cpu"))).failure:

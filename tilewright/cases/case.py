@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
@@ -60,6 +60,8 @@ class Case:
     reads_values: bool = False
     # Whether `torch.compile` can take `ours` as one graph.
     is_traceable: bool = True
+    # Gives a context that pins tile choices, to reach kernels that its size or target would not.
+    pins: Callable[[], AbstractContextManager[None]] = nullcontext
 
     # Functions of the inputs. They count the gradients that those require.
     flops: Callable[..., int] | None = None
@@ -101,14 +103,15 @@ class Case:
         return [result.detach().to_dense() for result in results]
 
     @contextmanager
-    def precision_settings(self) -> Iterator[None]:
-        """The setting that does not rule the operator says the opposite, to catch a launcher that reads it."""
+    def settings(self) -> Iterator[None]:
+        """The pins, and torch's precision. The setting that does not rule the operator says the opposite, as a trap."""
         before = {name: setting.fp32_precision for name, setting in PRECISION_SETTINGS.items()}
         for name, setting in PRECISION_SETTINGS.items():
             allowed = self.precision is not None and self.allows_tf32 == (name == self.precision)
             setting.fp32_precision = "tf32" if allowed else "ieee"
         try:
-            yield
+            with self.pins():
+                yield
         finally:
             for name, setting in PRECISION_SETTINGS.items():
                 setting.fp32_precision = before[name]

@@ -127,8 +127,9 @@ def compile_plans(plans: Sequence[Plan], jobs: int, on_progress: Callable[[], No
 
 
 def unreached_kernels(plans: Sequence[Plan]) -> list[str]:
-    """Some kernels serve only some cards, or only a CPU, so the other targets' launches count too."""
+    """Some kernels serve only some cards, so the other targets' launches count too."""
     audited = {plan.target for plan in plans}
-    targets = [*GPU_TARGETS.values(), Target("cpu", 2)]
-    others = [plan_audit(checked_cases(), target, full=False) for target in targets if target not in audited]
+    others = [
+        plan_audit(checked_cases(), target, full=False) for target in GPU_TARGETS.values() if target not in audited
+    ]
     return unreached(modules_in(kernels), [record for plan in (*plans, *others) for record in plan.recorded])

@@ -52,7 +52,7 @@ def _attempt(
     aspect: str, check: Callable[..., Accuracy | None], case: Case, dtype: torch.dtype, device: torch.device
 ) -> Outcome:
     try:
-        with case.precision_settings():
+        with case.settings():
             accuracy = check(case, dtype, device)
     except Exception as error:
         # Whatever goes wrong belongs in the report, and the other cases should still run.

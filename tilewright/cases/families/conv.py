@@ -14,6 +14,7 @@ from tilewright import ops
 from tilewright.cases.case import ALL_DTYPES, BFLOAT16, FLOAT32, Case
 from tilewright.cases.declaration import Operator
 from tilewright.cases.maker import NCHW, NHWC, Maker
+from tilewright.kernels.dense.conv import winograd
 
 Shape = tuple[int, ...]
 
@@ -34,6 +35,7 @@ CONV = Operator(ops.conv2d, F.conv2d, _layer, "{} by {}", flops=_flops, precisio
 PADDED = CONV.using(padding=1)
 STRIDED, STEM, SHORTCUT = PADDED.using(stride=2), CONV.using(stride=2, padding=3), CONV.using(stride=2)
 _on_tensor_cores = partial(Operator.aligned, needs_tensor_cores=True)
+_by_winograd = partial(winograd.method.pinned, uses_winograd=True)
 # A network's first layer reads the data, which needs no gradient.
 _FIRST_LAYER = [0]
 
@@ -48,6 +50,7 @@ CASES = [
     CONV.using(stride=2, dilation=2, groups=2).small("conv2d-odd-dilated", (2, 6, 9, 8), (4, 3, 2, 2)),
     PADDED.using(groups=5).small("conv2d-odd-depthwise", (2, 5, 7, 6), (5, 1, 3, 3)),
     PADDED.using(groups=5).small("conv2d-odd-narrow-groups", (2, 20, 7, 6), (20, 4, 3, 3)),
+    PADDED.small("conv2d-odd-winograd", (1, 19, 5, 6), (21, 19, 3, 3), pins=_by_winograd, reads_values=True),
     CONV.small("conv2d-odd-one-channel", (2, 1, 7, 6), (19, 1, 3, 3)),
     _on_tensor_cores(PADDED, "conv2d-3x3", (10, 64, 56, 56), (64, 64, 3, 3)),
     _on_tensor_cores(PADDED, "conv2d-3x3-wide", (5, 128, 56, 56), (128, 128, 3, 3)),

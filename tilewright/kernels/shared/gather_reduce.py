@@ -218,12 +218,13 @@ def _store(results, row, width, column, reduction):
     """Into each of `results` that is not None."""
     columns, rows = column + tl.arange(0, reduction.value.shape[1])[None, :], row + tl.arange(0, 1)
     tl.store(results.value + row * width + columns, reduction.value, columns < width)
+    is_first = column + tl.arange(0, 1) == 0
     if results.size is not None:
-        tl.store(results.size + rows, reduction.size, column == 0)
+        tl.store(results.size + rows, reduction.size, is_first)
     if results.argmax is not None:
         tl.store(results.argmax + row * width + columns, reduction.argmax, columns < width)
     if results.first is not None:
-        tl.store(results.first + rows, reduction.first, column == 0)
+        tl.store(results.first + rows, reduction.first, is_first)
 
 
 @triton.jit(do_not_specialize=_COUNTS)
