@@ -186,10 +186,12 @@ def gemm(target: Target, batch: int, m: int, n: int, k: int, dtype: torch.dtype,
     return tile._replace(persistent=True, stages=min(tile.stages, 3)) if stays and aligned and m > SMALLEST else tile
 
 
-def multiply(plan: Plan, a: Spec, b: Spec, epilogue: Epilogue, longest_step: int | None = None) -> None:
+def multiply(
+    plan: Plan, a: Spec, b: Spec, epilogue: Epilogue, *, precision: str = "matmul", longest_step: int | None = None
+) -> None:
     """Multiply two matrices, or two batches of them, with any strides. The outputs are contiguous.
 
-    A CPU sums each step along K from zero, so a `longest_step` buys accuracy there.
+    `precision` names torch's setting for tf32. A CPU sums each step along K from zero, so a `longest_step` buys accuracy there.
     """
     out, target = epilogue.out, plan.target
     if not out.numel():
@@ -225,7 +227,7 @@ def multiply(plan: Plan, a: Spec, b: Spec, epilogue: Epilogue, longest_step: int
         **direct.arguments(),
         # M matters only where it is contiguous. Elsewhere it would multiply the variants as batch sizes change.
         MULTIPLES_OF_8=multiples_of_8(target, m if a_strides.row == 1 else 1, n, k, *a_strides, *b_strides),
-        PRECISION=dot_precision(target, a.dtype, "matmul"),
+        PRECISION=dot_precision(target, a.dtype, precision),
         INDEX=index_type(a, b, direct.out, direct.bias),
         **tile.options(target, a.dtype),
     )

@@ -12,6 +12,7 @@ A source that meets a weight of zero leaves a trace of rounding, which would bre
 first kernel reports whether every tap is in use. The direct kernel serves where either is not so.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -32,7 +33,7 @@ from tilewright.runtime.targets import Target
 
 _POINTS = 16
 # The transforms magnify a product's rounding. With longer sums the error can pass twice PyTorch's.
-_LONGEST_STEP = 64
+_multiply = partial(multiply, precision="conv", longest_step=64)
 # The squares of one program.
 _SPAN = tl.constexpr(8)
 # A thread's share of a chunk, in float32 values.
@@ -59,10 +60,11 @@ class Pixels(NamedTuple):
 
 @triton.jit
 def _locate(number, chunk):
-    """The image and the first output pixel of a square."""
-    line = (chunk.first + number) // chunk.columns
+    """The image and the first output pixel of a square, as tiles of one element."""
+    square = chunk.first + number + tl.arange(0, 1)
+    line = square // chunk.columns
     image = line // chunk.rows
-    return image, 2 * (line - image * chunk.rows), 2 * (chunk.first + number - line * chunk.columns)
+    return image, 2 * (line - image * chunk.rows), 2 * (square - line * chunk.columns)
 
 
 @triton.jit
@@ -285,7 +287,7 @@ def convolve(plan: Plan, x: Spec, factors: Spec, window: Window, layout: OutLayo
     finite = plan.empty((sum(cdiv(chunk.count, _SPAN.value) for chunk in chunks),), torch.bool)
     for chunk in chunks:
         products = plan.empty((_POINTS, chunk.count, width), x.dtype)
-        multiply(plan, _at_points_of(plan, x, chunk, _sources(window), 4), factors, Epilogue(products), _LONGEST_STEP)
+        _multiply(plan, _at_points_of(plan, x, chunk, _sources(window), 4), factors, Epilogue(products))
         plan.launch(
             from_points_kernel, (cdiv(chunk.count, _SPAN.value),),
             points_ptr=products, bias_ptr=epilogue.bias, **epilogue.activation_arguments(), finite_ptr=finite,
@@ -303,7 +305,7 @@ def weight_grad(plan: Plan, grad: Spec, x: Spec, window: Window, out: Spec) -> S
     for split, chunk in enumerate(chunks):
         grads = _at_points_of(plan, grad, chunk, _outputs(window), 2)
         sources = _at_points_of(plan, x, chunk, _sources(window), 4)
-        multiply(plan, grads.mT, sources, Epilogue(partials[split]), _LONGEST_STEP)
+        _multiply(plan, grads.mT, sources, Epilogue(partials[split]))
     plan.launch(
         winograd_taps_kernel, (width,),
         partials_ptr=partials, out_ptr=out, finite_ptr=finite, depth=depth, width=width, splits=len(chunks),
