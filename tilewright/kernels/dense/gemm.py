@@ -191,7 +191,8 @@ def multiply(
 ) -> None:
     """Multiply two matrices, or two batches of them, with any strides. The outputs are contiguous.
 
-    `precision` names torch's setting for tf32. A CPU sums each step along K from zero, so a `longest_step` buys accuracy there.
+    `precision` names torch's setting for tf32. A CPU sums each step along K from zero, so a `longest_step` buys
+    accuracy there.
     """
     out, target = epilogue.out, plan.target
     if not out.numel():
