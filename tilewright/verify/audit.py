@@ -63,7 +63,7 @@ def record_case(case: Case, dtype: torch.dtype, target: Target) -> list[Record]:
     records: list[Record] = []
     make = Maker(torch.device("cpu"), dtype, blank=not case.reads_values)
     # A case that `reads_values` runs once, so checked kernels suit it: they take less time to build.
-    with tiles_for(target), case.precision_settings(), checked_mode():
+    with tiles_for(target), case.settings(), checked_mode():
         with observing(lambda *launch: records.append(Record.of(*launch)), execute=case.reads_values):
             case.evaluate(case.ours, case.inputs(make), make.like)
     return records
