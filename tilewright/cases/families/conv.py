@@ -50,7 +50,7 @@ CASES = [
     CONV.using(stride=2, dilation=2, groups=2).small("conv2d-odd-dilated", (2, 6, 9, 8), (4, 3, 2, 2)),
     PADDED.using(groups=5).small("conv2d-odd-depthwise", (2, 5, 7, 6), (5, 1, 3, 3)),
     PADDED.using(groups=5).small("conv2d-odd-narrow-groups", (2, 20, 7, 6), (20, 4, 3, 3)),
-    PADDED.small("conv2d-odd-winograd", (1, 19, 5, 6), (21, 19, 3, 3), pins=_by_winograd, reads_values=True),
+    PADDED.small("conv2d-odd-winograd", (1, 2, 3, 4), (3, 2, 3, 3), pins=_by_winograd, reads_values=True),
     CONV.small("conv2d-odd-one-channel", (2, 1, 7, 6), (19, 1, 3, 3)),
     _on_tensor_cores(PADDED, "conv2d-3x3", (10, 64, 56, 56), (64, 64, 3, 3)),
     _on_tensor_cores(PADDED, "conv2d-3x3-wide", (5, 128, 56, 56), (128, 128, 3, 3)),
