@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from tests.runtime.support import assert_same, guarded
-from tilewright.runtime.launch import launch
+from tilewright.runtime.launch import checked_mode, launch
 
 
 def integers(*shape, dtype=torch.float32):
@@ -228,3 +228,66 @@ def test_many_lines_that_are_whole_partly_masked_or_absent(n, every_vector_width
         across = a.as_strided((k, m), (pitch, 1)) * ((i >= firsts) & (i < stops))
         masked = lines * ((j >= firsts // 4) & (j < 2 * stops))
         assert torch.equal(c, torch.cat([across.T @ masked, across @ lines[:m]]))
+
+
+@triton.jit(do_not_specialize=["steps"])
+def sum_of_steps(a_ptr, b_ptr, c_ptr, depths_ptr, firsts_ptr, steps, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr):
+    """Each step has its own depth, and each row of A its own first element. Programs take rows, and share B."""
+    i, j, k = tl.program_id(0) * M + tl.arange(0, M), tl.arange(0, N), tl.arange(0, K)
+    total, rows = tl.zeros((M, N), tl.float32), tl.num_programs(0) * M
+    for step in range(steps):
+        in_k, firsts = k < tl.load(depths_ptr + step), tl.load(firsts_ptr + step * rows + i)
+        a_mask = in_k[None, :] & (k[None, :] >= firsts[:, None])
+        a = tl.load(a_ptr + (step * rows + i[:, None]) * K + k[None, :], a_mask, 0)
+        b = tl.load(b_ptr + (step * K + k[:, None]) * N + j[None, :], in_k[:, None] & (j < N - 3)[None, :], 0)
+        total = tl.dot(a, b, total, input_precision="ieee")
+    tl.store(c_ptr + i[:, None] * N + j[None, :], total)
+
+
+def check_sum_of_steps(dtype, n, depths, absent_share):
+    steps, rows, depths = len(depths), 3 * 64, torch.tensor(depths, dtype=torch.int32)
+    firsts = torch.randint(8, (steps, rows), dtype=torch.int32) * (torch.rand(steps, rows) < 0.1)
+    firsts[torch.rand(steps, rows) < absent_share] = 64
+    k = torch.arange(64)
+    in_a = (k < depths[:, None, None]) & (k >= firsts[..., None])
+    in_b = (k < depths[:, None])[..., None] & (torch.arange(n) < n - 3)
+    a, b, c = integers(steps, rows, 64), integers(steps, 64, n), torch.empty(rows, n)
+    hidden = [guarded(x.where(mask, torch.nan).to(dtype)) for x, mask in ((a, in_a), (b, in_b))]
+    launch(sum_of_steps, (3,), *hidden, c, depths, firsts, steps, 64, n, 64)
+    assert torch.equal(c, ((a * in_a) @ (b * in_b)).sum(0)), depths
+
+
+@pytest.mark.parametrize("n", [16, 32, 128])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=lambda dtype: str(dtype)[6:])
+def test_loops_of_short_steps(dtype, n, every_vector_width):
+    for depths in ([21] * 7, [48] * 3, [32] * 17, [1, 2, 3], [63, 64, 0, 17, 63, 63, 63, 63, 63, 5] * 4, [64] * 16):
+        for absent_share in (0, 0.05, 0.7):
+            check_sum_of_steps(dtype, n, depths, absent_share)
+
+
+def test_a_step_that_fills_its_tile_is_summed_from_zero():
+    a, b, c = torch.ones(2, 64, 64), torch.ones(2, 64, 32), torch.empty(64, 32)
+    a[0, :, 0] = 2**24
+    a[0, :, 1:] = 0
+    depths, firsts = torch.full((2,), 64, dtype=torch.int32), torch.zeros(2, 64, dtype=torch.int32)
+    launch(sum_of_steps, (1,), a, b, c, depths, firsts, 2, 64, 32, 64)
+    assert (c[:, :29] == 2**24 + 64).all()
+
+
+@triton.jit
+def multiply_then_overwrite(a_ptr, b_ptr, c_ptr):
+    at = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]
+    tl.store(c_ptr + at, tl.dot(tl.load(a_ptr + at), tl.load(b_ptr + tl.trans(at)), input_precision="ieee"))
+
+
+def test_a_packed_operand_is_not_used_after_its_memory_changed(set_threads):
+    a, b, c = torch.eye(32).roll(1, 0), integers(32, 32), torch.empty(32, 32)
+    for _ in range(2):
+        launch(multiply_then_overwrite, (2,), a, b.add_(1), c)
+        assert torch.equal(c, a @ b.T)
+    # The programs of one thread run in order.
+    expected = a @ (a @ b.T).T
+    set_threads(1)
+    with checked_mode(False):
+        launch(multiply_then_overwrite, (2,), a, b, b)
+    assert torch.equal(b, expected)

@@ -108,7 +108,7 @@ class Buffers:
             expr = self.contiguous_along(tile, inner)
             # A vector of addresses spans two registers, and C compilers do better with the plain loop.
             wide = inner is not None and place.type != "i64"
-            with self.writer.nest(tile.shape, ending_with(sorted(place.axes), inner), vector=wide):
+            with self.writer.nest(tile.shape, ending_with(sorted(place.axes), inner), vector=wide, is_independent=True):
                 self.writer.write(place, expr)
 
     def copy(self, tile: Tile) -> Expr:

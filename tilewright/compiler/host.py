@@ -10,6 +10,8 @@ from pathlib import Path
 
 from tilewright.common.errors import CompileError
 
+USUAL_CACHE_BYTES = 2**20
+
 
 @dataclass(frozen=True)
 class InstructionSet:
@@ -54,6 +56,15 @@ def processor() -> dict[str, str]:
     except OSError:
         return {}
     return {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in first_core.splitlines())}
+
+
+@functools.cache
+def own_cache_bytes() -> int:
+    """The size of a core's second-level cache, or a usual one if the system does not tell."""
+    try:
+        return 1024 * int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip().removesuffix("K"))
+    except (OSError, ValueError):
+        return USUAL_CACHE_BYTES
 
 
 def identity() -> str:

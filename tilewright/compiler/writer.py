@@ -26,6 +26,7 @@ class _Scope:
     # Expressions are not lifted out of a scope with control flow or statements that the kernel itself asked for.
     barrier: bool = False
     is_unrolled: bool = False
+    is_independent: bool = False
     lines: list[str] = field(default_factory=list)
     names: dict[tuple[Expr, bool], str] = field(default_factory=dict)
 
@@ -66,6 +67,8 @@ class Writer:
             self.line("UNROLLED")
         elif scope.vector and header.startswith("for") and len(scope.lines) <= _SHORT_LOOP:
             self.line("SHORT_LOOP")
+        elif scope.is_independent and not scope.vector:
+            self.line("INDEPENDENT")
         self._scopes[-1].lines += [f"{header} {{".lstrip(), *("  " + line for line in scope.lines), "}"]
 
     @contextmanager
@@ -75,7 +78,7 @@ class Writer:
 
     @contextmanager
     def loop(
-        self, axis: int, stop: int | str, *, start: int | str = 0, stride: int = 1, vector: bool = False
+        self, axis: int, stop: int | str, *, start: int | str = 0, stride: int = 1, vector: bool = False, is_independent: bool = False
     ) -> Iterator[str]:
         """Run over an axis. In a vector loop each value that depends on the axis holds `lanes` elements."""
         counter = self.fresh("i")
@@ -84,7 +87,7 @@ class Writer:
         )
         # A tile stays in registers only if every index into it is a constant.
         is_unrolled = vector and start == 0 and isinstance(stop, int) and stop <= MOST_VECTORS * self.lanes
-        with self._open(header, _Scope(axis, counter, vector, is_unrolled=is_unrolled)):
+        with self._open(header, _Scope(axis, counter, vector, is_unrolled=is_unrolled, is_independent=is_independent)):
             yield counter
 
     @contextmanager
@@ -94,13 +97,13 @@ class Writer:
             yield
 
     @contextmanager
-    def nest(self, shape: Sequence[int], order: Sequence[int], *, vector: bool = False) -> Iterator[None]:
+    def nest(self, shape: Sequence[int], order: Sequence[int], *, vector: bool = False, is_independent: bool = False) -> Iterator[None]:
         """Run over `order`, outermost first. With `vector`, the last loop is a vector loop if it is long enough."""
         with ExitStack() as loops:
             loops.enter_context(self.block())
             for axis in order:
                 wide = vector and axis == order[-1] and shape[axis] >= self.lanes
-                loops.enter_context(self.loop(axis, shape[axis], vector=wide))
+                loops.enter_context(self.loop(axis, shape[axis], vector=wide, is_independent=is_independent and axis == order[-1]))
             yield
 
     def vector_axis(self) -> int | None:

@@ -15,7 +15,7 @@ from tilewright.compiler import host
 @dataclass(frozen=True)
 class Target:
     """`shared_memory` is the most that one block may use, in bytes. A CPU's `processors` are its threads,
-    each with so many vector `registers` of so many float32 `lanes`.
+    each with so many vector `registers` of so many float32 `lanes`, and a cache of its own.
 
     `hardware` names a device that is really there. Tuned tiles are stored under it, and a target without it has none.
     """
@@ -27,6 +27,7 @@ class Target:
     hardware: str = ""
     lanes: int = 16
     registers: int = 32
+    cache_bytes: int = host.USUAL_CACHE_BYTES
 
     def anonymous(self) -> Target:
         return replace(self, hardware="")
@@ -76,7 +77,8 @@ def _cpu(threads: int) -> Target:
     model = facts.get("model name") or f"{platform.machine()} {facts.get('CPU part', '')}".strip()
     vectors = host.native_vectors()
     hardware = f"{model}, {vectors.name}, {threads} thread{'s' * (threads != 1)}"
-    return Target("cpu", threads, hardware=hardware, lanes=vectors.lanes, registers=vectors.registers)
+    core = vectors.lanes, vectors.registers, host.own_cache_bytes()
+    return Target("cpu", threads, 0, 0, hardware, *core)
 
 
 @functools.cache

@@ -10,6 +10,12 @@
 #define SHORT_LOOP _Pragma("GCC unroll 4")
 #endif
 
+#ifdef __clang__
+#define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define INDEPENDENT _Pragma("GCC ivdep")
+#endif
+
 #define LIKELY(condition) __builtin_expect((condition) != 0, 1)
 #define ARGUMENT(T, slot) (*(const T *)((const i64 *)(launch + 1) + (slot)))
 

@@ -12,7 +12,8 @@ struct launch {
   i64 arena_bytes, threads, disjoint, grid[3];
 };
 
-enum format { FORMAT_REGISTER, FORMAT_F16, FORMAT_BF16 };
+/* Only the library itself sees two bfloat16 as a pair. */
+enum format { FORMAT_REGISTER, FORMAT_F16, FORMAT_BF16, FORMAT_PAIRS };
 
 /* An operand of a dot, as lines that are contiguous in memory. Element j of line i lies j elements after starts[i]
    when firsts[i] <= j < stops[i], and is zero otherwise. Lines run along K, or there is one for each k.
@@ -24,8 +25,24 @@ typedef struct {
   i32 along_k;
 } operand;
 
-/* Adds a x b to the (m, n) tile c. Its rows lie a whole number of vectors apart. */
-typedef void dot_function(void *c, i64 c_stride, operand a, operand b, i32 m, i32 n, i32 k, void *scratch);
+/* Where a thread keeps the B that it has packed, for its next programs. It lies at the start of the arena, whose first
+   cache line is zeroed for each launch. Each program starts by setting `next` to 0. */
+typedef struct {
+  i64 next, used, debt;
+  _Alignas(64) char entries[];
+} shelf;
+
+/* Add a x b to the (m, n) tile c, for so many steps of a loop. The tables of each step lie `pitch` entries after those
+   of the one before. The rows of c lie a whole number of vectors apart. Without a `shelf`, B may change. */
+typedef struct {
+  void *c;
+  i64 c_stride;
+  operand a, b;
+  i32 m, n, k, steps, pitch;
+  void *scratch;
+  shelf *shelf;
+} dot_call;
+typedef void dot_function(const dot_call *);
 /* to[j * to_stride + i] = from[i * from_stride + j] for i < rows and j < columns. */
 typedef void transpose_function(void *to, i64 to_stride, const void *from, i64 from_stride, i32 rows, i32 columns);
 

@@ -34,6 +34,7 @@ def lower_module(module: Module, slots: list[int], instruction_set: InstructionS
         wide = register[0] + "64"
         passed = variable(f"ARGUMENT({wide}, {slot})", wide)
         context.define(argument, elements.narrowed(convert(passed, register), element))
+    dot.start_program(context)
     control.lower_function(context, body, [])
     source = (
         '#include "kernel.h"\n'

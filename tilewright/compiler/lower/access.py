@@ -24,12 +24,11 @@ from tilewright.compiler.expr import (
     variable,
 )
 from tilewright.compiler.ir import Operation, Value
-from tilewright.compiler.lower.borrowing import hazards
+from tilewright.compiler.lower.borrowing import WRITES, hazards
 from tilewright.compiler.lower.context import Context, handles
 from tilewright.compiler.lower.policy import is_costly
 from tilewright.compiler.lower.streams import distance_ahead, distance_for_registers
 
-_WRITES = ("tt.store", "tt.atomic_rmw", "tt.atomic_cas", "tt.call")
 _LONG_EXPRESSION = 10
 _SHORT_ROW = 256
 _PREFETCHED_BYTES = 256
@@ -109,7 +108,7 @@ def _only_dots_read(value: Value, load: Operation) -> bool:
             return False
         if user.name == "tt.dot":
             between = operations[operations.index(load) : operations.index(user)]
-            if user.operands[2] is value or any(inner.name in _WRITES for op in between for inner in op.walk()):
+            if user.operands[2] is value or any(inner.name in WRITES for op in between for inner in op.walk()):
                 return False
         elif not (_keeps_rows(user) and _only_dots_read(user.result, load)):
             return False

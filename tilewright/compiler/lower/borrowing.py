@@ -10,6 +10,7 @@ _CONSUMERS = ("tt.store", "tt.reduce", "tt.assert", "scf.yield", "check.access",
 # The results of these may go on reading their operands.
 _CARRIERS = ("tt.reshape", "tt.load")
 _UNKNOWN_WRITES = ("tt.atomic_rmw", "tt.atomic_cas", "tt.call")
+WRITES = ("tt.store", *_UNKNOWN_WRITES)
 _KEEP_THEIR_TARGET = ("tt.addptr", "tt.splat", "tt.broadcast", "tt.expand_dims", "tt.bitcast", "tt.trans", "tt.reshape")
 
 
@@ -25,10 +26,19 @@ def hazards(load: Operation, module: Module) -> set[Value] | None:
         return None
     last = max(operations.index(op) for op in enclosing if op is not None)
     meanwhile = [inner for op in operations[operations.index(load) : last + 1] for inner in op.walk()]
-    if any(op.name in _UNKNOWN_WRITES for op in meanwhile):
+    return _stored_to(meanwhile, load, module)
+
+
+def hazards_in_launch(load: Operation, module: Module) -> set[Value] | None:
+    """The same, for what it reads to stay as it is while any program runs."""
+    return None if load.attributes.get("isVolatile") == "true" else _stored_to(list(module.entry.walk()), load, module)
+
+
+def _stored_to(operations: list[Operation], load: Operation, module: Module) -> set[Value] | None:
+    if any(op.name in _UNKNOWN_WRITES for op in operations):
         return None
     source = _argument_behind(load.operands[0], module)
-    targets = {_argument_behind(op.operands[0], module) for op in meanwhile if op.name == "tt.store"}
+    targets = {_argument_behind(op.operands[0], module) for op in operations if op.name == "tt.store"}
     if targets and (source is None or targets & {None, source}):
         return None
     return {target for target in targets if target is not None}
@@ -54,6 +64,18 @@ def _enclosing(op: Operation | None, block: Block) -> Operation | None:
 
 
 def _argument_behind(pointer: Value, module: Module) -> Value | None:
+    pointer = _origin(pointer)
+    loop = pointer.block.parent if pointer.definition is None and pointer.block else None
+    if loop is not None and loop.name == "scf.for":
+        # A pointer that a loop only moves.
+        body = loop.regions[0][0]
+        slot = body.arguments.index(pointer) - 1
+        if _origin(body.terminator.operands[slot]) is pointer:
+            return _argument_behind(loop.operands[3 + slot], module)
+    return pointer if pointer in module.entry.regions[0][0].arguments else None
+
+
+def _origin(pointer: Value) -> Value:
     while pointer.definition is not None and pointer.definition.name in _KEEP_THEIR_TARGET:
         pointer = pointer.definition.operands[0]
-    return pointer if pointer in module.entry.regions[0][0].arguments else None
+    return pointer

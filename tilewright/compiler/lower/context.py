@@ -39,6 +39,16 @@ class Check:
     location: str
 
 
+@dataclass(frozen=True)
+class MainLoop:
+    """Of a dot whose steps go to the library several at a time. All but the tables' `pitch` are C."""
+
+    tables: list[list[str]]
+    pitch: int
+    pending: str
+    is_last: str
+
+
 class Context:
     def __init__(self, module: Module, instruction_set: InstructionSet) -> None:
         self.module = module
@@ -48,6 +58,7 @@ class Context:
         self.checks: list[Check] = []
         self.hazards: set[Value] = set()
         self.exprs: dict[Value, Expr] = {}
+        self.main_loops: dict[Operation, MainLoop] = {}
         self._policy = Policy()
 
     def tile(self, value: Value) -> Tile:

@@ -9,6 +9,7 @@ from tilewright.compiler.buffers import long_axes
 from tilewright.compiler.elementwise import RULES
 from tilewright.compiler.expr import Expr, Tile, binary, reads
 from tilewright.compiler.ir import Block, Operation, Value
+from tilewright.compiler.lower import dot
 from tilewright.compiler.lower.context import Context, handles, unsupported
 
 
@@ -98,6 +99,7 @@ def _for(context: Context, op: Operation) -> None:
         current.append(place if steps is None else binary("add", context.exprs[initial], place))
     start, stop, stride = (writer.scalar(context.exprs[bound]) for bound in op.operands[:3])
     counter = writer.fresh("n")
+    dot.start_loop(context, op, f"{counter} + {stride} >= {stop}")
     with (
         context.buffers.temporary(),
         writer.block(f"for (i64 {counter} = {start}; {counter} < {stop}; {counter} += {stride})"),

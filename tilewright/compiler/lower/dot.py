@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 from tilewright.compiler import elements
 from tilewright.compiler.affine import step
-from tilewright.compiler.buffers import ending_with, flat_offset, long_axes, preferred_order
+from tilewright.compiler.buffers import CACHE_LINE, ending_with, flat_offset, long_axes, preferred_order
 from tilewright.compiler.expr import (
     REGISTER_BYTES,
     TRUE,
@@ -17,16 +18,57 @@ from tilewright.compiler.expr import (
     const,
     convert,
     node,
+    read,
     substitute,
     variable,
 )
-from tilewright.compiler.ir import Operation
+from tilewright.compiler.ir import Operation, Value
 from tilewright.compiler.lower.access import contiguous_rows
-from tilewright.compiler.lower.context import Context, handles
+from tilewright.compiler.lower.borrowing import WRITES, hazards_in_launch
+from tilewright.compiler.lower.context import Context, MainLoop, handles
 
 _FORMATS = {"f16": "FORMAT_F16", "bf16": "FORMAT_BF16"}
-_MOST_ROWS = 8
-_BAND = 48
+# As in the library.
+_MOST_ROWS, _BAND, _DEEPEST = 8, 48, 320
+_MOST_STEPS = 16
+# The library uses as much of it as suits the cache.
+LARGEST_SHELF = 2**20
+
+
+class _Lines(NamedTuple):
+    """An `operand` of support.h. `columns` are each line's start, first element and stop, along the axis `across`."""
+
+    columns: list[Tile]
+    across: int
+    format: str
+    along_k: bool
+
+    def c_value(self, tables: list[str]) -> str:
+        return f"{{{', '.join(tables)}, {self.format}, {int(self.along_k)}}}"
+
+
+def start_program(context: Context) -> None:
+    """The shelf of support.h comes first in the arena."""
+    if any(op.name == "tt.dot" for op in context.module.entry.walk()):
+        context.buffers.reserve("char", CACHE_LINE + LARGEST_SHELF, 1)
+        context.writer.line("((shelf *)arena)->next = 0;")
+
+
+def start_loop(context: Context, loop: Operation, is_last: str) -> None:
+    """Make tables for each dot that only adds to a tile in this loop. `is_last` is C that holds in its last turn."""
+    body = loop.regions[0][0]
+    if any(op.name in WRITES for op in loop.walk()):
+        return
+    for carried, yielded in zip(body.arguments[1:], body.terminator.operands, strict=True):
+        dot = yielded.definition
+        if dot is None or dot.name != "tt.dot" or dot.block is not body or len(yielded.type.shape) != 2:
+            continue
+        if dot.operands[2] is carried and carried.users == [dot] and yielded.users == [body.terminator]:
+            # The library reads a vector past the end of a table.
+            pitch = max(*yielded.type.shape, dot.operands[0].type.shape[1]) + context.writer.lanes
+            columns = ("i64", "i32", "i32")
+            tables = [[context.buffers.reserve(each, _MOST_STEPS * pitch, 8) for each in columns] for _ in "ab"]
+            context.main_loops[dot] = MainLoop(tables, pitch, context.declare("i32").data, is_last)
 
 
 @handles("tt.dot")
@@ -34,7 +76,7 @@ def _dot(context: Context, op: Operation) -> None:
     writer, buffers = context.writer, context.buffers
     a, b, c = context.tiles(op.operands)
     *batch, m, n = c.shape
-    k, register, row_axis = a.shape[-1], c.expr.type, len(batch)
+    k, register, row_axis, element = a.shape[-1], c.expr.type, len(batch), op.result.type.element
     lanes = writer.lanes * 4 // REGISTER_BYTES[register]
     if n >= lanes:
         total = context.take(op.operands[2], op)
@@ -43,42 +85,83 @@ def _dot(context: Context, op: Operation) -> None:
         total = buffers.allocate(register, padded, long_axes(padded))
         total = total if n > 1 else at_start(total, row_axis + 1)
         buffers.fill(total, c)
+    may_wait = total is c.expr and element == register and a.expr.op == b.expr.op == "global"
+    loop = context.main_loops.get(op) if may_wait else None
+    shelf = _shelf_for(context, op.operands[1]) if b.expr.op == "global" else "0"
     with buffers.temporary():
         is_bfloat16 = all(operand.type.element == "bf16" for operand in op.operands[:2])
         is_paired = is_bfloat16 and register == "f32" and k > 1 and context.instruction_set.bfloat16 is not None
         readable = _in_bfloat16 if is_paired else _readable_by_lines
         a, b = (Tile(readable(context, tile, register), tile.shape) for tile in (a, b))
         library = "bf16" if is_paired else "widening" if _FORMATS.keys() & {a.expr.data, b.expr.data} else register
-        panels = max(n, lanes) * k
-        # For lines whose masks split a pair.
-        panels += (m + n) * max(k // 2, lanes) if is_paired else 0
-        slices = k * (max(m, lanes) + lanes + _MOST_ROWS) + lanes + max(lanes, _MOST_ROWS)
-        copies = max(slices, min(m, _BAND) * (max(k, lanes) + lanes))
-        scratch = buffers.reserve(register, panels + copies, REGISTER_BYTES[register])
-        counter = writer.fresh("n")
-        with writer.block(f"for (i32 {counter} = 0; {counter} < {batch[0] if batch else 1}; {counter}++)"):
-            one_matrix = {0: variable(counter, "i32")} if batch else {}
-            left, right = (
-                _line_table(context, Tile(substitute(tile.expr, one_matrix), tile.shape), k_axis)
+        scratch = buffers.reserve(register, _scratch_elements(m, n, k, lanes, loop is not None), REGISTER_BYTES[register])
+        stride, matrix = max(n, lanes), writer.fresh("n")
+        with writer.block(f"for (i32 {matrix} = 0; {matrix} < {batch[0] if batch else 1}; {matrix}++)"):
+            one_matrix = {0: variable(matrix, "i32")} if batch else {}
+            operands = [
+                _lines_of(Tile(substitute(tile.expr, one_matrix), tile.shape), k_axis)
                 for tile, k_axis in ((a, row_axis + 1), (b, row_axis))
-            )
-            stride = max(n, lanes)
-            corner = f"{total.data} + {counter} * {m * stride}"
-            writer.line(f"dot_{library}({corner}, {stride}, {left}, {right}, {m}, {n}, {k}, {scratch});")
-    context.define(op.result, elements.narrowed(total, op.result.type.element))
+            ]
+            fields = f".c = {total.data} + {matrix} * {m * stride}, {stride}, .m = {m}, {n}, {k}"
+            call = f"dot_{library}(&(dot_call){{{fields}, .scratch = {scratch}, {shelf}"
+            if loop is None:
+                left, right = (lines.c_value(_in_new_tables(context, lines)) for lines in operands)
+                writer.line(f"{call}, .a = {left}, {right}, .steps = 1}});")
+            else:
+                _add_step(context, loop, operands, call)
+    context.define(op.result, elements.narrowed(total, element))
+
+
+def _in_new_tables(context: Context, lines: _Lines) -> list[str]:
+    tables = [context.buffers.allocate(column.expr.type, column.shape, [lines.across]) for column in lines.columns]
+    for table, column in zip(tables, lines.columns, strict=True):
+        context.buffers.fill(table, column)
+    return [table.data for table in tables]
+
+
+def _add_step(context: Context, loop: MainLoop, operands: list[_Lines], call: str) -> None:
+    writer = context.writer
+    for lines, tables in zip(operands, loop.tables, strict=True):
+        for column, table in zip(lines.columns, tables, strict=True):
+            register, own = column.expr.type, writer.fresh("b")
+            writer.line(f"{register} *const {own} = {table} + {loop.pending} * {loop.pitch};")
+            context.buffers.fill(read(own, register, flat_offset(column.shape, [lines.across])), column)
+    left, right = map(_Lines.c_value, operands, loop.tables)
+    with writer.block(f"if (++{loop.pending} == {_MOST_STEPS} || {loop.is_last})"):
+        writer.line(f"{call}, .a = {left}, {right}, .steps = {loop.pending}, {loop.pitch}}});")
+        writer.line(f"{loop.pending} = 0;")
+
+
+def _scratch_elements(m: int, n: int, k: int, lanes: int, joins_steps: bool) -> int:
+    depth, steps = (max(k, _DEEPEST), _MOST_STEPS) if joins_steps else (k, 1)
+    slices = k * (max(m, lanes) + lanes + _MOST_ROWS) + lanes + max(lanes, _MOST_ROWS)
+    rows = min(m, _BAND) * (depth + 2 * lanes * steps)
+    return max(n, lanes) * depth + max(slices, rows)
+
+
+def _shelf_for(context: Context, b: Value) -> str:
+    """C for the shelf, if nothing can change the memory of this operand, which is read where it lies."""
+    while b.definition is not None and b.definition.name != "tt.load":
+        b = b.definition.operands[0]
+    if b.definition is None or (written := hazards_in_launch(b.definition, context.module)) is None:
+        return "0"
+    context.hazards |= written
+    return "launch->disjoint ? (shelf *)arena : 0"
 
 
 def _line_axis(place: Expr, rank: int) -> int | None:
     return next((axis for axis in (rank - 1, rank - 2) if step(place.args[0], axis) == 1), None)
 
 
+def _handiest_line_axis(tile: Tile) -> int:
+    return preferred_order([len(tile.shape) - 2, len(tile.shape) - 1], tile.expr)[-1]
+
+
 def _readable_by_lines(context: Context, tile: Tile, register: str) -> Expr:
     expr = convert(tile.expr, register)
     if expr.op == "global" or (expr.op == "read" and _line_axis(expr, len(tile.shape)) is not None):
         return expr
-    rank = len(tile.shape)
-    along = preferred_order([rank - 2, rank - 1], expr)[-1]
-    place = context.buffers.allocate(register, tile.shape, ending_with(long_axes(tile.shape), along))
+    place = context.buffers.allocate(register, tile.shape, ending_with(long_axes(tile.shape), _handiest_line_axis(tile)))
     context.buffers.fill(place, Tile(expr, tile.shape))
     return place
 
@@ -87,9 +170,8 @@ def _in_bfloat16(context: Context, tile: Tile, register: str) -> Expr:
     """The operand as a load of bfloat16. One that is computed is first stored so."""
     if tile.expr.op == "global":
         return tile.expr
-    writer, shape, rank = context.writer, tile.shape, len(tile.shape)
-    along = preferred_order([rank - 2, rank - 1], tile.expr)[-1]
-    order = ending_with(range(rank), along)
+    writer, shape, along = context.writer, tile.shape, _handiest_line_axis(tile)
+    order = ending_with(range(len(shape)), along)
     values = context.buffers.contiguous_along(Tile(elements.before_rounding(tile.expr, "bf16"), shape), along)
     start = variable(f"(i64){context.buffers.reserve('u16', math.prod(shape), 2)}", "i64")
     address = binary("add", start, binary("mul", convert(flat_offset(shape, order), "i64"), 2))
@@ -99,8 +181,8 @@ def _in_bfloat16(context: Context, tile: Tile, register: str) -> Expr:
     return node("global", register, address, TRUE, data="bf16")
 
 
-def _line_table(context: Context, tile: Tile, k_axis: int) -> str:
-    """C for the `operand` that describes one matrix."""
+def _lines_of(tile: Tile, k_axis: int) -> _Lines:
+    """Of one matrix."""
     expr, shape, rank = tile.expr, tile.shape, len(tile.shape)
     if expr.op == "global":
         rows = contiguous_rows(expr.args[0], expr.args[1], shape, expr.data)
@@ -110,10 +192,5 @@ def _line_table(context: Context, tile: Tile, k_axis: int) -> str:
         along = axis if (axis := _line_axis(expr, rank)) is not None else rank - 1
         offset = binary("mul", convert(at_start(expr.args[0], along), "i64"), REGISTER_BYTES[expr.type])
         columns = [binary("add", variable(f"(i64){expr.data}", "i64"), offset), const(0), const(shape[along])]
-    across = 2 * rank - 3 - along
-    tables = []
-    for column in columns:
-        table = context.buffers.allocate(column.type, shape, [across])
-        context.buffers.fill(table, Tile(column, shape))
-        tables.append(table.data)
-    return f"(operand){{{', '.join(tables)}, {_FORMATS.get(expr.data, 'FORMAT_REGISTER')}, {int(along == k_axis)}}}"
+    tiles = [Tile(column, shape) for column in columns]
+    return _Lines(tiles, 2 * rank - 3 - along, _FORMATS.get(expr.data, "FORMAT_REGISTER"), along == k_axis)

@@ -82,6 +82,9 @@ def wide_type_tile(dtype: torch.dtype) -> DotTile:
 def cpu_tile(target: Target, batch: int, m: int, n: int, k: int, *, may_split: bool) -> DotTile:
     """Large tiles pack their operands least often. Masked rows and columns cost little, so few sizes are needed."""
     tile = DotTile(64 if m <= 64 else 256, 16 if n <= 16 else 64 if n <= 64 else 256, 64 if k <= 64 else 256)
+    # The float32 sums and the packed B are read again for each few rows.
+    while tile.n > 64 and 4 * (tile.m + tile.k) * tile.n > target.cache_bytes:
+        tile = tile._replace(n=tile.n // 2)
     threads = min(target.processors, max(1, batch * m * n * k // _WORTH_A_THREAD))
     if may_split and batch * tile.tiles_in(m, n) < threads and k >= 4 * max(m, n):
         splits = min(threads // (batch * tile.tiles_in(m, n)), cdiv(k, tile.k))

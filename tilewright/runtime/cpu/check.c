@@ -92,6 +92,7 @@ static i32 run_in_order(const launch *launch, const i64 *order, fault *fault) {
   char *arena = aligned_alloc(4096, (launch->arena_bytes / 4096 + 1) * 4096);
   const i64 *grid = launch->grid;
   i32 failure = arena ? 0 : OUT_OF_MEMORY;
+  if (arena) *(shelf *)arena = (shelf){0};
   while (!failure && fault->turn < grid[0] * grid[1] * grid[2]) {
     i64 program = order[fault->turn++], row = program / grid[0];
     failure = launch->program(launch, arena, program % grid[0], row % grid[1], row / grid[1]);

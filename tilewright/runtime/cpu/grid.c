@@ -42,8 +42,13 @@ typedef struct {
   i32 failure;
 } job;
 
-static i32 run_programs(const launch *launch, i64 first, i64 stop) {
+static char *arena_for(const launch *launch) {
   char *memory = arena_of_at_least(launch->arena_bytes);
+  if (memory) *(shelf *)memory = (shelf){0};
+  return memory;
+}
+
+static i32 run_programs(const launch *launch, char *memory, i64 first, i64 stop) {
   if (!memory) return OUT_OF_MEMORY;
   const i64 *grid = launch->grid;
   i64 x = first % grid[0], y = first / grid[0] % grid[1], z = first / grid[0] / grid[1];
@@ -60,11 +65,12 @@ static i32 run_programs(const launch *launch, i64 first, i64 stop) {
 /* A thread starts on its own share, so successive kernels find their data in its cache. Then it helps the others. */
 static void work(void *data) {
   job *job = data;
+  char *memory = arena_for(job->launch);
   for (i64 turn = 0, self = omp_get_thread_num_pointer(); turn < job->threads; turn++) {
     share *share = &job->shares[(self + turn) % job->threads];
     while (__atomic_load_n(&share->next, __ATOMIC_RELAXED) < share->stop) {
       i64 first = __atomic_fetch_add(&share->next, job->chunk, __ATOMIC_RELAXED);
-      i32 failure = run_programs(job->launch, first, min_i64(first + job->chunk, share->stop));
+      i32 failure = run_programs(job->launch, memory, first, min_i64(first + job->chunk, share->stop));
       if (failure) __atomic_store_n(&job->failure, failure, __ATOMIC_RELAXED);
       if (__atomic_load_n(&job->failure, __ATOMIC_RELAXED)) return;
     }
@@ -73,7 +79,7 @@ static void work(void *data) {
 
 i32 run_grid(const launch *launch) {
   i64 programs = launch->grid[0] * launch->grid[1] * launch->grid[2], threads = min_i64(launch->threads, programs);
-  if (threads <= 1 || !GOMP_parallel_pointer) return run_programs(launch, 0, programs);
+  if (threads <= 1 || !GOMP_parallel_pointer) return run_programs(launch, arena_for(launch), 0, programs);
   share shares[threads];
   for (i64 t = 0; t < threads; t++) shares[t] = (share){programs * t / threads, programs * (t + 1) / threads};
   job job = {launch, shares, threads, max_i64(1, programs / threads / CHUNKS_PER_THREAD), 0};

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewright.common.errors import CompileError
-from tilewright.compiler.host import INSTRUCTION_SETS, InstructionSet
+from tilewright.compiler.host import INSTRUCTION_SETS, InstructionSet, own_cache_bytes
+from tilewright.compiler.lower.dot import LARGEST_SHELF
 from tilewright.runtime import cache
 from tilewright.runtime.cpu.build import INCLUDE, load_library
 
@@ -56,6 +57,7 @@ def helper_flags(helper: Helper, instruction_set: InstructionSet) -> list[str]:
         "IS_FLOAT32": int(helper.element == "f32"),
         "LANES": instruction_set.lanes // (2 if helper.element == "f64" else 1),
         "REGISTERS": instruction_set.registers,
+        "SHELF_BYTES": min(LARGEST_SHELF, own_cache_bytes() // 2),
         "WIDENS": int(helper.widens),
         "IS_PAIRED": int(helper.is_paired),
         "HAS_AMX": int(helper.is_paired and instruction_set.bfloat16 == "tdpbf16ps"),

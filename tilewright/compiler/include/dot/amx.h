@@ -43,7 +43,7 @@ __attribute__((constructor)) static void ask_for_tiles(void) {
 static void pack_blocks(element *blocks, const operand *a, i32 i, i32 k) {
   if (a->along_k) {
     FOR_LANES for (i32 at = 0; at < k; at += LANES)
-      put(blocks + at * LANES + l * LANES, fetch(FORMAT_REGISTER, line_of(a, i + l), at));
+      put(blocks + at * LANES + l * LANES, fetch(FORMAT_PAIRS, line_of(a, i + l), at));
     return;
   }
   for (i32 at = 0; at < k; at += LANES) {

@@ -13,9 +13,9 @@
    : format == FORMAT_BF16 ? function(FORMAT_BF16, __VA_ARGS__) \
                            : function(FORMAT_REGISTER, __VA_ARGS__))
 #else
-#define WITH_FORMAT(format, function, ...) function(FORMAT_REGISTER, __VA_ARGS__)
+#define WITH_FORMAT(format, function, ...) function(IS_PAIRED ? FORMAT_PAIRS : FORMAT_REGISTER, __VA_ARGS__)
 #endif
-/* The same, for an operand that has not been made into pairs. */
+/* The same, for an operand that is not taken in pairs. */
 #if IS_PAIRED
 #define WITH_STORED_FORMAT(format, function, ...) function(FORMAT_BF16, __VA_ARGS__)
 #else
@@ -28,31 +28,54 @@ typedef struct line {
 } line;
 
 INLINE line line_of(const operand *x, i32 i) { return (line){x->starts[i], x->firsts[i], x->stops[i]}; }
-INLINE int covers(line line, i32 first, i32 stop) { return line.first <= first && line.stop >= stop; }
-INLINE i64 size_of(enum format format) { return format == FORMAT_REGISTER ? sizeof(element) : 2; }
+INLINE int is_narrow(enum format format) { return format == FORMAT_F16 || format == FORMAT_BF16; }
+INLINE i64 size_of(enum format format) { return is_narrow(format) ? 2 : sizeof(element); }
+/* The masks of a line of pairs still count their halves. */
+INLINE i32 masks_per_element(enum format format) { return format == FORMAT_PAIRS ? 2 : 1; }
+
+INLINE int covers(enum format format, line line, i32 first, i32 stop) {
+  return line.first <= first * masks_per_element(format) && line.stop >= stop * masks_per_element(format);
+}
 
 INLINE vector fetch_whole(enum format format, i64 start, i32 at) {
   i64 address = start + at * size_of(format);
 #if IS_FLOAT32
-  if (format != FORMAT_REGISTER) return format == FORMAT_F16 ? vload_f16(address) : vload_bf16(address);
+  if (is_narrow(format)) return format == FORMAT_F16 ? vload_f16(address) : vload_bf16(address);
 #endif
   return get((void *)address);
 }
 
+#if IS_PAIRED
+INLINE vector some_halves(const u16 *halves, i32 first, i32 stop) {
+#ifdef AVX512
+  vector pairs;
+  u32 mask = (1ull << min_i32(stop, 2 * LANES)) - 1 & -(1ull << min_i32(max_i32(first, 0), 2 * LANES));
+  __asm__("vmovdqu16 %1, %0%{%2%}%{z%}" : "=v"(pairs) : "m"(*(const unaligned_u32 *)halves), "Yk"(mask));
+  return pairs;
+#else
+  vu16 parts[] = {get_some_u16(halves, first, stop), get_some_u16(halves + LANES, first - LANES, stop - LANES)};
+  return get(parts);
+#endif
+}
+#endif
+
 INLINE vector fetch(enum format format, line line, i32 at) {
-  if (covers(line, at, at + LANES)) return fetch_whole(format, line.start, at);
-  if (line.stop <= max_i32(at, line.first)) return (vector){0};
+  if (covers(format, line, at, at + LANES)) return fetch_whole(format, line.start, at);
+  i32 first = line.first - at * masks_per_element(format), stop = line.stop - at * masks_per_element(format);
+  if (stop <= max_i32(0, first)) return (vector){0};
   i64 address = line.start + at * size_of(format);
-  i32 first = line.first - at, stop = line.stop - at;
+#if IS_PAIRED
+  if (format == FORMAT_PAIRS) return some_halves((const u16 *)address, first, stop);
+#endif
 #if IS_FLOAT32
-  if (format != FORMAT_REGISTER)
+  if (is_narrow(format))
     return format == FORMAT_F16 ? vload_some_f16(address, first, stop) : vload_some_bf16(address, first, stop);
 #endif
   return JOIN(vload_some_, ELEMENT)(address, first, stop);
 }
 
 INLINE void copy_line(enum format format, element *to, line line, i32 first, i32 stop) {
-  if (covers(line, first, ROUND_UP(stop)))
+  if (covers(format, line, first, ROUND_UP(stop)))
     for (i32 j = first; j < stop; j += LANES) put(to + j - first, fetch_whole(format, line.start, j));
   else
     for (i32 j = first; j < stop; j += LANES) put(to + j - first, fetch(format, line, j));

@@ -24,12 +24,21 @@ enum reading {
   SLICE, /* slice[i * MOST_ROWS + r] */
 };
 
-/* For i in [from, from + k). Row r of the product is added to c + numbers[r] * c_stride. */
+/* One step's share of a product: the i in [from, to). The panel that starts at column j lies at panels + j * k. */
+typedef struct {
+  const element *const *a_lines, *const *b_lines, *slice, *panels;
+  i64 k, from, to;
+  /* Of bfloat16 rows that end in half a pair, which is the element at `to`. */
+  i64 has_half;
+} run;
+
+/* Row r of the sum over the runs is added to c + numbers[r] * c_stride + column. Only rows come in several runs. */
 typedef struct {
   element *c;
   const i32 *numbers;
-  const element *const *a_lines, *const *b_lines, *slice, *panel;
-  i64 c_stride, first_row, from, k;
+  const run *runs, *last_run;
+  i64 c_stride, first_row, column;
+  const i32 *numbers_end;
 } strip;
 
 #define EVEN_LANE(odd, l) (2 * (l) + (odd))
@@ -42,25 +51,39 @@ INLINE vector pair_in_every_lane(const element *pair) {
   return (vector)(*(const unaligned_pair *)pair - (pairs){0});
 }
 
+/* The hardware would find each row only after its first lines have been waited for. */
+INLINE void prefetch_rows(const run *run, const i32 *numbers, const i32 *end, int count) {
+  _Pragma("GCC unroll 1") for (; count-- && numbers < end; numbers++)
+    for (i64 i = 0; i < run->k; i += 64 / sizeof(element)) __builtin_prefetch(run->a_lines[*numbers] + i, 0, 2);
+}
+
 /* Takes the rows [first, stop), `height` at a time. Sums start from zero, which keeps long reductions accurate. */
 INLINE void microkernel(const enum reading reading, const int height, const int vectors, const strip *s, i64 first, i64 stop) {
-  const i64 start = s->from, end = start + s->k;
+  const int reads_rows = reading == ROWS || reading == TWO_STEPS;
   for (; first < stop; first += height) {
-    vector sums[MOST_ROWS][PANEL_VECTORS];
-    const element *row[MOST_ROWS], *panel = s->panel + start * (reading == TWO_STEPS ? 1 : vectors) * LANES;
-    if (reading == ROWS || reading == TWO_STEPS) UNROLLED for (int r = 0; r < height; r++) row[r] = s->a_lines[s->numbers[first + r]];
+    vector sums[MOST_ROWS][PANEL_VECTORS], b[PANEL_VECTORS];
     EACH_SUM sums[r][v] = (vector){0};
-    i64 i = start;
-    _Pragma("GCC unroll 2") do {
-      vector b[PANEL_VECTORS];
-      UNROLLED for (int v = 0; v < vectors; v++) b[v] = get((reading == LINES ? s->b_lines[i] : panel) + v * LANES);
-      if (reading == ROWS) EACH_SUM MULTIPLY_ADD(sums[r][v], row[r][i], b[v]);
-      if (reading == TWO_STEPS) EACH_SUM sums[r][v] += pair_in_every_lane(row[r] + i) * b[v];
-      if (reading == LINES) EACH_SUM MULTIPLY_ADD(sums[r][v], s->a_lines[i][s->first_row + first + r], b[v]);
-      if (reading == SLICE) EACH_SUM MULTIPLY_ADD(sums[r][v], s->slice[i * MOST_ROWS + first + r], b[v]);
-      panel += vectors * LANES, i += reading == TWO_STEPS ? 2 : 1;
-    } while (i < end);
-    element *c = s->c;
+    const run *run = s->runs;
+    do {
+      i64 i = run->from;
+      const i64 end = run->to;
+      const element *row[MOST_ROWS], *panel = run->panels + s->column * run->k + i * (reading == TWO_STEPS ? 1 : vectors) * LANES;
+      if (reads_rows) UNROLLED for (int r = 0; r < height; r++) row[r] = run->a_lines[s->numbers[first + r]];
+      if (reads_rows && s->column == 0) prefetch_rows(run, s->numbers + first + height, s->numbers_end, height);
+      do {
+        UNROLLED for (int v = 0; v < vectors; v++) b[v] = get((reading == LINES ? run->b_lines[i] : panel) + v * LANES);
+        if (reading == ROWS) EACH_SUM MULTIPLY_ADD(sums[r][v], row[r][i], b[v]);
+        if (reading == TWO_STEPS) EACH_SUM sums[r][v] += pair_in_every_lane(row[r] + i) * b[v];
+        if (reading == LINES) EACH_SUM MULTIPLY_ADD(sums[r][v], run->a_lines[i][s->first_row + first + r], b[v]);
+        if (reading == SLICE) EACH_SUM MULTIPLY_ADD(sums[r][v], run->slice[i * MOST_ROWS + first + r], b[v]);
+        panel += vectors * LANES, i += reading == TWO_STEPS ? 2 : 1;
+      } while (i < end);
+#if IS_PAIRED
+      if (reading == ROWS && run->has_half)
+        EACH_SUM MULTIPLY_ADD(sums[r][v], bitcast_i32(*(const u16 *)(row[r] + end)), get(panel + v * LANES));
+#endif
+    } while (reads_rows && run++ != s->last_run);
+    element *c = s->c + s->column;
     const i32 *numbers = s->numbers + first;
     const i64 c_stride = s->c_stride;
     UNROLLED for (int r = 0; r < height; r++) {

@@ -3,6 +3,8 @@
 #include "microkernels.h"
 
 #define PREFETCH_LINES 8
+/* Steps are joined up to this many elements along K. The compiler knows it too, in dot.py. */
+#define DEEPEST 320
 
 INLINE void prefetch_line(const operand *x, i32 i, i64 bytes) {
   for (i64 offset = 0; offset < bytes; offset += 64) __builtin_prefetch((char *)x->starts[i] + offset);
@@ -71,7 +73,8 @@ INLINE void pack_panels_transposing(enum format format, element *panels, const o
   for (i32 j = 0; j < n; j += LANES) {
     i32 panel = j / PANEL * PANEL, width = min_i32(PANEL, ROUND_UP(n) - panel), whole = j + LANES <= n ? k : 0;
     element *to = panels + (i64)panel * k + j - panel;
-    for (i32 l = 0; l < LANES && whole && !unmasked; l++) whole = b->firsts[j + l] ? 0 : min_i32(whole, b->stops[j + l]);
+    for (i32 l = 0; l < LANES && whole && !unmasked; l++)
+      whole = b->firsts[j + l] ? 0 : min_i32(whole, b->stops[j + l] / masks_per_element(format));
     i32 i = 0, ahead = j + 2 * LANES <= n ? j + LANES : j;
     vector block[LANES];
     for (; i < whole && whole >= LANES; i += LANES) {
@@ -96,25 +99,33 @@ INLINE void pack_panels_transposing(enum format format, element *panels, const o
 #define ALTERNATE(from, l) ((from) + (l) / 2 + (l) % 2 * LANES)
 
 /* For TWO_STEPS. */
-static void interleave_rows(element *to, const element *panel, i32 k) {
+static void interleave_rows(element *panel, i32 k) {
   for (i32 i = 0; i < k * LANES; i += 2 * LANES) {
     vector upper = get(panel + i), lower = get(panel + i + LANES);
-    put(to + i, SHUFFLE(upper, lower, EACH_LANE(ALTERNATE, 0)));
-    put(to + i + LANES, SHUFFLE(upper, lower, EACH_LANE(ALTERNATE, LANES / 2)));
+    put(panel + i, SHUFFLE(upper, lower, EACH_LANE(ALTERNATE, 0)));
+    put(panel + i + LANES, SHUFFLE(upper, lower, EACH_LANE(ALTERNATE, LANES / 2)));
   }
 }
 
-/* Copies those of the lines [first, stop) that are narrow or lack some of `length` elements, and points them to their
-   copies. Empty lines are left alone unless they are `needed`. */
-INLINE void copy_narrow_or_masked(enum format format, element *restrict copies, i64 stride, const operand *x, i32 first, i32 stop,
-                               i32 length, i32 needed) {
+/* Copies those of the lines [first, stop) that are narrow or lack some of the `length` that their masks count, and points
+   them to their copies. Empty lines are left alone unless they are `needed`. Returns the end of the copies. */
+INLINE element *copy_narrow_or_masked(enum format format, element *restrict copies, i64 stride, const operand *x, i32 first,
+                                      i32 stop, i32 length, i32 needed) {
+  static const element zeros[DEEPEST];
+  i32 elements = (length + masks_per_element(format) - 1) / masks_per_element(format);
   for (i32 i = first; i < stop; i += LANES) {
     vi32 firsts = vget_i32(x->firsts + i), stops = vget_i32(x->stops + i), copied = (firsts < stops) | -needed;
-    if (format == FORMAT_REGISTER) copied &= (firsts > 0) | (stops < length);
-    for (u32 bits = bits_of(copied, stop - i); bits; bits &= bits - 1, copies += stride) {
+    if (!is_narrow(format)) copied &= (firsts > 0) | (stops < length);
+    for (u32 bits = bits_of(copied, stop - i); bits; bits &= bits - 1) {
       i32 number = i + __builtin_ctz(bits);
-      copy_line(format, copies, line_of(x, number), 0, length);
-      x->starts[number] = (i64)copies;
+      line line = line_of(x, number);
+      if (line.first >= line.stop && elements <= DEEPEST) {
+        x->starts[number] = (i64)zeros;
+        continue;
+      }
+      copy_line(format, copies, line, 0, elements);
+      x->starts[number] = (i64)copies, copies += stride;
     }
   }
+  return copies;
 }

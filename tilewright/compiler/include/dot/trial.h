@@ -36,8 +36,8 @@ i32 trial(void) {
       i32 m = sizes[size][0], n = sizes[size][1], k = sizes[size][2];
       for (i32 i = 0; i < TRIAL_SIDE; i++)
         for (i32 j = 0; j < TRIAL_SIDE; j++) c[i][j] = i - j;
-      dot(*c, TRIAL_SIDE, trial_operand(&a, m, k, layout / 2, 0), trial_operand(&b, n, k, layout % 2, 1), TRIAL_SIDE,
-          TRIAL_SIDE, TRIAL_SIDE, scratch);
+      dot(&(dot_call){*c, TRIAL_SIDE, trial_operand(&a, m, k, layout / 2, 0), trial_operand(&b, n, k, layout % 2, 1),
+                      TRIAL_SIDE, TRIAL_SIDE, TRIAL_SIDE, .steps = 1, .scratch = scratch});
       for (i32 i = 0; i < TRIAL_SIDE; i++)
         for (i32 j = 0; j < TRIAL_SIDE; j++) {
           f32 expected = i - j;
