@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 from tilewright.compiler.affine import step
@@ -21,6 +21,7 @@ from tilewright.compiler.expr import (
     subexpressions,
     substitute,
 )
+from tilewright.compiler.loops import Nest, write_nests
 from tilewright.compiler.writer import MOST_VECTORS, Writer
 
 CACHE_LINE = 64
@@ -89,8 +90,8 @@ class Buffers:
         self._used = used
 
     def allocate(self, register: str, shape: Sequence[int], order: Sequence[int] | None = None) -> Expr:
-        """A new buffer over the axes in `order` (by default all, row-major), as the expression that reads it."""
-        order = long_axes(shape) if order is None else order
+        """A new buffer over the axes in `order` (by default its `layout`), as the expression that reads it."""
+        order = self.layout(shape) if order is None else order
         count = math.prod(shape[axis] for axis in order)
         if len(order) == 1 and self.fits_registers(count):
             name = self.writer.declare_vectors(register, count)
@@ -102,18 +103,32 @@ class Buffers:
         """Whether a row of so many elements is a few whole vectors, which the C compiler can keep out of memory."""
         return self.writer.lanes <= count <= MOST_VECTORS * self.writer.lanes
 
-    def fill(self, place: Expr, tile: Tile) -> None:
-        inner = unit_axis(place)
-        with self.temporary():
-            expr = self.contiguous_along(tile, inner)
-            # A vector of addresses spans two registers, and C compilers do better with the plain loop.
-            wide = inner is not None and place.type != "i64"
-            with self.writer.nest(tile.shape, ending_with(sorted(place.axes), inner), vector=wide, is_independent=True):
-                self.writer.write(place, expr)
+    def layout(self, shape: Sequence[int]) -> list[int]:
+        """The order of a new buffer's axes: row-major, unless rows are too short for a vector and another axis is not."""
+        axes = long_axes(shape)
+        return ending_with(axes, next((axis for axis in reversed(axes) if shape[axis] >= self.writer.lanes), None))
 
-    def copy(self, tile: Tile) -> Expr:
-        """The tile in a new row-major buffer."""
-        place = self.allocate(tile.expr.type, tile.shape)
+    def loop_order(self, shape: Sequence[int], axes: Collection[int], *exprs: Expr) -> list[int]:
+        """The `preferred_order`, but short rows go across the lanes if another axis fills them."""
+        filling = [axis for axis in axes if shape[axis] >= self.writer.lanes]
+        return ending_with(sorted(axes), preferred_order(filling or list(axes), *exprs)[-1] if axes else None)
+
+    def fill(self, place: Expr, tile: Tile) -> None:
+        self.fill_in_turn([(place, tile)])
+
+    def fill_in_turn(self, assignments: Sequence[tuple[Expr, Tile]]) -> None:
+        """No tile reads a buffer that is filled before its own."""
+        with self.temporary():
+            nests = []
+            for place, tile in assignments:
+                inner = unit_axis(place)
+                order = tuple(ending_with(sorted(place.axes), inner))
+                nests.append(Nest(tile.shape, order, (place,), (self.contiguous_along(tile, inner),)))
+            write_nests(self.writer, nests)
+
+    def copy(self, tile: Tile, order: Sequence[int] | None = None) -> Expr:
+        """The tile in a new buffer."""
+        place = self.allocate(tile.expr.type, tile.shape, order)
         self.fill(place, tile)
         return place
 
@@ -122,10 +137,19 @@ class Buffers:
         if _is_plain_read(tile.expr) and (order is None or tile.expr.args[0] is flat_offset(tile.shape, order)):
             return tile.expr
         if order is None:
-            order = preferred_order(sorted(tile.expr.axes), tile.expr)
+            order = self.loop_order(tile.shape, tile.expr.axes, tile.expr)
         place = self.allocate(tile.expr.type, tile.shape, order)
         self.fill(place, tile)
         return place
+
+    def in_rows_along(self, tile: Tile, axis: int) -> Expr:
+        """The tile as a plain read of a buffer that is contiguous along `axis`, however short that is."""
+        place = self.materialize(tile)
+        if (along := unit_axis(place)) == axis:
+            return place
+        if along is None:
+            return self.copy(Tile(place, tile.shape), ending_with(sorted(place.axes), axis))
+        return self._transposed(place, tile.shape, along, axis)
 
     def contiguous_along(self, tile: Tile, axis: int | None) -> Expr:
         """The same values, with each buffer that lies across `axis` replaced by a transposed copy."""

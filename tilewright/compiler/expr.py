@@ -63,10 +63,14 @@ def read(buffer: str, type: str, offset: Expr) -> Expr:
     return node("read", type, offset, data=buffer)
 
 
-def borrowed(storage: str, size: int, type: str, row: Expr, axis: int, ahead: str) -> Expr:
-    """Elements read where they lie in memory, in rows that start at the address `row` and run along `axis`."""
+def borrowed(storage: str, size: int, type: str, row: Expr, axis: int, ahead: str, length: Expr | None = None) -> Expr:
+    """Elements read where they lie in memory, in rows that start at the address `row` and run along `axis`.
+
+    From a `length` on they are zero, and their memory is not touched.
+    """
     address = binary("add", row, binary("mul", convert(index(axis), "i64"), size))
-    return node("borrowed", type, address, data=(storage, size, ahead))
+    bound = () if length is None else (index(axis), length)
+    return node("borrowed", type, address, *bound, data=(storage, size, ahead))
 
 
 def streamed(address: str, ahead: str) -> str:

@@ -29,6 +29,11 @@ class InstructionSet:
     is_proven: bool = True
 
     @property
+    def masked_sizes(self) -> tuple[int, ...]:
+        """The sizes of elements, in bytes, whose loads take a mask at no cost."""
+        return {16: (1, 2, 4), 8: (4,)}.get(self.lanes, ())
+
+    @property
     def is_native(self) -> bool:
         return set(self.features.split()) <= _features()
 

@@ -80,6 +80,23 @@ class Module:
     functions: dict[str, Operation]
 
 
+def insert(op: Operation, anchor: Operation, *, after: bool = False) -> None:
+    assert anchor.block is not None
+    op.block, op.location = anchor.block, anchor.location
+    op.block.operations.insert(op.block.operations.index(anchor) + after, op)
+    for operand in op.operands:
+        operand.users.append(op)
+    for result in op.results:
+        result.definition, result.block = op, op.block
+
+
+def remove(op: Operation) -> None:
+    assert op.block is not None
+    op.block.operations.remove(op)
+    for operand in op.operands:
+        operand.users.remove(op)
+
+
 def unescape(literal: str) -> str:
     """Decode an MLIR string literal, whose escapes are `\\\\` and one byte in hexadecimal."""
     raw, decoded, position = literal[1:-1].encode(), bytearray(), 0

@@ -14,7 +14,7 @@ from tilewright.compiler.expr import Expr, at_start, const, streamed, substitute
 # In lines of C. Counting would be much of such a loop's work.
 _SHORT_LOOP = 8
 # In a tile that is kept in registers.
-MOST_VECTORS = 2
+MOST_VECTORS = 4
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
 
 
@@ -86,7 +86,8 @@ class Writer:
             f"for (i64 {counter} = {start}; {counter} < {stop}; {counter} += {stride * (self.lanes if vector else 1)})"
         )
         # A tile stays in registers only if every index into it is a constant.
-        is_unrolled = vector and start == 0 and isinstance(stop, int) and stop <= MOST_VECTORS * self.lanes
+        most = 2 if any(scope.axis is not None for scope in self._scopes) else MOST_VECTORS
+        is_unrolled = vector and start == 0 and isinstance(stop, int) and stop <= most * self.lanes
         with self._open(header, _Scope(axis, counter, vector, is_unrolled=is_unrolled, is_independent=is_independent)):
             yield counter
 
@@ -178,13 +179,15 @@ class Writer:
         return f"vgather_{expr.type}({expr.data}, {self.value(offset)})"
 
     def _read_borrowed(self, expr: Expr, vector: bool) -> str:
-        (storage, size, ahead), address, axis = expr.data, expr.args[0], self.vector_axis()
+        (storage, size, ahead), (address, *bound), axis = expr.data, expr.args, self.vector_axis()
         if not vector or axis is None:
-            return f"load_{storage}({self.scalar(address)})"
+            guard = "{} >= {} ? 0 : ".format(*map(self.scalar, bound)) if bound else ""
+            return f"{guard}load_{storage}({self.scalar(address)})"
         if step(address, axis) == size:
-            place = f"{self.scalar(at_start(address, axis))} + {self._counter(axis)} * {size}"
-            return f"vload_{storage}({streamed(place, ahead)})"
-        return f"({{ v{expr.type} each; FOR_LANES each[l] = load_{storage}({self.value(address)}[l]); each; }})"
+            place = streamed(f"{self.scalar(at_start(address, axis))} + {self._counter(axis)} * {size}", ahead)
+            return f"vload_{'below_' if bound else ''}{storage}({', '.join([place, *map(self.value, bound)])})"
+        guard = "{}[l] >= {}[l] ? 0 : ".format(*map(self.value, bound)) if bound else ""
+        return f"({{ v{expr.type} each; FOR_LANES each[l] = {guard}load_{storage}({self.value(address)}[l]); each; }})"
 
     def _counter(self, axis: int) -> str:
         return next(scope.counter for scope in reversed(self._scopes) if scope.axis == axis)

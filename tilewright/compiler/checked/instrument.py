@@ -11,10 +11,9 @@ from tilewright.compiler.checked.twins import (
     ExactAddresses,
     Origins,
     argument_number,
-    insert,
     is_pointer,
 )
-from tilewright.compiler.ir import Module, Operation, Type, Value
+from tilewright.compiler.ir import Module, Operation, Type, Value, insert
 
 # Each access's kind, and the position of its mask if it has one.
 _ACCESSES = {

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 
 from tilewright.compiler.checked.flow import Flow
-from tilewright.compiler.ir import Operation, Type, Value
+from tilewright.compiler.ir import Operation, Type, Value, insert
 
 UNKNOWN_ARGUMENT = -1
 _VIEWS = {f"tt.{name}" for name in "splat unsplat broadcast expand_dims trans reshape join split cat".split()}
@@ -18,16 +18,6 @@ _EXTEND = "arith.extsi"
 
 def is_pointer(value: Value) -> bool:
     return value.type.element[0] == "*"
-
-
-def insert(op: Operation, anchor: Operation, *, after: bool = False) -> None:
-    assert anchor.block is not None
-    op.block, op.location = anchor.block, anchor.location
-    op.block.operations.insert(op.block.operations.index(anchor) + after, op)
-    for operand in op.operands:
-        operand.users.append(op)
-    for result in op.results:
-        result.definition, result.block = op, op.block
 
 
 def _insert_beside(op: Operation, value: Value) -> None:

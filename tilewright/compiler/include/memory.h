@@ -23,14 +23,28 @@ INLINE i64 streamed(i64 address, i64 ahead) {
     for (i32 l = max_i32(first, 0); l < min_i32(stop, LANES); l++) p[l] = raw[l];  \
   }
 
+/* The positions rise by one from lane to lane, and the lengths are all the same. */
+#define BELOW_BY_LANE(U) \
+  INLINE v##U get_below_##U(const U *p, vi32 positions, vi32 lengths) { return get_some_##U(p, 0, lengths[0] - positions[0]); }
+
 #if defined(AVX512)
+INLINE u16 lanes_below(vi32 positions, vi32 lengths) {
+  u16 mask;
+  __asm__("vpcmpgtd %1, %2, %0" : "=Yk"(mask) : "v"(positions), "v"(lengths));
+  return mask;
+}
 INLINE u16 bits_below(i32 lane) { return (1u << min_i32(max_i32(lane, 0), LANES)) - 1; }
 #define SOME_BY_MASK(U, move)                                                                          \
-  INLINE v##U get_some_##U(const U *p, i32 first, i32 stop) {                                          \
+  INLINE v##U get_lanes_##U(const U *p, u16 mask) {                                                    \
     v##U raw;                                                                                          \
-    u16 mask = bits_below(stop) & ~bits_below(first);                                                  \
     __asm__(move " %1, %0%{%2%}%{z%}" : "=v"(raw) : "m"(*(const unaligned_##U *)p), "Yk"(mask));       \
     return raw;                                                                                        \
+  }                                                                                                    \
+  INLINE v##U get_some_##U(const U *p, i32 first, i32 stop) {                                          \
+    return get_lanes_##U(p, bits_below(stop) & ~bits_below(first));                                    \
+  }                                                                                                    \
+  INLINE v##U get_below_##U(const U *p, vi32 positions, vi32 lengths) {                                \
+    return get_lanes_##U(p, lanes_below(positions, lengths));                                          \
   }                                                                                                    \
   INLINE void put_some_##U(U *p, v##U raw, i32 first, i32 stop) {                                      \
     u16 mask = bits_below(stop) & ~bits_below(first);                                                  \
@@ -38,19 +52,21 @@ INLINE u16 bits_below(i32 lane) { return (1u << min_i32(max_i32(lane, 0), LANES)
   }
 SOME_BY_MASK(u8, "vmovdqu8") SOME_BY_MASK(u16, "vmovdqu16") SOME_BY_MASK(u32, "vmovdqu32")
 #elif defined(AVX2)
-INLINE vu32 get_some_u32(const u32 *p, i32 first, i32 stop) {
+INLINE vu32 get_lanes_u32(const u32 *p, vi32 mask) {
   vu32 raw;
-  __asm__("vmaskmovps %1, %2, %0" : "=x"(raw) : "m"(*(const unaligned_u32 *)p), "x"(lanes_between(first, stop)));
+  __asm__("vmaskmovps %1, %2, %0" : "=x"(raw) : "m"(*(const unaligned_u32 *)p), "x"(mask));
   return raw;
 }
+INLINE vu32 get_some_u32(const u32 *p, i32 first, i32 stop) { return get_lanes_u32(p, lanes_between(first, stop)); }
+INLINE vu32 get_below_u32(const u32 *p, vi32 positions, vi32 lengths) { return get_lanes_u32(p, positions < lengths); }
 INLINE void put_some_u32(u32 *p, vu32 raw, i32 first, i32 stop) {
   __asm__("vmaskmovps %1, %2, %0" : "+m"(*(unaligned_u32 *)p) : "x"(raw), "x"(lanes_between(first, stop)));
 }
-SOME_BY_LANE(u8) SOME_BY_LANE(u16)
+SOME_BY_LANE(u8) SOME_BY_LANE(u16) BELOW_BY_LANE(u8) BELOW_BY_LANE(u16)
 #else
-SOME_BY_LANE(u8) SOME_BY_LANE(u16) SOME_BY_LANE(u32)
+SOME_BY_LANE(u8) SOME_BY_LANE(u16) SOME_BY_LANE(u32) BELOW_BY_LANE(u8) BELOW_BY_LANE(u16) BELOW_BY_LANE(u32)
 #endif
-SOME_BY_LANE(u64)
+SOME_BY_LANE(u64) BELOW_BY_LANE(u64)
 #ifdef AVX512
 #define NEEDS_NO_BRANCH(U, first, stop) (sizeof(U) < 8 && !__builtin_constant_p((first) | (stop)))
 #else
@@ -67,16 +83,19 @@ SOME_BY_LANE(u64)
     if (first <= 0 && stop >= LANES) return vload_##name(address);                                         \
     return from_raw_##name(get_some_##U((U *)address, first, stop));                                       \
   }                                                                                                        \
+  INLINE v##T vload_below_##name(i64 address, vi32 positions, vi32 lengths) {                              \
+    return from_raw_##name(get_below_##U((U *)address, positions, lengths));                               \
+  }                                                                                                        \
   INLINE void vstore_some_##name(i64 address, v##T x, i32 first, i32 stop) {                               \
     if (first <= 0 && stop >= LANES) vstore_##name(address, x);                                            \
     else put_some_##U((U *)address, to_raw_##name(x), first, stop);                                        \
   }                                                                                                        \
   INLINE v##T vload_masked_##name(i64 address, i32 first, i32 stop) {                                      \
-    if (!NEEDS_NO_BRANCH(U, first, stop)) return vload_some_##name(address, first, stop);                               \
+    if (!NEEDS_NO_BRANCH(U, first, stop)) return vload_some_##name(address, first, stop);                  \
     return from_raw_##name(get_some_##U((U *)address, first, stop));                                       \
   }                                                                                                        \
   INLINE void vstore_masked_##name(i64 address, v##T x, i32 first, i32 stop) {                             \
-    if (!NEEDS_NO_BRANCH(U, first, stop)) vstore_some_##name(address, x, first, stop);                                  \
+    if (!NEEDS_NO_BRANCH(U, first, stop)) vstore_some_##name(address, x, first, stop);                     \
     else put_some_##U((U *)address, to_raw_##name(x), first, stop);                                        \
   }
 

@@ -7,6 +7,8 @@ typedef JOIN(v, ELEMENT) vector;
 #define get JOIN(vget_, ELEMENT)
 #define put JOIN(vput_, ELEMENT)
 
+#define EVERY_OTHER(odd, l) (2 * (l) + (odd))
+#define ALTERNATE(from, l) ((from) + (l) / 2 + (l) % 2 * LANES)
 #define FROM_UPPER(d, l) ((l) & d ? LANES + (l) - d : (l))
 #define FROM_LOWER(d, l) ((l) & d ? LANES + (l) : (l) + d)
 #define SWAP_CORNERS(rows, d)                                        \

@@ -8,8 +8,19 @@ from tilewright.compiler import elements
 from tilewright.compiler.expr import convert, variable
 from tilewright.compiler.host import InstructionSet
 from tilewright.compiler.ir import Module
-from tilewright.compiler.lower import access, atomics, checks, control, diagnostics, dot, reduce, shapes  # noqa: F401
+from tilewright.compiler.lower import (  # noqa: F401
+    access,
+    atomics,
+    checks,
+    control,
+    diagnostics,
+    dot,
+    lookahead,
+    reduce,
+    shapes,
+)
 from tilewright.compiler.lower.context import Check, Context
+from tilewright.compiler.rewrites import rewrite_module
 
 
 @dataclass(frozen=True)
@@ -26,6 +37,7 @@ class Program:
 
 
 def lower_module(module: Module, slots: list[int], instruction_set: InstructionSet) -> Program:
+    rewrite_module(module)
     context = Context(module, instruction_set)
     body = module.entry.regions[0]
     for slot, argument in zip(slots, body[0].arguments, strict=True):

@@ -15,8 +15,10 @@ from tilewright.compiler.expr import (
     Expr,
     Tile,
     at_start,
+    binary,
     borrowed,
     const,
+    index,
     node,
     select,
     streamed,
@@ -31,6 +33,8 @@ from tilewright.compiler.lower.streams import distance_ahead, distance_for_regis
 
 _LONG_EXPRESSION = 10
 _SHORT_ROW = 256
+# Before AVX-512, a masked store takes longer than a few plain ones.
+_LANES_WITH_MASKED_STORES = 16
 _PREFETCHED_BYTES = 256
 DOT_READS_IN_PLACE = ("f16", "bf16", "f32", "f64")
 
@@ -59,9 +63,6 @@ def _load(context: Context, op: Operation) -> None:
     pointer, mask, other = given + [TRUE, const(0, register)][len(given) - 1 :]
     rows = contiguous_rows(pointer, mask, shape, element)
     if op.attributes.get("isVolatile") == "true":
-        if not op.result.users:
-            _prefetch(context, shape, rows, element)
-            return
         context.writer.line('__asm__ volatile("" ::: "memory");')
     fills_with_zero = other.op == "const" and other.data == 0
     if rows and rows.axis >= len(shape) - 2 and fills_with_zero and element in DOT_READS_IN_PLACE:
@@ -69,9 +70,9 @@ def _load(context: Context, op: Operation) -> None:
             context.exprs[op.result] = node("global", register, pointer, mask, data=element)
             return
     axes = sorted(pointer.axes | mask.axes | other.axes)
+    order = [axis for axis in context.buffers.layout(shape) if axis in axes]
     if not axes:
-        wanted, address, fill = map(context.writer.scalar, (mask, pointer, other))
-        place = context.declare(register, f"{wanted} ? load_{elements.storage(element)}({address}) : {fill}")
+        place = context.declare(register, _one_element(context, pointer, mask, other, element))
     elif rows and axes == [rows.axis] and context.buffers.fits_registers(shape[rows.axis]):
         place = context.buffers.allocate(register, shape, axes)
         _load_registers(context, op, Tile(place, shape), rows, other)
@@ -82,21 +83,9 @@ def _load(context: Context, op: Operation) -> None:
         place = context.buffers.allocate(register, shape, ending_with(axes, rows.axis))
         _load_rows(context, Tile(place, shape), rows, other, element)
     else:
-        place = context.buffers.allocate(register, shape, axes)
+        place = context.buffers.allocate(register, shape, order)
         _load_elements(context, Tile(place, shape), pointer, mask, other, element)
     context.define(op.result, place)
-
-
-def _prefetch(context: Context, shape: tuple[int, ...], rows: Rows | None, element: str) -> None:
-    """A volatile load that nothing reads asks for its rows, and does not wait for them."""
-    if rows is None:
-        return
-    writer, size = context.writer, elements.size(element)
-    with writer.nest(shape, [axis for axis in long_axes(shape) if axis != rows.axis]):
-        address, start, stop = map(writer.scalar, (rows.address, rows.span.start, rows.span.stop))
-        for offset in range(0, shape[rows.axis] * size, CACHE_LINE):
-            wanted = f"{start} * {size} < {offset + CACHE_LINE} && {stop} * {size} > {offset}"
-            writer.line(f"if ({wanted}) __builtin_prefetch((char *){address} + {offset});")
 
 
 def _only_dots_read(value: Value, load: Operation) -> bool:
@@ -180,13 +169,17 @@ def _row_bounds(context: Context, rows: Rows, shape: tuple[int, ...]) -> list[Ex
 
 
 def _borrow_rows(context: Context, load: Operation, axes: list[int], rows: Rows, other: Expr, condition: str) -> Expr:
-    """Note where each row lies, and copy only those that are partly masked."""
+    """Note where each row lies. One that is partly masked is copied, unless all end alike and loads can take a mask."""
     shape, element = load.result.type.shape, load.result.type.element
     writer, extent, along = context.writer, shape[rows.axis], frozenset({rows.axis})
     name, size, outer = elements.storage(element), elements.size(element), [axis for axis in axes if axis != rows.axis]
     copies = context.buffers.reserve("char", math.prod(shape[axis] for axis in axes), size)
     table, bounds = context.buffers.allocate("i64", shape, outer), _row_bounds(context, rows, shape)
     ahead = distance_ahead(context, load, bounds[0], rows.axis)
+    # A mask costs a little at each reading, and a lone row is seldom the one that ends short.
+    is_masked = bool(outer) and _has_one_length(rows) and context.policy.is_read_once(load.result)
+    is_masked &= size in context.instruction_set.masked_sizes
+    length = context.declare("i32", writer.scalar(rows.span.stop_if_any)) if is_masked else const(extent)
     with writer.nest(shape, outer):
         address, start, stop = map(writer.scalar, bounds)
         row = f"{table.data}[{writer.scalar(table.args[0])}]"
@@ -194,7 +187,7 @@ def _borrow_rows(context: Context, load: Operation, axes: list[int], rows: Rows,
         # The hardware follows a long row by itself, but cannot guess where the next short one starts.
         for offset in range(0, min(extent * size, _PREFETCHED_BYTES) if outer and not ahead else 0, CACHE_LINE):
             writer.line(f"__builtin_prefetch((char *){address} + {offset});")
-        with writer.block(f"if (!({condition} && {start} == 0 && {stop} == {extent}))"):
+        with writer.block(f"if (!({condition} && {start} == 0 && {stop} == {writer.scalar(length)}))"):
             copy = context.declare("i64", f"(i64){copies} + {writer.scalar(table.args[0])} * {extent * size}").data
             writer.line(f"{row} = {copy};")
             with writer.loop(rows.axis, extent, vector=True) as i:
@@ -203,15 +196,26 @@ def _borrow_rows(context: Context, load: Operation, axes: list[int], rows: Rows,
                 )
                 writer.line(f"vstore_{name}({copy} + {i} * {size}, {writer.value(loaded)});")
     first = table if outer else context.declare("i64", writer.scalar(table))
-    return borrowed(name, size, other.type, first, rows.axis, ahead)
+    if not is_masked:
+        return borrowed(name, size, other.type, first, rows.axis, ahead)
+    loaded = borrowed(name, size, other.type, first, rows.axis, ahead, length)
+    return loaded if other is const(0, other.type) else select(binary("lt", index(rows.axis), length), loaded, other)
+
+
+def _has_one_length(rows: Rows) -> bool:
+    start, stop = rows.span.start_if_any, rows.span.stop_if_any
+    return start is const(0) and stop.op != "const" and not stop.axes
+
+
+def _one_element(context: Context, pointer: Expr, mask: Expr, other: Expr, element: str) -> str:
+    wanted, address, fill = map(context.writer.scalar, (mask, pointer, other))
+    return f"{wanted} ? load_{elements.storage(element)}({address}) : {fill}"
 
 
 def _load_elements(context: Context, to: Tile, pointer: Expr, mask: Expr, other: Expr, element: str) -> None:
-    writer = context.writer
-    with writer.nest(to.shape, sorted(to.expr.axes)):
-        wanted, address, fill = map(writer.scalar, (mask, pointer, other))
-        loaded = f"{wanted} ? load_{elements.storage(element)}({address}) : {fill}"
-        writer.write(to.expr, variable(loaded, to.expr.type, to.expr.axes))
+    with context.writer.nest(to.shape, sorted(to.expr.axes)):
+        loaded = _one_element(context, pointer, mask, other, element)
+        context.writer.write(to.expr, variable(loaded, to.expr.type, to.expr.axes))
 
 
 @handles("tt.store")
@@ -246,8 +250,21 @@ def _store(context: Context, op: Operation) -> None:
                     place, stored = streamed(f"{address} + {i} * {size}", ahead), writer.value(value)
                     writer.line(f"vstore_some_{name}({place}, {stored}, {start} - {i}, {stop} - {i});")
             return
+        if rows and rows.axis in value.axes and writer.lanes == _LANES_WITH_MASKED_STORES and size <= 4:
+            _store_short_rows(context, rows, Tile(value, shape), name, size)
+            return
         if is_costly(value):
             value = buffers.materialize(Tile(value, shape))
         with writer.nest(shape, ending_with(long_axes(shape), rows.axis if rows else None)):
             wanted, address, stored = map(writer.scalar, (mask, pointer, value))
             writer.line(f"if ({wanted}) store_{name}({address}, {stored});")
+
+
+def _store_short_rows(context: Context, rows: Rows, tile: Tile, storage: str, size: int) -> None:
+    """Each from a vector that reaches into the next rows of a buffer."""
+    writer, place = context.writer, context.buffers.in_rows_along(tile, rows.axis)
+    bounds = _row_bounds(context, rows, tile.shape)
+    with writer.nest(tile.shape, [axis for axis in long_axes(tile.shape) if axis != rows.axis]):
+        address, start, stop = map(writer.scalar, bounds)
+        row = f"vget_{place.type}(&{place.data}[{writer.scalar(at_start(place.args[0], rows.axis))}])"
+        writer.line(f"vstore_masked_{storage}({address}, {row}, {start}, {stop});")

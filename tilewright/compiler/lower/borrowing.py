@@ -6,7 +6,7 @@ from tilewright.compiler.ir import Block, Module, Operation, Value
 from tilewright.compiler.lower.policy import is_lazy
 
 # These are done with their operands when they end. A yield copies what it passes on.
-_CONSUMERS = ("tt.store", "tt.reduce", "tt.assert", "scf.yield", "check.access", "check.overflow")
+_CONSUMERS = ("tt.store", "tt.reduce", "tt.assert", "scf.yield", "check.access", "check.overflow", "cpu.prefetch")
 # The results of these may go on reading their operands.
 _CARRIERS = ("tt.reshape", "tt.load")
 _UNKNOWN_WRITES = ("tt.atomic_rmw", "tt.atomic_cas", "tt.call")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tilewright.common.errors import UnsupportedOperationError
 from tilewright.compiler import elements
-from tilewright.compiler.buffers import Buffers, flat_offset, long_axes
+from tilewright.compiler.buffers import Buffers, flat_offset
 from tilewright.compiler.elementwise import RULES
 from tilewright.compiler.expr import Expr, Tile, variable
 from tilewright.compiler.host import InstructionSet
@@ -59,7 +59,7 @@ class Context:
         self.hazards: set[Value] = set()
         self.exprs: dict[Value, Expr] = {}
         self.main_loops: dict[Operation, MainLoop] = {}
-        self._policy = Policy()
+        self.policy = Policy()
 
     def tile(self, value: Value) -> Tile:
         return Tile(self.exprs[value], value.type.shape)
@@ -70,7 +70,7 @@ class Context:
     def define(self, value: Value, expr: Expr) -> None:
         if not expr.axes and expr.op != "const":
             expr = variable(self.writer.scalar(expr), expr.type)
-        elif self._policy.deserves_buffer(value, expr):
+        elif self.policy.deserves_buffer(value, expr):
             expr = self.buffers.materialize(Tile(expr, value.type.shape))
         self.exprs[value] = expr
 
@@ -79,20 +79,24 @@ class Context:
         self.writer.line(f"{register} {name} = {initial};")
         return variable(name, register)
 
-    def take(self, value: Value, user: Operation) -> Expr:
-        """A row-major buffer that holds `value` and that `user` may overwrite."""
-        tile = self.tile(value)
+    def take(self, value: Value, user: Operation, order: Sequence[int] | None = None) -> Expr:
+        """A buffer that holds `value` and that `user` may overwrite."""
+        if value.users == [user] and self.is_spare(value, user, order):
+            return self.exprs[value]
+        return self.buffers.copy(self.tile(value), order)
+
+    def is_spare(self, value: Value, user: Operation, order: Sequence[int] | None = None) -> bool:
+        """Whether the value has a buffer of its own, in that order, which nothing outside `user` reads."""
+        tile, inside = self.tile(value), set(user.walk())
         owner = value.definition or (value.block.parent if value.block else None)
-        if (
+        return (
             owner is not None
             and owner.name in _OWN_THEIR_RESULTS
-            and value.users == [user]
+            and inside.issuperset(value.users)
             and value.block is user.block
             and tile.expr.op == "read"
-            and tile.expr.args[0] is flat_offset(tile.shape, long_axes(tile.shape))
-        ):
-            return tile.expr
-        return self.buffers.copy(tile)
+            and tile.expr.args[0] is flat_offset(tile.shape, self.buffers.layout(tile.shape) if order is None else order)
+        )
 
     def failure(self, op: Operation, kind: str, message: str) -> str:
         """The C statement that ends the launch with this error."""

@@ -42,13 +42,15 @@ def _assign(context: Context, places: Sequence[Expr], tiles: Sequence[Tile]) -> 
         if place.op == "variable"
     }
     with buffers.temporary():
+        in_turn = []
         while changed:
             if (ready := next((place for place in changed if _may_overwrite(place, changed)), None)) is not None:
-                buffers.fill(ready, changed.pop(ready))
+                in_turn.append((ready, changed.pop(ready)))
                 continue
             targets = {place.data for place in changed}
             blocked = next(p for p, tile in changed.items() if any(r.data in targets for r in reads(tile.expr)))
             changed[blocked] = Tile(buffers.copy(changed[blocked]), changed[blocked].shape)
+        buffers.fill_in_turn(in_turn)
     for place, value in scalars.items():
         writer.line(f"{place.data} = {value.data};")
 
@@ -137,7 +139,12 @@ def _while(context: Context, op: Operation) -> None:
 
 @handles("scf.if")
 def _if(context: Context, op: Operation) -> None:
-    places = _new_places(context, op.results)
+    """A tile that one branch passes on as it is keeps its buffer, so that this branch copies nothing."""
+    places: list[Expr] = []
+    for slot, result in enumerate(op.results):
+        passed = (region[0].terminator.operands[slot] for region in op.regions)
+        spare = (context.exprs[each] for each in passed if each.block is op.block and context.is_spare(each, op))
+        places.append(next((place for place in spare if place not in places), None) or _new_places(context, [result])[0])
     headers = f"if ({context.writer.scalar(context.exprs[op.operands[0]])})", "else"
     for header, region in zip(headers, op.regions, strict=True):
         for block in region:

@@ -79,7 +79,7 @@ def _dot(context: Context, op: Operation) -> None:
     k, register, row_axis, element = a.shape[-1], c.expr.type, len(batch), op.result.type.element
     lanes = writer.lanes * 4 // REGISTER_BYTES[register]
     if n >= lanes:
-        total = context.take(op.operands[2], op)
+        total = context.take(op.operands[2], op, long_axes(c.shape))
     else:
         padded = (*batch, m, lanes)
         total = buffers.allocate(register, padded, long_axes(padded))

@@ -29,7 +29,7 @@ def _is_long_lookup(expr: Expr) -> bool:
 
 
 def is_lazy(op: Operation) -> bool:
-    return op.name in RULES or op.name in _VIEWS
+    return op.name in RULES or op.name in _VIEWS or (op.name == "tt.reduce" and op.operands[0].type.shape[op.integer("axis")] == 1)
 
 
 def _repeats(user: Operation, value: Value) -> bool:
@@ -62,6 +62,9 @@ class Policy:
         sinks = {self._sinks_of(user) for user in value.users}
         # Where all users lead to the same loops, a later value serves those loops better.
         return len(sinks) > 1
+
+    def is_read_once(self, value: Value) -> bool:
+        return len(frozenset().union(*map(self._sinks_of, value.users))) == 1
 
     def _sinks_of(self, start: Operation) -> frozenset[Operation]:
         """The operations whose loops would evaluate this one."""

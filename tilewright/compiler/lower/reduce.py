@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright.compiler.buffers import ending_with, preferred_order
+from tilewright.compiler.buffers import ending_with
 from tilewright.compiler.elementwise import RULES
 from tilewright.compiler.expr import Expr, Tile, binary, const, index, node, select, substitute, variable
 from tilewright.compiler.ir import Block, Operation, Value
@@ -30,7 +30,7 @@ class _Fold:
             for outer in self.combiner.operations
             for inner in outer.walk()
         )
-        self.inner = preferred_order(sorted(self.axes), *self.exprs)[-1]
+        self.inner = context.buffers.loop_order(self.shape, self.axes, *self.exprs)[-1]
         self.others = ending_with(sorted(self.axes - {self.axis}), self.inner)
         self.is_wide = self.is_pure and self.shape[self.inner] >= self.writer.lanes
 
@@ -102,6 +102,9 @@ def _fill_side_by_side(fold: _Fold, chains: list[list[Expr]], exprs: list[Expr],
 def _reduce(context: Context, op: Operation) -> None:
     fold, writer, buffers = _Fold(context, op), context.writer, context.buffers
     axis, shape = fold.axis, fold.shape
+    if shape[axis] == 1:
+        _define_without_axis(context, op, fold.exprs)
+        return
     across_lanes = fold.is_wide and fold.inner == axis
     stride = writer.lanes if across_lanes else 1
     places = [buffers.allocate(expr.type, shape, fold.others) for expr in fold.exprs]
@@ -109,7 +112,7 @@ def _reduce(context: Context, op: Operation) -> None:
         exprs = [buffers.contiguous_along(Tile(expr, shape), fold.inner) for expr in fold.exprs]
         with writer.nest(shape, fold.others, vector=fold.is_wide and not across_lanes):
             chains = [fold.new_state(fold.is_wide) for _ in range(min(_CHAINS, shape[axis] // stride))]
-            is_light = fold.is_wide and len(exprs) == 1 and not is_costly(exprs[0])
+            is_light = fold.is_wide and len(fold.combiner.operations) <= len(exprs) + 1 and not any(map(is_costly, exprs))
             (_fill_side_by_side if is_light else _fill_in_turn)(fold, chains, exprs, stride, across_lanes)
             with writer.position(axis, 0, vector=across_lanes):
                 while len(chains) > 1:
@@ -123,8 +126,13 @@ def _reduce(context: Context, op: Operation) -> None:
                         writer.line(f"{place.data}[{writer.scalar(place.args[0])}] = {part.data}[0];")
                     else:
                         writer.write(place, part)
-    for result, place in zip(op.results, places, strict=True):
-        context.define(result, substitute(place, {later: index(later - 1) for later in range(axis + 1, len(shape))}))
+    _define_without_axis(context, op, places)
+
+
+def _define_without_axis(context: Context, op: Operation, totals: list[Expr]) -> None:
+    moved = {later: index(later - 1) for later in range(op.integer("axis") + 1, len(op.operands[0].type.shape))}
+    for result, total in zip(op.results, totals, strict=True):
+        context.define(result, substitute(total, moved))
 
 
 @handles("tt.scan")

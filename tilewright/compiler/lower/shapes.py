@@ -85,7 +85,7 @@ def _split(context: Context, op: Operation) -> None:
 @handles("tt.cat")
 def _concatenate(context: Context, op: Operation) -> None:
     halves = context.tiles(op.operands)
-    place = context.buffers.allocate(halves[0].expr.type, op.result.type.shape)
+    place = context.buffers.allocate(halves[0].expr.type, op.result.type.shape, long_axes(op.result.type.shape))
     for number, half in enumerate(halves):
         offset = binary("add", flat_offset(half.shape, long_axes(half.shape)), number * math.prod(half.shape))
         context.buffers.fill(read(place.data, place.type, offset), half)

@@ -10,7 +10,7 @@ from tilewright.compiler.ir import Operation, Value
 from tilewright.compiler.lower.context import Context
 
 # In bytes. A smaller tile says little of what comes next, and a larger one is a block of a matrix.
-_SMALLEST_STREAM, _LARGEST_STREAM = 512, 16384
+_SMALLEST_STREAM, _LARGEST_STREAM = 512, 32768
 _PAGE, _NEAREST = 4096, 256
 # A whole number of pixels for most counts of channels, so that a program fetches the channels that it will read.
 _MANY_PIXELS = 15 * 1024
@@ -30,10 +30,9 @@ def distance_ahead(context: Context, access: Operation, row_address: Expr, along
     origin = dict.fromkeys(row_address.axes, const(0))
     first, second = (substitute(row_address, origin | {max(origin): const(number)}) for number in (0, 1))
     pitch = context.writer.scalar(binary("sub", second, first))
-    # A block asks for its own next rows. In a small tile, rows that lie apart go on in the next tile.
-    ahead = (
-        f"{pitch} * {-(-_PAGE // row)}" if is_block else f"(u64){pitch} <= {4 * row} ? {_PAGE} : {max(row, _NEAREST)}"
-    )
+    # A block asks for its own next rows. A small tile asks for the next one: below it, or beside it if its rows lie apart.
+    below = f"max_i64({_PAGE}, {pitch} * {size // row})"
+    ahead = f"{pitch} * {-(-_PAGE // row)}" if is_block else f"(u64){pitch} <= {4 * row} ? {below} : {max(row, _NEAREST)}"
     return str(context.declare("i64", ahead).data)
 
 

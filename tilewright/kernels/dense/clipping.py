@@ -14,7 +14,6 @@ import triton.language as tl
 from tilewright.kernels.shared import math
 from tilewright.kernels.shared.batches import Slot, batches, find_slot
 from tilewright.kernels.shared.segments import (
-    prefetch_segment,
     segment_range,
     sort_into_segments,
     split_program,
@@ -79,14 +78,12 @@ def dense_norm_parts_kernel(
 @triton.jit
 def sparse_norm_parts_kernel(
     parts_ptr, segments, addends, width, order: tl.float64, ORDER: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, STEPS: tl.constexpr, AHEAD: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, STEPS: tl.constexpr,
 ):  # fmt: skip
     share, columns = split_program(width, BLOCK_COLUMNS)
     start, stop = segment_range(segments, share, STEPS * BLOCK_ROWS)
     parts = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float64)
     for first in range(start, stop, BLOCK_ROWS):
-        if AHEAD > 0 and first + AHEAD < stop:
-            prefetch_segment(segments, addends, width, first + AHEAD, columns)
         _, _, total = sum_segments(segments, addends, width, first, stop, columns, BLOCK_ROWS)
         parts = _join(parts, _as_parts(total, order, ORDER), ORDER)
     tl.store(parts_ptr + tl.program_id(0), _join_tile(parts, ORDER))

@@ -205,7 +205,7 @@ def cross_entropy_tile(target: Target, classes: int, count: int, interleaved: bo
     if interleaved:
         return RowTile(power_of_two(count, 16, 256), power_of_two(classes, 2, 8), 1)
     # Short steps along a row let the prefetcher work while the exponentials are computed.
-    columns = power_of_two(classes, 8, 256)
+    columns = power_of_two(classes, 2, 256)
     return RowTile(1024 // columns, columns, 1)
 
 

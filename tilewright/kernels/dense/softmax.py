@@ -109,7 +109,7 @@ def softmax_tile(target: Target, length: int, count: int, interleaved: bool, is_
         return gpu_row_tile(target, length, count, interleaved, largest, per_thread)
     if interleaved:
         return RowTile(power_of_two(count, 16, 128), power_of_two(length, 2) if length <= 128 else 16, 1)
-    columns = power_of_two(length, 8)
+    columns = power_of_two(length, 2)
     # Masked columns cost as much as real ones. Past a quarter of a long row, a second pass is cheaper.
     if columns > 16384 or (columns > 512 and 4 * length < 3 * columns):
         return RowTile(1, 256, 1)

@@ -22,18 +22,14 @@ from tilewright.runtime.targets import Target
 _COUNTS = ["table_rows", "height", "offset_count", "bag_count", "nnz", "padding", "shares"]
 _STEPS_IN_A_RUN = tl.constexpr(64)
 _NOWHERE = tl.constexpr(2**31 - 1)
-_LINE_BYTES, _MOST_PREFETCHED_LINES = 64, 8
-# In elements. The CPU compiler prefetches a tile's rows only if they are as wide as its vectors.
-_SHORTEST_LINE = 16
 
 
 class BagTile(NamedTuple):
-    """A program takes `share` bags and ids, `ids` at a time. It prefetches for the id `ahead` on, if that is not 0."""
+    """A program takes `share` bags and ids, `ids` at a time."""
 
     ids: int
     columns: int
     share: int
-    ahead: int
     warps: int = 1
 
 
@@ -98,16 +94,6 @@ def table_in_stack(table_ptr, table_rows, layout, matrix, MULTIPLES_OF_8: tl.con
 
 
 @triton.jit
-def prefetch_row(table, ids_ptr, position, nnz, column, PREFETCHED: tl.constexpr):
-    """On a CPU, a volatile load that nothing reads is a prefetch. Its address is clamped to the table."""
-    if PREFETCHED > 0:
-        row = tl.load(ids_ptr + tl.minimum(position, nnz - 1)).to(tl.int64)
-        last = (tl.cast(table.rows, tl.int64) - 1) * table.row_stride + table.width - PREFETCHED
-        start = tl.maximum(tl.minimum(row * table.row_stride + column, last), 0)
-        tl.load(table.ptr + start + tl.arange(0, PREFETCHED), volatile=True)
-
-
-@triton.jit
 def _empty(FLOAT: tl.constexpr, MODE: tl.constexpr, TILE: tl.constexpr):
     """A reduction in each lane. Every lane takes its own ids, in the order of their positions."""
     LANES: tl.constexpr = TILE.ids
@@ -150,12 +136,11 @@ def _merge_lanes(lanes, FLOAT: tl.constexpr, MODE: tl.constexpr):
 @triton.jit
 def _add_ids(
     lanes, table, entries, nnz, padding, column, start, stop,
-    MODE: tl.constexpr, TILE: tl.constexpr, PREFETCHED: tl.constexpr,
+    MODE: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     LANES: tl.constexpr = TILE.ids
     columns = column + tl.arange(0, lanes.value.shape[1])
     for position in range(start, stop, LANES):
-        prefetch_row(table, entries.ids, position + TILE.ahead, nnz, column, PREFETCHED)
         positions = position + tl.arange(0, LANES).to(tl.int64)
         present = positions < stop if LANES > 1 else tl.full([1], True, tl.int1)
         rows, found = load_ids(entries.ids, positions, present, table.rows)
@@ -174,11 +159,11 @@ def _add_ids(
 
 
 @triton.jit
-def _add_runs(total, table, entries, nnz, padding, column, start, stop, TILE: tl.constexpr, PREFETCHED: tl.constexpr):
+def _add_runs(total, table, entries, nnz, padding, column, start, stop, TILE: tl.constexpr):
     """Rounding grows with the length of a running sum, so each run of ids is summed from zero."""
     for first in range(start, stop, _STEPS_IN_A_RUN * TILE.ids):
         run, last = _empty(total.value.dtype, "sum", TILE), tl.minimum(first + _STEPS_IN_A_RUN * TILE.ids, stop)
-        run = _add_ids(run, table, entries, nnz, padding, column, first, last, "sum", TILE, PREFETCHED)
+        run = _add_ids(run, table, entries, nnz, padding, column, first, last, "sum", TILE)
         total = _combine(total, run, "sum")
     return total
 
@@ -186,13 +171,13 @@ def _add_runs(total, table, entries, nnz, padding, column, start, stop, TILE: tl
 @triton.jit
 def _reduce_ids(
     empty, table, entries, nnz, padding, column, start, stop,
-    MODE: tl.constexpr, TILE: tl.constexpr, PREFETCHED: tl.constexpr,
+    MODE: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """At most a share of them."""
     if MODE == "max" or TILE.share <= _STEPS_IN_A_RUN * TILE.ids:
-        total = _add_ids(empty, table, entries, nnz, padding, column, start, stop, MODE, TILE, PREFETCHED)
+        total = _add_ids(empty, table, entries, nnz, padding, column, start, stop, MODE, TILE)
     else:
-        total = _add_runs(empty, table, entries, nnz, padding, column, start, stop, TILE, PREFETCHED)
+        total = _add_runs(empty, table, entries, nnz, padding, column, start, stop, TILE)
     return total
 
 
@@ -231,7 +216,7 @@ def _store(results, row, width, column, reduction):
 def reduce_pieces_kernel(
     table_ptr, table_rows, layout, height, offsets_ptr, offset_count, bag_count, entries, nnz, padding,
     first_bags_ptr, pieces, shares,
-    MODE: tl.constexpr, TILE: tl.constexpr, PREFETCHED: tl.constexpr, MULTIPLES_OF_8: tl.constexpr,
+    MODE: tl.constexpr, TILE: tl.constexpr, MULTIPLES_OF_8: tl.constexpr,
 ):  # fmt: skip
     """Find the first bag that each share owns, and reduce the shares that are pieces. One more share ends the bags."""
     FLOAT: tl.constexpr = pieces.value.dtype.element_ty
@@ -243,7 +228,7 @@ def reduce_pieces_kernel(
     if is_piece:
         table = table_in_stack(table_ptr, table_rows, layout, matrix_of(bag, height), MULTIPLES_OF_8)
         piece, stop = _empty(FLOAT, MODE, TILE), start + TILE.share
-        piece = _reduce_ids(piece, table, entries, nnz, padding, column, start, stop, MODE, TILE, PREFETCHED)
+        piece = _reduce_ids(piece, table, entries, nnz, padding, column, start, stop, MODE, TILE)
         _store(pieces, share, table.width, column, _merge_lanes(piece, FLOAT, MODE))
 
 
@@ -251,7 +236,7 @@ def reduce_pieces_kernel(
 def reduce_bags_kernel(
     table_ptr, table_rows, layout, height, offsets_ptr, offset_count, bag_count, entries, nnz, padding,
     first_bags_ptr, pieces, shares, results, addend, alpha: tl.float64, beta: tl.float64, CHECKS_OFFSETS: tl.constexpr,
-    MODE: tl.constexpr, TILE: tl.constexpr, PREFETCHED: tl.constexpr, MULTIPLES_OF_8: tl.constexpr,
+    MODE: tl.constexpr, TILE: tl.constexpr, MULTIPLES_OF_8: tl.constexpr,
 ):  # fmt: skip
     COLUMNS: tl.constexpr = TILE.columns
     RUN: tl.constexpr = _STEPS_IN_A_RUN * TILE.ids
@@ -266,21 +251,20 @@ def reduce_bags_kernel(
         first_piece, last_piece, head_stop, tail_start = split_row(bag, start, stop, TILE.share)
         zero = _empty(FLOAT, MODE, TILE)
         if MODE == "max":
-            total = _add_ids(zero, table, entries, nnz, padding, column, start, head_stop, MODE, TILE, PREFETCHED)
+            total = _add_ids(zero, table, entries, nnz, padding, column, start, head_stop, MODE, TILE)
             total = _add_pieces(total, table, pieces, columns, first_piece, last_piece, MODE)
-            total = _add_ids(total, table, entries, nnz, padding, column, tail_start, stop, MODE, TILE, PREFETCHED)
+            total = _add_ids(total, table, entries, nnz, padding, column, tail_start, stop, MODE, TILE)
         else:
             # Most bags are one run.
             run_stop = tl.minimum(start + RUN, head_stop)
-            total = _add_ids(zero, table, entries, nnz, padding, column, start, run_stop, MODE, TILE, PREFETCHED)
+            total = _add_ids(zero, table, entries, nnz, padding, column, start, run_stop, MODE, TILE)
             if RUN < 2 * TILE.share:
-                total = _add_runs(total, table, entries, nnz, padding, column, run_stop, head_stop, TILE, PREFETCHED)
+                total = _add_runs(total, table, entries, nnz, padding, column, run_stop, head_stop, TILE)
             for piece in range(first_piece, last_piece, RUN):
                 run = _add_pieces(zero, table, pieces, columns, piece, tl.minimum(piece + RUN, last_piece), MODE)
                 total = _combine(total, run, MODE)
-            # At most one turn. On a CPU, an `if` would copy the total of every bag that has no tail.
-            for position in range(tail_start, stop, TILE.share):
-                tail = _reduce_ids(zero, table, entries, nnz, padding, column, position, stop, MODE, TILE, PREFETCHED)
+            if tail_start < stop:
+                tail = _reduce_ids(zero, table, entries, nnz, padding, column, tail_start, stop, MODE, TILE)
                 total = _combine(total, tail, MODE)
         value, size, argmax, first = _merge_lanes(total, FLOAT, MODE)
         if MODE == "max":
@@ -306,18 +290,13 @@ def stack_layout(tables: Spec) -> StackLayout:
 
 
 def stack_options(target: Target, tables: Spec, tile: BagTile) -> dict[str, Any]:
-    """The keywords of a kernel that calls `table_in_stack` and `prefetch_row`."""
-    (_, rows, width), layout = tables.shape, stack_layout(tables)
-    line = max(_SHORTEST_LINE, _LINE_BYTES // tables.itemsize)
-    # A row that does not fill its tile may lie across two cache lines.
-    prefetched = min(max(tile.columns, line if width == tile.columns else 2 * line), _MOST_PREFETCHED_LINES * line)
-    has_room = layout.column_stride == 1 and rows > 0 and (rows - 1) * layout.row_stride + width >= prefetched
+    """The keywords of a kernel that calls `table_in_stack`."""
+    layout = stack_layout(tables)
     return {
         "table_ptr": tables,
-        "table_rows": rows,
+        "table_rows": tables.shape[1],
         "layout": layout,
         "TILE": tile,
-        "PREFETCHED": prefetched if tile.ahead and has_room and width else 0,
         "MULTIPLES_OF_8": multiples_of_8(target, *layout),
         "num_warps": tile.warps,
         "debug": True,

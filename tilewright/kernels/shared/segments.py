@@ -123,27 +123,6 @@ def segment_range(segments, share, SHARE: tl.constexpr):
 
 
 @triton.jit
-def prefetch_row(row_ptr, columns, stride, width):
-    """On a CPU, a volatile load that nothing reads is a prefetch."""
-    tl.load(row_ptr + columns * stride, columns < width, volatile=True)
-
-
-@triton.jit
-def prefetch_segment(segments, addends, width, number, columns):
-    """Ask for the rows that `sum_segments` will add, and return the segment's id."""
-    start, stop = tl.load(segments.starts + number), tl.load(segments.starts + number + 1)
-    if stop - start >= WINDOW:
-        prefetch_row(segments.pieces + start // WINDOW * width, columns, 1, width)
-    else:
-        for place in range(start, stop):
-            source = tl.load(addends.order + place)
-            if addends.sources is not None:
-                source = tl.load(addends.sources + source).to(tl.int64)
-            prefetch_row(addends.rows + source * addends.row_stride, columns, addends.column_stride, width)
-    return tl.load(segments.ids + start).to(tl.int64)
-
-
-@triton.jit
 def sum_segments(segments, addends, width, first, stop, columns, BLOCK_ROWS: tl.constexpr):
     """For a tile of segments: their ids, their lengths, which are zero from `stop` on, and their sums."""
     numbers = first + tl.arange(0, BLOCK_ROWS)
@@ -166,14 +145,11 @@ def sum_segments(segments, addends, width, first, stop, columns, BLOCK_ROWS: tl.
 @triton.jit
 def sum_by_id_kernel(
     table_ptr, segments, addends, width, AVERAGE: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, STEPS: tl.constexpr, AHEAD: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, STEPS: tl.constexpr,
 ):  # fmt: skip
     share, columns = split_program(width, BLOCK_COLUMNS)
     start, stop = segment_range(segments, share, STEPS * BLOCK_ROWS)
     for first in range(start, stop, BLOCK_ROWS):
-        if AHEAD > 0 and first + AHEAD < stop:
-            later = prefetch_segment(segments, addends, width, first + AHEAD, columns)
-            prefetch_row(table_ptr + later * width, columns, 1, width)
         ids, lengths, total = sum_segments(segments, addends, width, first, stop, columns, BLOCK_ROWS)
         if AVERAGE:
             total = math.divide(total, tl.maximum(lengths, 1).to(total.dtype)[:, None])
@@ -182,7 +158,7 @@ def sum_by_id_kernel(
 
 
 class SegmentTile(NamedTuple):
-    """A program takes `steps` tiles of `rows` distinct ids, and prefetches for the id that is `ahead` places on.
+    """A program takes `steps` tiles of `rows` distinct ids.
 
     A piece of a frequent id is summed `piece_rows` at a time.
     """
@@ -190,7 +166,6 @@ class SegmentTile(NamedTuple):
     rows: int
     columns: int
     steps: int
-    ahead: int
     piece_rows: int
     num_warps: int = 4
 
@@ -199,11 +174,11 @@ class SegmentTile(NamedTuple):
 def segment_tile(target: Target, width: int) -> SegmentTile:
     if target.is_cpu:
         # Row by row, so that the arithmetic of one overlaps the cache misses of those ahead.
-        return SegmentTile(rows=1, columns=power_of_two(width, 16, 128), steps=256, ahead=4, piece_rows=8)
+        return SegmentTile(rows=1, columns=power_of_two(width, 16, 128), steps=256, piece_rows=8)
     # Eight elements a thread make one 128-bit load of a 16-bit operand.
     columns = power_of_two(width, 8, 256)
     rows = 4 * target.warp_size * 8 // columns
-    return SegmentTile(rows, columns, steps=1, ahead=0, piece_rows=rows)
+    return SegmentTile(rows, columns, steps=1, piece_rows=rows)
 
 
 def length_to_sort(count: int, like: Spec | Tensor) -> int:
@@ -255,7 +230,7 @@ def sort_into_segments(
     common = dict(segments=segments, addends=addends, width=width, BLOCK_COLUMNS=tile.columns, num_warps=tile.num_warps)
     plan.launch(sum_pieces_kernel, (windows * blocks,), **common, numbers_ptr=numbers, BLOCK_ROWS=tile.piece_rows)
     shares = cdiv(min(count, table_rows), tile.rows * tile.steps)
-    return shares * blocks, dict(common, BLOCK_ROWS=tile.rows, STEPS=tile.steps, AHEAD=tile.ahead)
+    return shares * blocks, dict(common, BLOCK_ROWS=tile.rows, STEPS=tile.steps)
 
 
 def sum_by_id(

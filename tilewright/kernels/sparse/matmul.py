@@ -15,7 +15,6 @@ from tilewright.kernels.shared.gather_reduce import (
     Entries,
     Reduction,
     matrix_of,
-    prefetch_row,
     reduce_bags,
     stack_layout,
     stack_options,
@@ -41,7 +40,7 @@ def _products(row_ptr, right, cols, found, columns):
 @triton.jit(do_not_specialize=["table_rows", "row_count", "nnz", "height"])
 def sample_product_kernel(
     table_ptr, table_rows, layout, left_ptr, left_layout, crow_ptr, col_ptr, out_ptr, row_count, nnz, height,
-    alpha: tl.float64, IS_WIDE: tl.constexpr, TILE: tl.constexpr, PREFETCHED: tl.constexpr,
+    alpha: tl.float64, IS_WIDE: tl.constexpr, TILE: tl.constexpr,
     MULTIPLES_OF_8: tl.constexpr, LEFT_MULTIPLES_OF_8: tl.constexpr,
 ):  # fmt: skip
     """For each entry, alpha times the dot product of its row of `left` and its column's row of the table."""
@@ -58,7 +57,6 @@ def sample_product_kernel(
         right = table_in_stack(table_ptr, table_rows, layout, matrix, MULTIPLES_OF_8)
         row_ptr = left.ptr + (row - matrix * height) * left.row_stride
         for entry in range(start, stop, LANES):
-            prefetch_row(right, col_ptr, entry + TILE.ahead, nnz, 0, PREFETCHED)
             entries = entry + tl.arange(0, LANES).to(tl.int64)
             present = entries < stop if LANES > 1 else tl.full([1], True, tl.int1)
             cols, found = load_ids(col_ptr, entries, present, table_rows)
@@ -74,13 +72,13 @@ def product_tile(target: Target, width: int) -> BagTile:
     if target.is_cpu:
         # One entry at a time wastes nothing on short rows, and prefetching keeps several in flight.
         columns = 1 if width == 1 else power_of_two(width, 16, 128)
-        return BagTile(ids=1, columns=columns, share=256, ahead=8 if width >= 16 else 0)
+        return BagTile(ids=1, columns=columns, share=256)
     if width == 1:
-        return BagTile(ids=target.warp_size, columns=1, share=128, ahead=0)
+        return BagTile(ids=target.warp_size, columns=1, share=128)
     # A warp to a share. Eight elements a thread make one 128-bit load of a 16-bit operand.
     columns = power_of_two(width, 8, 256)
     # Every share has room for the sum of a piece, so wide operands take long shares.
-    return BagTile(max(2, 8 * target.warp_size // columns), columns, share=max(64, columns), ahead=0)
+    return BagTile(max(2, 8 * target.warp_size // columns), columns, share=max(64, columns))
 
 
 def _with_adjacent_columns(plan: Plan, dense: Spec) -> Spec:

@@ -12,8 +12,6 @@ import triton.language as tl
 from tilewright.kernels.shared import math
 from tilewright.kernels.shared.hashing import stir
 from tilewright.kernels.shared.segments import (
-    prefetch_row,
-    prefetch_segment,
     segment_range,
     sort_into_segments,
     split_program,
@@ -101,18 +99,13 @@ def update_rows_kernel(
     weights, means, squares, row_keys_ptr, segments, addends, width,
     salt: tl.int64, grad_factor: tl.float64, shrink: tl.float64, rate: tl.float64, eps: tl.float64,
     beta1: tl.float64, mean_share: tl.float64, beta2: tl.float64, square_share: tl.float64, FORMULA: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, STEPS: tl.constexpr, AHEAD: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, STEPS: tl.constexpr,
 ):  # fmt: skip
     dtype: tl.constexpr = means.start.dtype.element_ty
     stored: tl.constexpr = weights.start.dtype.element_ty
     share, columns = split_program(width, BLOCK_COLUMNS)
     start, stop = segment_range(segments, share, STEPS * BLOCK_ROWS)
     for first in range(start, stop, BLOCK_ROWS):
-        if AHEAD > 0 and first + AHEAD < stop:
-            later = prefetch_segment(segments, addends, width, first + AHEAD, columns)
-            prefetch_row(weights.start + later * weights.row_stride, columns, weights.column_stride, width)
-            prefetch_row(means.start + later * means.row_stride, columns, means.column_stride, width)
-            prefetch_row(squares.start + later * squares.row_stride, columns, squares.column_stride, width)
         ids, lengths, total = sum_segments(segments, addends, width, first, stop, columns, BLOCK_ROWS)
         mask = (lengths > 0)[:, None] & (columns < width)[None, :]
         weight_ptrs = _row_pointers(weights, ids, columns)

@@ -41,7 +41,6 @@ typedef struct {
   const i32 *numbers_end;
 } strip;
 
-#define EVEN_LANE(odd, l) (2 * (l) + (odd))
 #define EACH_SUM UNROLLED for (int r = 0; r < height; r++) UNROLLED for (int v = 0; v < vectors; v++)
 
 INLINE vector pair_in_every_lane(const element *pair) {
@@ -89,7 +88,7 @@ INLINE void microkernel(const enum reading reading, const int height, const int 
     UNROLLED for (int r = 0; r < height; r++) {
       element *to = c + numbers[r] * c_stride;
       if (reading == TWO_STEPS)
-        put(to, get(to) + (SHUFFLE(sums[r][0], sums[r][1], EACH_LANE(EVEN_LANE, 0)) + SHUFFLE(sums[r][0], sums[r][1], EACH_LANE(EVEN_LANE, 1))));
+        put(to, get(to) + (SHUFFLE(sums[r][0], sums[r][1], EACH_LANE(EVERY_OTHER, 0)) + SHUFFLE(sums[r][0], sums[r][1], EACH_LANE(EVERY_OTHER, 1))));
       else UNROLLED for (int v = 0; v < vectors; v++) put(to + v * LANES, get(to + v * LANES) + sums[r][v]);
     }
   }

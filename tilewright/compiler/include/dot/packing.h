@@ -96,8 +96,6 @@ INLINE void pack_panels_transposing(enum format format, element *panels, const o
   }
 }
 
-#define ALTERNATE(from, l) ((from) + (l) / 2 + (l) % 2 * LANES)
-
 /* For TWO_STEPS. */
 static void interleave_rows(element *panel, i32 k) {
   for (i32 i = 0; i < k * LANES; i += 2 * LANES) {

@@ -67,12 +67,13 @@ def _program_work(outer, widths, steps, BLOCK: tl.constexpr, MULTIPLES_OF_8: tl.
 
 
 @triton.jit
-def _tile_at(step, work, BLOCK: tl.constexpr):
-    """The tile's offsets and mask, and how many values of each channel it holds."""
+def _tile_at(step, work, BLOCK: tl.constexpr, LAYERS: tl.constexpr = 1):
+    """The tile's offsets and mask, and how many values of each channel it holds. Its outer side is cut into layers."""
     outer, channels, inner = work.sizes
     inner_blocks = math.cdiv(inner, BLOCK.inner)
     first_o, first_i = step // inner_blocks * BLOCK.outer, step % inner_blocks * BLOCK.inner
-    offs_o = (first_o + tl.arange(0, BLOCK.outer))[:, None, None]
+    ROWS: tl.constexpr = BLOCK.outer // LAYERS
+    offs_o = first_o + ROWS * tl.arange(0, LAYERS)[:, None, None, None] + tl.arange(0, ROWS)[:, None, None]
     offs_c = work.offs_c[None, :, None]
     offs_i = (first_i + tl.arange(0, BLOCK.inner))[None, None, :]
     offsets = ((work.sample * outer + offs_o) * channels + offs_c) * inner + offs_i
@@ -81,50 +82,18 @@ def _tile_at(step, work, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _no_sums(dtype: tl.constexpr, BLOCK: tl.constexpr, FOLDS: tl.constexpr):
-    """A CPU folds each tile at once, to one value a channel. A GPU's threads would have to meet for that."""
+def _no_sums(dtype: tl.constexpr, BLOCK: tl.constexpr, LAYERS: tl.constexpr):
+    """Of the shape of one layer."""
     # Triton 3.6 does not take the items of a constant tuple as a shape.
-    OUTER: tl.constexpr = BLOCK.outer
+    OUTER: tl.constexpr = BLOCK.outer // LAYERS
     CHANNELS: tl.constexpr = BLOCK.channels
     INNER: tl.constexpr = BLOCK.inner
-    if FOLDS:
-        sums = tl.zeros([CHANNELS], tl.float64)
-    else:
-        sums = widen(tl.zeros([OUTER, CHANNELS, INNER], dtype))
-    return sums
+    return widen(tl.zeros([OUTER, CHANNELS, INNER], dtype))
 
 
 @triton.jit
-def _fold(values):
-    """Sum each channel. A CPU would spend a scalar loop on summing an axis of one element."""
-    if values.shape[0] == 1:
-        totals = tl.reshape(tl.sum(values, 2), [values.shape[1]])
-    elif values.shape[2] == 1:
-        totals = tl.reshape(tl.sum(values, 0), [values.shape[1]])
-    else:
-        totals = tl.sum(tl.sum(values, 0), 1)
-    return totals
-
-
-@triton.jit
-def _add_pairs(a, b, other_a, other_b):
-    return a + other_a, b + other_b
-
-
-@triton.jit
-def _add_tiles(sums_a, sums_b, a, b, FOLDS: tl.constexpr):
-    """One reduction serves both sums, so what their terms share is computed once and stays in registers."""
-    if FOLDS:
-        a, b = tl.reduce((a, b), 2 if a.shape[0] == 1 else 0, _add_pairs)
-        a, b = tl.reshape(a, sums_a.shape), tl.reshape(b, sums_b.shape)
-    return sums_a + a, sums_b + b
-
-
-@triton.jit
-def _channel_totals(sums, FOLDS: tl.constexpr):
-    if not FOLDS:
-        sums = _fold(sums).to(tl.float64)
-    return sums
+def _sum_channels(values):
+    return tl.sum(tl.sum(values, 0), 1)
 
 
 @triton.jit
@@ -171,23 +140,23 @@ def _through_activation(grad, centred, gain, offset, VALUE: tl.constexpr, BACKWA
 @triton.jit(do_not_specialize=["outer", "steps"])
 def channel_moments_kernel(
     x_ptr, partials_ptr, outer, widths, steps,
-    FOLDS: tl.constexpr, BLOCK: tl.constexpr, MULTIPLES_OF_8: tl.constexpr, INDEX: tl.constexpr,
+    LAYERS: tl.constexpr, BLOCK: tl.constexpr, MULTIPLES_OF_8: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """A part is summed about its first tile's mean, so that little cancels."""
     work = _program_work(outer, widths, steps, BLOCK, MULTIPLES_OF_8, INDEX)
     dtype: tl.constexpr = x_ptr.dtype.element_ty
-    offsets, mask, held = _tile_at(work.first, work, BLOCK)
-    guess = _fold(widen(tl.load(x_ptr + offsets, mask, 0))) / held
+    offsets, mask, held = _tile_at(work.first, work, BLOCK, LAYERS)
+    guess = _sum_channels(tl.sum(widen(tl.load(x_ptr + offsets, mask, 0)), 0)) / held
     # In the input's own type it can fill the masked lanes, which then add nothing.
     filler = tl.where(tl.abs(guess) < float("inf"), guess, 0).to(dtype)
     pivot = widen(filler)
-    sums, squares, count = _no_sums(dtype, BLOCK, FOLDS), _no_sums(dtype, BLOCK, FOLDS), held * 0
+    sums, squares, count = _no_sums(dtype, BLOCK, LAYERS), _no_sums(dtype, BLOCK, LAYERS), held * 0
     for step in range(work.first, work.stop):
-        offsets, mask, held = _tile_at(step, work, BLOCK)
+        offsets, mask, held = _tile_at(step, work, BLOCK, LAYERS)
         centred = widen(tl.load(x_ptr + offsets, mask, filler[None, :, None])) - pivot[None, :, None]
-        sums, squares = _add_tiles(sums, squares, centred, centred * centred, FOLDS)
+        sums, squares = sums + tl.sum(centred, 0), squares + tl.sum(centred * centred, 0)
         count += held
-    moments = Moments(count, pivot, _channel_totals(sums, FOLDS), _channel_totals(squares, FOLDS))
+    moments = Moments(count, pivot, _sum_channels(sums).to(tl.float64), _sum_channels(squares).to(tl.float64))
     store_moments(partials_ptr, work.part, work.sizes.channels, work.offs_c, moments)
 
 
@@ -210,19 +179,19 @@ def channel_norm_forward_kernel(
 def channel_gradient_sums_kernel(
     grad_ptr, x_ptr, partials, terms, eps: tl.float64, outer, widths, steps,
     VALUE: tl.constexpr, BACKWARD: tl.constexpr, P: tl.constexpr,
-    FOLDS: tl.constexpr, BLOCK: tl.constexpr, MULTIPLES_OF_8: tl.constexpr, INDEX: tl.constexpr,
+    LAYERS: tl.constexpr, BLOCK: tl.constexpr, MULTIPLES_OF_8: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     work = _program_work(outer, widths, steps, BLOCK, MULTIPLES_OF_8, INDEX)
     statistics = _load_statistics(terms, eps, work)
     pivot, gain, offset = _load_affine(terms, statistics, work)
-    products, grads = _no_sums(pivot.dtype, BLOCK, FOLDS), _no_sums(pivot.dtype, BLOCK, FOLDS)
+    products, grads = _no_sums(pivot.dtype, BLOCK, LAYERS), _no_sums(pivot.dtype, BLOCK, LAYERS)
     for step in range(work.first, work.stop):
-        offsets, mask, _held = _tile_at(step, work, BLOCK)
+        offsets, mask, _held = _tile_at(step, work, BLOCK, LAYERS)
         centred = widen(tl.load(x_ptr + offsets, mask, 0)) - pivot
         grad = widen(tl.load(grad_ptr + offsets, mask, 0))
         grad = _through_activation(grad, centred, gain, offset, VALUE, BACKWARD, P)
-        products, grads = _add_tiles(products, grads, grad * centred, grad, FOLDS)
-    product_totals, grad_totals = _channel_totals(products, FOLDS), _channel_totals(grads, FOLDS)
+        products, grads = products + tl.sum(grad * centred, 0), grads + tl.sum(grad, 0)
+    product_totals, grad_totals = _sum_channels(products).to(tl.float64), _sum_channels(grads).to(tl.float64)
     if terms.statistics is not None:
         product_totals -= statistics.shift * grad_totals
     offs = work.part.to(tl.int64) * work.sizes.channels + work.offs_c

@@ -16,27 +16,24 @@ from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Spec
 from tilewright.runtime.targets import Target
 
-# On a GPU each step adds to a running sum in float32, and longer chains would round more. A CPU's are float64.
-_MOST_GPU_STEPS, _MOST_CPU_STEPS = 32, 128
+# Each step adds to a running sum in float32, and longer chains would round more.
+_MOST_STEPS = 32
 _PROGRAMS_A_PROCESSOR = 4
 
 
 class ChannelTile(NamedTuple):
-    """A program takes `steps` tiles of the shape `block`."""
+    """A program takes `steps` tiles of the shape `block`. Sums cut a tile into `layers`, and add those up at once."""
 
     block: Extent
     steps: int
+    layers: int = 1
 
 
 def _cpu_block(channels: int, inner: int, sums: bool) -> Extent:
-    """One of the outer and inner sides is 1, so that a single reduction folds a tile."""
     if inner == 1:
-        if channels <= 48:
-            return Extent(32, 16, 1)
-        # Sums walk down columns. With few rows the hardware still sees one stream, and prefetches it.
-        if sums:
-            return Extent(8 if channels <= 64 else 32, 64, 1)
-        return Extent(8, min(max(channels & -channels, 64), 256), 1)
+        # Whole pixels, so that a program reads one stream.
+        width = power_of_two(channels, 16, 1024)
+        return Extent(min(max(2048 // width, 8 if sums else 2), 64), width, 1)
     width = 16 if inner <= 32 else 64 if inner <= 256 else 256
     return Extent(1, min(1024 // width, 16), width)
 
@@ -65,10 +62,8 @@ def channel_tile(target: Target, samples: int, sizes: Extent, itemsize: int, sum
         block = block._replace(outer=power_of_two(sizes.outer, 1, block.outer))
     parts = cdiv(_PROGRAMS_A_PROCESSOR * target.processors, samples * cdiv(sizes.channels, block.channels))
     steps = max(cdiv(_tiles(sizes, block), parts), CPU_PROGRAM // prod(block) if target.is_cpu else 1)
-    if target.is_cpu and sizes.inner == 1 and sizes.channels > 128:
-        # The next program reads more channels of the same rows, which should still be in cache.
-        steps = min(steps, 256 // block.outer)
-    return ChannelTile(block, min(steps, _MOST_CPU_STEPS if target.is_cpu else _MOST_GPU_STEPS))
+    # A GPU's threads each have rows of their own, and would have to meet to add layers.
+    return ChannelTile(block, min(steps, _MOST_STEPS), block.outer if target.is_cpu else 1)
 
 
 class Transform(NamedTuple):
@@ -94,17 +89,17 @@ def _divide(plan: Plan, x: Spec, samples: int, sums: bool) -> tuple[int, tuple[i
     """The number of parts, the grid, and the arguments that tell a program its own."""
     channels, inner = x.shape[1], prod(x.shape[2:]) if x.is_contiguous() else 1
     sizes = Extent(x.numel() // (samples * channels * inner), channels, inner)
-    block, steps = channel_tile(plan.target, samples, sizes, x.itemsize, sums)
+    block, steps, layers = channel_tile(plan.target, samples, sizes, x.itemsize, sums)
     parts = samples * cdiv(_tiles(sizes, block), steps)
     arguments = dict(x_ptr=x, outer=sizes.outer, widths=(channels, inner), steps=steps, BLOCK=block)
-    arguments.update(MULTIPLES_OF_8=multiples_of_8(plan.target, channels, inner), INDEX=index_type(x))
+    arguments.update(MULTIPLES_OF_8=multiples_of_8(plan.target, channels, inner), INDEX=index_type(x), **({"LAYERS": layers} if sums else {}))
     return parts, (parts * cdiv(channels, block.channels),), arguments
 
 
 def partial_moments(plan: Plan, x: Spec, samples: int = 1) -> Spec:
     parts, grid, arguments = _divide(plan, x, samples, sums=True)
     partials = plan.empty((parts, len(Moments._fields), x.shape[1]), torch.float64)
-    plan.launch(kernels.channel_moments_kernel, grid, partials_ptr=partials, **arguments, FOLDS=plan.target.is_cpu)
+    plan.launch(kernels.channel_moments_kernel, grid, partials_ptr=partials, **arguments)
     return partials
 
 
@@ -118,7 +113,7 @@ def partial_gradient_sums(plan: Plan, grad: Spec, x: Spec, transform: Transform)
     partials = empty_sums(plan, (parts, x.shape[1]), torch.float64)
     plan.launch(
         kernels.channel_gradient_sums_kernel, grid, grad_ptr=grad, partials=partials,
-        **arguments, **transform.arguments(backward=True), FOLDS=plan.target.is_cpu,
+        **arguments, **transform.arguments(backward=True),
     )  # fmt: skip
     return partials
 

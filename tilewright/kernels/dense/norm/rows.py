@@ -237,7 +237,7 @@ def norm_tile(target: Target, length: int, is_double: bool) -> RowTile:
     if _is_short_and_uneven(length) and length % _CPU_PIECE == 0:
         return RowTile(256 // (length & -length), length & -length, 1)
     if length <= _CPU_COLUMNS:
-        columns = power_of_two(length, 8)
+        columns = power_of_two(length, 2)
         return RowTile(1024 // columns, columns, 1)
     return RowTile(1, _cpu_columns(length), 1)
 
@@ -253,7 +253,7 @@ def norm_backward_tile(target: Target, length: int, is_double: bool) -> Backward
     if _is_short_and_uneven(length):
         return BackwardTile(1, _CPU_PIECE, 1, pieces=cdiv(length, _CPU_PIECE))
     if length <= _CPU_COLUMNS:
-        columns = power_of_two(length, 8)
+        columns = power_of_two(length, 2)
         return BackwardTile(512 // columns, columns, 1)
     if length > _LONGEST_HELD_CPU_ROW:
         return BackwardTile(8, 1024, 1, pieces=0)

@@ -65,6 +65,7 @@ def _offsets(strides, n, c, h, w):
 
 @triton.jit
 def _within(position, stop):
+    """Unlike `math.is_within`, these comparisons show a compiler where a row of a tile starts and stops."""
     return (position >= 0) & (position < stop)
 
 
