@@ -14,12 +14,13 @@ import torch
 from torch import Tensor
 
 from tilewright.cases.case import Case, as_leaves
-from tilewright.cases.declaration import Operator, forward_and_backward, tensors
+from tilewright.cases.declaration import Operator, benchmark, forward_and_backward, tensors
 from tilewright.cases.maker import Maker
-from tilewright.cases.workload import EAGER, OURS, Contender, Workload, call_of
+from tilewright.cases.workload import EAGER, OURS, Call, Contender, Workload, call_of
+from tilewright.kernels.sparse import sparse_product
 from tilewright.ops import sparse
-from tilewright.ops.sparse.pattern import Pattern, trusted_pattern
-from tilewright.ops.sparse.pattern_indices import from_positions
+from tilewright.ops.sparse.pattern import Pattern, rows_of, trusted_pattern
+from tilewright.ops.sparse.pattern_indices import coordinates, from_positions
 
 # Of the benchmarks.
 ROWS, ENTRIES, WIDTH = 50_000, 1_000_000, 64
@@ -50,6 +51,12 @@ def _through_torch_layouts(pattern: Pattern, values: Tensor, a: Tensor, b: Tenso
     return sparse.matmul(pattern.to_sparse(sampled.values() * values), b.T)
 
 
+def _times_its_transpose(pattern: Pattern, values: Tensor) -> Tensor:
+    transposed, order = pattern.transpose()
+    product, sums = sparse.matmul((pattern, values), (transposed, values[order]))
+    return sums.new_zeros(product.shape).index_put(tuple(coordinates(rows_of(product))), sums)
+
+
 MATMUL = _declare(
     lambda pattern, values, x: sparse.matmul((pattern, values), x), lambda mask, values, x: _dense(mask, values) @ x
 )
@@ -61,21 +68,22 @@ SOFTMAX = _declare(
     lambda pattern, values: sparse.softmax((pattern, values))[1],
     lambda mask, values: _dense(mask, values, torch.finfo(values.dtype).min).softmax(1)[mask],
 )
+SQUARE = _declare(_times_its_transpose, lambda mask, values: _dense(mask, values) @ _dense(mask, values).T)
 LAYOUTS = _declare(_through_torch_layouts, lambda mask, values, a, b: (a @ b * _dense(mask, values)) @ b.T)
 
 
-def _matrix(make: Maker, rows: str) -> Tensor:
+def _matrix(make: Maker, rows: str, entries: int = ENTRIES) -> Tensor:
     """Coalesced COO. By the power law, the k-th longest row is drawn in proportion to 1 / k."""
-    draws = 2 * ENTRIES
+    draws = 2 * entries
     if rows == "uniform":
         row = torch.randint(ROWS, (draws,), generator=make.generator)
     else:
         ranks = (ROWS ** torch.rand(draws, generator=make.generator, dtype=torch.float64)).long() - 1
         row = torch.randperm(ROWS, generator=make.generator)[ranks]
     keys = (row * ROWS + torch.randint(ROWS, (draws,), generator=make.generator)).unique()
-    keys = keys[torch.randperm(len(keys), generator=make.generator)[:ENTRIES].sort().values].to(make.device)
+    keys = keys[torch.randperm(len(keys), generator=make.generator)[:entries].sort().values].to(make.device)
     indices = torch.stack((keys // ROWS, keys % ROWS))
-    return torch.sparse_coo_tensor(indices, make.randn(ENTRIES), (ROWS, ROWS), is_coalesced=True, check_invariants=True)
+    return torch.sparse_coo_tensor(indices, make.randn(entries), (ROWS, ROWS), is_coalesced=True, check_invariants=True)
 
 
 def _workload(ours: Any, theirs: Any, inputs: Sequence[Tensor], incoming: Tensor | None = None) -> Workload:
@@ -89,6 +97,32 @@ def _matmul(rows: str, make: Maker, grad: bool) -> Workload:
     """The sparse matrix gets no gradient, as in a graph network: torch would form it as a dense one."""
     inputs = [_matrix(make, rows).to_sparse_csr(), make.randn(ROWS, WIDTH).requires_grad_(grad)]
     return _workload(sparse.matmul, torch.sparse.mm, inputs)
+
+
+def _mv(rows: str, make: Maker, grad: bool) -> Workload:
+    return _workload(sparse.mv, torch.mv, [_matrix(make, rows).to_sparse_csr(), make.randn(ROWS).requires_grad_(grad)])
+
+
+def _sparse_by_sparse(make: Maker) -> Workload:
+    """Torch's CSR product leaves its columns out of order, so what is compared is the product times a vector."""
+    a, b = (_matrix(make, "uniform", ENTRIES // 4) for _ in range(2))
+    vector = make.randn(ROWS)
+
+    def prepare(product: Any, layout: torch.layout) -> Call:
+        operands = [each.to_sparse(layout=layout) for each in (a, b)]
+
+        def call() -> Iterator[Tensor]:
+            # Only the check reads the generator, so the vector's product is not timed.
+            return (torch.mv(result, vector) for result in [product(*operands)])
+
+        return call
+
+    contenders = [
+        Contender(name, partial(prepare, product, layout), variant)
+        for name, product in ((OURS, sparse.matmul), (EAGER, torch.sparse.mm))
+        for variant, layout in (("CSR", torch.sparse_csr), ("COO", torch.sparse_coo))
+    ]
+    return Workload(contenders, counted=(ENTRIES // 2, "entries/s"))
 
 
 def _masked_matmul(rows: str, make: Maker, grad: bool) -> Workload:
@@ -124,20 +158,25 @@ def _against_dense(percent: int, make: Maker, grad: bool) -> Workload:
 
 
 def _benchmarks() -> Iterator[Case]:
-    for name, workload in (("matmul", _matmul), ("masked", _masked_matmul), ("softmax", _softmax)):
+    for name, workload in (("matmul", _matmul), ("mv", _mv), ("masked", _masked_matmul), ("softmax", _softmax)):
         for rows in ("uniform", "power-law"):
             summary = f"{ROWS} x {ROWS}, {ENTRIES} entries in {rows} rows"
-            summary += "" if name == "softmax" else f", {WIDTH} dense columns"
+            summary += "" if name in ("mv", "softmax") else f", {WIDTH} dense columns"
             yield from forward_and_backward(f"sparse_matrix-{name}-{rows}", summary, partial(workload, rows))
+    summary = f"two of {ROWS} x {ROWS}, with {ENTRIES // 4} entries each"
+    yield benchmark("sparse_matrix-sparse-fwd", summary, _sparse_by_sparse)
     for percent in SWEEP_PERCENTS:
         summary = f"{SWEEP_SIZE} x {SWEEP_SIZE}, {percent}% full, times {SWEEP_WIDTH} columns, against a dense product"
         yield from forward_and_backward(f"sparse_matrix-density-{percent}", summary, partial(_against_dense, percent))
 
 
+_by_gustavson = partial(sparse_product.method.pinned, uses_gustavson=True)
+
 CASES = [
     MATMUL.small("sparse_matrix-odd-vector", (5, 530), 60, (530,)),
     ADDMM.small("sparse_matrix-odd-addmm", (4, 270), 60, (19,), (270, 19)),
     LAYOUTS.small("sparse_matrix-odd-layouts", (7, 9), 3, (7, 19), (19, 9), reads_values=True, is_traceable=False),
+    SQUARE.small("sparse_matrix-odd-sparse", (4, 9), 3, pins=_by_gustavson, reads_values=True, is_traceable=False),
     SOFTMAX.small("sparse_matrix-odd-softmax", (5, 1100), 60),
     MATMUL.aligned("sparse_matrix-matmul", (1024, 8192), 256, (8192, 64)),
     SOFTMAX.aligned("sparse_matrix-softmax", (1024, 8192), 256),

@@ -180,6 +180,7 @@ def _borrow_rows(context: Context, load: Operation, axes: list[int], rows: Rows,
     is_masked = bool(outer) and _has_one_length(rows) and context.policy.is_read_once(load.result)
     is_masked &= size in context.instruction_set.masked_sizes
     length = context.declare("i32", writer.scalar(rows.span.stop_if_any)) if is_masked else const(extent)
+    blank = _blank_row(context, load, rows, other) if rows.span.any.axes and not other.axes else None
     with writer.nest(shape, outer):
         address, start, stop = map(writer.scalar, bounds)
         row = f"{table.data}[{writer.scalar(table.args[0])}]"
@@ -187,7 +188,10 @@ def _borrow_rows(context: Context, load: Operation, axes: list[int], rows: Rows,
         # The hardware follows a long row by itself, but cannot guess where the next short one starts.
         for offset in range(0, min(extent * size, _PREFETCHED_BYTES) if outer and not ahead else 0, CACHE_LINE):
             writer.line(f"__builtin_prefetch((char *){address} + {offset});")
-        with writer.block(f"if (!({condition} && {start} == 0 && {stop} == {writer.scalar(length)}))"):
+        is_in_place = f"{condition} && {start} == 0 && {stop} == {writer.scalar(length)}"
+        if blank:
+            writer.line(f"if (!{stop}) {row} = (i64){blank};")
+        with writer.block(f"{'else ' if blank else ''}if (!({is_in_place}))"):
             copy = context.declare("i64", f"(i64){copies} + {writer.scalar(table.args[0])} * {extent * size}").data
             writer.line(f"{row} = {copy};")
             with writer.loop(rows.axis, extent, vector=True) as i:
@@ -200,6 +204,17 @@ def _borrow_rows(context: Context, load: Operation, axes: list[int], rows: Rows,
         return borrowed(name, size, other.type, first, rows.axis, ahead)
     loaded = borrowed(name, size, other.type, first, rows.axis, ahead, length)
     return loaded if other is const(0, other.type) else select(binary("lt", index(rows.axis), length), loaded, other)
+
+
+def _blank_row(context: Context, load: Operation, rows: Rows, other: Expr) -> str:
+    """What all the wholly masked rows read."""
+    writer, tile = context.writer, load.result.type
+    extent, size = tile.shape[rows.axis], elements.size(tile.element)
+    blank = context.buffers.reserve("char", extent, size)
+    with writer.nest(tile.shape, [rows.axis], vector=True):
+        address = f"(i64){blank} + {writer.scalar(index(rows.axis))} * {size}"
+        writer.line(f"vstore_{elements.storage(tile.element)}({address}, {writer.value(other)});")
+    return blank
 
 
 def _has_one_length(rows: Rows) -> bool:

@@ -13,7 +13,8 @@ from tilewright.compiler.lower.context import Context
 _SMALLEST_STREAM, _LARGEST_STREAM = 512, 32768
 _PAGE, _NEAREST = 4096, 256
 # A whole number of pixels for most counts of channels, so that a program fetches the channels that it will read.
-_MANY_PIXELS = 15 * 1024
+# It also spans the two lines of an image that a strided window skips.
+_MANY_PIXELS = 60 * 1024
 
 
 def distance_ahead(context: Context, access: Operation, row_address: Expr, along: int) -> str:

@@ -33,9 +33,9 @@ class TransposeTile(NamedTuple):
     n: int
 
 
-@tunable(plane({"m": powers(16, 256), "n": powers(16, 256)}))
+@tunable(plane({"m": powers(2, 1024), "n": powers(2, 1024)}))
 def transpose(target: Target, m: int, n: int) -> TransposeTile:
-    short = power_of_two(min(m, n), 16, 32 if target.is_cpu else 64)
+    short = power_of_two(min(m, n), 2, 32) if target.is_cpu else power_of_two(min(m, n), 16, 64)
     long = power_of_two(max(m, n), 64, (2048 if target.is_cpu else 4096) // short)
     return TransposeTile(short, long) if m < n else TransposeTile(long, short)
 

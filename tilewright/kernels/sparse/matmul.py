@@ -72,7 +72,7 @@ def product_tile(target: Target, width: int) -> BagTile:
     if target.is_cpu:
         # One entry at a time wastes nothing on short rows, and prefetching keeps several in flight.
         columns = 1 if width == 1 else power_of_two(width, 16, 128)
-        return BagTile(ids=1, columns=columns, share=256)
+        return BagTile(ids=1, columns=columns, share=1024 if width == 1 else 256)
     if width == 1:
         return BagTile(ids=target.warp_size, columns=1, share=128)
     # A warp to a share. Eight elements a thread make one 128-bit load of a 16-bit operand.

@@ -57,7 +57,7 @@ def bag_tile(target: Target, width: int, has_long_bags: bool) -> BagTile:
     columns = power_of_two(width, 8, 256)
     if target.is_cpu:
         # One row at a time wastes nothing on bags of uneven length, and prefetching keeps several in flight.
-        return BagTile(ids=1, columns=columns, share=256)
+        return BagTile(ids=1, columns=max(columns, target.lanes), share=256)
     # A warp to a share, which holds few bags. Eight elements a thread make one 128-bit load of a 16-bit table.
     return BagTile(max(2, 8 * target.warp_size // columns), columns, share=256 if has_long_bags else 32)
 

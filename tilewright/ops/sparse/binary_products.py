@@ -1,4 +1,4 @@
-"""sparse @ sparse. Torch computes the product, but not the gradients: it forms `grad @ b.T`, which can be dense."""
+"""sparse @ sparse. Torch computes a GPU's product, but not the gradients: it forms `grad @ b.T`, which can be dense."""
 
 from __future__ import annotations
 
@@ -8,15 +8,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tilewright.kernels.sparse import sparse_product as kernels
 from tilewright.kernels.tiling.sizes import accumulator_dtype
 from tilewright.ops.checks import autocast, autocast_dtype, check_floats
 from tilewright.ops.library import between_graphs
 from tilewright.ops.sparse.entries import Entries, merged, ravel, sum_runs, unravel
-from tilewright.ops.sparse.entries_formats import join, split
-from tilewright.ops.sparse.formats import Sparse
+from tilewright.ops.sparse.entries_formats import INT32_MAX, is_coo, join, split
+from tilewright.ops.sparse.formats import Sparse, put_together, take_apart
+from tilewright.ops.sparse.pattern import rows_of, trusted_pattern
+from tilewright.ops.sparse.pattern_indices import Rows, compress, coordinates
+from tilewright.runtime import settings
 
 # The backward pass lists the scalar products, about this many at a time.
 PRODUCTS_AT_ONCE = 2**20
+# A dense row of scratch may be so long, or as long as b has entries. Else the columns in use are numbered first.
+_LONGEST_SCRATCH = 2**18
 
 
 class _Structure(NamedTuple):
@@ -33,6 +39,8 @@ class _Structure(NamedTuple):
 @between_graphs
 def sparse_sparse_matmul(a: Sparse, b: Sparse) -> Sparse:
     """As `torch.matmul`, in the form of `a`. There is an entry wherever two entries meet, even if the sum is 0."""
+    if (product := _product_of_matrices(a, b)) is not None:
+        return product
     x, y = split("matmul", "input", a), split("matmul", "other", b)
     dtype = autocast_dtype(x.values)
     x, y = (each._replace(values=autocast(each.values, dtype)) for each in (x, y))
@@ -54,6 +62,47 @@ def sparse_sparse_matmul(a: Sparse, b: Sparse) -> Sparse:
     if not kept:
         return values.sum()
     return join(Entries(indices[kept], values, tuple(shape[dim] for dim in kept)), a)
+
+
+def _uses_kernels(device: torch.device) -> bool:
+    return kernels.method(settings.current.target_for(device)).uses_gustavson
+
+
+def _has_room_for_rows(operand: Any) -> bool:
+    """A COO tensor may have billions of them, or dense dimensions."""
+    if not is_coo(operand):
+        return True
+    return operand.dim() == operand.sparse_dim() == 2 and len(operand) <= max(_LONGEST_SCRATCH, operand._nnz())
+
+
+def _product_of_matrices(a: Sparse, b: Sparse) -> Sparse | None:
+    """Two plain matrices need no lists of entries."""
+    if not (_uses_kernels((a if isinstance(a, Tensor) else a[0]).device) and all(map(_has_room_for_rows, (a, b)))):
+        return None
+    (x, x_values), (y, y_values) = take_apart("matmul", "input", a), take_apart("matmul", "other", b)
+    fit = len(x.shape) == len(y.shape) == 2 and x.shape[1] == y.shape[0]
+    if not (fit and y.shape[1] <= max(_LONGEST_SCRATCH, y.nnz)):
+        return None
+    dtype = autocast_dtype(x_values)
+    x_values, y_values = autocast(x_values, dtype), autocast(y_values, dtype)
+    check_floats("matmul", input=x_values, other=y_values)
+    rows, values = _multiply(rows_of(x), x_values.detach(), rows_of(y), y_values.detach())
+    if torch.is_grad_enabled() and (x_values.requires_grad or y_values.requires_grad):
+        structure = _Structure(*map(coordinates, (rows_of(x), rows_of(y), rows)), *x.shape, y.shape[1])
+        known, *factors = (each.to(accumulator_dtype(each.dtype)) for each in (values, x_values, y_values))
+        values = _Contract.apply(structure, 2, known, *factors, None).to(values.dtype)
+    return put_together(trusted_pattern(*rows), values, a)
+
+
+def _multiply(a: Rows, a_values: Tensor, b: Rows, b_values: Tensor) -> tuple[Rows, Tensor]:
+    shape = a.shape[0], b.shape[1]
+    counts = kernels.count_entries(kernels.Csr(a.crow, a.col), kernels.Csr(b.crow, b.col), shape[1])
+    crow = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
+    nnz = int(crow[-1])
+    crow = crow if max(nnz, *shape) > INT32_MAX else crow.to(a.col.dtype)
+    operands = kernels.Csr(a.crow, a.col, a_values.contiguous()), kernels.Csr(b.crow, b.col, b_values.contiguous())
+    col, values = kernels.sparse_product(*operands, crow, nnz, shape[1])
+    return Rows(crow, col, shape), values
 
 
 def _unsqueeze(entries: Entries, dim: int) -> Entries:
@@ -93,6 +142,10 @@ def _batched_product(x: Entries, y: Entries, batch: tuple[int, ...]) -> Entries:
 def _product(a: Tensor, a_values: Tensor, b: Tensor, b_values: Tensor, m: int, k: int, n: int) -> tuple[Tensor, Tensor]:
     if not (len(a_values) and len(b_values)):
         return a[:, :0], a_values[:0]
+    if _uses_kernels(a_values.device):
+        left, right = (Rows(compress(x[0], shape[0], x.dtype), x[1].contiguous(), shape) for x, shape in ((a, (m, k)), (b, (k, n))))
+        rows, values = _multiply(left, a_values, right, b_values)
+        return coordinates(rows), values
     x = torch.sparse_coo_tensor(a, a_values, (m, k), is_coalesced=True, check_invariants=False)
     y = torch.sparse_coo_tensor(b, b_values, (k, n), is_coalesced=True, check_invariants=False)
     product = torch.sparse.mm(x, y)

@@ -5,7 +5,7 @@ sums stay in registers, and a source pixel is loaded once for the TAPS unrolled 
 along the line, or 1 if TAPS is.
 
 A group of several channels takes GROUP turns. In turn r, source channel c meets output channel c ^ r. With SHARED, the
-source has one channel, which all outputs read.
+source has one channel, which all outputs read. It is then padded beforehand, and its loads need no mask.
 """
 
 from typing import Any, NamedTuple
@@ -57,11 +57,10 @@ def _exist(offs_c, channels, WHOLE: tl.constexpr):
 
 @triton.jit
 def _load_pixel(line_ptrs, w, inside, channels, offs_c, in_c, SHARED: tl.constexpr):
-    w = tl.where(inside, w, 0)
     if SHARED:
-        x = tl.load(line_ptrs + w, inside, other=0)[:, None]
+        x = tl.load(line_ptrs + w)[:, None]
     else:
-        ptrs = (line_ptrs + w * channels)[:, None] + offs_c[None, :]
+        ptrs = (line_ptrs + tl.where(inside, w, 0) * channels)[:, None] + offs_c[None, :]
         x = tl.load(ptrs, inside[:, None] & in_c[None, :], other=0)
     return math.widen(x)
 
@@ -263,7 +262,7 @@ def _strips(target: Target, tile: DepthwiseTile, window: Window, x: Spec, channe
     registers = target.registers * 4 // max(4, x.itemsize) - 2
     lengths = (8, 7) if registers >= 8 + 2 * taps else (4,)
     strip = min(lengths, key=lambda length: -across.positions % length) if across.positions > 4 else 4
-    fits_twice = 2 * (strip + 2 * taps) <= registers and group == 1 and channels % (2 * target.lanes) == 0
+    fits_twice = 2 * (strip + taps) + (1 if is_shared else 2) * taps <= registers and group == 1 and channels % (2 * target.lanes) == 0
     block = target.lanes * (2 if fits_twice else 1)
     return _Strips(strip, taps, step, group, is_shared, channels % block == 0, 1, block)
 
@@ -271,7 +270,7 @@ def _strips(target: Target, tile: DepthwiseTile, window: Window, x: Spec, channe
 def suits(target: Target, groups: int, depth: int, width: int) -> bool:
     """Each group turns `depth` channels into `width`. Only a CPU exchanges a vector's lanes at no cost."""
     if groups == 1:
-        return target.is_cpu and depth == 1 and width >= target.lanes // 2
+        return target.is_cpu and depth == 1 and width >= target.lanes // 4
     return depth == width and (depth == 1 or (target.is_cpu and depth in powers(2, target.lanes)))
 
 
@@ -291,12 +290,27 @@ def _rearrange(plan: Plan, weight: Spec, by_tap: Spec, **direction: Any) -> None
     )  # fmt: skip
 
 
+def _for_unmasked_loads(plan: Plan, x: Spec, window: Window, strip: int) -> tuple[Spec, Window]:
+    """A source of one channel, widened, with zeros wherever a whole strip may read. It is small beside the output."""
+    down, across = window
+    positions = down.positions, cdiv(across.positions, strip) * strip
+    reach = [(count - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1 for count, axis in zip(positions, window, strict=True)]
+    if x.itemsize >= 4 and all(axis.start == 0 and length <= axis.size for length, axis in zip(reach, window, strict=True)):
+        return x, window
+    height, width = (max(length, axis.size - axis.start) for length, axis in zip(reach, window, strict=True))
+    padded = plan.zeros((len(x), 1, height, width), accumulator_dtype(x.dtype))
+    plan.copy(padded[:, :, -down.start : down.size - down.start, -across.start : across.size - across.start], x)
+    return padded, Window(*(axis._replace(size=size, start=0, bound=None) for size, axis in zip((height, width), window, strict=True)))
+
+
 def convolve(
     plan: Plan, x: Spec, by_tap: Spec, weights: WeightLayout, window: Window, layout: OutLayout, epilogue: Epilogue
 ) -> None:
     (_, _, group, channels), (down, across) = by_tap.shape, window
     tile = depthwise(plan.target, across.positions, channels, across.taps)
     walk = _strips(plan.target, tile, window, x, channels, group)
+    if walk.SHARED:
+        x, window = _for_unmasked_loads(plan, x, window, walk.STRIP)
     strips = len(x) * down.positions * cdiv(across.positions, walk.STRIP)
     strip_span, channel_span = cdiv(tile.pixels, walk.STRIP * walk.BLOCK_S), cdiv(tile.channels, walk.BLOCK_C)
     w_layout = weights.start, weights.tap_row, weights.tap_column
@@ -321,6 +335,8 @@ def weight_grad(plan: Plan, grad: Spec, x: Spec, window: Window, out: Spec) -> N
         even = next((length for length in range(14, 3, -1) if across.positions % length == 0), walk.STRIP)
         walk = walk._replace(STRIP=walk.STRIP if across.positions % walk.STRIP == 0 else even)
         unrolled_lines = down.taps if walk.TAPS == across.taps and taps <= _MOST_UNROLLED_WINDOW else 1
+    if walk.SHARED:
+        x, window = _for_unmasked_loads(plan, x, window, walk.STRIP)
     parts = taps // (unrolled_lines * walk.TAPS) * group
     partials = plan.empty((1, tile.splits, taps * group, channels), accumulator_dtype(x.dtype))
     plan.launch(

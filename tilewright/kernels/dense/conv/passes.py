@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import torch
@@ -20,60 +21,84 @@ from tilewright.runtime.spec import Spec
 from tilewright.runtime.targets import Target
 
 
+class _Way(Enum):
+    DOT = auto()
+    STRIPS = auto()
+    WINOGRAD = auto()
+
+
 class _Weights(NamedTuple):
-    """Each group turns `depth` channels into `width`. Those that are `by_tap` are for the depthwise kernels."""
+    """Each group turns `depth` channels into `width`."""
 
     data: Spec
     groups: int
     depth: int
     width: int
     layout: WeightLayout
-    by_tap: bool = False
+
+
+def _way(target: Target, x: Spec, window: Window, groups: int, outputs: int) -> _Way:
+    if depthwise.suits(target, groups, x.shape[1] // groups, outputs // groups):
+        return _Way.STRIPS
+    return _Way.WINOGRAD if winograd.suits(target, x, window, groups, outputs) else _Way.DOT
 
 
 def forward(plan: Plan, x: Spec, weight: Spec, window: Window, groups: int, epilogue: Epilogue) -> None:
     if not epilogue.out.numel():
         return
     _, channels, height, width = epilogue.out.shape
-    x, w = in_format(plan, x, True), _packed(plan, weight, groups, backward=False)
+    x = in_format(plan, x, True)
+    way, planes = _way(plan.target, x, window, groups, channels), _may_write_planes(plan.target, epilogue.out)
+    # With one source channel, transposing the output would take longer than strips save.
+    if way is _Way.STRIPS and planes and groups == 1 and channels >= plan.target.lanes:
+        way = _Way.DOT
+    w = _packed(plan, weight, groups, way, backward=False)
     epilogue = epilogue._replace(bias=None if epilogue.bias is None else plan.contiguous(epilogue.bias))
-    if _writes_planes(plan.target, epilogue.out, w) and not winograd.suits(plan.target, x, window, groups, channels):
-        _convolve(plan, x, w, window, None, epilogue)
+    if way is _Way.DOT and planes:
+        _direct(plan, x, w, window, None, epilogue)
         return
     layout = OutLayout(0, height * width * channels, width * channels, channels)
     staged_pre = nullcontext() if epilogue.pre is None else _channels_last(plan, epilogue.pre)
     with _channels_last(plan, epilogue.out) as out, staged_pre as pre:
-        _convolve(plan, x, w, window, layout, epilogue._replace(out=out, pre=pre))
+        _convolve(plan, way, x, w, window, layout, epilogue._replace(out=out, pre=pre))
 
 
 def input_grad(plan: Plan, grad: Spec, weight: Spec, window: Window, groups: int, grad_x: Spec) -> None:
     if not grad_x.numel():
         return
     _, channels, height, width = grad_x.shape
-    row, grad, w = width * channels, in_format(plan, grad, True), _packed(plan, weight, groups, backward=True)
-    planes = window.down.stride == window.across.stride == 1 and _writes_planes(plan.target, grad_x, w)
-    planes = planes and not winograd.suits(plan.target, grad, window, groups, channels)
+    row, grad = width * channels, in_format(plan, grad, True)
+    way, is_strided = _way(plan.target, grad, window, groups, channels), window.down.stride * window.across.stride > 1
+    # Strips could share one channel of the gradient, but their packed weights cannot be read backward.
+    if way is _Way.STRIPS and groups == 1:
+        way = _Way.DOT
+    w = _packed(plan, weight, groups, way, backward=True)
+    planes = way is _Way.DOT and not is_strided and _may_write_planes(plan.target, grad_x)
     with nullcontext(grad_x) if planes else _channels_last(plan, grad_x) as out:
         for down, across in itertools.product(phases(window.down), phases(window.across)):
             start = down.offset * row + across.offset * channels
             layout = OutLayout(start, height * row, window.down.stride * row, window.across.stride * channels)
             transposed = w._replace(depth=w.width, width=w.depth, layout=w.layout.of_phase(down, across))
             phase = Window(down.axis, across.axis)
-            if plan.target.is_cpu and window.down.stride * window.across.stride > 1:
+            if plan.target.is_cpu and is_strided:
                 # Checks cost a CPU little, and with them all phases share one compiled kernel.
                 phase = Window(*(axis._replace(bound=axis.size) for axis in phase))
-            _convolve(plan, grad, transposed, phase, None if planes else layout, Epilogue(out))
+            if planes:
+                _direct(plan, grad, transposed, phase, None, Epilogue(out))
+            else:
+                _convolve(plan, way, grad, transposed, phase, layout, Epilogue(out))
 
 
 def weight_grad(plan: Plan, grad: Spec, x: Spec, window: Window, groups: int, grad_weight: Spec) -> None:
     if not grad_weight.numel():
         return
-    x, grad, (outputs, depth, _, _) = in_format(plan, x, True), in_format(plan, grad, True), grad_weight.shape
-    if depthwise.suits(plan.target, groups, depth, outputs // groups):
+    x, grad = in_format(plan, x, True), in_format(plan, grad, True)
+    way = _way(plan.target, x, window, groups, len(grad_weight))
+    if way is _Way.STRIPS:
         depthwise.weight_grad(plan, grad, x, window, grad_weight)
         return
     with _channels_last(plan, grad_weight) as out:
-        if winograd.suits(plan.target, x, window, groups, outputs):
+        if way is _Way.WINOGRAD:
             finite = winograd.weight_grad(plan, grad, x, window, out)
             plan.glue(_weight_grad_unless_finite, finite, grad, x, window, groups, out)
         else:
@@ -101,11 +126,12 @@ def _direct_weight_grad(plan: Plan, grad: Spec, x: Spec, window: Window, groups:
         finish_splits(plan, partials, Epilogue(out))
 
 
-def _convolve(plan: Plan, x: Spec, w: _Weights, window: Window, layout: OutLayout | None, epilogue: Epilogue) -> None:
-    """Without a `layout`, the output is a contiguous NCHW."""
-    if layout and w.by_tap:
+def _convolve(
+    plan: Plan, way: _Way, x: Spec, w: _Weights, window: Window, layout: OutLayout, epilogue: Epilogue
+) -> None:
+    if way is _Way.STRIPS:
         depthwise.convolve(plan, x, w.data, w.layout, window, layout, epilogue)
-    elif layout and winograd.suits(plan.target, x, window, w.groups, w.width):
+    elif way is _Way.WINOGRAD:
         factors, unmasked = winograd.factors_of(plan, w.data, w.layout, w.depth, w.width)
         plan.glue(_by_winograd_if_right, factors, unmasked, x, w, window, layout, epilogue)
     else:
@@ -113,6 +139,7 @@ def _convolve(plan: Plan, x: Spec, w: _Weights, window: Window, layout: OutLayou
 
 
 def _direct(plan: Plan, x: Spec, w: _Weights, window: Window, layout: OutLayout | None, epilogue: Epilogue) -> None:
+    """Without a `layout`, the output is a contiguous NCHW."""
     target, plane = plan.target, window.down.positions * window.across.positions
     pixels, index = len(x) * plane, index_type(x, w.data, epilogue.out)
     merged, run, runs = _runs(target, window, w.groups, w.depth)
@@ -141,12 +168,12 @@ def _weight_grad_unless_finite(finite: Tensor, *arguments: Any) -> None:
         _planned_direct_weight_grad(*arguments)
 
 
-def _packed(plan: Plan, weight: Spec, groups: int, *, backward: bool) -> _Weights:
+def _packed(plan: Plan, weight: Spec, groups: int, way: _Way, *, backward: bool) -> _Weights:
     outputs, depth, rows, columns = weight.shape
     each, width = rows * columns * depth, outputs // groups
-    if depthwise.suits(plan.target, groups, depth, width) and (groups > 1 or not backward):
+    if way is _Way.STRIPS:
         by_tap, layout = depthwise.packed(plan, weight, backward)
-        return _Weights(by_tap, groups, depth, width, layout, by_tap=True)
+        return _Weights(by_tap, groups, depth, width, layout)
     layout = WeightLayout(0, columns * depth, depth, 1, each, width * each)
     return _Weights(in_format(plan, weight, True), groups, depth, width, layout)
 
@@ -170,8 +197,8 @@ def _channels_last(plan: Plan, out: Spec) -> Iterator[Spec]:
         repack(plan, staging, out)
 
 
-def _writes_planes(target: Target, out: Spec, w: _Weights) -> bool:
-    """Whether the kernel should store NCHW itself, which saves a buffer and a pass."""
-    if out.is_contiguous(memory_format=torch.channels_last) or w.by_tap:
+def _may_write_planes(target: Target, out: Spec) -> bool:
+    """Whether the direct kernel should store NCHW itself, which saves a buffer and a pass."""
+    if out.is_contiguous(memory_format=torch.channels_last):
         return False
     return tiles.writes_planes(target, out.shape[2] * out.shape[3])

@@ -31,8 +31,8 @@ from tilewright.runtime.targets import Target
 # Each step adds to a running sum in float32, and a long one loses digits.
 _MOST_STEPS = 32
 _CPU_COLUMNS = 256
-# A row this short stays in a CPU's registers.
-_CPU_PIECE = 32
+# So many vectors of a row stay in a CPU's registers, and so many such pieces still pay.
+_VECTORS_IN_A_PIECE, _MOST_PIECES_IN_REGISTERS = 4, 8
 _LONGEST_HELD_CPU_ROW = 16384
 # Each piece is compiled apart.
 _MOST_PIECES = 5
@@ -225,20 +225,16 @@ def _cpu_columns(length: int) -> int:
     return half if length <= _MOST_PIECES * half and cdiv(length, half) % 2 else _CPU_COLUMNS
 
 
-def _is_short_and_uneven(length: int) -> bool:
-    return 2 * _CPU_PIECE < length < _CPU_COLUMNS and length != power_of_two(length)
-
-
 @TileChoice
 def norm_tile(target: Target, length: int, is_double: bool) -> RowTile:
     if not target.is_cpu:
         largest, per_thread = (2048, 4) if is_double else (8192, 16)
         return gpu_row_tile(target, length, 1, False, largest, per_thread)
-    if _is_short_and_uneven(length) and length % _CPU_PIECE == 0:
-        return RowTile(256 // (length & -length), length & -length, 1)
     if length <= _CPU_COLUMNS:
         columns = power_of_two(length, 2)
-        return RowTile(1024 // columns, columns, 1)
+        return RowTile(min(2048 // columns, 256), columns, 1)
+    if length < 3 * _CPU_COLUMNS and length % (_CPU_COLUMNS // 2):
+        return RowTile(8, 64, 1)
     return RowTile(1, _cpu_columns(length), 1)
 
 
@@ -250,8 +246,10 @@ def norm_backward_tile(target: Target, length: int, is_double: bool) -> Backward
         if length > largest:
             return BackwardTile(8, 64 * per_thread, 8, pieces=0)
         return BackwardTile(*gpu_row_tile(target, length, 1, False, largest, per_thread))
-    if _is_short_and_uneven(length):
-        return BackwardTile(1, _CPU_PIECE, 1, pieces=cdiv(length, _CPU_PIECE))
+    piece = power_of_two(length, 2, _VECTORS_IN_A_PIECE * target.lanes)
+    is_short = length < _CPU_COLUMNS or length % (_CPU_COLUMNS // 2)
+    if target.lanes <= piece and is_short and length <= _MOST_PIECES_IN_REGISTERS * piece:
+        return BackwardTile(1, piece, 1, pieces=cdiv(length, piece))
     if length <= _CPU_COLUMNS:
         columns = power_of_two(length, 2)
         return BackwardTile(512 // columns, columns, 1)

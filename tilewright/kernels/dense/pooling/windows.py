@@ -18,7 +18,7 @@ from tilewright.kernels.dense.pooling.geometry import (
     window_bounds,
 )
 from tilewright.kernels.shared import math
-from tilewright.kernels.tiling.choice import tunable
+from tilewright.kernels.tiling.choice import TileChoice, tunable
 from tilewright.kernels.tiling.sizes import cdiv, index_type, power_of_two
 from tilewright.kernels.tiling.space import plane, powers
 from tilewright.runtime.plan import Plan
@@ -161,10 +161,18 @@ def pool_tile(target: Target, length: int, stride: int, is_double: bool) -> Pool
     """`stride` columns share a window's gradient, or it is 0 if phases cannot be used."""
     if target.is_cpu:
         columns = power_of_two(cdiv(length, max(stride, 1)), 8, 128)
-        return PoolTile(1024 // columns, columns, 1, stride > 0)
+        return PoolTile(min(2048 // columns, 128), columns, 1, stride > 0)
     # Each thread has at least 128 bits. A GPU would rather gather than store with a stride.
     columns = power_of_two(length, 8, 128)
     return PoolTile(4 * target.warp_size * (4 if is_double else 8) // columns, columns, 4, False)
+
+
+@TileChoice
+def pixel_tile(target: Target, channels: int, is_double: bool) -> PoolTile:
+    """For the maxima of channels-last images. A CPU keeps one pixel's maxima and indices in registers."""
+    if target.is_cpu and channels > 2 * target.lanes:
+        return PoolTile(1, 4 * target.lanes, 1, False)
+    return pool_tile(target, channels, 0, is_double)
 
 
 def max_pool(plan: Plan, x: Spec, y: Spec, indices: Spec | None, windows: Windows, channels_last: bool) -> None:
@@ -206,7 +214,10 @@ def _launch(
         return
     (n, c, h, w), is_backward = (1, *result.shape)[-4:], kernel is pool_backward_kernel
     stride = windows.width.stride if is_backward and not channels_last else 0
-    tile = pool_tile(plan.target, c if channels_last else w, stride, source.dtype == torch.float64)
+    if channels_last and arguments.get("indices_ptr") is not None and not is_backward:
+        tile = pixel_tile(plan.target, c, source.dtype == torch.float64)
+    else:
+        tile = pool_tile(plan.target, c if channels_last else w, stride, source.dtype == torch.float64)
     if is_backward:
         arguments["PHASED"] = phased = tile.phased and stride > 0
         w = cdiv(w, stride) if phased else w
