@@ -77,10 +77,8 @@ def test_the_trial_passes(name):
 )
 def test_an_instruction_that_fails_its_trial_is_not_used(monkeypatch, body, fault):
     unproven = replace(host.native_vectors(), name=body, bfloat16="untried", is_proven=False)
-    load, faulty = support.load, [f"int trial(void) {{ {body} }}"]
-    monkeypatch.setattr(
-        support, "load", lambda *a, **k: build.load_library("dot", faulty.pop(), []) if faulty else load(*a, **k)
-    )
+    source, faulty = support.helper_source, [build.Library("dot", f"int trial(void) {{ {body} }}", [])]
+    monkeypatch.setattr(support, "helper_source", lambda *arguments: faulty.pop() if faulty else source(*arguments))
     with pytest.warns(UserWarning, match=f"untried .*{fault}"):
         assert hasattr(support.helper_library("dot_bf16", unproven), "dot")
 

@@ -1,5 +1,6 @@
 """The disk cache and the C compiler. Importing a file again gives kernels that the process has not seen."""
 
+import ctypes
 import multiprocessing
 import os
 import shlex
@@ -53,13 +54,13 @@ class Project:
         # Built now, so that the counts below are of kernels alone.
         support.grid_runner()
         monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(folder / "cache"))
-        compile_c = build._compile
+        compile_c = build._building
 
         def counted(*arguments):
             self.builds += 1
             return compile_c(*arguments)
 
-        monkeypatch.setattr(build, "_compile", counted)
+        monkeypatch.setattr(build, "_building", counted)
 
     def write(self, old="", new=""):
         (self.folder / "cached_library.py").write_text(LIBRARY.replace(old, new))
@@ -267,8 +268,22 @@ def test_the_generated_c_can_be_kept(project, monkeypatch):
 
 def test_a_long_compile_is_announced_once(project, caplog):
     build._announce.cache_clear()
-    build.load_library("short", "int one;", [])
+    build.load_library(build.Library("short", "int one;", []))
     assert not caplog.messages
     for source in ("int one;", "int two;"):
-        build.load_library("dot", source, [])
+        build.load_library(build.Library("dot", source, []))
     assert len(caplog.messages) == 1 and "is compiling" in caplog.text
+
+
+def test_libraries_are_built_side_by_side_and_a_failure_waits_to_be_loaded(project):
+    wanted = [build.Library("each", source, []) for source in ("int one = 1;", "nonsense", "int two = 2;")]
+
+    def libraries():
+        for started, library in enumerate(wanted):
+            assert project.builds == started and not cache.find(wanted[0].entry())
+            yield library
+
+    build.build_side_by_side(libraries())
+    assert ctypes.c_int.in_dll(build.load_library(wanted[2]), "two").value == 2 and project.builds == 3
+    with pytest.raises(CompileError, match="failed to build each"):
+        build.load_library(wanted[1])

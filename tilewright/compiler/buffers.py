@@ -104,7 +104,7 @@ class Buffers:
         return self.writer.lanes <= count <= MOST_VECTORS * self.writer.lanes
 
     def layout(self, shape: Sequence[int]) -> list[int]:
-        """The order of a new buffer's axes: row-major, unless rows are too short for a vector and another axis is not."""
+        """A new buffer's axes in order: row-major, but the last is one that fills a vector, if any does."""
         axes = long_axes(shape)
         return ending_with(axes, next((axis for axis in reversed(axes) if shape[axis] >= self.writer.lanes), None))
 

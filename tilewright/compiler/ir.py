@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+# What `tl.debug_barrier` is, in one version of Triton or another.
+BARRIERS = ("gpu.barrier", "ttg.barrier")
+
 
 @dataclass(frozen=True)
 class Type:

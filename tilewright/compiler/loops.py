@@ -35,7 +35,9 @@ def write_nests(writer: Writer, nests: Sequence[Nest]) -> None:
     for nest in fused(nests, writer.lanes):
         nest = with_dense_axes_merged(nest, writer.lanes)
         # A vector of addresses spans two registers, and C compilers do better with the plain loop.
-        is_wide = all(place.type != "i64" and step(place.args[0], axis) == 1 for place in nest.places for axis in nest.order[-1:])
+        is_wide = all(
+            place.type != "i64" and step(place.args[0], axis) == 1 for place in nest.places for axis in nest.order[-1:]
+        )
         with writer.nest(nest.shape, nest.order, vector=is_wide, is_independent=True):
             for value in nest.values:
                 writer.value(value)
@@ -76,9 +78,15 @@ def _may_fuse(first: Nest, second: Nest) -> bool:
 
 def _gains_by_fusing(first: Nest, second: Nest, lanes: int) -> bool:
     is_loop = math.prod(extent for _, extent in first.domain) > MOST_VECTORS * lanes
-    if not is_loop or first.domain != second.domain or (first.places[0].type == "i64") != (second.places[0].type == "i64"):
+    if (
+        not is_loop
+        or first.domain != second.domain
+        or (first.places[0].type == "i64") != (second.places[0].type == "i64")
+    ):
         return False
-    ours, theirs = ({part for part in subexpressions(*nest.values) if part.op not in _LEAVES} for nest in (first, second))
+    ours, theirs = (
+        {part for part in subexpressions(*nest.values) if part.op not in _LEAVES} for nest in (first, second)
+    )
     return any(first.order[-1] in part.axes and part.type[0] == "f" for part in ours & theirs)
 
 

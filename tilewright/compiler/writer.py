@@ -78,7 +78,14 @@ class Writer:
 
     @contextmanager
     def loop(
-        self, axis: int, stop: int | str, *, start: int | str = 0, stride: int = 1, vector: bool = False, is_independent: bool = False
+        self,
+        axis: int,
+        stop: int | str,
+        *,
+        start: int | str = 0,
+        stride: int = 1,
+        vector: bool = False,
+        is_independent: bool = False,
     ) -> Iterator[str]:
         """Run over an axis. In a vector loop each value that depends on the axis holds `lanes` elements."""
         counter = self.fresh("i")
@@ -98,13 +105,17 @@ class Writer:
             yield
 
     @contextmanager
-    def nest(self, shape: Sequence[int], order: Sequence[int], *, vector: bool = False, is_independent: bool = False) -> Iterator[None]:
+    def nest(
+        self, shape: Sequence[int], order: Sequence[int], *, vector: bool = False, is_independent: bool = False
+    ) -> Iterator[None]:
         """Run over `order`, outermost first. With `vector`, the last loop is a vector loop if it is long enough."""
         with ExitStack() as loops:
             loops.enter_context(self.block())
             for axis in order:
                 wide = vector and axis == order[-1] and shape[axis] >= self.lanes
-                loops.enter_context(self.loop(axis, shape[axis], vector=wide, is_independent=is_independent and axis == order[-1]))
+                loops.enter_context(
+                    self.loop(axis, shape[axis], vector=wide, is_independent=is_independent and axis == order[-1])
+                )
             yield
 
     def vector_axis(self) -> int | None:

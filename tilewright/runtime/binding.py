@@ -59,6 +59,11 @@ def bind(plan: Plan, results: Any, arguments: int, settings: Settings, named: ob
     if slab_bytes := _place_scratch(used, arguments + len(listed)):
         allocations.append(pages.allocation((slab_bytes,), (1,), torch.uint8, plan.device))
     steps = [_bind_step(step, leaves, plan.device, settings) for step, leaves in zip(plan.steps, used, strict=True)]
+    # Together, so that new kernels are built side by side.
+    native = {number: step for number, step in enumerate(steps) if type(step) is Launch}
+    compiled = compiled_for([(step.kernel, (), step.arguments) for step in native.values()], settings)
+    for (number, step), (kernel, slots) in zip(native.items(), compiled, strict=True):
+        steps[number] = _native_step(kernel, slots, step.grid, settings)
     numbers = rebuilt(results, lambda result: None if result is None else result.buffer.number)
     return BoundPlan(tuple(allocations), tuple(filter(None, steps)), numbers, named)
 
@@ -98,6 +103,7 @@ def _place_scratch(used: list[list[Spec | Descriptor]], slab: int) -> int:
 
 
 def _bind_step(step: Launch | Glue, leaves: list[Spec | Descriptor], device: torch.device, settings: Settings) -> Any:
+    """A launch that the executor will make itself comes back as a launch."""
     if isinstance(step, Glue):
         return lambda values: step.function(*with_values(step.arguments, values))
     one_device([device, *[leaf.buffer.device for leaf in leaves if type(leaf) is Spec]])
@@ -109,7 +115,7 @@ def _bind_step(step: Launch | Glue, leaves: list[Spec | Descriptor], device: tor
     if not all(grid := checked_grid(step.grid)):
         return None
     if is_cpu:
-        return _native_step(step, grid, settings)
+        return step._replace(grid=grid)
     binder_of(step.kernel).check((), step.arguments)
     return gpu.BoundLaunch(step.kernel, grid, step.arguments, device)
 
@@ -145,8 +151,7 @@ def _tensor(spec: Spec, values: Values) -> Tensor:
     return whole.as_strided(shape, spec.strides, whole.storage_offset() + spec.offset)
 
 
-def _native_step(step: Launch, grid: Sequence[int], settings: Settings) -> NativeStep:
-    kernel, slots = compiled_for(step.kernel, (), step.arguments, settings)
+def _native_step(kernel: CompiledKernel, slots: list[Any], grid: Sequence[int], settings: Settings) -> NativeStep:
     patches, constants = [], slots.copy()
     for position, value in enumerate(slots):
         if type(value) is Spec:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from operator import index
 from typing import Any
@@ -15,6 +15,7 @@ from tilewright.common.errors import LaunchError
 from tilewright.compiler import frontend, host
 from tilewright.runtime import gpu, settings
 from tilewright.runtime.arguments import Binder, Specialization, address_of, flatten
+from tilewright.runtime.cpu.build import Library, build_side_by_side
 from tilewright.runtime.cpu.checked.kernel import CheckedKernel
 from tilewright.runtime.cpu.compiled import CompiledKernel
 
@@ -47,7 +48,8 @@ def launch(kernel: frontend.Kernel, grid: Sequence[int], /, *args: Any, **keywor
     if not all(grid):
         return
     if device.type == "cpu":
-        compiled_for(kernel, args, keywords, used)[0].run(grid, words, tensors, used.threads())
+        ((compiled, _),) = compiled_for([(kernel, args, keywords)], used)
+        compiled.run(grid, words, tensors, used.threads())
         return
     with gpu.current_device(device):
         kernel[grid](*args, **keywords)
@@ -62,22 +64,40 @@ def binder_of(kernel: frontend.Kernel) -> Binder:
     return binder
 
 
-def compiled_for(
-    kernel: frontend.Kernel, args: tuple[Any, ...], keywords: dict[str, Any], used: settings.Settings
-) -> tuple[CompiledKernel, list[Any]]:
-    """The kernel as built for the CPU and for arguments of these kinds, and the arguments that fill its slots."""
-    binder = binder_of(kernel)
-    values = binder.bind(args, keywords)
-    kinds = [binder, used.vectors, used.checked, len(args), *keywords, *binder.constants(values)]
-    slots: list[Any] = []
-    flatten(binder.passed(values), kinds, slots)
-    if (key := tuple(kinds)) not in _compiled:
-        binder.check(args, keywords)
+Call = tuple[frontend.Kernel, tuple[Any, ...], dict[str, Any]]
+
+
+def compiled_for(calls: Sequence[Call], used: settings.Settings) -> list[tuple[CompiledKernel, list[Any]]]:
+    """Each kernel as built for the CPU and for arguments of these kinds, and the arguments that fill its slots."""
+    found, missing = [], {}
+    for kernel, args, keywords in calls:
+        binder = binder_of(kernel)
+        values = binder.bind(args, keywords)
+        kinds = [binder, used.vectors, used.checked, len(args), *keywords, *binder.constants(values)]
+        slots: list[Any] = []
+        flatten(binder.passed(values), kinds, slots)
+        found.append((key := tuple(kinds), slots))
+        if key not in _compiled:
+            binder.check(args, keywords)
+            missing[key] = kernel, Specialization.of(binder, values)
+    if missing:
         with _compiling:
-            if key not in _compiled:
-                build = CheckedKernel if used.checked else CompiledKernel
-                _compiled[key] = build(kernel, Specialization.of(binder, values), host.instruction_set(used.vectors))
-    return _compiled[key], slots
+            _compile({key: wanted for key, wanted in missing.items() if key not in _compiled}, used)
+    return [(_compiled[key], slots) for key, slots in found]
+
+
+def _compile(wanted: dict[tuple[Any, ...], tuple[frontend.Kernel, Specialization]], used: settings.Settings) -> None:
+    make, made = CheckedKernel if used.checked else CompiledKernel, {}
+
+    def libraries() -> Iterator[Library]:
+        for key, (kernel, specialization) in wanted.items():
+            made[key] = make(kernel, specialization, host.instruction_set(used.vectors))
+            yield from made[key].libraries()
+
+    build_side_by_side(libraries())
+    for key, each in made.items():
+        each.load()
+        _compiled[key] = each
 
 
 def checked_grid(grid: Sequence[int]) -> tuple[int, int, int]:

@@ -147,6 +147,21 @@ def test_products_broadcast_and_take_vectors(layout, device, monkeypatch):
         assert_moves(sparse_sparse_matmul, torch.matmul, *pair)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("width", [300, 9000])
+def test_products_whose_rows_are_empty_short_and_long(layout, width, device):
+    """Small integers, so that the sums are exact. More rows than two programs take in one turn."""
+    shares = torch.tensor([0, 0.02, 0.1, 0.9]).repeat(40)[:, None]
+    a = torch.randint(1, 4, (160, 50)) * (torch.rand(160, 50) < shares)
+    b = torch.randint(1, 4, (50, width)) * (torch.rand(50, width) < 30 / width)
+    product = sparse_sparse_matmul(
+        *(each.to(device, torch.float32).to_sparse(layout=LAYOUTS[layout]) for each in (a, b))
+    )
+    expected = (a @ b).to(device, torch.float32).to_sparse(layout=LAYOUTS[layout])
+    torch.testing.assert_close(product, expected, rtol=0, atol=0)
+    assert torch.equal(product.values(), expected.values()) and (a @ b != 0).sum(1).max() > 256
+
+
 def test_products_keep_entries_that_cancel_and_follow_autocast(device):
     x = torch.tensor([[1.0, 1.0]], device=device).to_sparse().requires_grad_()
     with torch.autocast(device.type, torch.bfloat16):

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from tests.runtime.support import faults, line_of, untouched
+from tilewright.common.errors import MemoryFaultError
 from tilewright.runtime.launch import launch
 
 
@@ -141,3 +142,23 @@ def test_atomics_race_with_nothing():
     total = torch.zeros(4)
     launch(tally, (3,), total, torch.zeros(3))
     assert total.tolist() == [3, 2, 2, 2]
+
+
+@triton.jit
+def store_and_read_back(x_ptr, out_ptr, shift, EARLY: tl.constexpr, LATE: tl.constexpr):
+    offs = tl.program_id(0) * 4 + tl.arange(0, 4)
+    if EARLY:
+        tl.debug_barrier()
+    tl.store(x_ptr + offs, offs)
+    if LATE:
+        tl.debug_barrier()
+    tl.store(out_ptr + offs, tl.load(x_ptr + (offs ^ shift)))
+
+
+def test_a_barrier_shows_a_program_its_own_earlier_stores_and_no_others():
+    x, out = torch.zeros(8, dtype=torch.int32), torch.zeros(8, dtype=torch.int32)
+    launch(store_and_read_back, (2,), x, out, 3, False, True)
+    assert out.tolist() == [3, 2, 1, 0, 7, 6, 5, 4]
+    for shift, early, late in [(3, True, False), (4, False, True)]:
+        with pytest.raises(MemoryFaultError, match="Racing load"):
+            launch(store_and_read_back, (2,), x, out, shift, early, late)

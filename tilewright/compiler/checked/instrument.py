@@ -13,7 +13,7 @@ from tilewright.compiler.checked.twins import (
     argument_number,
     is_pointer,
 )
-from tilewright.compiler.ir import Module, Operation, Type, Value, insert
+from tilewright.compiler.ir import BARRIERS, Module, Operation, Type, Value, insert
 
 # Each access's kind, and the position of its mask if it has one.
 _ACCESSES = {
@@ -43,6 +43,8 @@ def instrument(module: Module) -> list[Usage]:
     chosen = origins.build(pointer for pointer, numbers in candidates.items() if len(numbers) > 1)
     exact = addresses.build(pointer for pointer, may_wrap in wrapping.items() if may_wrap)
 
+    for op in [op for op in flow.operations if op.name in BARRIERS]:
+        insert(Operation("check.barrier"), op)
     usages = [Usage()] * len(arguments)
     for op in accesses:
         pointer, (kind, mask_position) = op.operands[0], _ACCESSES[op.name]

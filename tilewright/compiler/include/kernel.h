@@ -38,3 +38,4 @@ dot_function *dot_f32, *dot_widening, *dot_bf16, *dot_f64, *dot_i32;
 transpose_function *transpose32, *transpose64;
 row_checker *check_row;
 overflow_noter *note_overflow;
+barrier_noter *note_barrier;

@@ -49,4 +49,5 @@ typedef void transpose_function(void *to, i64 to_stride, const void *from, i64 f
 /* Checked mode. `site` numbers the access in its kernel, and `argument` the pointer argument behind it, or is -1. */
 enum access { LOAD, STORE, ATOMIC };
 typedef i32 row_checker(enum access access, i32 site, i32 argument, i64 address, i32 count, i32 size);
+typedef void barrier_noter(void);
 typedef void overflow_noter(i32 argument, i64 address, i64 intended, i32 size);

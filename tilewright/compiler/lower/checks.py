@@ -42,6 +42,11 @@ def _access(context: Context, op: Operation) -> None:
         writer.line(f"if ({start} < {stop} && check_row({kind.upper()}, {len(context.checks)}, {row})) {failure}")
 
 
+@handles("check.barrier")
+def _barrier(context: Context, op: Operation) -> None:
+    context.writer.line("note_barrier();")
+
+
 @handles("check.overflow")
 def _overflow(context: Context, op: Operation) -> None:
     writer, shape, element = context.writer, op.operands[0].type.shape, op.operands[0].type.element[1:]

@@ -95,7 +95,8 @@ class Context:
             and inside.issuperset(value.users)
             and value.block is user.block
             and tile.expr.op == "read"
-            and tile.expr.args[0] is flat_offset(tile.shape, self.buffers.layout(tile.shape) if order is None else order)
+            and tile.expr.args[0]
+            is flat_offset(tile.shape, self.buffers.layout(tile.shape) if order is None else order)
         )
 
     def failure(self, op: Operation, kind: str, message: str) -> str:

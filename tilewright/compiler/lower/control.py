@@ -144,7 +144,9 @@ def _if(context: Context, op: Operation) -> None:
     for slot, result in enumerate(op.results):
         passed = (region[0].terminator.operands[slot] for region in op.regions)
         spare = (context.exprs[each] for each in passed if each.block is op.block and context.is_spare(each, op))
-        places.append(next((place for place in spare if place not in places), None) or _new_places(context, [result])[0])
+        places.append(
+            next((place for place in spare if place not in places), None) or _new_places(context, [result])[0]
+        )
     headers = f"if ({context.writer.scalar(context.exprs[op.operands[0]])})", "else"
     for header, region in zip(headers, op.regions, strict=True):
         for block in region:

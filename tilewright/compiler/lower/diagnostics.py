@@ -5,11 +5,11 @@ from __future__ import annotations
 from tilewright.compiler import elements
 from tilewright.compiler.buffers import long_axes
 from tilewright.compiler.expr import const, convert, index
-from tilewright.compiler.ir import Operation
+from tilewright.compiler.ir import BARRIERS, Operation
 from tilewright.compiler.lower.context import Context, handles
 
 
-@handles("gpu.barrier", "ttg.barrier", "llvm.intr.assume")
+@handles(*BARRIERS, "llvm.intr.assume")
 def _ignore(context: Context, op: Operation) -> None:
     pass
 

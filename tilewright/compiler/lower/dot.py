@@ -94,7 +94,9 @@ def _dot(context: Context, op: Operation) -> None:
         readable = _in_bfloat16 if is_paired else _readable_by_lines
         a, b = (Tile(readable(context, tile, register), tile.shape) for tile in (a, b))
         library = "bf16" if is_paired else "widening" if _FORMATS.keys() & {a.expr.data, b.expr.data} else register
-        scratch = buffers.reserve(register, _scratch_elements(m, n, k, lanes, loop is not None), REGISTER_BYTES[register])
+        scratch = buffers.reserve(
+            register, _scratch_elements(m, n, k, lanes, loop is not None), REGISTER_BYTES[register]
+        )
         stride, matrix = max(n, lanes), writer.fresh("n")
         with writer.block(f"for (i32 {matrix} = 0; {matrix} < {batch[0] if batch else 1}; {matrix}++)"):
             one_matrix = {0: variable(matrix, "i32")} if batch else {}
@@ -161,7 +163,9 @@ def _readable_by_lines(context: Context, tile: Tile, register: str) -> Expr:
     expr = convert(tile.expr, register)
     if expr.op == "global" or (expr.op == "read" and _line_axis(expr, len(tile.shape)) is not None):
         return expr
-    place = context.buffers.allocate(register, tile.shape, ending_with(long_axes(tile.shape), _handiest_line_axis(tile)))
+    place = context.buffers.allocate(
+        register, tile.shape, ending_with(long_axes(tile.shape), _handiest_line_axis(tile))
+    )
     context.buffers.fill(place, Tile(expr, tile.shape))
     return place
 

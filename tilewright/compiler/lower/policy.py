@@ -29,7 +29,11 @@ def _is_long_lookup(expr: Expr) -> bool:
 
 
 def is_lazy(op: Operation) -> bool:
-    return op.name in RULES or op.name in _VIEWS or (op.name == "tt.reduce" and op.operands[0].type.shape[op.integer("axis")] == 1)
+    return (
+        op.name in RULES
+        or op.name in _VIEWS
+        or (op.name == "tt.reduce" and op.operands[0].type.shape[op.integer("axis")] == 1)
+    )
 
 
 def _repeats(user: Operation, value: Value) -> bool:

@@ -112,7 +112,9 @@ def _reduce(context: Context, op: Operation) -> None:
         exprs = [buffers.contiguous_along(Tile(expr, shape), fold.inner) for expr in fold.exprs]
         with writer.nest(shape, fold.others, vector=fold.is_wide and not across_lanes):
             chains = [fold.new_state(fold.is_wide) for _ in range(min(_CHAINS, shape[axis] // stride))]
-            is_light = fold.is_wide and len(fold.combiner.operations) <= len(exprs) + 1 and not any(map(is_costly, exprs))
+            is_light = (
+                fold.is_wide and len(fold.combiner.operations) <= len(exprs) + 1 and not any(map(is_costly, exprs))
+            )
             (_fill_side_by_side if is_light else _fill_in_turn)(fold, chains, exprs, stride, across_lanes)
             with writer.position(axis, 0, vector=across_lanes):
                 while len(chains) > 1:

@@ -31,9 +31,11 @@ def distance_ahead(context: Context, access: Operation, row_address: Expr, along
     origin = dict.fromkeys(row_address.axes, const(0))
     first, second = (substitute(row_address, origin | {max(origin): const(number)}) for number in (0, 1))
     pitch = context.writer.scalar(binary("sub", second, first))
-    # A block asks for its own next rows. A small tile asks for the next one: below it, or beside it if its rows lie apart.
+    # A block asks for its own next rows. A small tile asks for the one below, or beside if its rows lie apart.
     below = f"max_i64({_PAGE}, {pitch} * {size // row})"
-    ahead = f"{pitch} * {-(-_PAGE // row)}" if is_block else f"(u64){pitch} <= {4 * row} ? {below} : {max(row, _NEAREST)}"
+    ahead = (
+        f"{pitch} * {-(-_PAGE // row)}" if is_block else f"(u64){pitch} <= {4 * row} ? {below} : {max(row, _NEAREST)}"
+    )
     return str(context.declare("i64", ahead).data)
 
 

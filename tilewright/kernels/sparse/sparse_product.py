@@ -187,7 +187,15 @@ def count_entries(plan: Plan, a: Csr, b: Csr, width: int) -> Spec:
     counts, programs = plan.empty((rows,), torch.int64), _programs(plan.target, rows)
     seen = plan.zeros((programs, width), _holding(rows))
     plan.launch(
-        count_entries_kernel, (programs,), a=a, b=b, counts_ptr=counts, seen_ptr=seen, rows=rows, width=width, num_warps=1
+        count_entries_kernel,
+        (programs,),
+        a=a,
+        b=b,
+        counts_ptr=counts,
+        seen_ptr=seen,
+        rows=rows,
+        width=width,
+        num_warps=1,
     )
     return counts
 
@@ -202,5 +210,7 @@ def sparse_product(plan: Plan, a: Csr, b: Csr, crow: Spec, nnz: int, width: int)
     lengths = Scratch(*(each + 32 for each in (width, width, _LONGEST_SHORT_ROW.value, bits, cdiv(bits, _WORD_BITS))))
     dtypes = accumulator_dtype(dtype), _holding(rows), _holding(width), torch.int64, torch.int64
     scratch = Scratch(*(plan.zeros((programs, length), each) for length, each in zip(lengths, dtypes, strict=True)))
-    plan.launch(sparse_product_kernel, (programs,), a=a, b=b, c=c, scratch=scratch, lengths=lengths, rows=rows, num_warps=1)
+    plan.launch(
+        sparse_product_kernel, (programs,), a=a, b=b, c=c, scratch=scratch, lengths=lengths, rows=rows, num_warps=1
+    )
     return c.col, c.data

@@ -88,7 +88,8 @@ def _product_of_matrices(a: Sparse, b: Sparse) -> Sparse | None:
     check_floats("matmul", input=x_values, other=y_values)
     rows, values = _multiply(rows_of(x), x_values.detach(), rows_of(y), y_values.detach())
     if torch.is_grad_enabled() and (x_values.requires_grad or y_values.requires_grad):
-        structure = _Structure(*map(coordinates, (rows_of(x), rows_of(y), rows)), *x.shape, y.shape[1])
+        left, right = coordinates(rows_of(x)), coordinates(rows_of(y))
+        structure = _Structure(left, right, coordinates(rows), x.shape[0], x.shape[1], y.shape[1])
         known, *factors = (each.to(accumulator_dtype(each.dtype)) for each in (values, x_values, y_values))
         values = _Contract.apply(structure, 2, known, *factors, None).to(values.dtype)
     return put_together(trusted_pattern(*rows), values, a)
@@ -143,7 +144,9 @@ def _product(a: Tensor, a_values: Tensor, b: Tensor, b_values: Tensor, m: int, k
     if not (len(a_values) and len(b_values)):
         return a[:, :0], a_values[:0]
     if _uses_kernels(a_values.device):
-        left, right = (Rows(compress(x[0], shape[0], x.dtype), x[1].contiguous(), shape) for x, shape in ((a, (m, k)), (b, (k, n))))
+        left, right = (
+            Rows(compress(x[0], shape[0], x.dtype), x[1].contiguous(), shape) for x, shape in ((a, (m, k)), (b, (k, n)))
+        )
         rows, values = _multiply(left, a_values, right, b_values)
         return coordinates(rows), values
     x = torch.sparse_coo_tensor(a, a_values, (m, k), is_coalesced=True, check_invariants=False)

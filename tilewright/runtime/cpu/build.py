@@ -15,9 +15,10 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewright.common.errors import CompileError, MissingCompilerError
 from tilewright.compiler import host
@@ -27,7 +28,8 @@ _COMPILER = Path(host.__file__).parent
 INCLUDE = _COMPILER / "include"
 # Integers wrap, as they do in Triton. Nothing here lets the compiler reorder float arithmetic.
 FLAGS = (
-    "-O2 -shared -fPIC -fwrapv -ffp-contract=fast -fno-strict-aliasing -fno-math-errno -fno-trapping-math -w -Wno-psabi"
+    "-O2 -pipe -shared -fPIC -w -Wno-psabi "
+    "-fwrapv -ffp-contract=fast -fno-strict-aliasing -fno-math-errno -fno-trapping-math"
 )
 _INSTALL = (
     "Install gcc or clang (Debian and Ubuntu: `apt install gcc libc6-dev`; Fedora: `dnf install gcc`; "
@@ -63,16 +65,43 @@ def generated(name: str, identity: object, generate: Callable[[], Any]) -> Any:
     return json.loads(content)
 
 
-def load_library(name: str, source: str, flags: Sequence[str]) -> ctypes.CDLL:
+class Library(NamedTuple):
     """`source` may include the system's headers and those in `INCLUDE`."""
+
+    name: str
+    source: str
+    flags: Sequence[str]
+
+    def command(self) -> list[str]:
+        return [*find_compiler(), *FLAGS.split(), host.native_flag(), *self.flags]
+
+    def entry(self) -> str:
+        """Its name in the cache."""
+        installed = os.stat((command := self.command())[0])
+        compiler = command, installed.st_size, int(installed.st_mtime)
+        return f"cpu/{self.name}-{cache.key(self.source, compiler, host.identity(), _HEADERS_VERSION)}.so"
+
+
+def build_side_by_side(libraries: Iterable[Library]) -> None:
+    """Fill the cache, and start each build before the next library is asked for. `load_library` reports failures."""
+    with ExitStack() as running:
+        builds = {}
+        for library in libraries:
+            if (entry := library.entry()) not in builds and not cache.find(entry):
+                builds[entry] = running.enter_context(_building(library))
+        for entry, finish in builds.items():
+            with suppress(CompileError):
+                cache.store(entry, finish())
+
+
+def load_library(library: Library) -> ctypes.CDLL:
     if keep := os.environ.get("TILEWRIGHT_DUMP_DIR"):
-        cache.replace_file(Path(keep, f"{name}-{cache.key(source)[:8]}.c"), source.encode())
-    command = [*find_compiler(), *FLAGS.split(), host.native_flag(), *flags]
-    installed = os.stat(command[0])
-    key = cache.key(source, command, installed.st_size, int(installed.st_mtime), host.identity(), _HEADERS_VERSION)
-    entry = f"cpu/{name}-{key}.so"
-    found = cache.find(entry)
-    path = found[0] if found else cache.store(entry, _compile(name, source, command))
+        cache.replace_file(Path(keep, f"{library.name}-{cache.key(library.source)[:8]}.c"), library.source.encode())
+    if found := cache.find(entry := library.entry()):
+        path = found[0]
+    else:
+        with _building(library) as finish:
+            path = cache.store(entry, finish())
     try:
         return ctypes.CDLL(str(path))
     except OSError as error:
@@ -86,10 +115,12 @@ def load_library(name: str, source: str, flags: Sequence[str]) -> ctypes.CDLL:
 def _own_flags(command: tuple[str, ...]) -> list[str]:
     """Left alone, gcc copies a short row with memcpy or a string instruction, both slow to start.
 
-    It also puts arithmetic off until after a run of masked loads, whose values then outnumber the registers.
+    It also puts arithmetic off until after a run of masked loads, whose values then outnumber the registers. The last
+    flag only shortens the build.
     """
     macros = subprocess.run([*command, "-dM", "-E", "-x", "c", "-"], input=b"", capture_output=True).stdout
-    return [] if b"__clang__" in macros else ["-fno-tree-loop-distribute-patterns", "-fno-tree-sink"]
+    for_gcc = ["-fno-tree-loop-distribute-patterns", "-fno-tree-sink", "-ftrack-macro-expansion=0"]
+    return [] if b"__clang__" in macros else for_gcc
 
 
 @functools.cache
@@ -99,20 +130,31 @@ def _announce() -> None:
     )
 
 
-def _compile(name: str, source: str, command: list[str]) -> bytes:
+@contextmanager
+def _building(library: Library) -> Iterator[Callable[[], bytes]]:
+    """Starts the compiler, and gives a function that waits for what it makes."""
     # The longest build, and the sign of an empty cache.
-    if name == "dot":
+    if library.name == "dot":
         _announce()
+    command = library.command()
     with tempfile.TemporaryDirectory(prefix="tilewright-") as folder:
         # C that came through a pipe would look for its headers in the user's working directory first.
         file, output = Path(folder, "library.c"), Path(folder, "library.so")
-        file.write_bytes(source.encode())
+        file.write_bytes(library.source.encode())
         arguments = ["-I", str(INCLUDE), "-x", "c", str(file), "-o", str(output), "-lm"]
         try:
-            arguments += _own_flags(tuple(command))
-            finished = subprocess.run([*command, *arguments], capture_output=True, text=True, errors="replace")
+            arguments += _own_flags(tuple(find_compiler()))
+            process = subprocess.Popen(
+                [*command, *arguments], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, errors="replace"
+            )
         except OSError as error:
             raise MissingCompilerError(f"Cannot start the C compiler: {error}. {_INSTALL}") from error
-        if finished.returncode or not output.exists():
-            raise CompileError(f"{command[0]} failed to build {name}:\n{finished.stderr[:2000].rstrip()}")
-        return output.read_bytes()
+
+        def finish() -> bytes:
+            _, complaints = process.communicate()
+            if process.returncode or not output.exists():
+                raise CompileError(f"{command[0]} failed to build {library.name}:\n{complaints[:2000].rstrip()}")
+            return output.read_bytes()
+
+        with process:
+            yield finish

@@ -11,10 +11,15 @@
 enum kind { OUT_OF_BOUNDS = 1, OVERFLOW, SECOND_STORE, LOAD_AFTER_STORE, STORE_AFTER_LOAD };
 
 /* The access that stored a cell, or else the first that loaded it. No two programs run at once, so if the running
-   one was the first to load it, no other has. Turns count from 1, and an untouched cell is all zero. */
+   one was the first to load it, no other has. Turns count from 1, and an untouched cell is all zero. A store
+   `is_pending` until its program reaches a barrier, after which all of that program's threads would see it. */
 typedef struct {
-  u64 is_store : 1, site : 23, turn : 40;
+  u64 is_store : 1, is_pending : 1, site : 22, turn : 40;
 } mark;
+
+typedef struct {
+  mark *first, *last;
+} marks;
 
 /* Memory that the launch may store to, with a mark for each cell of 2^shift bytes. */
 typedef struct {
@@ -35,6 +40,9 @@ typedef struct {
   const shadow *shadows;
   i64 arguments;
   fault *fault;
+  /* Those of the running program's pending stores. */
+  marks *pending;
+  i64 pending_count, pending_room;
 } checker;
 
 static __thread checker running;
@@ -60,6 +68,23 @@ void note_overflow(i32 argument, i64 address, i64 intended, i32 size) {
   running.fault->intended = intended;
 }
 
+/* Without memory for the note, the store stays pending. */
+static void note_pending(marks stored) {
+  if (running.pending_count == running.pending_room) {
+    marks *more = realloc(running.pending, (2 * running.pending_room + 64) * sizeof(marks));
+    if (!more) return;
+    running.pending = more, running.pending_room = 2 * running.pending_room + 64;
+  }
+  running.pending[running.pending_count++] = stored;
+}
+
+void note_barrier(void) {
+  while (running.pending_count) {
+    marks stored = running.pending[--running.pending_count];
+    for (mark *each = stored.first; each <= stored.last; each++) each->is_pending = 0;
+  }
+}
+
 i32 check_row(enum access access, i32 site, i32 argument, i64 address, i32 count, i32 size) {
   if (argument == NONE) argument = argument_holding(address);
   if (argument == NONE) return refuse(OUT_OF_BOUNDS, NONE, address, size, (mark){0});
@@ -71,11 +96,12 @@ i32 check_row(enum access access, i32 site, i32 argument, i64 address, i32 count
   if (access == ATOMIC || storage->shadow == NONE) return 0;
 
   const shadow shadow = running.shadows[storage->shadow];
-  const mark own = {access == STORE, site, running.fault->turn};
-  i64 offset = address - shadow.first;
-  for (i64 cell = offset >> shadow.shift; cell <= (offset + bytes - 1) >> shadow.shift; cell++) {
+  const mark own = {access == STORE, access == STORE, site, running.fault->turn};
+  i64 offset = address - shadow.first, first_cell = offset >> shadow.shift, last_cell = (offset + bytes - 1) >> shadow.shift;
+  if (own.is_store) note_pending((marks){shadow.marks + first_cell, shadow.marks + last_cell});
+  for (i64 cell = first_cell; cell <= last_cell; cell++) {
     mark last = shadow.marks[cell];
-    if (own.is_store ? last.turn && last.turn != own.turn : last.is_store) {
+    if (own.is_store ? last.turn && last.turn != own.turn : last.is_store && (last.is_pending || last.turn != own.turn)) {
       enum kind kind = !own.is_store ? LOAD_AFTER_STORE : last.is_store ? SECOND_STORE : STORE_AFTER_LOAD;
       return refuse(kind, argument, shadow.first + (cell << shadow.shift), size, last);
     }
@@ -95,9 +121,10 @@ static i32 run_in_order(const launch *launch, const i64 *order, fault *fault) {
   if (arena) *(shelf *)arena = (shelf){0};
   while (!failure && fault->turn < grid[0] * grid[1] * grid[2]) {
     i64 program = order[fault->turn++], row = program / grid[0];
+    running.pending_count = 0;
     failure = launch->program(launch, arena, program % grid[0], row % grid[1], row / grid[1]);
   }
-  free(arena);
+  free(arena), free(running.pending);
   return failure;
 }
 

@@ -20,7 +20,7 @@ from tilewright.compiler.lower.context import Check
 from tilewright.compiler.parse import parse_module
 from tilewright.runtime.arguments import Specialization
 from tilewright.runtime.cpu import support
-from tilewright.runtime.cpu.build import generated, load_library
+from tilewright.runtime.cpu.build import Library, generated, load_library
 
 OUT_OF_MEMORY = -1
 # The fields of `launch` in support.h, which the slots follow.
@@ -28,6 +28,8 @@ HEADER_WORDS = 7
 
 
 class CompiledKernel:
+    """It is made as C, and can run once it is loaded."""
+
     _FLAGS: tuple[str, ...] = ()
 
     def __init__(
@@ -44,20 +46,26 @@ class CompiledKernel:
         self.name = kernel.__name__
         identity = (type(self).__name__, triton.__version__, frontend.source_hash(kernel), specialization.identity())
         source, notes = generated(self.name, (identity, instruction_set), generate)
-        self.arena_bytes, self.exclusive, helpers, checks, prepared = notes
+        self.arena_bytes, self.exclusive, self._helpers, checks, self._prepared = notes
         # A library points to the helpers of one instruction set, so two sets whose helpers differ must not share it.
         flags = [f"-DLANES={instruction_set.lanes}", f"-DREGISTERS={instruction_set.registers}", *self._FLAGS]
-        if "dot_bf16" in helpers:
+        if "dot_bf16" in self._helpers:
             flags.append(f"-DBFLOAT16={instruction_set.bfloat16}")
-        library = load_library(self.name, source, flags)
+        self._library, self._instruction_set = Library(self.name, source, flags), instruction_set
         self._checks = [Check(*check) for check in checks]
-        for pointer in helpers:
-            support.set_pointer(library, pointer, support.helper_address(pointer, instruction_set))
-        self.program = support.address_of(library, "program")
         self.slots = specialization.slots
         self.pointer_slots = [number for number, slot in enumerate(self.slots) if slot.type.startswith("*")]
         self._pack = struct.Struct(f"<{HEADER_WORDS}q" + "".join(slot.code for slot in self.slots)).pack
-        self._link(library, prepared)
+
+    def libraries(self) -> list[Library]:
+        return [*support.helpers_to_build(self._helpers, self._instruction_set), self._library]
+
+    def load(self) -> None:
+        library = load_library(self._library)
+        for pointer in self._helpers:
+            support.set_pointer(library, pointer, support.helper_address(pointer, self._instruction_set))
+        self.program = support.address_of(library, "program")
+        self._link(library, self._prepared)
 
     def _prepare(self, module: Module) -> Any:
         """Change the IR before it is lowered. The result is cached as JSON, and given to `_link`."""

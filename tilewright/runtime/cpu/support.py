@@ -7,6 +7,7 @@ import functools
 import subprocess
 import sys
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from tilewright.common.errors import CompileError
 from tilewright.compiler.host import INSTRUCTION_SETS, InstructionSet, own_cache_bytes
 from tilewright.compiler.lower.dot import LARGEST_SHELF
 from tilewright.runtime import cache
-from tilewright.runtime.cpu.build import INCLUDE, load_library
+from tilewright.runtime.cpu.build import INCLUDE, Library, load_library
 
 
 class Helper(NamedTuple):
@@ -36,6 +37,7 @@ HELPERS = {
     "transpose32": Helper("transpose", "f32"),
     "transpose64": Helper("transpose", "f64"),
 }
+_in_use: set[tuple[str, InstructionSet]] = set()
 _TRIAL = "import ctypes, sys; sys.exit(bool(ctypes.CDLL(sys.argv[1]).trial()))"
 
 
@@ -47,8 +49,12 @@ def set_pointer(library: ctypes.CDLL, name: str, address: int) -> None:
     ctypes.c_void_p.in_dll(library, name).value = address
 
 
-def load(name: str, *flags: str, folder: Path = Path(__file__).parent) -> ctypes.CDLL:
-    return load_library(name, (folder / f"{name}.c").read_text(), flags)
+def _from_file(name: str, flags: Sequence[str], folder: Path = Path(__file__).parent) -> Library:
+    return Library(name, (folder / f"{name}.c").read_text(), flags)
+
+
+def load(name: str, *flags: str) -> ctypes.CDLL:
+    return load_library(_from_file(name, flags))
 
 
 def helper_flags(helper: Helper, instruction_set: InstructionSet) -> list[str]:
@@ -66,10 +72,14 @@ def helper_flags(helper: Helper, instruction_set: InstructionSet) -> list[str]:
     return [f"-D{name}={value}" for name, value in macros.items()]
 
 
+def helper_source(pointer: str, instruction_set: InstructionSet) -> Library:
+    return _from_file(HELPERS[pointer].library, helper_flags(HELPERS[pointer], instruction_set), INCLUDE)
+
+
 @functools.cache
 def helper_library(pointer: str, instruction_set: InstructionSet) -> ctypes.CDLL:
     helper = HELPERS[pointer]
-    build = functools.partial(load, helper.library, *helper_flags(helper, instruction_set), folder=INCLUDE)
+    build = functools.partial(load_library, helper_source(pointer, instruction_set))
     if not helper.is_paired or not instruction_set.is_native:
         return build()
     try:
@@ -98,7 +108,14 @@ def _passes_trial(path: str) -> bool:
     return True
 
 
+def helpers_to_build(pointers: Sequence[str], instruction_set: InstructionSet) -> list[Library]:
+    return [
+        helper_source(pointer, instruction_set) for pointer in pointers if (pointer, instruction_set) not in _in_use
+    ]
+
+
 def helper_address(pointer: str, instruction_set: InstructionSet) -> int:
+    _in_use.add((pointer, instruction_set))
     return address_of(helper_library(pointer, instruction_set), HELPERS[pointer].library)
 
 

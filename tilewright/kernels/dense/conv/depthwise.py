@@ -262,7 +262,11 @@ def _strips(target: Target, tile: DepthwiseTile, window: Window, x: Spec, channe
     registers = target.registers * 4 // max(4, x.itemsize) - 2
     lengths = (8, 7) if registers >= 8 + 2 * taps else (4,)
     strip = min(lengths, key=lambda length: -across.positions % length) if across.positions > 4 else 4
-    fits_twice = 2 * (strip + taps) + (1 if is_shared else 2) * taps <= registers and group == 1 and channels % (2 * target.lanes) == 0
+    fits_twice = (
+        2 * (strip + taps) + (1 if is_shared else 2) * taps <= registers
+        and group == 1
+        and channels % (2 * target.lanes) == 0
+    )
     block = target.lanes * (2 if fits_twice else 1)
     return _Strips(strip, taps, step, group, is_shared, channels % block == 0, 1, block)
 
@@ -294,13 +298,20 @@ def _for_unmasked_loads(plan: Plan, x: Spec, window: Window, strip: int) -> tupl
     """A source of one channel, widened, with zeros wherever a whole strip may read. It is small beside the output."""
     down, across = window
     positions = down.positions, cdiv(across.positions, strip) * strip
-    reach = [(count - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1 for count, axis in zip(positions, window, strict=True)]
-    if x.itemsize >= 4 and all(axis.start == 0 and length <= axis.size for length, axis in zip(reach, window, strict=True)):
+    reach = [
+        (count - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1
+        for count, axis in zip(positions, window, strict=True)
+    ]
+    if x.itemsize >= 4 and all(
+        axis.start == 0 and length <= axis.size for length, axis in zip(reach, window, strict=True)
+    ):
         return x, window
     height, width = (max(length, axis.size - axis.start) for length, axis in zip(reach, window, strict=True))
     padded = plan.zeros((len(x), 1, height, width), accumulator_dtype(x.dtype))
     plan.copy(padded[:, :, -down.start : down.size - down.start, -across.start : across.size - across.start], x)
-    return padded, Window(*(axis._replace(size=size, start=0, bound=None) for size, axis in zip((height, width), window, strict=True)))
+    return padded, Window(
+        *(axis._replace(size=size, start=0, bound=None) for size, axis in zip((height, width), window, strict=True))
+    )
 
 
 def convolve(

@@ -33,6 +33,8 @@ def _cpu_block(channels: int, inner: int, sums: bool) -> Extent:
     if inner == 1:
         # Whole pixels, so that a program reads one stream.
         width = power_of_two(channels, 16, 1024)
+        # Masked columns cost a map nothing, so one compiled kernel serves most networks.
+        width = width if sums or width <= 64 else max(width, 512)
         return Extent(min(max(2048 // width, 8 if sums else 2), 64), width, 1)
     width = 16 if inner <= 32 else 64 if inner <= 256 else 256
     return Extent(1, min(1024 // width, 16), width)
@@ -92,7 +94,9 @@ def _divide(plan: Plan, x: Spec, samples: int, sums: bool) -> tuple[int, tuple[i
     block, steps, layers = channel_tile(plan.target, samples, sizes, x.itemsize, sums)
     parts = samples * cdiv(_tiles(sizes, block), steps)
     arguments = dict(x_ptr=x, outer=sizes.outer, widths=(channels, inner), steps=steps, BLOCK=block)
-    arguments.update(MULTIPLES_OF_8=multiples_of_8(plan.target, channels, inner), INDEX=index_type(x), **({"LAYERS": layers} if sums else {}))
+    arguments.update(MULTIPLES_OF_8=multiples_of_8(plan.target, channels, inner), INDEX=index_type(x))
+    if sums:
+        arguments["LAYERS"] = layers
     return parts, (parts * cdiv(channels, block.channels),), arguments
 
 

@@ -43,7 +43,7 @@ class CheckedKernel(CompiledKernel):
 
     def _link(self, library: ctypes.CDLL, prepared: list[tuple[int, bool]]) -> None:
         self._usages = [Usage(*usage) for usage in prepared]
-        for function in ("check_row", "note_overflow"):
+        for function in ("check_row", "note_overflow", "note_barrier"):
             support.set_pointer(library, function, support.address_of(_checker(), function))
 
     def run(self, grid: Sequence[int], slots: Sequence[float], tensors: Sequence[torch.Tensor], threads: int) -> None:
