@@ -19,6 +19,8 @@ LONG_ENOUGH_SECONDS = 0.03
 PROBE_SECONDS = 0.1
 # Some tens of milliseconds, beside which starting a thread is nothing.
 PEAK_TURNS = 2**23
+# Long enough to meet a moment in which a shared machine gives every thread a core of its own.
+PEAK_SECONDS = 1.0
 
 
 class Ceilings:
@@ -48,7 +50,8 @@ class Ceilings:
             return peak(PEAK_TURNS, (ctypes.c_float * 16)())
 
         with ThreadPoolExecutor(threads) as pool:
-            return 2 * threads * multiply(0) / self._best_seconds(lambda: list(pool.map(multiply, range(threads))))
+            seconds = self._best_seconds(lambda: list(pool.map(multiply, range(threads))), PEAK_SECONDS)
+        return 2 * threads * multiply(0) / seconds
 
     def _best_gemm_rate(self) -> float:
         rates = []
@@ -60,6 +63,6 @@ class Ceilings:
                 break
         return max(rates)
 
-    def _best_seconds(self, call: Callable[[], object]) -> float:
-        (timing,) = time_in_turn([call], stopwatch_for(self._device), PROBE_SECONDS)
+    def _best_seconds(self, call: Callable[[], object], seconds: float = PROBE_SECONDS) -> float:
+        (timing,) = time_in_turn([call], stopwatch_for(self._device), seconds)
         return min(timing.samples)

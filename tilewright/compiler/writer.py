@@ -51,7 +51,8 @@ class Writer:
         """A buffer that is a local array."""
         name = self.fresh("b")
         self._local_counts[name] = count
-        self.line(f"v{register} {name}_vectors[{count // self.lanes}];")
+        # A vector that starts inside it may reach past its end, as in the arena.
+        self.line(f"v{register} {name}_vectors[{count // self.lanes + 1}];")
         self.line(f"{register} *const {name} = ({register} *){name}_vectors;")
         return name
 

@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -160,6 +161,19 @@ def test_products_whose_rows_are_empty_short_and_long(layout, width, device):
     expected = (a @ b).to(device, torch.float32).to_sparse(layout=LAYOUTS[layout])
     torch.testing.assert_close(product, expected, rtol=0, atol=0)
     assert torch.equal(product.values(), expected.values()) and (a @ b != 0).sum(1).max() > 256
+
+
+def test_a_product_resolves_a_lazy_negation_and_refuses_tangents(device):
+    pattern, two = sp.Pattern.from_dense(torch.ones(1, 1, device=device)), torch.tensor([2j], device=device)
+
+    def doubled(values):
+        return sparse_sparse_matmul((pattern, values), (pattern, two.imag))[1]
+
+    assert doubled(two.conj().imag).tolist() == [-4]
+    with pytest.raises(NotImplementedError, match="jvp"), forward_ad.dual_level():
+        doubled(forward_ad.make_dual(two.imag.clone(), two.imag.clone()))
+    with pytest.raises(NotImplementedError, match=r"torch\.func"):
+        torch.vmap(doubled)(two.imag[None])
 
 
 def test_products_keep_entries_that_cancel_and_follow_autocast(device):

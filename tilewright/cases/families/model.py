@@ -29,13 +29,16 @@ class Task(NamedTuple):
     unit: str
 
 
-def resnet18(make: Maker, batch: int, size: int, memory_format: torch.memory_format = torch.channels_last) -> Task:
+def from_timm(
+    make: Maker, name: str, batch: int, size: int, memory_format: torch.memory_format = torch.channels_last
+) -> Task:
     images = make.randn(batch, 3, size, size).contiguous(memory_format=memory_format)
     labels = make.randint(1000, batch)
 
     def make_model() -> torch.nn.Module:
-        # With the default, each block's last scale is zero, and so are most gradients.
-        model = importlib.import_module("timm").create_model("resnet18", zero_init_last=False)
+        # By default, the last scale of each of a ResNet's blocks is zero, and so are most gradients.
+        options = {"zero_init_last": False} if name.startswith("resnet") else {}
+        model = importlib.import_module("timm").create_model(name, **options)
         return model.to(memory_format=memory_format)
 
     return Task(make_model, lambda model: torch.nn.functional.cross_entropy(model(images), labels), batch, "images")
@@ -96,28 +99,37 @@ def _compiled(make: Maker, task: Task) -> Workload:
     return Workload(contenders, counted=(task.samples, f"{task.unit}/s"))
 
 
-def _in_each_format(make: Maker, batch: int, size: int) -> dict[str, Task]:
+def _in_each_format(make: Maker, model: str, batch: int, size: int) -> dict[str, Task]:
     """Each draws from a new `Maker`, so that all get the same images."""
-    return {name: resnet18(Maker(make.device, make.dtype), batch, size, each) for name, each in IMAGE_LAYOUTS.items()}
+    return {
+        name: from_timm(Maker(make.device, make.dtype), model, batch, size, each)
+        for name, each in IMAGE_LAYOUTS.items()
+    }
 
 
 CASES = [
     benchmark(
         "model-resnet18-step",
         "timm's ResNet-18, converted: an SGD step on 16 images of 224x224",
-        lambda make: _eager(make, _in_each_format(make, 16, 224)),
+        lambda make: _eager(make, _in_each_format(make, "resnet18", 16, 224)),
         needs="timm",
     ),
     benchmark(
         "model-resnet18-compiled",
         "the same channels-last, converted and compiled against compiled",
-        lambda make: _compiled(make, resnet18(make, 16, 224)),
+        lambda make: _compiled(make, from_timm(make, "resnet18", 16, 224)),
         needs="timm",
     ),
     benchmark(
         "model-resnet18-bf16",
         "MixedPrecision against autocast, on 4 images of 128x128",
-        lambda make: _eager(make, _in_each_format(make, 4, 128), mixed=True),
+        lambda make: _eager(make, _in_each_format(make, "resnet18", 4, 128), mixed=True),
+        needs="timm",
+    ),
+    benchmark(
+        "model-mobilenetv3-step",
+        "timm's MobileNetV3-Large, converted: an SGD step on 16 images of 224x224",
+        lambda make: _eager(make, _in_each_format(make, "mobilenetv3_large_100", 16, 224)),
         needs="timm",
     ),
     benchmark(

@@ -17,7 +17,7 @@ from tilewright.ops.sparse.entries_formats import INT32_MAX, is_coo, join, split
 from tilewright.ops.sparse.formats import Sparse, put_together, take_apart
 from tilewright.ops.sparse.pattern import rows_of, trusted_pattern
 from tilewright.ops.sparse.pattern_indices import Rows, compress, coordinates
-from tilewright.runtime import settings
+from tilewright.runtime import settings, torch_private
 
 # The backward pass lists the scalar products, about this many at a time.
 PRODUCTS_AT_ONCE = 2**20
@@ -39,6 +39,8 @@ class _Structure(NamedTuple):
 @between_graphs
 def sparse_sparse_matmul(a: Sparse, b: Sparse) -> Sparse:
     """As `torch.matmul`, in the form of `a`. There is an entry wherever two entries meet, even if the sum is 0."""
+    if torch_private.are_functorch_transforms_active():
+        raise NotImplementedError("matmul: sparse @ sparse does not support torch.func. Use torch.autograd")
     if (product := _product_of_matrices(a, b)) is not None:
         return product
     x, y = split("matmul", "input", a), split("matmul", "other", b)
@@ -87,7 +89,9 @@ def _product_of_matrices(a: Sparse, b: Sparse) -> Sparse | None:
     x_values, y_values = autocast(x_values, dtype), autocast(y_values, dtype)
     check_floats("matmul", input=x_values, other=y_values)
     rows, values = _multiply(rows_of(x), x_values.detach(), rows_of(y), y_values.detach())
-    if torch.is_grad_enabled() and (x_values.requires_grad or y_values.requires_grad):
+    needs_gradient = torch.is_grad_enabled() and (x_values.requires_grad or y_values.requires_grad)
+    # `_Contract` also refuses a tangent, which would be lost here.
+    if needs_gradient or torch_private.forward_ad_level() >= 0:
         left, right = coordinates(rows_of(x)), coordinates(rows_of(y))
         structure = _Structure(left, right, coordinates(rows), x.shape[0], x.shape[1], y.shape[1])
         known, *factors = (each.to(accumulator_dtype(each.dtype)) for each in (values, x_values, y_values))
@@ -101,7 +105,10 @@ def _multiply(a: Rows, a_values: Tensor, b: Rows, b_values: Tensor) -> tuple[Row
     crow = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
     nnz = int(crow[-1])
     crow = crow if max(nnz, *shape) > INT32_MAX else crow.to(a.col.dtype)
-    operands = kernels.Csr(a.crow, a.col, a_values.contiguous()), kernels.Csr(b.crow, b.col, b_values.contiguous())
+    # No dispatcher lies between here and the kernel, to resolve a lazy negation.
+    operands = (
+        kernels.Csr(x.crow, x.col, data.resolve_neg().contiguous()) for x, data in ((a, a_values), (b, b_values))
+    )
     col, values = kernels.sparse_product(*operands, crow, nnz, shape[1])
     return Rows(crow, col, shape), values
 

@@ -40,6 +40,10 @@ class _Weights(NamedTuple):
 def _way(target: Target, x: Spec, window: Window, groups: int, outputs: int) -> _Way:
     if depthwise.suits(target, groups, x.shape[1] // groups, outputs // groups):
         return _Way.STRIPS
+    return _dot_or_winograd(target, x, window, groups, outputs)
+
+
+def _dot_or_winograd(target: Target, x: Spec, window: Window, groups: int, outputs: int) -> _Way:
     return _Way.WINOGRAD if winograd.suits(target, x, window, groups, outputs) else _Way.DOT
 
 
@@ -52,7 +56,7 @@ def forward(plan: Plan, x: Spec, weight: Spec, window: Window, groups: int, epil
     # With one source channel, transposing the output would take longer than strips save.
     if way is _Way.STRIPS and planes and groups == 1 and channels >= plan.target.lanes:
         way = _Way.DOT
-    w = _packed(plan, weight, groups, way, backward=False)
+    w = _packed(plan, weight, groups, way is _Way.STRIPS, backward=False)
     epilogue = epilogue._replace(bias=None if epilogue.bias is None else plan.contiguous(epilogue.bias))
     if way is _Way.DOT and planes:
         _direct(plan, x, w, window, None, epilogue)
@@ -67,15 +71,20 @@ def input_grad(plan: Plan, grad: Spec, weight: Spec, window: Window, groups: int
     if not grad_x.numel():
         return
     _, channels, height, width = grad_x.shape
-    row, grad = width * channels, in_format(plan, grad, True)
-    way, is_strided = _way(plan.target, grad, window, groups, channels), window.down.stride * window.across.stride > 1
-    # Strips could share one channel of the gradient, but their packed weights cannot be read backward.
-    if way is _Way.STRIPS and groups == 1:
-        way = _Way.DOT
-    w = _packed(plan, weight, groups, way, backward=True)
-    planes = way is _Way.DOT and not is_strided and _may_write_planes(plan.target, grad_x)
+    row, grad, is_strided = width * channels, in_format(plan, grad, True), window.down.stride * window.across.stride > 1
+    # Strips could share a gradient of one channel, but their packed weights cannot be read backward for that.
+    by_strips = groups > 1 and depthwise.suits(plan.target, groups, grad.shape[1] // groups, channels // groups)
+    w = _packed(plan, weight, groups, by_strips, backward=True)
+    may_write_planes = not is_strided and _may_write_planes(plan.target, grad_x)
+    ways = {
+        (down, across): _Way.STRIPS
+        if by_strips
+        else _dot_or_winograd(plan.target, grad, Window(down.axis, across.axis), groups, channels)
+        for down, across in itertools.product(phases(window.down), phases(window.across))
+    }
+    planes = may_write_planes and set(ways.values()) == {_Way.DOT}
     with nullcontext(grad_x) if planes else _channels_last(plan, grad_x) as out:
-        for down, across in itertools.product(phases(window.down), phases(window.across)):
+        for (down, across), way in ways.items():
             start = down.offset * row + across.offset * channels
             layout = OutLayout(start, height * row, window.down.stride * row, window.across.stride * channels)
             transposed = w._replace(depth=w.width, width=w.depth, layout=w.layout.of_phase(down, across))
@@ -168,10 +177,10 @@ def _weight_grad_unless_finite(finite: Tensor, *arguments: Any) -> None:
         _planned_direct_weight_grad(*arguments)
 
 
-def _packed(plan: Plan, weight: Spec, groups: int, way: _Way, *, backward: bool) -> _Weights:
+def _packed(plan: Plan, weight: Spec, groups: int, by_strips: bool, *, backward: bool) -> _Weights:
     outputs, depth, rows, columns = weight.shape
     each, width = rows * columns * depth, outputs // groups
-    if way is _Way.STRIPS:
+    if by_strips:
         by_tap, layout = depthwise.packed(plan, weight, backward)
         return _Weights(by_tap, groups, depth, width, layout)
     layout = WeightLayout(0, columns * depth, depth, 1, each, width * each)

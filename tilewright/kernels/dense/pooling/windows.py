@@ -161,7 +161,7 @@ def pool_tile(target: Target, length: int, stride: int, is_double: bool) -> Pool
     """`stride` columns share a window's gradient, or it is 0 if phases cannot be used."""
     if target.is_cpu:
         columns = power_of_two(cdiv(length, max(stride, 1)), 8, 128)
-        return PoolTile(min(2048 // columns, 128), columns, 1, stride > 0)
+        return PoolTile(1024 // columns, columns, 1, stride > 0)
     # Each thread has at least 128 bits. A GPU would rather gather than store with a stride.
     columns = power_of_two(length, 8, 128)
     return PoolTile(4 * target.warp_size * (4 if is_double else 8) // columns, columns, 4, False)
