@@ -230,11 +230,11 @@ def norm_tile(target: Target, length: int, is_double: bool) -> RowTile:
     if not target.is_cpu:
         largest, per_thread = (2048, 4) if is_double else (8192, 16)
         return gpu_row_tile(target, length, 1, False, largest, per_thread)
+    if _CPU_COLUMNS // 2 < length < 3 * _CPU_COLUMNS and length % (_CPU_COLUMNS // 2):
+        return RowTile(8, 64, 1)
     if length <= _CPU_COLUMNS:
         columns = power_of_two(length, 2)
         return RowTile(min(2048 // columns, 256), columns, 1)
-    if length < 3 * _CPU_COLUMNS and length % (_CPU_COLUMNS // 2):
-        return RowTile(8, 64, 1)
     return RowTile(1, _cpu_columns(length), 1)
 
 
