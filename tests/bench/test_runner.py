@@ -89,7 +89,7 @@ def test_a_peer_that_cannot_run_is_reported_and_left_out(device):
 
 def test_ceilings_count_the_work_of_their_probes(monkeypatch):
     seconds = iter([0.001, 0.002, 0.1, 0.5])
-    monkeypatch.setattr(ceilings.Ceilings, "_best_seconds", lambda self, call, seconds=None: next(seconds))
+    monkeypatch.setattr(ceilings.Ceilings, "_best_seconds", lambda self, call: next(seconds))
     measured = ceilings.Ceilings(torch.device("meta"), torch.float32)
     assert measured.flops_per_second == 2 * 512**3 / 0.002
     assert measured.bytes_per_second(8000) == 8000 / 0.5
@@ -100,7 +100,7 @@ def test_a_cpus_ceiling_counts_its_multiply_instructions(monkeypatch, set_thread
     set_threads(2)
     monkeypatch.setenv("TILEWRIGHT_CPU_VECTORS", vectors)
     monkeypatch.setattr(ceilings, "PEAK_TURNS", 32)
-    monkeypatch.setattr(ceilings.Ceilings, "_best_seconds", lambda self, call, seconds=None: 0.5)
+    monkeypatch.setattr(ceilings.Ceilings, "_best_seconds", lambda self, call, seconds: 0.5)
     assert ceilings.Ceilings(torch.device("cpu"), torch.bfloat16).flops_per_second == 2 * 2 * 32 * multiply_adds / 0.5
 
 
