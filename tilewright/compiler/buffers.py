@@ -105,8 +105,7 @@ class Buffers:
 
     def layout(self, shape: Sequence[int]) -> list[int]:
         """A new buffer's axes in order: row-major, but the last is one that fills a vector, if any does."""
-        axes = long_axes(shape)
-        return ending_with(axes, next((axis for axis in reversed(axes) if shape[axis] >= self.writer.lanes), None))
+        return self.loop_order(shape, long_axes(shape))
 
     def loop_order(self, shape: Sequence[int], axes: Collection[int], *exprs: Expr) -> list[int]:
         """The `preferred_order`, but short rows go across the lanes if another axis fills them."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.compiler.affine import step
-from tilewright.compiler.expr import Expr, binary, const, index, read, reads, rewrite, subexpressions
+from tilewright.compiler.expr import Expr, at_start, binary, index, read, reads, rewrite, subexpressions, variable
 from tilewright.compiler.writer import MOST_VECTORS, Writer
 
 _LEAVES = ("const", "variable", "index")
@@ -98,24 +98,14 @@ def with_dense_axes_merged(nest: Nest, lanes: int) -> Nest:
         for place in reads(*nest.places, *nest.values):
             steps = [step(place.args[0], axis) for axis in (outer, inner)]
             if steps == [length, 1]:
-                origin = rewrite(place.args[0], {index(outer): const(0), index(inner): const(0)})
+                origin = at_start(at_start(place.args[0], outer), inner)
                 merged[place] = read(place.data, place.type, binary("add", origin, index(inner)))
-        if any({outer, inner} & part.axes for part in _leaves(nest.places + nest.values, set(merged))):
+        # Each has a name of its own, or a choice between two would fold away with the indices in its mask.
+        blanks = {place: variable(str(number), place.type) for number, place in enumerate(merged)}
+        if any({outer, inner} & rewrite(expr, blanks).axes for expr in nest.places + nest.values):
             return nest
         shape = list(nest.shape)
         shape[outer], shape[inner] = 1, nest.shape[outer] * length
         places, values = (tuple(rewrite(expr, merged) for expr in exprs) for exprs in (nest.places, nest.values))
         nest = Nest(tuple(shape), (*rest, inner), places, values)
     return nest
-
-
-def _leaves(roots: Sequence[Expr], skipped: set[Expr]) -> list[Expr]:
-    """Those that are reached without passing through a skipped expression."""
-    seen, pending = set(skipped), list(roots)
-    found = []
-    while pending:
-        if (expr := pending.pop()) not in seen:
-            seen.add(expr)
-            pending += expr.args
-            found += [] if expr.args else [expr]
-    return found

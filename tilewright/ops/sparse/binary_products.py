@@ -15,7 +15,7 @@ from tilewright.ops.library import between_graphs
 from tilewright.ops.sparse.entries import Entries, merged, ravel, sum_runs, unravel
 from tilewright.ops.sparse.entries_formats import INT32_MAX, is_coo, join, split
 from tilewright.ops.sparse.formats import Sparse, put_together, take_apart
-from tilewright.ops.sparse.pattern import rows_of, trusted_pattern
+from tilewright.ops.sparse.pattern import Pattern, rows_of, trusted_pattern
 from tilewright.ops.sparse.pattern_indices import Rows, compress, coordinates
 from tilewright.runtime import settings, torch_private
 
@@ -41,8 +41,8 @@ def sparse_sparse_matmul(a: Sparse, b: Sparse) -> Sparse:
     """As `torch.matmul`, in the form of `a`. There is an entry wherever two entries meet, even if the sum is 0."""
     if torch_private.are_functorch_transforms_active():
         raise NotImplementedError("matmul: sparse @ sparse does not support torch.func. Use torch.autograd")
-    if (product := _product_of_matrices(a, b)) is not None:
-        return product
+    if _are_plain_matrices(a, b):
+        return _product_of_matrices(a, b)
     x, y = split("matmul", "input", a), split("matmul", "other", b)
     dtype = autocast_dtype(x.values)
     x, y = (each._replace(values=autocast(each.values, dtype)) for each in (x, y))
@@ -70,21 +70,22 @@ def _uses_kernels(device: torch.device) -> bool:
     return kernels.method(settings.current.target_for(device)).uses_gustavson
 
 
-def _has_room_for_rows(operand: Any) -> bool:
-    """A COO tensor may have billions of them, or dense dimensions."""
-    if not is_coo(operand):
-        return True
-    return operand.dim() == operand.sparse_dim() == 2 and len(operand) <= max(_LONGEST_SCRATCH, operand._nnz())
+def _are_plain_matrices(a: Any, b: Any) -> bool:
+    """Whether our kernels can take them as they are. A COO tensor may have billions of rows, or dense dimensions."""
+    x, y = (each if isinstance(each, Tensor) else each[0] for each in (a, b))
+    if not (len(x.shape) == len(y.shape) == 2 and x.shape[1] == y.shape[0] and _uses_kernels(x.device)):
+        return False
+    coo_fits = all(each.sparse_dim() == 2 and _has_room_for(len(each), each) for each in (a, b) if is_coo(each))
+    return coo_fits and _has_room_for(y.shape[1], y)
 
 
-def _product_of_matrices(a: Sparse, b: Sparse) -> Sparse | None:
-    """Two plain matrices need no lists of entries."""
-    if not (_uses_kernels((a if isinstance(a, Tensor) else a[0]).device) and all(map(_has_room_for_rows, (a, b)))):
-        return None
+def _has_room_for(length: int, matrix: Tensor | Pattern) -> bool:
+    return length <= max(_LONGEST_SCRATCH, matrix._nnz() if isinstance(matrix, Tensor) else matrix.nnz)
+
+
+def _product_of_matrices(a: Sparse, b: Sparse) -> Sparse:
+    """It needs no lists of entries."""
     (x, x_values), (y, y_values) = take_apart("matmul", "input", a), take_apart("matmul", "other", b)
-    fit = len(x.shape) == len(y.shape) == 2 and x.shape[1] == y.shape[0]
-    if not (fit and y.shape[1] <= max(_LONGEST_SCRATCH, y.nnz)):
-        return None
     dtype = autocast_dtype(x_values)
     x_values, y_values = autocast(x_values, dtype), autocast(y_values, dtype)
     check_floats("matmul", input=x_values, other=y_values)

@@ -37,13 +37,10 @@ class _Weights(NamedTuple):
     layout: WeightLayout
 
 
-def _way(target: Target, x: Spec, window: Window, groups: int, outputs: int) -> _Way:
-    if depthwise.suits(target, groups, x.shape[1] // groups, outputs // groups):
+def _way(target: Target, x: Spec, window: Window, groups: int, outputs: int, *, backward: bool = False) -> _Way:
+    # Strips could share a gradient of one channel, but their packed weights cannot be read backward for that.
+    if depthwise.suits(target, groups, x.shape[1] // groups, outputs // groups) and (groups > 1 or not backward):
         return _Way.STRIPS
-    return _dot_or_winograd(target, x, window, groups, outputs)
-
-
-def _dot_or_winograd(target: Target, x: Spec, window: Window, groups: int, outputs: int) -> _Way:
     return _Way.WINOGRAD if winograd.suits(target, x, window, groups, outputs) else _Way.DOT
 
 
@@ -72,17 +69,12 @@ def input_grad(plan: Plan, grad: Spec, weight: Spec, window: Window, groups: int
         return
     _, channels, height, width = grad_x.shape
     row, grad, is_strided = width * channels, in_format(plan, grad, True), window.down.stride * window.across.stride > 1
-    # Strips could share a gradient of one channel, but their packed weights cannot be read backward for that.
-    by_strips = groups > 1 and depthwise.suits(plan.target, groups, grad.shape[1] // groups, channels // groups)
-    w = _packed(plan, weight, groups, by_strips, backward=True)
-    may_write_planes = not is_strided and _may_write_planes(plan.target, grad_x)
     ways = {
-        (down, across): _Way.STRIPS
-        if by_strips
-        else _dot_or_winograd(plan.target, grad, Window(down.axis, across.axis), groups, channels)
+        (down, across): _way(plan.target, grad, Window(down.axis, across.axis), groups, channels, backward=True)
         for down, across in itertools.product(phases(window.down), phases(window.across))
     }
-    planes = may_write_planes and set(ways.values()) == {_Way.DOT}
+    w = _packed(plan, weight, groups, _Way.STRIPS in ways.values(), backward=True)
+    planes = not is_strided and _Way.DOT in ways.values() and _may_write_planes(plan.target, grad_x)
     with nullcontext(grad_x) if planes else _channels_last(plan, grad_x) as out:
         for (down, across), way in ways.items():
             start = down.offset * row + across.offset * channels
