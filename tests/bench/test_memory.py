@@ -1,6 +1,7 @@
 import mmap
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -51,3 +52,18 @@ def test_anonymous_mappings_count_and_mapped_files_do_not(tmp_path):
     with open(tmp_path / "file", "rb") as file:
         assert megabytes_of(lambda: touch(file.fileno())) < 3
     assert megabytes_of(lambda: touch(-1)) == pytest.approx(30, abs=3)
+
+
+def test_the_unused_part_of_a_huge_page_does_not_count():
+    def touch_one_byte_a_megabyte():
+        with mmap.mmap(-1, 30 * MB, flags=mmap.MAP_PRIVATE) as pages:
+            pages.madvise(mmap.MADV_HUGEPAGE)
+            pages[::MB] = b"\1" * 30
+            time.sleep(0.05)
+
+    def setting():
+        return [line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("THP_enabled")]
+
+    before = setting()
+    assert megabytes_of(touch_one_byte_a_megabyte) < 3
+    assert setting() == before

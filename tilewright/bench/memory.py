@@ -7,7 +7,8 @@ import gc
 import mmap
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -19,6 +20,7 @@ SAMPLE_SECONDS = 1e-4
 HOST_CALLS = 3
 
 _LIBC = ctypes.CDLL(None)
+_PR_SET_THP_DISABLE, _PR_GET_THP_DISABLE = 41, 42
 
 
 class _MallocInfo(ctypes.Structure):
@@ -34,7 +36,20 @@ def extra_peak_bytes(call: Callable[[], object], device: torch.device, once: boo
     """What the call returns counts too. It should have run before, so that compiling and caches do not."""
     if device.type == "cuda":
         return _gpu_peak(call, device)
-    return max(_host_peak(call) for _ in range(1 if once else HOST_CALLS))
+    with _small_pages_only():
+        return max(_host_peak(call) for _ in range(1 if once else HOST_CALLS))
+
+
+@contextmanager
+def _small_pages_only() -> Iterator[None]:
+    """Every few seconds Linux fills the gaps in a heap to make huge pages, which would count against the call."""
+    unused = [ctypes.c_ulong(0)] * 3
+    before = _LIBC.prctl(_PR_GET_THP_DISABLE, ctypes.c_ulong(0), *unused)
+    _LIBC.prctl(_PR_SET_THP_DISABLE, ctypes.c_ulong(1), *unused)
+    try:
+        yield
+    finally:
+        _LIBC.prctl(_PR_SET_THP_DISABLE, ctypes.c_ulong(before), *unused)
 
 
 def _gpu_peak(call: Callable[[], object], device: torch.device) -> int:
