@@ -2,9 +2,11 @@
 
 from tilewright.ops import sparse
 from tilewright.ops.activations import bias_act, geglu, gelu, leaky_relu, relu, relu6, sigmoid, silu, swiglu, tanh
+from tilewright.ops.attention import scaled_dot_product_attention
 from tilewright.ops.batch_norm import batch_norm
 from tilewright.ops.conv import conv1d, conv2d
 from tilewright.ops.cross_entropy import cross_entropy
+from tilewright.ops.dropout import dropout
 from tilewright.ops.embedding import embedding
 from tilewright.ops.embedding_bag import embedding_bag
 from tilewright.ops.gemm import addmm, bmm, linear, matmul
@@ -25,6 +27,7 @@ __all__ = [
     "conv1d",
     "conv2d",
     "cross_entropy",
+    "dropout",
     "embedding",
     "embedding_bag",
     "geglu",
@@ -40,6 +43,7 @@ __all__ = [
     "relu",
     "relu6",
     "rms_norm",
+    "scaled_dot_product_attention",
     "sigmoid",
     "silu",
     "softmax",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import torch
@@ -66,6 +67,14 @@ def is_integer(value: Any) -> bool:
 def as_int(value: Any) -> Any:
     """A NumPy integer could overflow in our arithmetic. A symbolic one stays symbolic."""
     return value if isinstance(value, int | torch.SymInt) else operator.index(value)
+
+
+def as_float(function: str, name: str, value: Any) -> float:
+    if isinstance(value, float):
+        return value
+    if not isinstance(value, Real | torch.SymFloat | torch.SymInt | torch.Tensor):
+        raise TypeError(f"{function}: {name} must be a float, not {type(value).__name__}")
+    return float(value)
 
 
 def pair(function: str, name: str, value: int | Sequence[int]) -> list[int]:

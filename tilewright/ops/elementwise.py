@@ -10,8 +10,8 @@ from torch import Tensor
 
 from tilewright.compiler.frontend import Kernel
 from tilewright.kernels.dense import elementwise
-from tilewright.kernels.dense.sums import sum_into
 from tilewright.kernels.shared.activations import ACTIVATIONS, NO_ACTIVATION
+from tilewright.kernels.shared.sums import sum_into
 from tilewright.ops.broadcasting import broadcasts_to, empty_result
 from tilewright.ops.checks import FLOAT_DTYPES
 from tilewright.ops.library import define

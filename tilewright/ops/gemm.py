@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from tilewright.kernels.dense.gemm import multiply
-from tilewright.kernels.dense.sums import sum_into
 from tilewright.kernels.shared.epilogue import Epilogue
+from tilewright.kernels.shared.sums import sum_into
 from tilewright.ops.broadcasting import broadcasts_to
 from tilewright.ops.checks import autocast, autocast_dtype, check_floats
 from tilewright.ops.elementwise import sum_to_shape

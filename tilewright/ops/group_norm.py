@@ -9,9 +9,9 @@ from torch import Tensor
 
 from tilewright.kernels.dense.norm.groups import group_norm_backward, group_norm_forward
 from tilewright.kernels.shared.layout import prefers_channels_last
-from tilewright.ops.checks import as_int, check_floats, is_integer
+from tilewright.ops.checks import as_float, as_int, check_floats, is_integer
 from tilewright.ops.library import define
-from tilewright.ops.norm import checked_eps, result_dtype
+from tilewright.ops.norm import result_dtype
 
 
 def group_norm(
@@ -26,7 +26,7 @@ def group_norm(
     _check_shapes(list(input.shape), groups, weight, bias)
     # On a GPU, torch's result is always contiguous.
     channels_last = not input.is_cuda and prefers_channels_last(input)
-    return _group_norm(input, weight, bias, groups, checked_eps("group_norm", eps), channels_last, dtype)[0]
+    return _group_norm(input, weight, bias, groups, as_float("group_norm", "eps", eps), channels_last, dtype)[0]
 
 
 def _check_shapes(shape: list[int], groups: int, weight: Tensor | None, bias: Tensor | None) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from numbers import Real
 from typing import Any, overload
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 from tilewright.kernels.dense.norm.rows import row_norm_backward, row_norm_forward
 from tilewright.kernels.shared.layout import memory_format, prefers_channels_last
 from tilewright.kernels.tiling.sizes import accumulator_dtype
-from tilewright.ops.checks import NARROW_DTYPES, autocast_dtype, check_beside, check_floats, is_integer
+from tilewright.ops.checks import NARROW_DTYPES, as_float, autocast_dtype, check_beside, check_floats, is_integer
 from tilewright.ops.library import define
 
 # Autocast widens norms on a GPU, and leaves them alone on a CPU. Older versions have no rule for `rms_norm`.
@@ -111,7 +110,7 @@ def _normalize(
     if eps is None and not centered:
         eps = torch.finfo(accumulator_dtype(dtype)).eps
     dims = len(normalized_shape)
-    normed, summed, _ = _row_norm(input, residual, weight, bias, dims, checked_eps(function, eps), centered, dtype)
+    normed, summed, _ = _row_norm(input, residual, weight, bias, dims, as_float(function, "eps", eps), centered, dtype)
     return normed, summed
 
 
@@ -163,14 +162,6 @@ def result_dtype(
                 f"but they are {dtypes[0]} and the input is {dtype}"
             )
     return dtype
-
-
-def checked_eps(function: str, eps: Any) -> float:
-    if isinstance(eps, float):
-        return eps
-    if not isinstance(eps, Real | torch.SymFloat | Tensor):
-        raise TypeError(f"{function}: eps must be a float, not {type(eps).__name__}")
-    return float(eps)
 
 
 def _save(ctx: Any, results: tuple[Tensor, Tensor, Tensor], *args: Any) -> None:

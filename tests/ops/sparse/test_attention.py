@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.compare import assert_compiles, assert_matches_torch
-from tilewright.kernels.sparse.attention.layout import NARROW, WIDE, sweeps_of
+from tilewright.kernels.sparse.attention_layout import NARROW, WIDE, sweeps_of
 from tilewright.ops.sparse import Pattern, attention, attention_layouts, causal_mask, sliding_window_mask
 from tilewright.ops.sparse.attention_layouts import indices_of, layout_of
 from tilewright.runtime.settings import tiles_for

@@ -16,8 +16,8 @@ from torch import Tensor
 from tilewright.kernels.dense.cross_entropy import Loss, empty_loss, gradients_into, loss_into, total_into
 from tilewright.kernels.dense.elementwise import map_into
 from tilewright.kernels.dense.gemm import multiply
-from tilewright.kernels.dense.sums import sum_into
 from tilewright.kernels.shared.epilogue import Epilogue
+from tilewright.kernels.shared.sums import sum_into
 from tilewright.kernels.tiling.sizes import accumulator_dtype, cdiv
 from tilewright.runtime.executor import planned
 from tilewright.runtime.plan import Plan

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilewright.kernels.sparse.attention import plans
-from tilewright.kernels.sparse.attention.layout import Sweep, sweeps_of
+from tilewright.kernels.shared.attention.plans import Problem
+from tilewright.kernels.sparse import attention as plans
+from tilewright.kernels.sparse.attention_layout import sweeps_of
+from tilewright.ops.attention import autocast_mask, check_mask
 from tilewright.ops.broadcasting import broadcasts_to
 from tilewright.ops.checks import autocast, autocast_dtype, check_floats
+from tilewright.ops.dropout import checked_probability, new_seed
 from tilewright.ops.library import between_graphs, define
 from tilewright.ops.sparse.attention_layouts import held_layout, indices_of, layout_of, layout_of_indices
 from tilewright.ops.sparse.formats import is_pair
@@ -29,6 +31,7 @@ def attention(
     *,
     key_padding_mask: Tensor | None = None,
     attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
@@ -45,17 +48,18 @@ def attention(
     if key_padding_mask is not None:
         _check_padding(key_padding_mask, k)
     if attn_mask is not None:
-        # Under autocast, a float32 bias keeps its range.
-        if isinstance(attn_mask, Tensor) and attn_mask.dtype != torch.float32:
-            attn_mask = autocast(attn_mask, dtype)
-        _check_attn_mask(attn_mask, q, k)
+        attn_mask = autocast_mask(attn_mask, dtype)
+        check_mask("attention", attn_mask, q, (*q.shape[:3], k.shape[2]))
 
     masks, count, strides = _read_masks(mask, q, k)
     is_traced = torch.compiler.is_compiling() and all(isinstance(each, Pattern) for each in masks)
     layout = held_layout(masks) if is_traced else _layout_of(masks, count)
     described = (indices_of(masks), False) if layout is None else (layout, True)
     scale = None if scale is None else float(scale)
-    return _attention(q, k, v, key_padding_mask, attn_mask, *described, count, strides, scale)[0]
+    arguments = q, k, v, key_padding_mask, attn_mask, *described, count, strides, scale
+    if dropout_p := checked_probability("attention", dropout_p, RuntimeError):
+        return _attention_with_dropout(*arguments, new_seed(q), dropout_p)[0]
+    return _attention(*arguments)[0]
 
 
 def _check_operands(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> None:
@@ -77,32 +81,17 @@ def _check_operands(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> None:
     raise RuntimeError(f"attention: {problem}, but got q {tuple(q.shape)}, k {tuple(k.shape)} and v {tuple(v.shape)}")
 
 
-def _check_dense(name: str, tensor: Tensor, device: torch.device) -> None:
-    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
-        raise TypeError(f"attention: {name} must be a dense tensor")
-    if tensor.device != device:
-        raise RuntimeError(f"attention: q is on {device}, but {name} is on {tensor.device}")
-
-
 def _check_padding(padding: Tensor, k: Tensor) -> None:
-    _check_dense("key_padding_mask", padding, k.device)
+    if not isinstance(padding, Tensor) or padding.layout != torch.strided:
+        raise TypeError("attention: key_padding_mask must be a dense tensor")
+    if padding.device != k.device:
+        raise RuntimeError(f"attention: q is on {k.device}, but key_padding_mask is on {padding.device}")
     if padding.dtype != torch.bool:
         raise RuntimeError(f"attention: key_padding_mask must be bool, and True at padding, not {padding.dtype}")
     if tuple(padding.shape) != (k.shape[0], k.shape[2]):
         raise RuntimeError(
             f"attention: key_padding_mask must be (batch, keys) = {k.shape[0], k.shape[2]}, not {tuple(padding.shape)}"
         )
-
-
-def _check_attn_mask(attn_mask: Tensor, q: Tensor, k: Tensor) -> None:
-    _check_dense("attn_mask", attn_mask, q.device)
-    if attn_mask.dtype not in (torch.bool, torch.float32, q.dtype):
-        raise RuntimeError(f"attention: attn_mask must be bool, float32 or {q.dtype} like q, not {attn_mask.dtype}")
-    scores = (*q.shape[:3], k.shape[2])
-    if not broadcasts_to(attn_mask.shape, scores):
-        raise RuntimeError(f"attention: attn_mask {tuple(attn_mask.shape)} does not broadcast to the scores {scores}")
-    if attn_mask.requires_grad and torch.is_grad_enabled():
-        raise NotImplementedError("attention: attn_mask gets no gradient, which would be dense. Detach it")
 
 
 def _read_masks(mask: Any, q: Tensor, k: Tensor) -> tuple[list[Any], int, list[int]]:
@@ -140,33 +129,50 @@ def _read_masks(mask: Any, q: Tensor, k: Tensor) -> tuple[list[Any], int, list[i
 def _read_arguments(
     q: Tensor, k: Tensor, v: Tensor, padding: Tensor | None, bias: Tensor | None,
     mask: list[Tensor], is_layout: bool, count: int, strides: list[int], scale: float | None,
-) -> tuple[plans.Problem, Sweep, Sweep]:  # fmt: skip
+    seed: Tensor | None = None, dropout_p: float = 0.0,
+) -> tuple[Problem, plans.Masks]:  # fmt: skip
     layout = mask if is_layout else layout_of_indices(mask, count, q.shape[2], k.shape[2])
-    scale = 1 / math.sqrt(max(q.shape[3], 1)) if scale is None else scale
-    # The kernels scale after they find the largest score unless a bias is added, and that takes a positive scale.
-    if scale < torch.finfo(torch.float32).tiny:
-        if bias is None:
-            bias = q.new_zeros(())
-        elif bias.dtype == torch.bool:
-            bias = q.new_zeros(bias.shape).masked_fill_(~bias, -torch.inf)
-    padding, bias = (x.view(torch.uint8) if x is not None and x.dtype == torch.bool else x for x in (padding, bias))
-    return plans.Problem(q, k, v, padding, bias, scale, *strides), *sweeps_of(layout)
+    problem = Problem.checked(q, k, v, _with_four_axes(bias), scale, None, seed, dropout_p)
+    return problem, plans.Masks(*sweeps_of(layout), strides[0], strides[1], padding)
 
 
-def _run_backward(grad: Tensor, out: Tensor, largest: Tensor, reciprocal: Tensor, *arguments: Any) -> Any:
-    return plans.attention_backward(*_read_arguments(*arguments), grad, out, largest, reciprocal)
+def _with_four_axes(bias: Tensor | None) -> Tensor | None:
+    return None if bias is None else bias[(None,) * (4 - bias.dim())]
+
+
+def _run_backward(grad: Tensor, out: Tensor, largest: Tensor, reciprocal: Tensor, for_bias: bool, *rest: Any) -> Any:
+    return plans.attention_backward(*_read_arguments(*rest), for_bias, grad, (out, largest, reciprocal))
+
+
+def _fake_backward(*arguments: Any) -> Any:
+    for_bias, q, k, v, _, bias = arguments[4:10]
+    return plans.attention_backward.fake(Problem(q, k, v, _with_four_axes(bias), 1.0), None, for_bias, None, None)
 
 
 def _save(ctx: Any, results: tuple[Tensor, Tensor, Tensor], *arguments: Any) -> None:
     ctx.mark_non_differentiable(*results[1:])
-    *tensors, mask, is_layout, count, strides, scale = arguments
-    ctx.save_for_backward(*results, *tensors, *mask)
+    q, k, v, padding, bias, mask, is_layout, count, strides, scale, *dropout = arguments
+    seed, ctx.dropout_p = dropout or (None, 0.0)
+    ctx.save_for_backward(*results, seed, q, k, v, padding, bias, *mask)
     ctx.options = is_layout, count, strides, scale
 
 
 def _backward(ctx: Any, grad: Tensor, *_: Any) -> Any:
-    out, largest, reciprocal, q, k, v, padding, bias, *mask = ctx.saved_tensors
-    return _attention_backward(grad, out, largest, reciprocal, q, k, v, padding, bias, mask, *ctx.options)
+    out, largest, reciprocal, seed, q, k, v, padding, bias, *mask = ctx.saved_tensors
+    arguments = q, k, v, padding, bias, mask, *ctx.options, seed, ctx.dropout_p
+    *grads, dbias = _attention_backward(grad, out, largest, reciprocal, ctx.needs_input_grad[4], *arguments)
+    return *grads, None, None if dbias is None else dbias.view(bias.shape)
+
+
+def _define_forward(name: str, arguments: str) -> Any:
+    return define(
+        f"{name}({arguments}) -> (Tensor, Tensor, Tensor)",
+        run=lambda *arguments: plans.attention(*_read_arguments(*arguments)),
+        fake=lambda q, k, v, *_: plans.attention.fake(Problem(q, k, v, None, 1.0), None),
+        save=_save,
+        backward=_backward,
+        reads_back=True,
+    )
 
 
 # `mask` is a layout, or else the CSR indices of patterns.
@@ -174,18 +180,13 @@ _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? padding, Tensor? bias, "
     "Tensor[] mask, bool is_layout, SymInt count, SymInt[] strides, float? scale"
 )
-_attention = define(
-    f"sparse_attention({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
-    run=lambda *arguments: plans.attention(*_read_arguments(*arguments)[:2]),
-    fake=lambda q, k, v, *_: plans.attention.fake(plans.Problem(q, k, v, None, None, 1.0, 0, 0), None),
-    save=_save,
-    backward=_backward,
-    reads_back=True,
-)
+_WITH_DROPOUT = f"{_ARGUMENTS}, Tensor? seed, float dropout_p"
+_attention = _define_forward("sparse_attention", _ARGUMENTS)
+_attention_with_dropout = _define_forward("sparse_attention_with_dropout", _WITH_DROPOUT)
 _attention_backward = define(
-    f"sparse_attention_backward(Tensor grad, Tensor out, Tensor largest, Tensor reciprocal, {_ARGUMENTS})"
-    " -> (Tensor, Tensor, Tensor)",
+    "sparse_attention_backward(Tensor grad, Tensor out, Tensor largest, Tensor reciprocal, bool for_bias, "
+    f"{_WITH_DROPOUT}) -> (Tensor, Tensor, Tensor, Tensor?)",
     run=_run_backward,
-    fake=lambda grad, out, largest, reciprocal, q, k, v, *_: tuple(x.new_empty(x.shape) for x in (q, k, v)),
+    fake=_fake_backward,
     reads_back=True,
 )

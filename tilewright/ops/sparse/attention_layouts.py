@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.kernels.sparse.attention.layout import build_layout
+from tilewright.kernels.sparse.attention_layout import build_layout
 from tilewright.ops.sparse.formats import pattern_of
 from tilewright.ops.sparse.pattern import Pattern
 

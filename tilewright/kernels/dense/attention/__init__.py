@@ -1,0 +1,1 @@
+"""Attention within a band of the scores, under any dense mask."""
