@@ -80,11 +80,9 @@ def sparse_attention_tile(
 ) -> AttentionTile:
     """`owners` is the size of the mask's own tiles, which `m` must divide."""
     k, v = power_of_two(key_width, SMALLEST), power_of_two(value_width, SMALLEST)
-    return (
-        AttentionTile(owners, 64, 64, k, v)
-        if target.is_cpu
-        else cautious_gpu_tile(target, owners, k, v, dtype, backward)
-    )
+    if target.is_cpu:
+        return AttentionTile(owners, 64, 64, k, v)
+    return cautious_gpu_tile(target, owners, k, v, dtype, backward)
 
 
 class Masks(NamedTuple):

@@ -26,7 +26,8 @@ def attention_tile(
     """`heads` counts those of all samples. Plain attention has no mask tensor, dropout or cap, which take registers."""
     k, v = power_of_two(key_width, SMALLEST), power_of_two(value_width, SMALLEST)
     if target.is_cpu:
-        m = 1 if owners == 1 else 4 if owners <= 4 else SMALLEST if owners <= 32 else 64
+        # The backward pass sums over a tile's rows, and a dot's sum is never shorter than SMALLEST.
+        m = 64 if owners > 32 else SMALLEST if owners > 4 or backward else 4 if owners > 1 else 1
         return AttentionTile(m, 256, 64, k, v)
     tile = cautious_gpu_tile(target, power_of_two(owners, SMALLEST, 64), k, v, dtype, backward)
     # As in GEMM, descriptors cost the host time that only a large launch wins back.
@@ -58,10 +59,8 @@ def _empty_heads(plan: Plan, like: Any, width: Any) -> Spec:
     is_interleaved = like.stride(3) == 1 and 0 < like.stride(1) < like.stride(2)
     if not is_interleaved:
         return plan.empty(shape, like.dtype)
-    is_batch_inside = 0 < like.stride(0) < like.stride(2)
-    return plan.empty_strided(
-        shape, dense_strides(shape, (3, 1, 0, 2) if is_batch_inside else (3, 1, 2, 0)), like.dtype
-    )
+    order = (3, 1, 0, 2) if 0 < like.stride(0) < like.stride(2) else (3, 1, 2, 0)
+    return plan.empty_strided(shape, dense_strides(shape, order), like.dtype)
 
 
 def _heads_as_queries(x: Spec, key_heads: int) -> Spec:

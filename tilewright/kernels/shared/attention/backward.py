@@ -82,7 +82,7 @@ def attention_query_gradient_kernel(
 ):  # fmt: skip
     """Stores the queries' gradient and `statistics.delta`, and adds to the sums that it is given.
 
-    Each axis is dealt out among so many `parts`. A program takes one part of each, and so one tile if there are no sums.
+    Each axis is dealt out among so many `parts`. A program takes one part of each: without sums, one tile.
     """
     program, tiles = tl.program_id(0).to(INDEX), cdiv(queries, BLOCK_M)
     heads_part = program // parts.tile // parts.member
@@ -135,9 +135,9 @@ def attention_query_gradient_kernel(
                     gains = tl.where(kept_pairs(dropout, places, rows, 0), boost, 0)
                     kept_weights, weight_grads = weights * gains, weight_grads * gains
                 score_grads = tl.where(allowed, weights * (weight_grads - delta[:, None]), 0)
-                product_grads = (
-                    tl.where(allowed, through_cap(score_grads, capped, limit, CAPS), 0) if CAPS else score_grads
-                )
+                product_grads = score_grads
+                if CAPS:
+                    product_grads = tl.where(allowed, through_cap(score_grads, capped, limit, CAPS), 0)
                 if GATHERS and (PARTIAL or bias is not None):
                     k = finite(k)
                 dq = product(product_grads, k, dq, PRECISION)

@@ -42,7 +42,7 @@ def attention_kernel(
     CAPS: tl.constexpr, SCALED: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
     BLOCK_M: tl.constexpr, STEPS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
 ):  # fmt: skip
-    """Each of `splits` programs takes a share of a tile's keys. A head of the results has all queries for each split."""
+    """Each of `splits` programs takes a share of a tile's keys. A head's results hold all queries of each split."""
     program, tiles = tl.program_id(0).to(INDEX), cdiv(queries, BLOCK_M)
     split, program = program % splits, program // splits
     batch, head = program // tiles // heads, program // tiles % heads
@@ -97,9 +97,7 @@ def join_splits_kernel(
     for split in range(splits):
         parts = ((batch * heads + head) * splits + split) * queries + owners.rows
         reciprocal = tl.load(part_statistics.reciprocal + parts, owners.present, other=0)
-        own = tl.where(
-            reciprocal != 0, tl.load(part_statistics.largest + parts, owners.present, other=0), float("-inf")
-        )
+        own = tl.load(part_statistics.largest + parts, reciprocal != 0, other=float("-inf"))
         raised = tl.maximum(largest, own)
         origin = finite_shift(raised)
         weight = divide(weigh(own - origin, factor, SCALED), tl.where(reciprocal != 0, reciprocal, 1))

@@ -56,9 +56,8 @@ class Problem(NamedTuple):
             or (heads % key_heads if key_heads else heads)
             or not (bias is None or all(size in (1, full) for size, full in zip(bias.shape, scores, strict=True)))
         ):
-            raise RuntimeError(
-                f"attention: the shapes {[x.shape for x in (q, k, v, bias) if x is not None]} do not fit"
-            )
+            shapes = [x.shape for x in (q, k, v, bias) if x is not None]
+            raise RuntimeError(f"attention: the shapes {shapes} do not fit each other")
         return cls(q, k, v, bias, 1 / sqrt(max(width, 1)) if scale is None else scale, *rest)
 
     @property
