@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from tilewright.cases.case import is_float
+from tilewright.cases.families.elementwise import quick_gelu
 from tilewright.kernels.shared.activations import ACTIVATIONS
 from tilewright.recipes.devices import nan_in_empty_tensors
 from tilewright.verify.accuracy import measure
@@ -12,7 +13,8 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 TORCH_ACTIVATIONS = {
     None: lambda x: x,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-    **{name: getattr(F, name) for name in ACTIVATIONS if name != "gelu_tanh"},
+    "quick_gelu": quick_gelu,
+    **{name: getattr(F, name) for name in ACTIVATIONS if name not in ("gelu_tanh", "quick_gelu")},
 }
 
 

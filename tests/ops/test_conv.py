@@ -168,8 +168,8 @@ def test_opcheck(device):
     grad, settings = torch.randn(2, 4, 4, 4, device=device, requires_grad=True), ([1, 1], [0] * 4, [1, 1], 1)
     operators = torch.ops.tilewright
     torch.library.opcheck(operators.conv2d, (x, weight, bias, None, *settings, "gelu", True, True))
-    torch.library.opcheck(operators.conv2d_input_grad, (grad, weight, None, *settings, x.shape, False))
-    torch.library.opcheck(operators.conv2d_weight_grad, (grad, x, *settings, weight.shape, False, x.dtype))
+    torch.library.opcheck(operators.conv_input_grad, (grad, weight, None, *settings, x.shape, False))
+    torch.library.opcheck(operators.conv_weight_grad, (grad, x, *settings, weight.shape, False, x.dtype))
     torch.library.opcheck(operators.to_channels_last, (x,))
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tilewright.cases.maker import NCHW, NHWC
 from tilewright.common.errors import TilewrightError
+from tilewright.kernels.shared.layout import memory_format
 
 OURS, EAGER, COMPILE = "tilewright", "eager", "compile"
 # Each peer, and the module that must be installed for it to run.
@@ -107,6 +108,7 @@ def twin_contenders(ours: Function, theirs: Function, inputs: Sequence[Any], bot
 
 
 def _laid_out(x: Any, layout: torch.memory_format | None) -> Any:
-    if layout is None or not isinstance(x, Tensor) or x.dim() != 4:
+    if layout is None or not isinstance(x, Tensor) or x.dim() not in (4, 5):
         return x
+    layout = memory_format(layout == NHWC, x.dim())
     return torch.empty_like(x, memory_format=layout).copy_(x.detach()).requires_grad_(x.requires_grad)

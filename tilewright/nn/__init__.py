@@ -1,7 +1,24 @@
 """Layers. One that computes what its twin in `torch.nn` does subclasses it, so constructors and state dicts match."""
 
 from tilewright.nn import sparse
-from tilewright.nn.activation import GELU, BiasAct, GeGLU, LeakyReLU, ReLU, ReLU6, Sigmoid, SiLU, SwiGLU, Tanh
+from tilewright.nn.activation import (
+    ELU,
+    GELU,
+    BiasAct,
+    GeGLU,
+    Hardsigmoid,
+    Hardswish,
+    LeakyReLU,
+    Mish,
+    QuickGELU,
+    ReLU,
+    ReLU6,
+    Sigmoid,
+    SiLU,
+    Softplus,
+    SwiGLU,
+    Tanh,
+)
 from tilewright.nn.batch_norm import (
     BatchNorm1d,
     BatchNorm1dAct,
@@ -10,8 +27,22 @@ from tilewright.nn.batch_norm import (
     BatchNorm3d,
     BatchNorm3dAct,
 )
-from tilewright.nn.conv import Conv1d, Conv1dAct, Conv2d, Conv2dAct
+from tilewright.nn.conv import (
+    Conv1d,
+    Conv1dAct,
+    Conv2d,
+    Conv2dAct,
+    Conv3d,
+    Conv3dAct,
+    ConvTranspose1d,
+    ConvTranspose1dAct,
+    ConvTranspose2d,
+    ConvTranspose2dAct,
+    ConvTranspose3d,
+    ConvTranspose3dAct,
+)
 from tilewright.nn.conversion import Coverage, convert, coverage
+from tilewright.nn.dropout import Dropout
 from tilewright.nn.embedding import Embedding, EmbeddingBag
 from tilewright.nn.flatten import Flatten
 from tilewright.nn.hash_embedding import HashEmbedding, HashEmbeddingBag, ShardedHashEmbedding, ShardedHashEmbeddingBag
@@ -19,16 +50,28 @@ from tilewright.nn.linear import Linear, LinearAct
 from tilewright.nn.linear_cross_entropy import LinearCrossEntropyLoss
 from tilewright.nn.loss import CrossEntropyLoss
 from tilewright.nn.mixed_precision import MixedPrecision
-from tilewright.nn.norm import GroupNorm, LayerNorm, RMSNorm
+from tilewright.nn.norm import GroupNorm, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d, LayerNorm, RMSNorm
 from tilewright.nn.parallel import data_parallel
-from tilewright.nn.pooling import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
+from tilewright.nn.pooling import (
+    AdaptiveAvgPool2d,
+    AvgPool1d,
+    AvgPool2d,
+    AvgPool3d,
+    MaxPool1d,
+    MaxPool2d,
+    MaxPool3d,
+    Upsample,
+)
 from tilewright.nn.softmax import LogSoftmax, Softmax
 from tilewright.ops.linear_cross_entropy_options import LinearCrossEntropyOptions
 
 __all__ = [
+    "ELU",
     "GELU",
     "AdaptiveAvgPool2d",
+    "AvgPool1d",
     "AvgPool2d",
+    "AvgPool3d",
     "BatchNorm1d",
     "BatchNorm1dAct",
     "BatchNorm2d",
@@ -40,15 +83,29 @@ __all__ = [
     "Conv1dAct",
     "Conv2d",
     "Conv2dAct",
+    "Conv3d",
+    "Conv3dAct",
+    "ConvTranspose1d",
+    "ConvTranspose1dAct",
+    "ConvTranspose2d",
+    "ConvTranspose2dAct",
+    "ConvTranspose3d",
+    "ConvTranspose3dAct",
     "Coverage",
     "CrossEntropyLoss",
+    "Dropout",
     "Embedding",
     "EmbeddingBag",
     "Flatten",
     "GeGLU",
     "GroupNorm",
+    "Hardsigmoid",
+    "Hardswish",
     "HashEmbedding",
     "HashEmbeddingBag",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
     "LayerNorm",
     "LeakyReLU",
     "Linear",
@@ -56,8 +113,12 @@ __all__ = [
     "LinearCrossEntropyLoss",
     "LinearCrossEntropyOptions",
     "LogSoftmax",
+    "MaxPool1d",
     "MaxPool2d",
+    "MaxPool3d",
+    "Mish",
     "MixedPrecision",
+    "QuickGELU",
     "RMSNorm",
     "ReLU",
     "ReLU6",
@@ -66,8 +127,10 @@ __all__ = [
     "SiLU",
     "Sigmoid",
     "Softmax",
+    "Softplus",
     "SwiGLU",
     "Tanh",
+    "Upsample",
     "convert",
     "coverage",
     "data_parallel",

@@ -44,6 +44,38 @@ class Tanh(torch.nn.Tanh):
         return activations.tanh(input)
 
 
+class ELU(torch.nn.ELU):
+    def forward(self, input: Tensor) -> Tensor:
+        return activations.elu(input, self.alpha, self.inplace)
+
+
+class Hardsigmoid(torch.nn.Hardsigmoid):
+    def forward(self, input: Tensor) -> Tensor:
+        return activations.hardsigmoid(input, self.inplace)
+
+
+class Hardswish(torch.nn.Hardswish):
+    def forward(self, input: Tensor) -> Tensor:
+        return activations.hardswish(input, self.inplace)
+
+
+class Mish(torch.nn.Mish):
+    def forward(self, input: Tensor) -> Tensor:
+        return activations.mish(input, self.inplace)
+
+
+class Softplus(torch.nn.Softplus):
+    def forward(self, input: Tensor) -> Tensor:
+        return activations.softplus(input, self.beta, self.threshold)
+
+
+class QuickGELU(torch.nn.Module):
+    """`input * sigmoid(1.702 * input)`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return activations.quick_gelu(input)
+
+
 class SwiGLU(torch.nn.Module):
     """`silu(gate) * up`."""
 

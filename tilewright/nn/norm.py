@@ -1,4 +1,4 @@
-"""Layer, RMS and group normalisation."""
+"""Layer, RMS, group and instance normalisation."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from tilewright.ops.group_norm import group_norm
+from tilewright.ops.instance_norm import instance_norm
 from tilewright.ops.norm import layer_norm, rms_norm
 
 
@@ -27,3 +28,29 @@ class RMSNorm(torch.nn.RMSNorm):
 class GroupNorm(torch.nn.GroupNorm):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+
+
+class _InstanceNorm(torch.nn.Module):
+    _axes: int
+
+    def forward(self: Any, input: torch.Tensor) -> torch.Tensor:
+        self._check_input_dim(input)
+        is_batched = input.dim() == self._axes + 2
+        x = input if is_batched else input.unsqueeze(0)
+        if self.affine and x.shape[1] != self.num_features:
+            raise ValueError(f"expected an input of num_features={self.num_features} channels, but got {x.shape[1]}")
+        terms = self.running_mean, self.running_var, self.weight, self.bias
+        y = instance_norm(x, *terms, self.training or not self.track_running_stats, self.momentum or 0.0, self.eps)
+        return y if is_batched else y.squeeze(0)
+
+
+class InstanceNorm1d(_InstanceNorm, torch.nn.InstanceNorm1d):
+    _axes = 1
+
+
+class InstanceNorm2d(_InstanceNorm, torch.nn.InstanceNorm2d):
+    _axes = 2
+
+
+class InstanceNorm3d(_InstanceNorm, torch.nn.InstanceNorm3d):
+    _axes = 3

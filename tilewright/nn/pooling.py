@@ -1,34 +1,61 @@
-"""Pooling modules."""
+"""Pooling and resizing modules."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from tilewright.ops.pooling import adaptive_avg_pool2d, avg_pool2d, max_pool2d
+from tilewright.ops import pooling
+from tilewright.ops.interpolate import interpolate
+
+
+def _max_settings(layer: Any) -> tuple[Any, ...]:
+    return layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.ceil_mode, layer.return_indices
+
+
+def _avg_settings(layer: Any) -> tuple[Any, ...]:
+    return layer.kernel_size, layer.stride, layer.padding, layer.ceil_mode, layer.count_include_pad
+
+
+class MaxPool1d(torch.nn.MaxPool1d):
+    def forward(self, input: Tensor) -> Any:
+        return pooling.max_pool1d(input, *_max_settings(self))
 
 
 class MaxPool2d(torch.nn.MaxPool2d):
-    def forward(self, input: torch.Tensor) -> Any:
-        return max_pool2d(
-            input, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode, self.return_indices
-        )
+    def forward(self, input: Tensor) -> Any:
+        return pooling.max_pool2d(input, *_max_settings(self))
+
+
+class MaxPool3d(torch.nn.MaxPool3d):
+    def forward(self, input: Tensor) -> Any:
+        return pooling.max_pool3d(input, *_max_settings(self))
+
+
+class AvgPool1d(torch.nn.AvgPool1d):
+    def forward(self, input: Tensor) -> Tensor:
+        return pooling.avg_pool1d(input, *_avg_settings(self))
 
 
 class AvgPool2d(torch.nn.AvgPool2d):
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return avg_pool2d(
-            input,
-            self.kernel_size,
-            self.stride,
-            self.padding,
-            self.ceil_mode,
-            self.count_include_pad,
-            self.divisor_override,
-        )
+    def forward(self, input: Tensor) -> Tensor:
+        return pooling.avg_pool2d(input, *(*_avg_settings(self), self.divisor_override))
+
+
+class AvgPool3d(torch.nn.AvgPool3d):
+    def forward(self, input: Tensor) -> Tensor:
+        return pooling.avg_pool3d(input, *(*_avg_settings(self), self.divisor_override))
 
 
 class AdaptiveAvgPool2d(torch.nn.AdaptiveAvgPool2d):
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return adaptive_avg_pool2d(input, self.output_size)  # type: ignore[arg-type]
+    def forward(self, input: Tensor) -> Tensor:
+        return pooling.adaptive_avg_pool2d(input, self.output_size)  # type: ignore[arg-type]
+
+
+class Upsample(torch.nn.Upsample):
+    def forward(self, input: Tensor) -> Tensor:
+        return interpolate(
+            input, self.size, self.scale_factor, self.mode, self.align_corners, self.recompute_scale_factor
+        )

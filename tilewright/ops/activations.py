@@ -5,11 +5,21 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tilewright.kernels.shared.activations import ACTIVATIONS, READ_THEIR_INPUT
-from tilewright.ops.checks import autocast, autocast_dtype, check_activation, check_beside, check_floats
+from tilewright.kernels.shared.activations import ACTIVATIONS, READ_THEIR_INPUT, SOFTPLUS_THRESHOLD
+from tilewright.ops.checks import (
+    as_float,
+    autocast,
+    autocast_dtype,
+    check_activation,
+    check_beside,
+    check_floats,
+    widened_on_gpu,
+)
 from tilewright.ops.elementwise import PLAIN, activate, gated
 from tilewright.ops.inplace import can_overwrite, overwrite
+from tilewright.ops.softplus import general_softplus
 
+_SOFTPLUS_THRESHOLD = SOFTPLUS_THRESHOLD.value
 _DEFAULT_PARAMETERS = {name: activation.parameter for name, activation in ACTIVATIONS.items()}
 
 
@@ -25,10 +35,14 @@ def relu6(input: Tensor, inplace: bool = False) -> Tensor:
 
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """`torch.nn.functional.leaky_relu`."""
-    if not isinstance(negative_slope, int | float) and not hasattr(negative_slope, "__float__"):
-        raise TypeError(f"leaky_relu: negative_slope must be a number, not {type(negative_slope).__name__}")
-    slope = None if negative_slope == _DEFAULT_PARAMETERS["leaky_relu"] else float(negative_slope)
-    return _unary("leaky_relu", "leaky_relu", input, inplace, slope)
+    return _unary(
+        "leaky_relu", "leaky_relu", input, inplace, _parameter("leaky_relu", "negative_slope", negative_slope)
+    )
+
+
+def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """`torch.nn.functional.elu`."""
+    return _unary("elu", "elu", input, inplace, _parameter("elu", "alpha", alpha))
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
@@ -49,6 +63,35 @@ def sigmoid(input: Tensor) -> Tensor:
 def tanh(input: Tensor) -> Tensor:
     """`torch.nn.functional.tanh`."""
     return _unary("tanh", "tanh", input)
+
+
+def quick_gelu(input: Tensor) -> Tensor:
+    """`input * sigmoid(1.702 * input)`, the GELU of CLIP."""
+    return _unary("quick_gelu", "quick_gelu", input)
+
+
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    """`torch.nn.functional.hardsigmoid`."""
+    return _unary("hardsigmoid", "hardsigmoid", input, inplace)
+
+
+def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
+    """`torch.nn.functional.hardswish`."""
+    return _unary("hardswish", "hardswish", input, inplace)
+
+
+def mish(input: Tensor, inplace: bool = False) -> Tensor:
+    """`torch.nn.functional.mish`."""
+    return _unary("mish", "mish", input, inplace)
+
+
+def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    """`torch.nn.functional.softplus`."""
+    check_floats("softplus", input=input)
+    beta, threshold = as_float("softplus", "beta", beta), as_float("softplus", "threshold", threshold)
+    if beta == 1 and threshold == _SOFTPLUS_THRESHOLD:
+        return PLAIN["softplus"](widened_on_gpu(input))
+    return general_softplus(widened_on_gpu(input), None, None, beta, threshold)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -95,6 +138,13 @@ def _unary(function: str, activation: str, x: Tensor, inplace: bool = False, par
         torch.compiler.is_exporting() or (x.requires_grad and torch.is_grad_enabled())
     )
     return x.copy_(_unary(function, activation, x.clone() if is_saved else x, False, parameter))
+
+
+def _parameter(activation: str, name: str, value: float) -> float | None:
+    """None for the default."""
+    if not isinstance(value, int | float) and not hasattr(value, "__float__"):
+        raise TypeError(f"{activation}: {name} must be a number, not {type(value).__name__}")
+    return None if value == _DEFAULT_PARAMETERS[activation] else float(value)
 
 
 def _gate(function: str, activation: str, gate: Tensor, up: Tensor) -> Tensor:

@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 
 from tilewright.kernels.dense.norm import batch
+from tilewright.kernels.shared.activations import ACTIVATIONS
 from tilewright.kernels.tiling.sizes import accumulator_dtype
 from tilewright.ops.checks import check_activation, check_floats, device_mismatch
+from tilewright.ops.elementwise import activate, activation_backward
 from tilewright.ops.library import define
+from tilewright.ops.norm_curvature import Shapes, differentiate_backward
 
 
 def batch_norm(
@@ -144,9 +147,32 @@ def _save_with_statistics(
 
 def _differentiate(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
     x, *terms = ctx.saved_tensors
-    needed = ctx.needs_input_grad[:3]
-    found = _backward(grad, x, ctx.of_batch, needed[0], needed[1] or needed[2], *terms, *ctx.options)
+    needed, (eps, activation) = ctx.needs_input_grad[:3], ctx.options
+    if activation is not None and torch.is_grad_enabled():
+        # A second derivative needs the activation as a step of its own.
+        saved = _of_batch(x, *terms[:2], eps, None)[0] if ctx.of_batch else _with_statistics(x, *terms, eps, None)
+        if ACTIVATIONS[activation].saves_result:
+            saved = activate(saved, None, None, activation, 0.0)
+        grad, activation = activation_backward(grad, saved, activation), None
+    found = _backward(grad, x, ctx.of_batch, needed[0], needed[1] or needed[2], *terms, eps, activation)
     return tuple(gradient if wanted else None for gradient, wanted in zip(found, needed, strict=True))
+
+
+def _save_backward(ctx: Any, results: Any, grad: Tensor, x: Tensor, *rest: Any) -> None:
+    ctx.of_batch, _, _, weight, _, mean, variance, ctx.eps, ctx.activation = rest
+    ctx.save_for_backward(grad, x, weight, mean, variance)
+
+
+def _double_backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+    if ctx.activation is not None:
+        raise NotImplementedError("tilewright.batch_norm_backward has no derivative with a fused activation")
+    grad, x, weight, mean, variance = ctx.saved_tensors
+    per_channel = (x.shape[1], *[1] * (x.dim() - 2))
+    shapes, statistics = Shapes(x.shape, per_channel, per_channel), (mean, None, variance)
+    # A result that was not asked for is empty.
+    given = [each if each is not None and each.numel() else None for each in incoming]
+    dgrad, dx, dweight = differentiate_backward(shapes, given, grad, x, weight, statistics, ctx.eps, not ctx.of_batch)
+    return dgrad, dx, None, None, None, dweight
 
 
 _TRANSFORM = "Tensor? weight, Tensor? bias, Tensor mean, Tensor variance, float eps, str? activation"
@@ -176,4 +202,6 @@ _backward: Any = define(
     f"batch_norm_backward(Tensor grad, Tensor x, bool of_batch, bool for_input, bool for_affine, {_TRANSFORM}) "
     "-> (Tensor, Tensor, Tensor)",
     run=batch.backward,
+    save=_save_backward,
+    backward=_double_backward,
 )

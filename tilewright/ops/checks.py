@@ -77,14 +77,18 @@ def as_float(function: str, name: str, value: Any) -> float:
     return float(value)
 
 
-def pair(function: str, name: str, value: int | Sequence[int]) -> list[int]:
-    """One number for height and width, or one for each."""
+def for_each_axis(function: str, name: str, value: int | Sequence[int], axes: int) -> list[int]:
+    """From one number for all the axes of an image or a volume, or one for each."""
     values = list(value) if isinstance(value, Sequence) else [value]
-    if not all(is_integer(each) for each in values):
-        raise TypeError(f"{function}: {name} must be an int or a pair of ints, but got {value!r}")
-    if len(values) not in (1, 2):
-        raise RuntimeError(f"{function}: {name} must be an int or a pair of ints, but got {value!r}")
-    return [as_int(values[0]), as_int(values[-1])]
+    are_integers = all(is_integer(each) for each in values)
+    if not are_integers or len(values) not in (1, axes):
+        wanted = ("one int", "an int or a pair of ints", "an int or three ints")[axes - 1]
+        raise (RuntimeError if are_integers else TypeError)(f"{function}: {name} must be {wanted}, but got {value!r}")
+    return [as_int(each) for each in values] * (axes // len(values))
+
+
+def pair(function: str, name: str, value: int | Sequence[int]) -> list[int]:
+    return for_each_axis(function, name, value, 2)
 
 
 def autocast_dtype(tensor: Any) -> torch.dtype | None:
@@ -100,3 +104,8 @@ def autocast(tensor: Any, dtype: torch.dtype | None) -> Any:
     if dtype is None or not isinstance(tensor, torch.Tensor) or not tensor.is_floating_point():
         return tensor
     return tensor if tensor.dtype == torch.float64 else tensor.to(dtype)
+
+
+def widened_on_gpu(tensor: torch.Tensor) -> torch.Tensor:
+    """For an operator that autocast runs in float32 on a GPU, and leaves alone on a CPU."""
+    return autocast(tensor, torch.float32) if tensor.is_cuda and autocast_dtype(tensor) is not None else tensor

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tilewright.common.errors import KernelAssertionError
 from tilewright.kernels.dense.cross_entropy import cross_entropy_backward, cross_entropy_forward
+from tilewright.kernels.dense.cross_entropy_curvature import cross_entropy_double_backward
 from tilewright.ops.checks import FLOAT_DTYPES, NARROW_DTYPES, autocast_dtype, check_floats, device_mismatch, is_integer
 from tilewright.ops.library import define
 
@@ -159,9 +160,28 @@ def _save(ctx: Any, output: tuple[Tensor, Tensor], *args: Any) -> None:
 def _backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
     wanted = ctx.needs_input_grad[:3]
     dx, dtarget, dweight_terms = _cross_entropy_backward(grad, *ctx.saved_tensors, *ctx.options, wanted)
-    return dx, dtarget, None if dweight_terms is None else dweight_terms.sum([0, *range(2, dweight_terms.dim())])
+    return dx, dtarget, _weight_gradient(dweight_terms)
 
 
+def _weight_gradient(terms: Tensor | None) -> Tensor | None:
+    return None if terms is None else terms.sum([0, *range(2, terms.dim())])
+
+
+def _save_backward(ctx: Any, results: Any, *args: Any) -> None:
+    ctx.save_for_backward(*args[:5])
+    ctx.options = args[5:8]
+
+
+def _double_backward(ctx: Any, *outers: Tensor | None) -> tuple[Tensor | None, ...]:
+    wanted = ctx.needs_input_grad[2:4]
+    *grads, dweight_terms = _cross_entropy_double_backward(*outers, *ctx.saved_tensors, *ctx.options, wanted)
+    return *grads, _weight_gradient(dweight_terms)
+
+
+_OPERANDS = (
+    "Tensor grad, Tensor x, Tensor target, Tensor? weight, Tensor stats, str reduction, SymInt ignore_index, "
+    "float smoothing"
+)
 _cross_entropy = define(
     "cross_entropy(Tensor x, Tensor target, Tensor? weight, str reduction, SymInt ignore_index, float smoothing, "
     "ScalarType dtype) -> (Tensor, Tensor)",
@@ -171,7 +191,13 @@ _cross_entropy = define(
     backward=_backward,
 )
 _cross_entropy_backward = define(
-    "cross_entropy_backward(Tensor grad, Tensor x, Tensor target, Tensor? weight, Tensor stats, str reduction, "
-    "SymInt ignore_index, float smoothing, bool[3] wanted) -> (Tensor?, Tensor?, Tensor?)",
+    f"cross_entropy_backward({_OPERANDS}, bool[3] wanted) -> (Tensor?, Tensor?, Tensor?)",
     run=cross_entropy_backward,
+    save=_save_backward,
+    backward=_double_backward,
+)
+_cross_entropy_double_backward: Any = define(
+    f"cross_entropy_double_backward(Tensor? of_logits, Tensor? of_target, Tensor? of_weight_terms, {_OPERANDS}, "
+    "bool[2] wanted) -> (Tensor, Tensor, Tensor?, Tensor?)",
+    run=cross_entropy_double_backward,
 )

@@ -1,4 +1,4 @@
-"""Change the memory format of a batch of images."""
+"""Change the memory format of a batch of images or volumes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tilewright.runtime.spec import Spec
 def _define_repack(name: str, channels_last: bool) -> Any:
     @planned
     def run(plan: Plan, x: Spec) -> Iterator[Spec]:
-        yield (out := plan.empty(x.shape, x.dtype, memory_format(channels_last)))
+        yield (out := plan.empty(x.shape, x.dtype, memory_format(channels_last, x.ndim)))
         repack(plan, x, out)
 
     return define(f"{name}(Tensor x) -> Tensor", run=run, backward=lambda ctx, grad: grad)

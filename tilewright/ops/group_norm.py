@@ -12,6 +12,7 @@ from tilewright.kernels.shared.layout import prefers_channels_last
 from tilewright.ops.checks import as_float, as_int, check_floats, is_integer
 from tilewright.ops.library import define
 from tilewright.ops.norm import result_dtype
+from tilewright.ops.norm_curvature import Shapes, differentiate_backward
 
 
 def group_norm(
@@ -26,7 +27,7 @@ def group_norm(
     _check_shapes(list(input.shape), groups, weight, bias)
     # On a GPU, torch's result is always contiguous.
     channels_last = not input.is_cuda and prefers_channels_last(input)
-    return _group_norm(input, weight, bias, groups, as_float("group_norm", "eps", eps), channels_last, dtype)[0]
+    return normalize_groups(input, weight, bias, groups, as_float("group_norm", "eps", eps), channels_last, dtype)[0]
 
 
 def _check_shapes(shape: list[int], groups: int, weight: Tensor | None, bias: Tensor | None) -> None:
@@ -64,7 +65,15 @@ def _backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
     return dx if for_input else None, dweight, dbias
 
 
-_group_norm = define(
+def _double_backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+    grad, x, weight, statistics = ctx.saved_tensors
+    (samples, _, groups), (scale, pivot, shift) = statistics.shape, statistics.unbind(1)
+    members = x.shape[1] // max(groups, 1)
+    shapes = Shapes((samples, groups, members, x.shape[2:].numel()), (groups, members, 1), (samples, groups, 1, 1))
+    return differentiate_backward(shapes, incoming, grad, x, weight, (pivot, shift, scale))
+
+
+normalize_groups = define(
     "group_norm(Tensor x, Tensor? weight, Tensor? bias, SymInt groups, float eps, bool channels_last, "
     "ScalarType dtype) -> (Tensor, Tensor)",
     run=group_norm_forward,
@@ -75,4 +84,6 @@ _group_norm_backward: Any = define(
     "group_norm_backward(Tensor grad, Tensor x, Tensor? weight, Tensor statistics, bool channels_last, "
     "ScalarType? weight_dtype, ScalarType? bias_dtype) -> (Tensor, Tensor?, Tensor?)",
     run=group_norm_backward,
+    save=lambda ctx, results, *args: ctx.save_for_backward(*args[:4]),
+    backward=_double_backward,
 )

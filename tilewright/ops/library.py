@@ -91,8 +91,8 @@ def _recorder(name: str, save: Callable[..., None] | None, backward: Callable[..
     def differentiate(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         if backward is None:
             raise NotImplementedError(
-                f"tilewright.{name} has no derivative. Second derivatives exist for dense and sparse matrix "
-                "products, convolutions, activations, gates, average pooling and embedding."
+                f"tilewright.{name} has no derivative. Second derivatives exist for the dense operators, except "
+                "attention, embedding_bag and linear_cross_entropy, and for sparse products and convolutions."
             )
         is_unused = grads[0] is None and all(grad is None for grad in grads)
         found = () if is_unused else backward(ctx, *grads)

@@ -13,6 +13,7 @@ from tilewright.kernels.shared.layout import memory_format, prefers_channels_las
 from tilewright.kernels.tiling.sizes import accumulator_dtype
 from tilewright.ops.checks import NARROW_DTYPES, as_float, autocast_dtype, check_beside, check_floats, is_integer
 from tilewright.ops.library import define
+from tilewright.ops.norm_curvature import Shapes, differentiate_backward
 
 # Autocast widens norms on a GPU, and leaves them alone on a CPU. Older versions have no rule for `rms_norm`.
 _WIDENED = tuple(
@@ -181,6 +182,20 @@ def _backward(ctx: Any, grad: Tensor | None, sum_grad: Tensor | None, _: None) -
     return tuple(each if needed else None for each, needed in zip((dx, dx, dweight, dbias), wanted, strict=False))
 
 
+def _save_backward(ctx: Any, results: Any, grad: Tensor, sum_grad: Tensor | None, *args: Any) -> None:
+    ctx.save_for_backward(grad, *args[:3])
+    ctx.dims = args[3]
+
+
+def _double_backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+    grad, x, weight, statistics = ctx.saved_tensors
+    rows, length = statistics.shape[1], x.shape[-ctx.dims :].numel()
+    scale, pivot, shift = statistics if len(statistics) > 1 else (statistics, None, None)
+    shapes = Shapes((rows, length), (length,), (rows, 1))
+    dgrad, dx, dweight = differentiate_backward(shapes, incoming, grad, x, weight, (pivot, shift, scale))
+    return dgrad, incoming[0] if ctx.needs_input_grad[1] else None, dx, dweight
+
+
 _row_norm = define(
     "row_norm(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, int dims, float eps, bool centered, "
     "ScalarType dtype) -> (Tensor, Tensor, Tensor)",
@@ -192,4 +207,6 @@ _row_norm_backward: Any = define(
     "row_norm_backward(Tensor grad, Tensor? sum_grad, Tensor x, Tensor? weight, Tensor statistics, int dims, "
     "ScalarType? weight_dtype, ScalarType? bias_dtype) -> (Tensor, Tensor?, Tensor?)",
     run=row_norm_backward,
+    save=_save_backward,
+    backward=_double_backward,
 )

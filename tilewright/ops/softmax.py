@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tilewright.kernels.dense.curvature import softmax_double_backward
 from tilewright.kernels.dense.softmax import softmax_backward, softmax_forward
 from tilewright.ops.checks import NARROW_DTYPES, autocast_dtype, check_floats, is_integer
 from tilewright.ops.library import define
@@ -57,6 +58,11 @@ def _save(ctx: Any, y: torch.Tensor, x: torch.Tensor, dim: int, log: bool, dtype
     ctx.options = dim, log, x.dtype
 
 
+def _save_backward(ctx: Any, dx: torch.Tensor, grad: torch.Tensor, y: torch.Tensor, *options: Any) -> None:
+    ctx.save_for_backward(grad, y)
+    ctx.options = options[:2]
+
+
 _softmax = define(
     "softmax(Tensor x, int dim, bool log, ScalarType dtype) -> Tensor",
     run=softmax_forward,
@@ -66,4 +72,10 @@ _softmax = define(
 _softmax_backward: Any = define(
     "softmax_backward(Tensor grad, Tensor y, int dim, bool log, ScalarType dtype) -> Tensor",
     run=softmax_backward,
+    save=_save_backward,
+    backward=lambda ctx, outer: _softmax_double_backward(outer, *ctx.saved_tensors, *ctx.options),
+)
+_softmax_double_backward: Any = define(
+    "softmax_double_backward(Tensor outer, Tensor grad, Tensor y, int dim, bool log) -> (Tensor, Tensor)",
+    run=softmax_double_backward,
 )

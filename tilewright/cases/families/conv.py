@@ -1,4 +1,4 @@
-"""Two-dimensional convolutions."""
+"""Convolutions of images and volumes, and their transposes."""
 
 from __future__ import annotations
 
@@ -27,10 +27,25 @@ def _layer(
 
 
 def _flops(x: Tensor, weight: Tensor, *_: Tensor, **settings: Any) -> int:
-    outputs = F.conv2d(x.to("meta"), weight.to("meta"), **settings).numel()
+    outputs = (F.conv2d if x.dim() == 4 else F.conv3d)(x.to("meta"), weight.to("meta"), **settings).numel()
     return (1 + x.requires_grad + weight.requires_grad) * 2 * outputs * weight[0].numel()
 
 
+def _transposed_layer(make: Maker, image: Shape, filters: Shape, layout: torch.memory_format = NHWC) -> list[Tensor]:
+    """Of one group."""
+    return [*_layer(make, image, filters, layout, False), make.randn(filters[1])]
+
+
+def _transposed(axes: int) -> Operator:
+    def flops(x: Tensor, weight: Tensor, *_: Tensor, **__: Any) -> int:
+        return (1 + x.requires_grad + weight.requires_grad) * 2 * x.numel() * weight[0].numel()
+
+    twins = (getattr(library, f"conv_transpose{axes}d") for library in (ops, F))
+    return Operator(*twins, _transposed_layer, "{} by {}", flops=flops, precision="conv", both_layouts=True)
+
+
+VOLUMES = Operator(ops.conv3d, F.conv3d, _layer, "{} by {}", flops=_flops, precision="conv", both_layouts=True)
+PADDED_VOLUMES, UP, UP_3D = VOLUMES.using(padding=1), _transposed(2).using(stride=2), _transposed(3).using(stride=2)
 CONV = Operator(ops.conv2d, F.conv2d, _layer, "{} by {}", flops=_flops, precision="conv", both_layouts=True)
 PADDED = CONV.using(padding=1)
 STRIDED, STEM, SHORTCUT = PADDED.using(stride=2), CONV.using(stride=2, padding=3), CONV.using(stride=2)
@@ -52,6 +67,12 @@ CASES = [
     PADDED.using(groups=5).small("conv2d-odd-narrow-groups", (2, 20, 7, 6), (20, 4, 3, 3)),
     PADDED.small("conv2d-odd-winograd", (1, 2, 3, 4), (3, 2, 3, 3), pins=_by_winograd, reads_values=True),
     CONV.small("conv2d-odd-one-channel", (2, 1, 7, 6), (19, 1, 3, 3)),
+    PADDED_VOLUMES.using(stride=(2, 1, 1)).small("conv3d-odd", (1, 3, 4, 3, 5), (5, 3, 3, 2, 2)),
+    PADDED_VOLUMES.using(groups=5).small("conv3d-odd-depthwise", (1, 5, 2, 2, 3), (5, 1, 2, 2, 3)),
+    UP.using(padding=1, output_padding=1).small("conv_transpose2d-odd", (2, 3, 4, 3), (3, 5, 3, 3), NCHW),
+    _on_tensor_cores(PADDED_VOLUMES, "conv3d-3x3x3", (2, 64, 8, 24, 24), (64, 64, 3, 3, 3)),
+    PADDED_VOLUMES.using(groups=64).aligned("conv3d-depthwise", (2, 64, 8, 24, 24), (64, 1, 3, 3, 3)),
+    _on_tensor_cores(UP.using(padding=1), "conv_transpose2d-4x4", (8, 128, 16, 16), (128, 64, 4, 4)),
     _on_tensor_cores(PADDED, "conv2d-3x3", (10, 64, 56, 56), (64, 64, 3, 3)),
     _on_tensor_cores(PADDED, "conv2d-3x3-wide", (5, 128, 56, 56), (128, 128, 3, 3)),
     _on_tensor_cores(CONV, "conv2d-3x3-narrow", (64, 16, 26, 26), (32, 16, 3, 3)),
@@ -90,4 +111,15 @@ CASES = [
     *_without_bias(CONV.using(groups=96, padding=3), "conv-depthwise-7x7", (8, 96, 56, 56), (96, 1, 7, 7)),
     *_without_bias(PADDED.using(groups=192), "conv-depthwise", (16, 192, 28, 28), (192, 1, 3, 3)),
     *_without_bias(STRIDED.using(groups=96), "conv-depthwise-strided", (16, 96, 56, 56), (96, 1, 3, 3)),
+    *PADDED_VOLUMES.benchmarks("conv3d-32", (1, 32, 32, 32, 32), (32, 32, 3, 3, 3)),
+    *PADDED_VOLUMES.benchmarks("conv3d-128", (2, 128, 8, 14, 14), (128, 128, 3, 3, 3)),
+    *PADDED_VOLUMES.using(stride=2).benchmarks("conv3d-strided", (2, 64, 16, 28, 28), (128, 64, 3, 3, 3)),
+    *PADDED_VOLUMES.benchmarks("conv3d-one-channel", (1, 1, 48, 48, 48), (32, 1, 3, 3, 3), constants=_FIRST_LAYER),
+    *PADDED_VOLUMES.using(groups=96).benchmarks("conv3d-depthwise", (2, 96, 8, 28, 28), (96, 1, 3, 3, 3)),
+    *_transposed(1)
+    .using(stride=8, padding=4)
+    .benchmarks("conv_transpose1d-vocoder", (4, 256, 256), (256, 128, 16), NCHW),
+    *UP.benchmarks("conv_transpose2d-2x2", (4, 256, 32, 32), (256, 128, 2, 2)),
+    *UP.using(padding=1).benchmarks("conv_transpose2d-4x4", (16, 256, 16, 16), (256, 128, 4, 4)),
+    *UP_3D.benchmarks("conv_transpose3d-2x2x2", (1, 128, 16, 16, 16), (128, 64, 2, 2, 2)),
 ]

@@ -14,10 +14,16 @@ from tilewright.cases.declaration import Operator, passes, tensors
 from tilewright.kernels.shared.activations import ACTIVATIONS
 
 
+def quick_gelu(x: Tensor) -> Tensor:
+    return x * torch.sigmoid(1.702 * x)
+
+
 def _activation(name: str) -> Operator:
     if name == "gelu_tanh":
         return _activation("gelu").using(approximate="tanh")
-    return Operator(getattr(ops, name), getattr(F, name), tensors, bytes_moved=passes(2, 5))
+    return Operator(
+        getattr(ops, name), quick_gelu if name == "quick_gelu" else getattr(F, name), tensors, bytes_moved=passes(2, 5)
+    )
 
 
 def _bias_act(activation: str) -> Operator:
@@ -43,7 +49,9 @@ RESIDUAL = Operator(
 _TOKENS = (4096, 1024)
 
 CASES = [
-    *(_activation(name).small(f"{name}-odd", (1001,), derivatives=2) for name in ACTIVATIONS),
+    # PyTorch has no second derivative of hardsigmoid.
+    *(_activation(name).small(f"{name}-odd", (1001,), derivatives=2) for name in ACTIVATIONS if name != "hardsigmoid"),
+    _activation("softplus").using(beta=-1.5, threshold=2).small("softplus-odd-settings", (1001,), derivatives=2),
     # Without a second derivative to follow, each has a gradient operator of its own.
     *(_activation(name).small(f"{name}-once", (1001,)) for name in ACTIVATIONS),
     RESIDUAL.small("bias_act-odd", (7, 33), (33,), (7, 33)),
@@ -65,6 +73,10 @@ CASES = [
     *RELU.benchmarks("elementwise-relu", _TOKENS),
     *GELU.benchmarks("elementwise-gelu", _TOKENS),
     *_activation("silu").benchmarks("elementwise-silu", _TOKENS),
+    *(
+        _activation(name).benchmark(f"elementwise-{name}-fwdbwd", _TOKENS, derivatives=1)
+        for name in ("quick_gelu", "hardsigmoid", "hardswish", "mish", "elu", "softplus")
+    ),
     *SWIGLU.benchmarks("elementwise-swiglu", _TOKENS, _TOKENS),
     *_bias_act("gelu").benchmarks("elementwise-bias-gelu", _TOKENS, (1024,)),
 ]

@@ -66,6 +66,7 @@ CASES = [
     LOSS.small("cross_entropy-odd-rows", (601, 5)),
     SMOOTHED.using(ignore_index=2, reduction="none").small("cross_entropy-odd-pixels", (3, 5, 7, 2), False, True),
     SMOOTHED.using(reduction="sum").small("cross_entropy-odd-probabilities", (9, 33), True, True),
+    SMOOTHED.small("cross_entropy-odd-twice", (9, 33), False, True, derivatives=2),
     FUSED.small("linear_cross_entropy-odd", 38, 9, 33),
     FUSED.using(reduction="none").small("linear_cross_entropy-unreduced", 38, 9, 33),
     LOSS.aligned("cross_entropy-classes", (1024, 1024)),

@@ -1,4 +1,4 @@
-"""Layer, RMS and group norms."""
+"""Layer, RMS, group and instance norms."""
 
 from __future__ import annotations
 
@@ -42,6 +42,14 @@ def _with_residual(name: str, plain: Operator) -> Operator:
 LAYER = Operator(ops.layer_norm, F.layer_norm, _rows_and_bias, "layer_norm of {} x {}", bytes_moved=passes(2, 5))
 RMS = Operator(ops.rms_norm, F.rms_norm, _rows, "rms_norm of {} x {}", bytes_moved=passes(2, 5))
 GROUP = Operator(ops.group_norm, F.group_norm, _groups, "group_norm of {} in {} groups", bytes_moved=passes(2, 5))
+INSTANCE = Operator(
+    ops.instance_norm,
+    F.instance_norm,
+    lambda make, shape: [make.randn(*shape), None, None, make.randn(shape[1]), make.randn(shape[1])],
+    "instance_norm of {}",
+    bytes_moved=passes(2, 5),
+    both_layouts=True,
+)
 RMS_AND_SUM = _with_residual("rms_norm", RMS)
 # Only the norm is passed on, so a compiled forward pass need not write the sum, as ours does.
 RMS_OF_SUM = Operator(
@@ -57,6 +65,8 @@ CASES = [
     RMS_AND_SUM.small("rms_norm-odd-residual", 19, 301),
     GROUP.small("group_norm-odd-planes", (3, 6, 5, 7), 2, NCHW),
     GROUP.small("group_norm-odd", (3, 6, 5, 7), 2, NHWC),
+    INSTANCE.small("instance_norm-odd", (3, 2, 5, 7), derivatives=2),
+    LAYER.unaligned("layer_norm-twice", 256, 192, derivatives=2),
     LAYER.aligned("layer_norm-tokens", 1024, 768),
     RMS.aligned("rms_norm-long", 32, 16384),
     _with_residual("layer_norm", LAYER).aligned("layer_norm-residual", 64, 8192),
@@ -72,4 +82,5 @@ CASES = [
     *RMS_OF_SUM.benchmarks("norm-residual", 4096, 1024),
     *GROUP.benchmarks("norm-group-nchw", (8, 320, 32, 32), 32, NCHW),
     *GROUP.benchmarks("norm-group-nhwc", (8, 320, 32, 32), 32, NHWC),
+    *INSTANCE.benchmarks("norm-instance", (4, 64, 128, 128)),
 ]

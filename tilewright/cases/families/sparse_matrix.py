@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.cases.case import Case, as_leaves
+from tilewright.cases.case import FLOAT32, Case, as_leaves
 from tilewright.cases.declaration import Operator, benchmark, forward_and_backward, tensors
 from tilewright.cases.maker import Maker
 from tilewright.cases.workload import EAGER, OURS, Call, Contender, Workload, call_of
@@ -68,6 +68,12 @@ SOFTMAX = _declare(
     lambda pattern, values: sparse.softmax((pattern, values))[1],
     lambda mask, values: _dense(mask, values, torch.finfo(values.dtype).min).softmax(1)[mask],
 )
+MAXIMA = _declare(
+    lambda pattern, values, x: sparse.aggregate((pattern, values), x, "max"),
+    lambda mask, values, x: (
+        (_dense(mask, values)[:, :, None] * x).masked_fill(~mask[:, :, None], -torch.inf).amax(1).nan_to_num(neginf=0)
+    ),
+)
 SQUARE = _declare(_times_its_transpose, lambda mask, values: _dense(mask, values) @ _dense(mask, values).T)
 LAYOUTS = _declare(_through_torch_layouts, lambda mask, values, a, b: (a @ b * _dense(mask, values)) @ b.T)
 
@@ -101,6 +107,20 @@ def _matmul(rows: str, make: Maker, grad: bool) -> Workload:
 
 def _mv(rows: str, make: Maker, grad: bool) -> Workload:
     return _workload(sparse.mv, torch.mv, [_matrix(make, rows).to_sparse_csr(), make.randn(ROWS).requires_grad_(grad)])
+
+
+def _aggregate(reduce: str, make: Maker, grad: bool) -> Workload:
+    matrix, x = _matrix(make, "uniform").to_sparse_csr(), make.randn(ROWS, WIDTH).requires_grad_(grad)
+    graph, name = (Pattern.from_sparse(matrix), matrix.values()), "amax" if reduce == "max" else reduce
+    if make.device.type == "cpu":
+        return _workload(lambda x: sparse.aggregate(graph, x, reduce), lambda x: torch.sparse.mm(matrix, x, name), [x])
+    # Torch reduces a sparse product only on a CPU.
+    rows, columns = graph[0].edges()
+    return _workload(
+        lambda x: sparse.aggregate(graph, x, reduce),
+        lambda x: torch.zeros_like(x).index_reduce(0, rows, x[columns] * graph[1][:, None], name, include_self=False),
+        [x],
+    )
 
 
 def _sparse_by_sparse(make: Maker) -> Workload:
@@ -163,6 +183,9 @@ def _benchmarks() -> Iterator[Case]:
             summary = f"{ROWS} x {ROWS}, {ENTRIES} entries in {rows} rows"
             summary += "" if name in ("mv", "softmax") else f", {WIDTH} dense columns"
             yield from forward_and_backward(f"sparse_matrix-{name}-{rows}", summary, partial(workload, rows))
+    for reduce in ("mean", "max"):
+        summary = f"{ROWS} nodes, {ENTRIES} edges, {WIDTH} features"
+        yield from forward_and_backward(f"sparse_matrix-aggregate-{reduce}", summary, partial(_aggregate, reduce))
     summary = f"two of {ROWS} x {ROWS}, with {ENTRIES // 4} entries each"
     yield benchmark("sparse_matrix-sparse-fwd", summary, _sparse_by_sparse)
     for percent in SWEEP_PERCENTS:
@@ -178,6 +201,8 @@ CASES = [
     LAYOUTS.small("sparse_matrix-odd-layouts", (7, 9), 3, (7, 19), (19, 9), reads_values=True, is_traceable=False),
     SQUARE.small("sparse_matrix-odd-sparse", (4, 9), 3, pins=_by_gustavson, reads_values=True, is_traceable=False),
     SOFTMAX.small("sparse_matrix-odd-softmax", (5, 1100), 60),
+    MAXIMA.small("sparse_matrix-odd-maxima", (5, 9), 3, (9, 19)),
+    MAXIMA.aligned("sparse_matrix-maxima", (256, 256), 16, (256, 64), dtypes=FLOAT32),
     MATMUL.aligned("sparse_matrix-matmul", (1024, 8192), 256, (8192, 64)),
     SOFTMAX.aligned("sparse_matrix-softmax", (1024, 8192), 256),
     *_benchmarks(),

@@ -33,12 +33,12 @@ from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Sizes, Spec, dense_strides
 from tilewright.runtime.targets import Target
 
-_STATS_PER_ROW = 3
+STATS_PER_ROW = 3
 _PARTIALS_BLOCK = 1024
 
 
 @triton.jit
-def _class_weights(weight_ptr, weight_stride, classes, mask, FLOAT: tl.constexpr):
+def class_weights(weight_ptr, weight_stride, classes, mask, FLOAT: tl.constexpr):
     if weight_ptr is None:
         weights = tl.full(classes.shape, 1, FLOAT)
     else:
@@ -47,7 +47,7 @@ def _class_weights(weight_ptr, weight_stride, classes, mask, FLOAT: tl.constexpr
 
 
 @triton.jit
-def _labels(target_rows, present, classes, ignore_index, INDEX: tl.constexpr):
+def load_labels(target_rows, present, classes, ignore_index, INDEX: tl.constexpr):
     """Each row's class, whether the row counts, and whether its label is allowed. A row that does not count gets 0."""
     labels = tl.load(target_rows, present, 0).to(tl.int64)
     wanted = present & (labels != ignore_index)
@@ -93,7 +93,7 @@ def cross_entropy_forward_kernel(
         peak, total = add_exponentials(peak, total, x)
         if PROBABILITIES or SMOOTHED:
             is_class = columns < sizes.columns
-            weights = _class_weights(weight_ptr, weight_stride, columns, is_class, FLOAT)
+            weights = class_weights(weight_ptr, weight_stride, columns, is_class, FLOAT)
             q = spread * weights[None, :]
             if PROBABILITIES:
                 target = tl.load(tile_pointers(target_rows, target_strides, columns), mask, 0).to(FLOAT)
@@ -111,9 +111,9 @@ def cross_entropy_forward_kernel(
         counted = present & (sizes.columns > 0)
         row_weight = tl.where(counted, 1, 0).to(FLOAT)
     else:
-        labels, counted, allowed = _labels(target_rows, present, sizes.columns, ignore_index, INDEX)
+        labels, counted, allowed = load_labels(target_rows, present, sizes.columns, ignore_index, INDEX)
         tl.device_assert(allowed, "cross_entropy: a target is out of bounds")
-        row_weight = tl.where(counted, _class_weights(weight_ptr, weight_stride, labels, counted, FLOAT), 0)
+        row_weight = tl.where(counted, class_weights(weight_ptr, weight_stride, labels, counted, FLOAT), 0)
         chosen = tl.load(x_rows + labels * x_strides.column, counted, 0).to(FLOAT)
         loss += keep * row_weight * (peak - chosen + log_total)
         mass += keep * row_weight
@@ -174,7 +174,7 @@ def cross_entropy_backward_kernel(
     if MEAN:
         grad = divide(grad, tl.load(stats_ptr + 3 * row_count))
     if not PROBABILITIES:
-        labels, counted, _ = _labels(target_rows, present, sizes.columns, ignore_index, INDEX)
+        labels, counted, _ = load_labels(target_rows, present, sizes.columns, ignore_index, INDEX)
         grad = tl.where(counted, grad, 0)
     grad = grad[:, None]
 
@@ -182,7 +182,7 @@ def cross_entropy_backward_kernel(
         columns = start + tl.arange(0, BLOCK_COLUMNS).to(INDEX)
         mask = tile_mask(sizes, rows, columns)
         log_p = tl.load(tile_pointers(x_rows, x_strides, columns), mask, 0).to(FLOAT) - peak - log_total
-        weights = _class_weights(weight_ptr, weight_stride, columns, columns < sizes.columns, FLOAT)[None, :]
+        weights = class_weights(weight_ptr, weight_stride, columns, columns < sizes.columns, FLOAT)[None, :]
         if PROBABILITIES:
             smoothed = keep * tl.load(tile_pointers(target_rows, target_strides, columns), mask, 0).to(FLOAT) + spread
         else:
@@ -239,12 +239,12 @@ def cross_entropy_forward(
 def empty_loss(plan: Plan, x: Spec, reduction: str, dtype: torch.dtype) -> tuple[Spec, Spec]:
     """The loss, and the statistics that the backward pass needs."""
     shape, is_reduced = (x.shape[0], *x.shape[2:]), reduction != "none"
-    stats = plan.empty((_STATS_PER_ROW * prod(shape) + int(is_reduced),), accumulator_dtype(dtype))
+    stats = plan.empty((STATS_PER_ROW * prod(shape) + int(is_reduced),), accumulator_dtype(dtype))
     return plan.empty(() if is_reduced else shape, dtype), stats
 
 
 def loss_into(plan: Plan, out: Spec, stats: Spec, x: Spec, loss: Loss) -> None:
-    rows = rows_of(x.shape, 1, x.strides, _broadcast_strides(loss.target, x), _stats_strides(x))
+    rows = rows_of(x.shape, 1, x.strides, strides_against(loss.target, x), strides_of_stats(x))
     sizes, (x_strides, target_strides, stats_strides) = rows.sizes, rows.strides
     tile = cross_entropy_tile(plan.target, sizes.columns, sizes.rows, rows.interleaved, stats.dtype == torch.float64)
     programs = rows.programs(tile.rows)
@@ -252,7 +252,7 @@ def loss_into(plan: Plan, out: Spec, stats: Spec, x: Spec, loss: Loss) -> None:
     partials = None if loss.reduction == "none" or programs == 1 else plan.empty((2, programs), stats.dtype)
     plan.launch(
         cross_entropy_forward_kernel, (programs,),
-        x_ptr=x, loss_ptr=out, stats_ptr=stats, partials_ptr=partials, row_count=len(stats) // _STATS_PER_ROW,
+        x_ptr=x, loss_ptr=out, stats_ptr=stats, partials_ptr=partials, row_count=len(stats) // STATS_PER_ROW,
         sizes=sizes, x_strides=x_strides, target_strides=target_strides, stats_strides=stats_strides,
         **loss.arguments(sizes.columns), SMOOTHED=loss.smoothing > 0, REDUCTION=loss.reduction,
         INDEX=index_type(x, loss.target, loss.weight, stats), **tile.options(), debug=True, sanitize_overflow=False,
@@ -288,25 +288,25 @@ def gradients_into(
 ) -> None:  # fmt: skip
     """The outputs have the logits' shape, any dtype and one layout. `dx` may be `x` itself."""
     out = next(each for each in (dx, dtarget, dweight_terms) if each is not None)
-    by_row = _broadcast_strides(grad, x) if loss.reduction == "none" else None
-    rows = rows_of(x.shape, 1, x.strides, _broadcast_strides(loss.target, x), by_row, _stats_strides(x), out.strides)
+    by_row = strides_against(grad, x) if loss.reduction == "none" else None
+    rows = rows_of(x.shape, 1, x.strides, strides_against(loss.target, x), by_row, strides_of_stats(x), out.strides)
     sizes, (x_strides, target_strides, grad_strides, stats_strides, out_strides) = rows.sizes, rows.strides
     tile = cross_entropy_tile(plan.target, sizes.columns, sizes.rows, rows.interleaved, stats.dtype == torch.float64)
     plan.launch(
         cross_entropy_backward_kernel, (rows.programs(tile.rows),),
         x_ptr=x, grad_ptr=grad, stats_ptr=stats, dx_ptr=dx, dtarget_ptr=dtarget, dweight_terms_ptr=dweight_terms,
         sizes=sizes, x_strides=x_strides, target_strides=target_strides, grad_strides=grad_strides,
-        stats_strides=stats_strides, out_strides=out_strides, row_count=len(stats) // _STATS_PER_ROW,
+        stats_strides=stats_strides, out_strides=out_strides, row_count=len(stats) // STATS_PER_ROW,
         **loss.arguments(sizes.columns), MEAN=loss.reduction == "mean",
         INDEX=index_type(x, loss.target, loss.weight, grad, stats), **tile.options(),
     )  # fmt: skip
 
 
-def _broadcast_strides(tensor: Spec, x: Spec) -> Sizes:
+def strides_against(tensor: Spec, x: Spec) -> Sizes:
     """Its strides against the logits. A tensor without the class dimension repeats along it."""
     return tensor.strides if tensor.ndim == x.ndim else (tensor.stride(0), 0, *tensor.strides[1:])
 
 
-def _stats_strides(x: Spec) -> Sizes:
+def strides_of_stats(x: Spec) -> Sizes:
     batch, *others = dense_strides((x.shape[0], *x.shape[2:]))
     return batch, 0, *others

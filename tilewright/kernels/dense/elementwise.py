@@ -17,6 +17,8 @@ def map_kernel(
     size,
     layout,
     parameter: tl.float64,
+    second_parameter: tl.float64,
+    TAKES_BOTH: tl.constexpr,
     FORMULA: tl.constexpr,
     VALUE: tl.constexpr,
     BACKWARD: tl.constexpr,
@@ -29,13 +31,16 @@ def map_kernel(
 ):
     """`starts` points to the outputs and then the inputs. A program takes `STEPS` tiles, one after the other."""
     dtype: tl.constexpr = tl.float64 if starts[0].dtype.element_ty == tl.float64 else tl.float32
+    p = tl.full((), parameter, dtype)
+    if TAKES_BOTH:
+        p = (p, tl.full((), second_parameter, dtype))
     first = tl.program_id(0).to(INDEX) * STEPS
     for step in range(tl.minimum(STEPS, count_tiles(size, layout, INDEX, BLOCK_ROWS, BLOCK_COLUMNS) - first)):
         ptrs, masks = locate(starts, size, layout, first + step, BLOCK_ROWS, BLOCK_COLUMNS)
         inputs = ()
         for i in tl.static_range(OUTPUTS, len(starts)):
             inputs += (load_tile(ptrs[i], masks[i], dtype),)
-        results = FORMULA(inputs, tl.full((), parameter, dtype), VALUE, BACKWARD, CURVATURE)
+        results = FORMULA(inputs, p, VALUE, BACKWARD, CURVATURE)
         for i in tl.static_range(OUTPUTS):
             tl.store(ptrs[i], results[i], masks[i])
 
@@ -99,8 +104,9 @@ def map_into(
     inputs: tuple[Spec, ...],
     activation: Activation = NO_ACTIVATION,
     parameter: float = 0.0,
+    second_parameter: float | None = None,
 ) -> None:
-    """Fill outputs of one shape with `formula` of the inputs, which broadcast to it."""
+    """Fill outputs of one shape with `formula` of the inputs, which broadcast to it. Two parameters make a pair."""
     first, tensors = outputs[0], outputs + inputs
     geometry = map_geometry(*tensors)
     tile = map_tile(plan.target, geometry.columns, geometry.is_single_row, geometry.transposes, first.itemsize)
@@ -111,6 +117,8 @@ def map_into(
         size=geometry.columns,
         layout=geometry.layout,
         parameter=parameter,
+        second_parameter=0.0 if second_parameter is None else second_parameter,
+        TAKES_BOTH=second_parameter is not None,
         FORMULA=formula,
         VALUE=activation.value,
         BACKWARD=activation.backward,

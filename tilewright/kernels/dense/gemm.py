@@ -41,7 +41,7 @@ _LARGE_16_BIT = {
 
 
 @triton.jit
-def _load_strided(source, step):
+def load_strided(source, step):
     a_ptrs, b_ptrs, stride_ak, stride_bk, in_m, in_n, offs_k, K = source
     start = tl.cast(step, offs_k.dtype) * offs_k.shape[0]
     in_k = offs_k < K - start
@@ -76,7 +76,7 @@ def gemm_kernel(
     b_ptrs = b_ptr + batch * stride_bb + offs_k[:, None] * stride_bk + offs_n[None, :] * stride_bn
     source = (a_ptrs, b_ptrs, stride_ak, stride_bk, offs_m < M, offs_n < N, offs_k, K)
     first, stop = share_of_steps(math.cdiv(K, BLOCK_K), matrix % splits, splits)
-    acc = accumulate(zeros_for(a_ptr.dtype.element_ty, BLOCK_M, BLOCK_N), first, stop, _load_strided, source, PRECISION)
+    acc = accumulate(zeros_for(a_ptr.dtype.element_ty, BLOCK_M, BLOCK_N), first, stop, load_strided, source, PRECISION)
     acc = scale_and_add_bias(acc, alpha, beta, bias_ptr, bias_strides, offs_m, offs_n, M, N, SCALED)
     offsets = (matrix * M + offs_m[:, None]) * N + offs_n[None, :]
     mask = (offs_m[:, None] < M) & (offs_n[None, :] < N)
@@ -204,8 +204,8 @@ def multiply(
     if is_by_columns and target.is_cpu and m >= 64 and n >= 1024 and m * k <= _LARGEST_COPY:
         transpose_into(plan, a, by_rows := plan.empty(a.shape, a.dtype), 1, k, m)
         a = by_rows
-    a_strides, b_strides = _matrix_strides(a), _matrix_strides(b)
-    aligned = target.is_cpu or (_is_aligned(a, a_strides) and _is_aligned(b, b_strides))
+    a_strides, b_strides = matrix_strides(a), matrix_strides(b)
+    aligned = target.is_cpu or (is_aligned_matrix(a, a_strides) and is_aligned_matrix(b, b_strides))
     tile = gemm(target, batch, m, n, k, a.dtype, fused, aligned)
     if longest_step is not None:
         tile = tile._replace(k=min(tile.k, longest_step))
@@ -242,7 +242,7 @@ class MatrixStrides(NamedTuple):
     column: int
 
 
-def _matrix_strides(x: Spec) -> MatrixStrides:
+def matrix_strides(x: Spec) -> MatrixStrides:
     """An axis of one element is never stepped along. It counts as the contiguous one if no other is."""
     batch, row, column = (0, *x.strides)[-3:]
     if x.shape[-1] == 1:
@@ -252,7 +252,7 @@ def _matrix_strides(x: Spec) -> MatrixStrides:
     return MatrixStrides(batch, row, column)
 
 
-def _is_aligned(x: Spec, strides: MatrixStrides) -> bool:
+def is_aligned_matrix(x: Spec, strides: MatrixStrides) -> bool:
     """Whether its rows, or its columns, are whole runs of eight elements that start on 16 bytes."""
     length, across = (x.shape[-1], strides.row) if strides.column == 1 else (x.shape[-2], strides.column)
     return x.is_aligned and 1 in (strides.row, strides.column) and length % 8 == across % 8 == strides.batch % 8 == 0

@@ -18,6 +18,10 @@ NORMAL_PEAK = tl.constexpr(0.3989422804014327)
 # The tanh form of GELU is x * sigmoid(LINEAR * x + CUBIC * x^3).
 GELU_LINEAR = tl.constexpr(1.5957691216057308)
 GELU_CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
+QUICK_GELU_RATE = tl.constexpr(1.702)
+# From here on, mish's gate is 1 even in float64. Its exponential's square still fits float32.
+MISH_SATURATED = tl.constexpr(40.0)
+SOFTPLUS_THRESHOLD = tl.constexpr(20.0)
 
 
 @triton.jit
@@ -146,6 +150,123 @@ def tanh_curvature(y, p):
     return -2 * y
 
 
+@triton.jit
+def quick_gelu(x, p):
+    return x / (1 + tl.exp(-QUICK_GELU_RATE * x))
+
+
+@triton.jit
+def quick_gelu_backward(grad, x, p):
+    return silu_backward(grad, QUICK_GELU_RATE * x, p)
+
+
+@triton.jit
+def quick_gelu_curvature(x, p):
+    return QUICK_GELU_RATE * silu_curvature(QUICK_GELU_RATE * x, p)
+
+
+@triton.jit
+def hardsigmoid(x, p):
+    return relu6(x + 3, p) * (1 / 6)
+
+
+@triton.jit
+def hardsigmoid_backward(grad, x, p):
+    return tl.where((x > -3) & (x < 3), grad * (1 / 6), 0)
+
+
+@triton.jit
+def hardswish(x, p):
+    return x * hardsigmoid(x, p)
+
+
+@triton.jit
+def hardswish_backward(grad, x, p):
+    return tl.where(x <= -3, 0, tl.where(x >= 3, grad, grad * (x * (1 / 3) + 0.5)))
+
+
+@triton.jit
+def hardswish_curvature(x, p):
+    return tl.where((x > -3) & (x < 3), tl.full((), 1 / 3, x.dtype), 0)
+
+
+@triton.jit
+def _mish_gate(x):
+    """tanh(softplus(x)) and its slope, from one exponential, which is the third result."""
+    growth = tl.exp(tl.where(x > MISH_SATURATED, MISH_SATURATED, x))
+    excess = growth * (growth + 2)
+    slope = 4 * (growth / (excess + 2)) * ((growth + 1) / (excess + 2))
+    return excess / (excess + 2), tl.where(x > MISH_SATURATED, 0, slope), growth
+
+
+@triton.jit
+def mish(x, p):
+    return x * _mish_gate(x)[0]
+
+
+@triton.jit
+def mish_backward(grad, x, p):
+    gate, slope, _ = _mish_gate(x)
+    return grad * (gate + x * slope)
+
+
+@triton.jit
+def mish_curvature(x, p):
+    gate, slope, growth = _mish_gate(x)
+    return slope * (2 + x * (1 - 2 * gate * growth) / (1 + growth))
+
+
+@triton.jit
+def elu(x, alpha):
+    return tl.where(x > 0, x, math.expm1(x) * alpha)
+
+
+@triton.jit
+def elu_backward(grad, x, alpha):
+    return tl.where(x > 0, grad, grad * alpha * tl.exp(x))
+
+
+@triton.jit
+def elu_curvature(x, alpha):
+    return tl.where(x > 0, 0, tl.exp(x) * alpha)
+
+
+@triton.jit
+def general_softplus(x, p):
+    """`p` is beta and the threshold."""
+    beta, threshold = p
+    smooth = relu(x * beta, p) + math.log1p_of_fraction(tl.exp(-tl.abs(x * beta)))
+    return tl.where(x * beta > threshold, x, smooth / beta)
+
+
+@triton.jit
+def general_softplus_backward(grad, x, p):
+    beta, threshold = p
+    return tl.where(x * beta > threshold, grad, grad * math.sigmoid(x * beta))
+
+
+@triton.jit
+def general_softplus_curvature(x, p):
+    beta, threshold = p
+    decay = tl.exp(-tl.abs(x * beta))
+    return tl.where(x * beta > threshold, 0, decay * beta / ((1 + decay) * (1 + decay)))
+
+
+@triton.jit
+def softplus(x, p):
+    return general_softplus(x, (1.0, SOFTPLUS_THRESHOLD))
+
+
+@triton.jit
+def softplus_backward(grad, x, p):
+    return general_softplus_backward(grad, x, (1.0, SOFTPLUS_THRESHOLD))
+
+
+@triton.jit
+def softplus_curvature(x, p):
+    return general_softplus_curvature(x, (1.0, SOFTPLUS_THRESHOLD))
+
+
 class Activation(NamedTuple):
     """`saves_result` says that backward reads the result and not the input. `parameter` is the default one."""
 
@@ -166,7 +287,14 @@ ACTIVATIONS = {
     "silu": Activation(silu, silu_backward, silu_curvature),
     "sigmoid": Activation(sigmoid, sigmoid_backward, sigmoid_curvature, saves_result=True),
     "tanh": Activation(tanh, tanh_backward, tanh_curvature, saves_result=True),
+    "quick_gelu": Activation(quick_gelu, quick_gelu_backward, quick_gelu_curvature),
+    "hardsigmoid": Activation(hardsigmoid, hardsigmoid_backward),
+    "hardswish": Activation(hardswish, hardswish_backward, hardswish_curvature),
+    "mish": Activation(mish, mish_backward, mish_curvature),
+    "elu": Activation(elu, elu_backward, elu_curvature, parameter=1.0),
+    "softplus": Activation(softplus, softplus_backward, softplus_curvature),
 }
+GENERAL_SOFTPLUS = Activation(general_softplus, general_softplus_backward, general_softplus_curvature)
 NO_ACTIVATION = Activation(value=None, backward=None)
 # The names of those whose backward reads the input.
 READ_THEIR_INPUT = tuple(name for name, activation in ACTIVATIONS.items() if not activation.saves_result)

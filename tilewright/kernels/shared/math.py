@@ -93,6 +93,27 @@ def tanh(x):
 
 
 @triton.jit
+def expm1(x):
+    """Near zero, where the subtraction would cancel, by Taylor's series."""
+    TERMS: tl.constexpr = 15 if x.dtype == tl.float64 else 8
+    series = x * (1 / TERMS)
+    for term in tl.static_range(TERMS - 1, 1, -1):
+        series = x * (1 / term) * (1 + series)
+    return tl.where(tl.abs(x) < 0.5, x + x * series, tl.exp(x) - 1)
+
+
+@triton.jit
+def log1p_of_fraction(x):
+    """For x from 0 to 1, as the series of 2 atanh(x / (2 + x))."""
+    TERMS: tl.constexpr = 17 if x.dtype == tl.float64 else 7
+    ratio = x / (2 + x)
+    square, series = ratio * ratio, tl.zeros_like(x)
+    for term in tl.static_range(TERMS, 0, -1):
+        series = square * (series + 2 / (2 * term + 1))
+    return x - ratio * (x - series)
+
+
+@triton.jit
 def finite_shift(peak):
     """What to subtract before `exp`. A stretch of -inf must add zero to a row's sum, not NaN."""
     return tl.where(peak == float("-inf"), 0, peak)

@@ -1,5 +1,6 @@
-"""Change the memory format of a tensor. Images are transposed in tiles."""
+"""Change the memory format of a tensor. Images and volumes are transposed in tiles."""
 
+from math import prod
 from typing import NamedTuple
 
 import triton
@@ -52,11 +53,12 @@ def in_format(plan: Plan, x: Spec, channels_last: bool) -> Spec:
 def repack(plan: Plan, x: Spec, out: Spec) -> None:
     """Copy into a tensor that is dense in one of the two formats."""
     to_planes = out.is_contiguous()
-    if x.ndim != 4 or not x.is_contiguous(memory_format=memory_format(to_planes)) or x.is_contiguous() == to_planes:
+    is_in_the_other = x.is_contiguous(memory_format=memory_format(to_planes, x.ndim)) and x.is_contiguous() != to_planes
+    if x.ndim not in (4, 5) or not is_in_the_other:
         plan.copy(out, x)
         return
-    batch, channels, height, width = x.shape
-    m, n = (height * width, channels) if to_planes else (channels, height * width)
+    (batch, channels), pixels = x.shape[:2], prod(x.shape[2:])
+    m, n = (pixels, channels) if to_planes else (channels, pixels)
     transpose_into(plan, x, out, batch, m, n)
 
 

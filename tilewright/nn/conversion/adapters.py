@@ -37,6 +37,11 @@ class Silu(torch.nn.Module):
         return activations.silu(input)
 
 
+class QuickGelu(torch.nn.Module):
+    def forward(self, input: Tensor) -> Tensor:
+        return activations.quick_gelu(input)
+
+
 class OverNestedRows(torch.nn.Module):
     """For a layer that treats each token alone. In inference, `TransformerEncoder` nests a padded batch by itself."""
 

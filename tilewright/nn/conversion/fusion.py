@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from tilewright.kernels.shared.activations import ACTIVATIONS
+from tilewright.kernels.shared.activations import ACTIVATIONS, SOFTPLUS_THRESHOLD
 from tilewright.nn import activation
 from tilewright.nn.conversion import adapters, twins
 from tilewright.nn.conversion.derived import Derived
@@ -15,7 +15,12 @@ from tilewright.runtime.torch_private import has_any_global_hook, has_call_hooks
 
 _LAYERS = (*twins.FUSING, adapters.TransposedLinear)
 _OUR_CLASSES = (*twins.FUSING, *twins.ACTIVATIONS)
-_FUSED_SLOPE = ACTIVATIONS["leaky_relu"].parameter
+# A fused activation has its default settings.
+_SETTINGS = {
+    "leaky_relu": {"negative_slope": ACTIVATIONS["leaky_relu"].parameter},
+    "elu": {"alpha": ACTIVATIONS["elu"].parameter},
+    "softplus": {"beta": 1, "threshold": SOFTPLUS_THRESHOLD.value},
+}
 _GELU_FORMS = {"none": "gelu", "tanh": "gelu_tanh"}
 _NAMES = (
     (activation.ReLU, "relu"),
@@ -24,6 +29,13 @@ _NAMES = (
     (activation.SiLU, "silu"),
     (activation.Sigmoid, "sigmoid"),
     (activation.Tanh, "tanh"),
+    (activation.ELU, "elu"),
+    (activation.Hardsigmoid, "hardsigmoid"),
+    (activation.Hardswish, "hardswish"),
+    (activation.Mish, "mish"),
+    (activation.Softplus, "softplus"),
+    (activation.QuickGELU, "quick_gelu"),
+    (adapters.QuickGelu, "quick_gelu"),
     (adapters.ExactGelu, "gelu"),
     (adapters.TanhGelu, "gelu_tanh"),
     (adapters.Silu, "silu"),
@@ -65,11 +77,11 @@ def pair_name(layer: Module, layer_class: type, follower: Module, follower_class
         return None
     if issubclass(follower_class, activation.GELU):
         return _GELU_FORMS.get(follower.approximate)  # type: ignore[call-overload]
-    if issubclass(follower_class, activation.LeakyReLU) and follower.negative_slope != _FUSED_SLOPE:
-        return None
     for cls, name in _NAMES:
         if issubclass(follower_class, cls):
-            return name
+            is_default = all(getattr(follower, key) == value for key, value in _SETTINGS.get(name, {}).items())
+            # On a GPU, autocast gives softplus a wider result than the layer's.
+            return name if is_default and not (name == "softplus" and torch.is_autocast_enabled("cuda")) else None
     return None
 
 

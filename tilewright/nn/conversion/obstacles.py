@@ -9,6 +9,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from tilewright.common.dtypes import dtype_name
 from tilewright.nn.conversion import twins
 from tilewright.ops.checks import FLOAT_DTYPES
+from tilewright.ops.interpolate import MODES
 
 _CALLED = ("forward", "_conv_forward", "__call__", "_call_impl")
 _DEVICES = ("cpu", "cuda", "meta")
@@ -44,6 +45,8 @@ def _added_names(original: type, stand_in: type) -> list[str]:
 def _lacking_option(module: Module, stand_in: type) -> str | None:
     if isinstance(module, torch.nn.ReLU6) and (module.min_val, module.max_val) != (0, 6):
         return "its limits are not 0 and 6"
+    if isinstance(module, torch.nn.Upsample) and module.mode not in MODES:
+        return f"Tilewright has no {module.mode} interpolation"
     if stand_in in twins.ACTIVATION_ADAPTERS and hasattr(module, "act") and not _is_stock_gelu(module, module.act):
         return "its act was replaced"
     return None

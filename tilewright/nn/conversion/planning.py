@@ -52,11 +52,10 @@ def fusable_pairs(parent: Module, verdicts: dict[int, Verdict]) -> Iterator[tupl
 
 
 def lone_activations(model: Module, verdicts: dict[int, Verdict]) -> set[int]:
-    """The ids of the activations to be converted that have some place where they are not fused."""
+    """The ids of the activations and dropouts to be converted that have some place where they are not fused."""
     places = Counter([id(model), *(id(child) for each in model.modules() for child in each._modules.values())])
     places.subtract(id(follower) for each in model.modules() for _, follower in fusable_pairs(each, verdicts))
-    pointwise = (*twins.ACTIVATIONS, *twins.ACTIVATION_ADAPTERS)
-    return {key for key, (cls, _) in verdicts.items() if cls and issubclass(cls, pointwise) and places[key] > 0}
+    return {key for key, (cls, _) in verdicts.items() if cls and issubclass(cls, twins.POINTWISE) and places[key] > 0}
 
 
 def _fusing_class(module: Module | None, verdicts: dict[int, Verdict]) -> type | None:

@@ -16,7 +16,7 @@ Model = TypeVar("Model", bound=Module)
 def convert(model: Model, *, pointwise: bool = True) -> Model:
     """Swaps our layers into `model`, in place, and returns it. `coverage` tells what was left alone, and why.
 
-    `pointwise=False` leaves the activations that no layer absorbs, for Inductor to fuse.
+    `pointwise=False` leaves dropout, and the activations that no layer absorbs, for Inductor to fuse.
     """
     verdicts = judge(model)
     lone = set() if pointwise else lone_activations(model, verdicts)

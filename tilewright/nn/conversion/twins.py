@@ -8,6 +8,7 @@ from tilewright.nn import (
     activation,
     batch_norm,
     conv,
+    dropout,
     embedding,
     flatten,
     linear,
@@ -19,7 +20,15 @@ from tilewright.nn import (
 )
 from tilewright.nn.conversion import adapters
 
-PRODUCTS = (linear.Linear, conv.Conv1d, conv.Conv2d)
+PRODUCTS = (
+    linear.Linear,
+    conv.Conv1d,
+    conv.Conv2d,
+    conv.Conv3d,
+    conv.ConvTranspose1d,
+    conv.ConvTranspose2d,
+    conv.ConvTranspose3d,
+)
 ACTIVATIONS = (
     activation.ReLU,
     activation.ReLU6,
@@ -28,16 +37,31 @@ ACTIVATIONS = (
     activation.SiLU,
     activation.Sigmoid,
     activation.Tanh,
+    activation.ELU,
+    activation.Hardsigmoid,
+    activation.Hardswish,
+    activation.Mish,
+    activation.Softplus,
+    activation.QuickGELU,
 )
 _OTHERS = (
+    dropout.Dropout,
     embedding.Embedding,
     embedding.EmbeddingBag,
     flatten.Flatten,
     norm.LayerNorm,
     norm.RMSNorm,
     norm.GroupNorm,
+    norm.InstanceNorm1d,
+    norm.InstanceNorm2d,
+    norm.InstanceNorm3d,
+    pooling.MaxPool1d,
     pooling.MaxPool2d,
+    pooling.MaxPool3d,
+    pooling.AvgPool1d,
     pooling.AvgPool2d,
+    pooling.AvgPool3d,
+    pooling.Upsample,
     pooling.AdaptiveAvgPool2d,
     softmax.Softmax,
     softmax.LogSoftmax,
@@ -46,7 +70,9 @@ _OTHERS = (
 )
 # Those with an `activated` method.
 FUSING = (*PRODUCTS, batch_norm.BatchNorm1d, batch_norm.BatchNorm2d, batch_norm.BatchNorm3d)
-ACTIVATION_ADAPTERS = (adapters.ExactGelu, adapters.TanhGelu, adapters.Silu)
+ACTIVATION_ADAPTERS = (adapters.ExactGelu, adapters.TanhGelu, adapters.Silu, adapters.QuickGelu)
+# What Inductor could fuse with its neighbours, if it stayed torch's.
+POINTWISE = (*ACTIVATIONS, *ACTIVATION_ADAPTERS, dropout.Dropout)
 
 # Older releases of torch lack some twins.
 _TWINS = {getattr(torch.nn, ours.__name__, None): ours for ours in (*FUSING, *ACTIVATIONS, *_OTHERS)}
@@ -60,6 +86,8 @@ _ADAPTERS: dict[str, type] = {
     "transformers.activations.GELUTanh": adapters.TanhGelu,
     "transformers.activations.PytorchGELUTanh": adapters.TanhGelu,
     "transformers.activations.SiLUActivation": adapters.Silu,
+    "transformers.activations.QuickGELUActivation": adapters.QuickGelu,
+    "timm.layers.activations.QuickGELU": adapters.QuickGelu,
 }
 
 

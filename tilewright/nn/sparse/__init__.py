@@ -5,6 +5,7 @@ from tilewright.nn.sparse.batch_norm import BatchNorm, SyncBatchNorm
 from tilewright.nn.sparse.conv import Conv2d, Conv3d, InverseConv3d, SubmConv2d, SubmConv3d
 from tilewright.nn.sparse.linear import Linear
 from tilewright.nn.sparse.pooling import GlobalAvgPool, MaxPool3d
+from tilewright.nn.sparse.sequential import Sequential
 from tilewright.ops.sparse import VoxelTensor, voxelize
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "MaxPool3d",
     "ReLU",
     "ReLU6",
+    "Sequential",
     "Softmax",
     "SubmConv2d",
     "SubmConv3d",

@@ -26,16 +26,22 @@ def _activate(input: Any, of_dense: Callable[[Tensor], Tensor], of_sparse: Calla
 class ReLU(torch.nn.ReLU):
     """As in the other activations, `inplace` has no effect on a COO or CSR tensor."""
 
+    takes_voxels = True
+
     def forward(self, input: Any) -> Any:
         return _activate(input, lambda x: activations.relu(x, self.inplace), unary.relu)
 
 
 class ReLU6(torch.nn.ReLU6):
+    takes_voxels = True
+
     def forward(self, input: Any) -> Any:
         return _activate(input, lambda x: activations.relu6(x, self.inplace), unary.relu6)
 
 
 class LeakyReLU(torch.nn.LeakyReLU):
+    takes_voxels = True
+
     def forward(self, input: Any) -> Any:
         slope = self.negative_slope
         return _activate(
@@ -47,6 +53,7 @@ class Softmax(torch.nn.Softmax):
     """Over the channels of each site, or over the entries that a sparse tensor stores along `dim`."""
 
     dim: int
+    takes_voxels = True
 
     def __init__(self, dim: int = -1) -> None:
         super().__init__(dim)

@@ -19,6 +19,8 @@ from tilewright.tables.collectives import has_process_group
 class BatchNorm(dense.BatchNorm1dAct):
     """`BatchNorm1d` on the features of a `VoxelTensor`, or on a dense tensor. It takes any number of sites."""
 
+    takes_voxels = True
+
     def __init__(self, num_features: int, *args: Any, activation: str | None = None, **options: Any) -> None:
         super().__init__(num_features, *args, activation=activation, **options)
 

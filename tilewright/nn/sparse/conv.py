@@ -15,6 +15,7 @@ from tilewright.ops.sparse.voxels.grid import Sizes, checked_window
 
 
 class _Convolution(torch.nn.Module):
+    takes_voxels = True
     _axes: ClassVar[int]
 
     def __init__(

@@ -12,6 +12,8 @@ from tilewright.ops.sparse.voxels.grid import Sizes, checked_window
 class MaxPool3d(torch.nn.Module):
     """The greatest value among the sites in each window. Absent sites do not count as zeros."""
 
+    takes_voxels = True
+
     def __init__(
         self,
         kernel_size: Sizes,
@@ -37,6 +39,8 @@ class MaxPool3d(torch.nn.Module):
 
 class GlobalAvgPool(torch.nn.Module):
     """The mean over each sample's sites, as a dense (batch, channels) tensor."""
+
+    takes_voxels = True
 
     def forward(self, input: VoxelTensor) -> torch.Tensor:
         return sparse.global_avg_pool(input)

@@ -2,6 +2,7 @@
 
 from tilewright.ops.sparse.attention import attention
 from tilewright.ops.sparse.binary import add, divide, mask_as, multiply, subtract
+from tilewright.ops.sparse.graphs import aggregate, edge_dot
 from tilewright.ops.sparse.masks import causal_mask, global_token_mask, sliding_window_mask
 from tilewright.ops.sparse.pattern import Pattern
 from tilewright.ops.sparse.pca import pca_lowrank
@@ -45,6 +46,7 @@ __all__ = [
     "abs",
     "add",
     "addmm",
+    "aggregate",
     "asin",
     "asinh",
     "atan",
@@ -57,6 +59,7 @@ __all__ = [
     "conv3d",
     "deg2rad",
     "divide",
+    "edge_dot",
     "expm1",
     "global_avg_pool",
     "global_token_mask",

@@ -27,11 +27,11 @@ def is_sparse(operand: Any) -> bool:
     return is_pair(operand) or (isinstance(operand, Tensor) and operand.layout != torch.strided)
 
 
-def take_apart(function: str, name: str, operand: Sparse) -> tuple[Pattern, Tensor]:
+def take_apart(function: str, name: str, operand: Sparse, allows_heads: bool = False) -> tuple[Pattern, Tensor]:
     """The checked, coalesced pattern of a COO or CSR tensor or of a pair, and one value for each entry."""
     if is_pair(operand):
         pattern, values = operand
-        check_values(f"{function}: {name}", pattern, values)
+        check_values(f"{function}: {name}", pattern, values, allows_heads)
         return pattern, values
     if not isinstance(operand, Tensor):
         raise TypeError(
@@ -51,7 +51,7 @@ def pattern_of(function: str, name: str, mask: Sparse | Pattern) -> Pattern:
     if isinstance(mask, Pattern):
         return mask
     if not isinstance(mask, Tensor):
-        return take_apart(function, name, mask)[0]
+        return take_apart(function, name, mask, allows_heads=True)[0]
     return trusted_pattern(*read_indices(f"{function}: {name}", mask)[0])
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tilewright.ops.sparse import pattern_indices
 from tilewright.ops.sparse.formats_autograd import assemble, values_at
-from tilewright.ops.sparse.pattern_indices import LAYOUTS, Rows
+from tilewright.ops.sparse.pattern_indices import INDEX_DTYPES, LAYOUTS, Rows
 
 
 class Pattern:
@@ -68,6 +68,35 @@ class Pattern:
         )
         return pattern
 
+    @classmethod
+    def from_edges(cls, edges: Tensor, shape: int | Sequence[int]) -> Pattern:
+        """`edges` is (2, count): rows and then columns, in any order. A repeated edge counts once.
+
+        `shape` is the number of nodes, or those of the rows and the columns.
+        """
+        sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else (shape, shape)))
+        if len(sizes) != 2 or min(sizes) < 0:
+            raise ValueError(f"Pattern.from_edges: shape must be one size or two, and not negative, but got {shape}")
+        pattern = cls.__new__(cls)
+        positions = _positions_of_edges("Pattern.from_edges", edges, sizes)
+        pattern._keep(pattern_indices.from_positions(positions.unique(), sizes, torch.int64))
+        return pattern
+
+    def edges(self) -> Tensor:
+        """The coordinates of the entries, in their order, as (dimensions, nnz)."""
+        return pattern_indices.coordinates(rows_of(self))
+
+    def entries_of(self, edges: Tensor) -> Tensor:
+        """The number of each edge's entry in a matrix. It puts values that come with an edge list in order."""
+        if len(self.shape) != 2 or (isinstance(edges, Tensor) and edges.device != self.device):
+            raise RuntimeError(f"Pattern.entries_of needs a matrix, on the device of the edges, but this is {self}")
+        wanted = _positions_of_edges("Pattern.entries_of", edges, self.shape)
+        own = pattern_indices.positions(rows_of(self))
+        entries = torch.searchsorted(own, wanted)
+        if len(missing := (torch.nn.functional.pad(own, (0, 1), value=-1)[entries] != wanted).nonzero()):
+            raise IndexError(f"Pattern.entries_of: the pattern lacks the edge {edges[:, missing[0, 0]].tolist()}")
+        return entries
+
     @property
     def nnz(self) -> int:
         """The number of entries, over the whole batch."""
@@ -116,6 +145,15 @@ class Pattern:
         return f"Pattern(shape={self.shape}, nnz={self.nnz}, device='{self.device}')"
 
 
+def _positions_of_edges(where: str, edges: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if not isinstance(edges, Tensor) or edges.layout != torch.strided or edges.dtype not in INDEX_DTYPES:
+        raise TypeError(f"{where}: edges must be a dense tensor of int32 or int64")
+    if edges.dim() != 2 or len(edges) != 2:
+        raise ValueError(f"{where}: edges must have the shape (2, count), not {tuple(edges.shape)}")
+    pattern_indices.check_coordinates(f"{where}: edges", edges, shape)
+    return torch.add(edges[1].long(), edges[0].long(), alpha=shape[1])
+
+
 def trusted_pattern(crow: Tensor, col: Tensor, shape: tuple[int, ...]) -> Pattern:
     """A pattern of indices that are known to be right. They are not copied, and are transposed only on demand."""
     pattern = object.__new__(Pattern)
@@ -127,12 +165,13 @@ def rows_of(pattern: Pattern) -> Rows:
     return Rows(pattern.crow_indices, pattern.col_indices, pattern.shape)
 
 
-def check_values(where: str, pattern: Pattern, values: Tensor) -> None:
+def check_values(where: str, pattern: Pattern, values: Tensor, allows_heads: bool = False) -> None:
     if not isinstance(values, Tensor) or values.layout != torch.strided:
         raise TypeError(f"{where}: the values of a pattern must be a dense tensor")
-    if values.dim() != 1 or values.shape[0] != pattern.nnz:
+    if values.dim() not in ((1, 2) if allows_heads else (1,)) or values.shape[0] != pattern.nnz:
         raise RuntimeError(
             f"{where}: a pattern of {pattern.nnz} entries needs as many values in one dimension, "
+            f"{'or as (entries, heads), ' if allows_heads else ''}"
             f"but they have the shape {tuple(values.shape)}"
         )
     if values.device != pattern.device:

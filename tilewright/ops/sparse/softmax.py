@@ -15,8 +15,11 @@ from tilewright.ops.sparse.pattern import rows_of
 
 
 def softmax(input: Sparse, dim: int = -1, *, dtype: torch.dtype | None = None) -> Any:
-    """Like `torch.sparse.softmax`: absent entries count as -inf. The result has the form and pattern of `input`."""
-    pattern, values = take_apart("softmax", "input", input)
+    """Like `torch.sparse.softmax`: absent entries count as -inf. The result has the form and pattern of `input`.
+
+    The values of a pair may be (entries, heads).
+    """
+    pattern, values = take_apart("softmax", "input", input, allows_heads=True)
     rank = len(pattern.shape)
     if not is_integer(dim):
         raise TypeError(f"softmax: dim must be an int, not {type(dim).__name__}")
@@ -28,13 +31,23 @@ def softmax(input: Sparse, dim: int = -1, *, dtype: torch.dtype | None = None) -
     values = values if dtype is None else values.to(dtype)
     check_floats("softmax", input=values)
     if dim % rank == rank - 1:
-        return put_together(pattern, _softmax(pattern.crow_indices, values), input)
+        return put_together(pattern, _of_each_head(pattern.crow_indices, values), input)
     if dim % rank == rank - 2 and pattern._transpose is not None:
         crow, _, order = pattern._transpose
     else:
         crow, order = pattern_indices.lines_along(rows_of(pattern), dim % rank)
-    found = _softmax(crow, values.index_select(0, order))
+    found = _of_each_head(crow, values.index_select(0, order))
     return put_together(pattern, torch.zeros_like(found).index_copy(0, order.long(), found), input)
+
+
+def _of_each_head(crow: torch.Tensor, values: torch.Tensor) -> Any:
+    if values.dim() == 1:
+        return _softmax(crow, values)
+    # The heads become a batch of matrices.
+    entries, heads = values.shape
+    starts = crow[:-1] + entries * torch.arange(heads, device=crow.device)[:, None]
+    stacked = torch.cat([starts.flatten(), starts.new_full((1,), entries * heads)])
+    return _softmax(stacked, values.T.flatten()).view(heads, entries).T
 
 
 _softmax = define(

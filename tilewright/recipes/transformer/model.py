@@ -59,10 +59,12 @@ class _Block(torch.nn.Module):
         else:
             self.expand = torch.nn.Sequential(tw.nn.Linear(dim, 4 * dim, activation="gelu"))
         self.contract = layers.Linear(4 * dim, dim)
+        self.turned = _turned if layers is torch.nn else tw.ops.rotary_embedding
 
     def forward(self, x: torch.Tensor, turns: torch.Tensor, attend: Attend) -> torch.Tensor:
         q, k, v = self.qkv(self.attention_norm(x)).unflatten(2, self.parts).permute(2, 0, 3, 1, 4).unbind()
-        x = x + self.mix(attend(_turned(q, turns), _turned(k, turns), v).transpose(1, 2).flatten(2))
+        cos, sin = turns.unbind()
+        x = x + self.mix(attend(self.turned(q, cos, sin), self.turned(k, cos, sin), v).transpose(1, 2).flatten(2))
         return x + self.contract(self.expand(self.mlp_norm(x)))
 
 
@@ -86,6 +88,6 @@ def _turns(context: int, width: int) -> torch.Tensor:
     return torch.stack([angles.cos(), angles.sin()])
 
 
-def _turned(x: torch.Tensor, turns: torch.Tensor) -> torch.Tensor:
-    (cos, sin), (first, second) = turns.unbind(), x.chunk(2, -1)
+def _turned(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    first, second = x.chunk(2, -1)
     return torch.cat([first * cos - second * sin, first * sin + second * cos], -1).to(x.dtype)

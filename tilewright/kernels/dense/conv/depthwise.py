@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.kernels.dense.conv.geometry import OutLayout, WeightLayout, Window
+from tilewright.kernels.dense.conv.geometry import OutLayout, WeightLayout, Window, locate_line, locate_tap_line
 from tilewright.kernels.shared import math
 from tilewright.kernels.shared.dot import share_of_steps, zeros_for
 from tilewright.kernels.shared.epilogue import Epilogue, activate_and_store, finish_splits
@@ -31,22 +31,32 @@ _SIDES = {"pixels": powers(2, 256), "channels": powers(8, 256)}
 
 @triton.jit
 def _locate(number, stop, window, STRIP: tl.constexpr):
-    """The image, line and first pixel of each strip, and whether it comes before `stop`."""
+    """The image, slice, row and first pixel of each strip, and whether it comes before `stop`."""
     per_line, wanted = math.cdiv(window.across.positions, STRIP), number < stop
     number = tl.minimum(number, stop - 1)
     line = number // per_line
-    image = line // window.down.positions
-    return image, line - image * window.down.positions, (number - line * per_line) * STRIP, wanted
+    image, d, i = locate_line(line, window)
+    return image, d, i, (number - line * per_line) * STRIP, wanted
 
 
 @triton.jit
-def _source_line(x_ptr, window, channels, where, tap_h):
+def _source_line(x_ptr, window, channels, where, tap_line):
     """Where a tap's source line starts, and its length, which is 0 in the padding."""
-    image, i, _, wanted = where
+    image, d, i, _, wanted = where
+    tap_d, tap_h = locate_tap_line(tap_line, window)
+    if window.deep is not None:
+        d = d * window.deep.stride + window.deep.start + tap_d * window.deep.dilation
+        wanted &= math.is_within(d, window.deep.size)
+        image = image * window.deep.size + tl.where(wanted, d, 0)
     h = i * window.down.stride + window.down.start + tap_h * window.down.dilation
     inside = wanted & math.is_within(h, window.down.size)
     line_ptrs = x_ptr + (image * window.down.size + tl.where(inside, h, 0)) * window.across.size * channels
     return line_ptrs, tl.where(inside, window.across.size, 0)
+
+
+@triton.jit
+def _count_tap_lines(window):
+    return window.down.taps if window.deep is None else window.deep.taps * window.down.taps
 
 
 @triton.jit
@@ -79,25 +89,27 @@ def depthwise_kernel(
     if MULTIPLES_OF_8 is not None:
         (channels,) = math.assume_multiples_of_8((channels,), MULTIPLES_OF_8, 0)
         w_layout = math.assume_multiples_of_8(w_layout, MULTIPLES_OF_8, 1)
-        out_layout = math.assume_multiples_of_8(out_layout, MULTIPLES_OF_8, 4)
-    w_start, stride_wh, stride_ww = w_layout
-    out_start, stride_image, stride_row, stride_column = out_layout
+        out_layout = math.assume_multiples_of_8(out_layout, MULTIPLES_OF_8, 5)
+    w_start, stride_wh, stride_ww, stride_wd = w_layout
+    out_start, stride_image, stride_row, stride_column, stride_slice = out_layout
     across, lanes = window.across, tl.arange(0, BLOCK_C)
     spacing = across.stride if TAPS == 1 else 1
     program, spans = tl.program_id(0).to(INDEX), math.cdiv(channels, channel_span * BLOCK_C)
     first_s, first_c = program // spans * strip_span * BLOCK_S, program % spans * channel_span * BLOCK_C
     for s in range(tl.minimum(strip_span, math.cdiv(strips - first_s, BLOCK_S))):
         where = _locate(first_s + s * BLOCK_S + tl.arange(0, BLOCK_S), strips, window, STRIP)
-        image, i, j, wanted = where
+        image, d, i, j, wanted = where
         for c in range(tl.minimum(channel_span, math.cdiv(channels - first_c, BLOCK_C))):
             offs_c = first_c + c * BLOCK_C + lanes
             in_c = _exist(offs_c, channels, WHOLE)
             sums = (zeros_for(x_ptr.dtype.element_ty, BLOCK_S, BLOCK_C),) * STRIP
             for turn in range(GROUP):
-                for tap_h in range(window.down.taps):
-                    line_ptrs, length = _source_line(x_ptr, window, 1 if SHARED else channels, where, tap_h)
+                for tap_line in range(_count_tap_lines(window)):
+                    line_ptrs, length = _source_line(x_ptr, window, 1 if SHARED else channels, where, tap_line)
+                    tap_d, tap_h = locate_tap_line(tap_line, window)
+                    w_line = w_ptr + w_start + tap_d * stride_wd + tap_h * stride_wh
                     for tap_w in range(0, across.taps, TAPS):
-                        w_ptrs = w_ptr + w_start + tap_h * stride_wh + tap_w * stride_ww + turn * channels + offs_c
+                        w_ptrs = w_line + tap_w * stride_ww + turn * channels + offs_c
                         w = j * across.stride + across.start + tap_w * across.dilation
                         weights, xs, updated = (), (), ()
                         for tap in tl.static_range(TAPS):
@@ -120,7 +132,7 @@ def depthwise_kernel(
                     sums = moved
             if bias_ptr is not None:
                 bias = math.widen(tl.load(bias_ptr + offs_c, in_c, other=0))[None, :]
-            starts = out_start + image * stride_image + i * stride_row + j * stride_column
+            starts = out_start + image * stride_image + d * stride_slice + i * stride_row + j * stride_column
             for pixel in tl.static_range(STRIP):
                 offsets = (starts + pixel * stride_column)[:, None] + offs_c[None, :]
                 mask = (wanted & (j + pixel < across.positions))[:, None] & in_c[None, :]
@@ -143,23 +155,25 @@ def depthwise_weight_grad_kernel(
         (channels,) = math.assume_multiples_of_8((channels,), MULTIPLES_OF_8, 0)
     down, across, lanes = window.down, window.across, tl.arange(0, BLOCK_C)
     spacing = across.stride if TAPS == 1 else 1
-    taps, tiles_c = down.taps * across.taps, math.cdiv(channels, BLOCK_C)
+    taps, tiles_c = _count_tap_lines(window) * across.taps, math.cdiv(channels, BLOCK_C)
     program = tl.program_id(0).to(INDEX)
     turn, program = (program % GROUP).to(tl.int32), program // GROUP
     first_tap, program = program % (taps // (LINES * TAPS)) * LINES * TAPS, program // (taps // (LINES * TAPS))
     offs_c, split = program % tiles_c * BLOCK_C + lanes, program // tiles_c
     in_c = _exist(offs_c, channels, WHOLE)
-    tap_h, tap_w = first_tap // across.taps, first_tap % across.taps
+    tap_line, tap_w = first_tap // across.taps, first_tap % across.taps
     zero = zeros_for(x_ptr.dtype.element_ty, BLOCK_S, BLOCK_C)
     sums = (zero,) * (LINES * TAPS)
     first, stop = share_of_steps(strips, split, splits)
     for s in range(first, stop, BLOCK_S):
         where = _locate(s + tl.arange(0, BLOCK_S), stop, window, STRIP)
-        image, i, j, _ = where
+        image, d, i, j, _ = where
+        if window.deep is not None:
+            image = image * window.deep.positions + d
         grad_ptrs = grad_ptr + ((image * down.positions + i) * across.positions + j) * channels
         w, added = j * across.stride + across.start + tap_w * across.dilation, ()
         for line in tl.static_range(LINES):
-            line_ptrs, length = _source_line(x_ptr, window, 1 if SHARED else channels, where, tap_h + line)
+            line_ptrs, length = _source_line(x_ptr, window, 1 if SHARED else channels, where, tap_line + line)
             left = tl.where(length > 0, across.positions - j, 0)
             # A strip is summed from zero, so that it need not wait for the one before.
             parts, xs = (zero,) * TAPS, ()
@@ -278,11 +292,11 @@ def suits(target: Target, groups: int, depth: int, width: int) -> bool:
     return depth == width and (depth == 1 or (target.is_cpu and depth in powers(2, target.lanes)))
 
 
-def packed(plan: Plan, weight: Spec, backward: bool) -> tuple[Spec, WeightLayout]:
+def packed(plan: Plan, weight: Spec, window: Window, backward: bool) -> tuple[Spec, WeightLayout]:
     channels, group, rows, columns = weight.shape
     by_tap = plan.empty((rows, columns, group, channels), weight.dtype)
     _rearrange(plan, weight, by_tap, backward=int(backward), UNPACKS=False)
-    return by_tap, WeightLayout(0, by_tap.stride(0), by_tap.stride(1), 0, 0, 0)
+    return by_tap, WeightLayout(0, by_tap.stride(0), by_tap.stride(1), 0, 0, 0, window.down.taps * by_tap.stride(0))
 
 
 def _rearrange(plan: Plan, weight: Spec, by_tap: Spec, **direction: Any) -> None:
@@ -296,35 +310,32 @@ def _rearrange(plan: Plan, weight: Spec, by_tap: Spec, **direction: Any) -> None
 
 def _for_unmasked_loads(plan: Plan, x: Spec, window: Window, strip: int) -> tuple[Spec, Window]:
     """A source of one channel, widened, with zeros wherever a whole strip may read. It is small beside the output."""
-    down, across = window
-    positions = down.positions, cdiv(across.positions, strip) * strip
-    reach = [
-        (count - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1
-        for count, axis in zip(positions, window, strict=True)
+    axes = window.axes
+    positions = *(axis.positions for axis in axes[:-1]), cdiv(window.across.positions, strip) * strip
+    sizes = [
+        max((count - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1, axis.size - axis.start)
+        for count, axis in zip(positions, axes, strict=True)
     ]
-    if x.itemsize >= 4 and all(
-        axis.start == 0 and length <= axis.size for length, axis in zip(reach, window, strict=True)
-    ):
+    if x.itemsize >= 4 and all(axis.start == 0 and size == axis.size for size, axis in zip(sizes, axes, strict=True)):
         return x, window
-    height, width = (max(length, axis.size - axis.start) for length, axis in zip(reach, window, strict=True))
-    padded = plan.zeros((len(x), 1, height, width), accumulator_dtype(x.dtype))
-    plan.copy(padded[:, :, -down.start : down.size - down.start, -across.start : across.size - across.start], x)
-    return padded, Window(
-        *(axis._replace(size=size, start=0, bound=None) for size, axis in zip((height, width), window, strict=True))
-    )
+    padded = plan.zeros((len(x), *sizes), accumulator_dtype(x.dtype))
+    inside = padded[..., *(slice(-axis.start, axis.size - axis.start) for axis in axes)]
+    plan.copy(inside, x.view(inside.shape))
+    axes = tuple(axis._replace(size=size, start=0, bound=None) for size, axis in zip(sizes, axes, strict=True))
+    return padded, Window.of(axes)
 
 
 def convolve(
     plan: Plan, x: Spec, by_tap: Spec, weights: WeightLayout, window: Window, layout: OutLayout, epilogue: Epilogue
 ) -> None:
-    (_, _, group, channels), (down, across) = by_tap.shape, window
+    (_, _, group, channels), across = by_tap.shape, window.across
     tile = depthwise(plan.target, across.positions, channels, across.taps)
     walk = _strips(plan.target, tile, window, x, channels, group)
     if walk.SHARED:
         x, window = _for_unmasked_loads(plan, x, window, walk.STRIP)
-    strips = len(x) * down.positions * cdiv(across.positions, walk.STRIP)
+    strips = len(x) * window.lines * cdiv(across.positions, walk.STRIP)
     strip_span, channel_span = cdiv(tile.pixels, walk.STRIP * walk.BLOCK_S), cdiv(tile.channels, walk.BLOCK_C)
-    w_layout = weights.start, weights.tap_row, weights.tap_column
+    w_layout = weights.start, weights.tap_row, weights.tap_column, weights.tap_slice
     plan.launch(
         depthwise_kernel, (cdiv(strips, strip_span * walk.BLOCK_S) * cdiv(channels, channel_span * walk.BLOCK_C),),
         x_ptr=x, w_ptr=by_tap, bias_ptr=epilogue.bias, **epilogue.activation_arguments(),
@@ -336,16 +347,17 @@ def convolve(
 
 
 def weight_grad(plan: Plan, grad: Spec, x: Spec, window: Window, out: Spec) -> None:
-    (channels, group, _, _), (down, across) = out.shape, window
-    lines, taps = len(x) * down.positions, down.taps * across.taps
-    tile = depthwise_weight_grad(plan.target, lines, across.positions, channels, down.taps, across.taps)
+    (channels, group, _, _), (down, across, _) = out.shape, window
+    lines, taps = len(x) * window.lines, window.tap_lines * across.taps
+    tile = depthwise_weight_grad(plan.target, lines, across.positions, channels, window.tap_lines, across.taps)
     walk = _strips(plan.target, tile, window, x, channels, group)
     unrolled_lines = 1
     if plan.target.is_cpu:
         # No sum belongs to a pixel here, so the registers allow any strip, and all taps of a small window.
         even = next((length for length in range(14, 3, -1) if across.positions % length == 0), walk.STRIP)
         walk = walk._replace(STRIP=walk.STRIP if across.positions % walk.STRIP == 0 else even)
-        unrolled_lines = down.taps if walk.TAPS == across.taps and taps <= _MOST_UNROLLED_WINDOW else 1
+        is_small = walk.TAPS == across.taps and down.taps * across.taps <= _MOST_UNROLLED_WINDOW
+        unrolled_lines = down.taps if is_small else 1
     if walk.SHARED:
         x, window = _for_unmasked_loads(plan, x, window, walk.STRIP)
     parts = taps // (unrolled_lines * walk.TAPS) * group

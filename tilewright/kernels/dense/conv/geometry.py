@@ -1,10 +1,15 @@
-"""Which source pixels and which taps each output pixel of a convolution reads, and where they lie."""
+"""Which source pixels and which taps each output pixel of a convolution reads, and where they lie.
+
+A volume is a stack of slices, and its tensors are viewed as images whose slices lie one below the other.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
+
+import triton
 
 from tilewright.kernels.tiling.sizes import cdiv
 
@@ -43,6 +48,25 @@ class Window(NamedTuple):
 
     down: Axis
     across: Axis
+    deep: Axis | None = None
+
+    @classmethod
+    def of(cls, axes: Sequence[Axis]) -> Window:
+        """From axes in a tensor's order."""
+        return cls(axes[-2], axes[-1], axes[0] if len(axes) == 3 else None)
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return (self.down, self.across) if self.deep is None else (self.deep, self.down, self.across)
+
+    @property
+    def tap_lines(self) -> int:
+        return math.prod(axis.taps for axis in self.axes[:-1])
+
+    @property
+    def lines(self) -> int:
+        """Of one sample's output."""
+        return math.prod(axis.positions for axis in self.axes[:-1])
 
 
 class WeightLayout(NamedTuple):
@@ -54,15 +78,16 @@ class WeightLayout(NamedTuple):
     source_channel: int
     output_channel: int
     group: int
+    tap_slice: int = 0
 
-    def of_phase(self, down: Phase, across: Phase) -> WeightLayout:
+    def of_phase(self, phase: Sequence[Phase]) -> WeightLayout:
         """The same data, seen as the weights of one phase of the input gradient."""
+        strides = list(zip(("tap_column", "tap_row", "tap_slice"), reversed(phase), strict=False))
         return self._replace(
-            start=down.first_tap * self.tap_row + across.first_tap * self.tap_column,
-            tap_row=down.tap_step * self.tap_row,
-            tap_column=across.tap_step * self.tap_column,
+            start=sum(along.first_tap * getattr(self, name) for name, along in strides),
             source_channel=self.output_channel,
             output_channel=self.source_channel,
+            **{name: along.tap_step * getattr(self, name) for name, along in strides},
         )
 
 
@@ -73,6 +98,15 @@ class OutLayout(NamedTuple):
     image: int
     row: int
     column: int
+    slice: int = 0
+
+    @classmethod
+    def of(cls, channels: int, sizes: Sequence[int], offsets: Sequence[int], steps: Sequence[int]) -> OutLayout:
+        """Along each axis of a dense output, the positions start at an offset and are a step apart."""
+        strides = [channels * math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+        *deep, row, column = (stride * step for stride, step in zip(strides, steps, strict=True))
+        start = sum(stride * offset for stride, offset in zip(strides, offsets, strict=True))
+        return cls(start, channels * math.prod(sizes), row, column, *deep)
 
 
 def output_length(padded: int, taps: int, stride: int, dilation: int) -> int:
@@ -82,14 +116,13 @@ def output_length(padded: int, taps: int, stride: int, dilation: int) -> int:
 def window(
     image: Sequence[int], kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int]
 ) -> Window:
-    """`image` and `kernel` end in a height and a width. `padding` is top, bottom, left, right."""
-
-    def axis(number: int) -> Axis:
-        size, taps, before, after = image[number - 2], kernel[number - 2], padding[2 * number], padding[2 * number + 1]
+    """`image` and `kernel` are whole shapes. `padding` has a pair for each axis: before and after."""
+    axes = []
+    for number, (size, taps) in enumerate(zip(image[2:], kernel[2:], strict=True)):
+        before, after = padding[2 * number : 2 * number + 2]
         positions = output_length(size + before + after, taps, stride[number], dilation[number])
-        return Axis.of(size, positions, taps, stride[number], -before, dilation[number])
-
-    return Window(axis(0), axis(1))
+        axes.append(Axis.of(size, positions, taps, stride[number], -before, dilation[number]))
+    return Window.of(axes)
 
 
 def phases(forward: Axis) -> list[Phase]:
@@ -109,3 +142,23 @@ def phases(forward: Axis) -> list[Phase]:
         axis = Axis.of(forward.positions, positions, len(taps), 1, start, forward.dilation // common)
         found.append(Phase(axis, offset, last, -(forward.stride // common)))
     return found
+
+
+@triton.jit
+def locate_line(line, window):
+    """The sample, the slice and the row of a line of the output. An image's slice is 0."""
+    image = line // window.down.positions
+    sample, d = image, 0
+    if window.deep is not None:
+        sample = image // window.deep.positions
+        d = image - sample * window.deep.positions
+    return sample, d, line - image * window.down.positions
+
+
+@triton.jit
+def locate_tap_line(line, window):
+    """The slice and the row of a line of taps."""
+    tap_d, tap_h = 0, line
+    if window.deep is not None:
+        tap_d, tap_h = line // window.down.taps, line % window.down.taps
+    return tap_d, tap_h

@@ -7,6 +7,7 @@ That keeps a dot busy when channels are few.
 import triton
 import triton.language as tl
 
+from tilewright.kernels.dense.conv.geometry import locate_line, locate_tap_line
 from tilewright.kernels.shared.dot import accumulate, locate_tile, share_of_steps, zeros_for
 from tilewright.kernels.shared.epilogue import activate_and_store
 from tilewright.kernels.shared.math import assume_multiples_of_8, cdiv
@@ -17,8 +18,26 @@ def _coordinates(pixel, pixels, window):
     """Pixels past the last one repeat it, so that no address leaves the tensor."""
     pixel = tl.minimum(pixel, pixels - 1)
     line = pixel // window.across.positions
-    image = line // window.down.positions
-    return image, line - image * window.down.positions, pixel - line * window.across.positions
+    image, d, i = locate_line(line, window)
+    return image, d, i, pixel - line * window.across.positions
+
+
+@triton.jit
+def _locate_run(number, window, MERGED: tl.constexpr):
+    """The slice, the row and the column of a run's first tap."""
+    line, tap_w = number, 0
+    if not MERGED:
+        line, tap_w = number // window.across.taps, number % window.across.taps
+    tap_d, tap_h = locate_tap_line(line, window)
+    return tap_d, tap_h, tap_w
+
+
+@triton.jit
+def _count_runs(window, MERGED: tl.constexpr):
+    runs = window.down.taps if MERGED else window.down.taps * window.across.taps
+    if window.deep is not None:
+        runs *= window.deep.taps
+    return runs
 
 
 @triton.jit
@@ -28,9 +47,13 @@ def _clamp(coordinate, size):
 
 
 @triton.jit
-def _load_patches(x_ptr, window, channels, where, wanted, tap_h, tap_w, offs_run, run, MERGED: tl.constexpr):
+def _load_patches(x_ptr, window, channels, where, wanted, tap, offs_run, run, MERGED: tl.constexpr):
     """A row for each pixel: the source under one tap, or under a line of them. `channels` counts all groups."""
-    image, i, j = where
+    image, d, i, j = where
+    tap_d, tap_h, tap_w = tap
+    if window.deep is not None:
+        d, inside = _clamp(d * window.deep.stride + window.deep.start + tap_d * window.deep.dilation, window.deep.size)
+        image, wanted = image * window.deep.size + d, wanted & inside
     h, h_shift = i * window.down.stride, window.down.start + tap_h * window.down.dilation
     w, w_shift = j * window.across.stride, window.across.start + tap_w * window.across.dilation
     # Along an axis without padding a tap only moves the pointer, and the rest is the same in every step.
@@ -56,21 +79,18 @@ def _load_patches(x_ptr, window, channels, where, wanted, tap_h, tap_w, offs_run
 @triton.jit
 def _load_step(source, step, MERGED: tl.constexpr, SCATTERED: tl.constexpr):
     x_ptr, weights, window, channels, depth, run, where, in_m, in_n, offs_k = source
-    w_ptrs, stride_wh, stride_ww, stride_wk = weights
+    w_ptrs, stride_wd, stride_wh, stride_ww, stride_wk = weights
     chunks = cdiv(run, offs_k.shape[0])
-    tap = step // chunks
-    offs_run = (step - tap * chunks) * offs_k.shape[0] + offs_k
-    if MERGED:
-        tap_h, tap_w = tap, 0
-    else:
-        tap_h, tap_w = tap // window.across.taps, tap % window.across.taps
-    patches = _load_patches(x_ptr, window, channels, where, in_m, tap_h, tap_w, offs_run, run, MERGED)
+    number = step // chunks
+    offs_run = (step - number * chunks) * offs_k.shape[0] + offs_k
+    tap = _locate_run(number, window, MERGED)
+    patches = _load_patches(x_ptr, window, channels, where, in_m, tap, offs_run, run, MERGED)
     if SCATTERED:
         run_tap = offs_run // depth
         rows = run_tap * stride_ww + (offs_run - run_tap * depth) * stride_wk
     else:
         rows = offs_run * stride_wk
-    w_ptrs += tap_h * stride_wh + tap_w * stride_ww
+    w_ptrs += tap[0] * stride_wd + tap[1] * stride_wh + tap[2] * stride_ww
     return patches, tl.load(w_ptrs + rows[:, None], (offs_run < run)[:, None] & in_n[None, :], other=0)
 
 
@@ -105,8 +125,8 @@ def conv_kernel(
     if MULTIPLES_OF_8 is not None:
         depth, width = assume_multiples_of_8((depth, width), MULTIPLES_OF_8, 0)
         w_layout = assume_multiples_of_8(w_layout, MULTIPLES_OF_8, 2)
-        out_layout = assume_multiples_of_8(out_layout, MULTIPLES_OF_8, 8)
-    w_start, stride_wh, stride_ww, stride_wk, stride_wn, stride_wg = w_layout
+        out_layout = assume_multiples_of_8(out_layout, MULTIPLES_OF_8, 9)
+    w_start, stride_wh, stride_ww, stride_wk, stride_wn, stride_wg, stride_wd = w_layout
     tiles_m, tiles_n = cdiv(pixels, BLOCK_M), cdiv(width, BLOCK_N)
     program = tl.program_id(0).to(INDEX)
     group = program % groups
@@ -116,9 +136,9 @@ def conv_kernel(
     where = _coordinates(offs_m, pixels, window)
     in_m, in_n = offs_m < pixels, offs_n < width
     run = depth * window.across.taps if MERGED else depth
-    steps = (window.down.taps if MERGED else window.down.taps * window.across.taps) * cdiv(run, BLOCK_K)
+    steps = _count_runs(window, MERGED) * cdiv(run, BLOCK_K)
     w_ptrs = w_ptr + w_start + group * stride_wg + offs_n[None, :] * stride_wn
-    weights = (w_ptrs, stride_wh, stride_ww, stride_wk)
+    weights = (w_ptrs, stride_wd, stride_wh, stride_ww, stride_wk)
     offs_k = tl.arange(0, BLOCK_K).to(INDEX)
     source = (x_ptr + group * depth, weights, window, groups * depth, depth, run, where, in_m, in_n, offs_k)
     LOAD: tl.constexpr = _load_line_of_scattered_weights if SCATTERED else _load_line if MERGED else _load_tap
@@ -135,21 +155,21 @@ def conv_kernel(
             mask = (within >= 0) & (within < plane) & in_n[None, :]
             activate_and_store(acc, out_ptr, pre_ptr, offsets, mask, ACTIVATION, PARAMETER)
     else:
-        out_start, stride_image, stride_row, stride_column = out_layout
-        images, i, j = where
-        first = out_start + images * stride_image + i * stride_row + j * stride_column
+        out_start, stride_image, stride_row, stride_column, stride_slice = out_layout
+        images, d, i, j = where
+        first = out_start + images * stride_image + d * stride_slice + i * stride_row + j * stride_column
         mask = in_m[:, None] & in_n[None, :]
         activate_and_store(acc, out_ptr, pre_ptr, first[:, None] + channel[None, :], mask, ACTIVATION, PARAMETER)
 
 
 @triton.jit
 def _load_pixels(source, step, MERGED: tl.constexpr):
-    x_ptr, grad_ptrs, window, channels, grad_channels, pixels, tap_h, tap_w, offs_run, run, in_m, offs_k = source
+    x_ptr, grad_ptrs, window, channels, grad_channels, pixels, tap, offs_run, run, in_m, offs_k = source
     pixel = step * offs_k.shape[0] + offs_k
     wanted = pixel < pixels
     grads = tl.load(grad_ptrs + pixel[None, :] * grad_channels, in_m[:, None] & wanted[None, :], other=0)
     where = _coordinates(pixel, pixels, window)
-    return grads, _load_patches(x_ptr, window, channels, where, wanted, tap_h, tap_w, offs_run, run, MERGED)
+    return grads, _load_patches(x_ptr, window, channels, where, wanted, tap, offs_run, run, MERGED)
 
 
 @triton.jit
@@ -174,14 +194,14 @@ def weight_grad_kernel(
     MERGED: tl.constexpr, TRANSPOSED: tl.constexpr, MULTIPLES_OF_8: tl.constexpr, PRECISION: tl.constexpr,
     INDEX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """The output is a contiguous (splits, groups * width, tap rows, tap columns, depth).
+    """The output is a contiguous (splits, groups * width, taps, depth).
 
     With TRANSPOSED, which needs MERGED, the output channels are the product's columns.
     """
     if MULTIPLES_OF_8 is not None:
         depth, width = assume_multiples_of_8((depth, width), MULTIPLES_OF_8, 0)
     run = depth * window.across.taps if MERGED else depth
-    runs = window.down.taps if MERGED else window.down.taps * window.across.taps
+    runs = _count_runs(window, MERGED)
     tiles_m, tiles_n = cdiv(width, BLOCK_M), cdiv(run, BLOCK_N)
     # Neighbouring programs read the same pixels.
     program = tl.program_id(0).to(INDEX)
@@ -189,16 +209,12 @@ def weight_grad_kernel(
     tile_n, program = program % tiles_n, program // tiles_n
     tile_m, program = program % tiles_m, program // tiles_m
     group, split = program % groups, program // groups
-    if MERGED:
-        tap_h, tap_w = tap, 0
-    else:
-        tap_h, tap_w = tap // window.across.taps, tap % window.across.taps
     offs_m = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
     offs_run = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
     channel = group * width + offs_m
     source = (
         x_ptr + group * depth, grad_ptr + channel[:, None], window, groups * depth, groups * width, pixels,
-        tap_h, tap_w, offs_run, run, offs_m < width, tl.arange(0, BLOCK_K).to(INDEX),
+        _locate_run(tap, window, MERGED), offs_run, run, offs_m < width, tl.arange(0, BLOCK_K).to(INDEX),
     )  # fmt: skip
     first, stop = share_of_steps(cdiv(pixels, BLOCK_K), split, splits)
     dtype: tl.constexpr = x_ptr.dtype.element_ty

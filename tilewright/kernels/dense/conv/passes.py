@@ -1,4 +1,7 @@
-"""Plan the three passes of a convolution. Tensors that are not dense and channels-last are repacked in each call."""
+"""Plan the three passes of a convolution. Tensors that are not dense and channels-last are repacked in each call.
+
+Tensors may be images or volumes. The window alone tells them apart once they are `_stacked`.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -44,56 +47,70 @@ def _way(target: Target, x: Spec, window: Window, groups: int, outputs: int, *, 
     return _Way.WINOGRAD if winograd.suits(target, x, window, groups, outputs) else _Way.DOT
 
 
+def _stacked(plan: Plan, x: Spec) -> Spec:
+    """A volume as an image with its slices one below the other. Of a dense volume in either format, that is a view."""
+    if x.ndim == 4:
+        return x
+    shape = (*x.shape[:2], x.shape[2] * x.shape[3], x.shape[4])
+    viewed = x.view_or_none(shape)
+    return in_format(plan, x, True).view(shape) if viewed is None else viewed
+
+
+def _stacked_epilogue(plan: Plan, epilogue: Epilogue) -> Epilogue:
+    out, pre, bias = epilogue[:3]
+    pre, bias = None if pre is None else _stacked(plan, pre), None if bias is None else plan.contiguous(bias)
+    return epilogue._replace(out=_stacked(plan, out), pre=pre, bias=bias)
+
+
 def forward(plan: Plan, x: Spec, weight: Spec, window: Window, groups: int, epilogue: Epilogue) -> None:
     if not epilogue.out.numel():
         return
-    _, channels, height, width = epilogue.out.shape
-    x = in_format(plan, x, True)
+    _, channels, *sizes = epilogue.out.shape
+    x, epilogue = in_format(plan, _stacked(plan, x), True), _stacked_epilogue(plan, epilogue)
     way, planes = _way(plan.target, x, window, groups, channels), _may_write_planes(plan.target, epilogue.out)
     # With one source channel, transposing the output would take longer than strips save.
     if way is _Way.STRIPS and planes and groups == 1 and channels >= plan.target.lanes:
         way = _Way.DOT
-    w = _packed(plan, weight, groups, way is _Way.STRIPS, backward=False)
-    epilogue = epilogue._replace(bias=None if epilogue.bias is None else plan.contiguous(epilogue.bias))
+    w = _packed(plan, weight, window, groups, way is _Way.STRIPS, backward=False)
     if way is _Way.DOT and planes:
         _direct(plan, x, w, window, None, epilogue)
         return
-    layout = OutLayout(0, height * width * channels, width * channels, channels)
-    staged_pre = nullcontext() if epilogue.pre is None else _channels_last(plan, epilogue.pre)
-    with _channels_last(plan, epilogue.out) as out, staged_pre as pre:
-        _convolve(plan, way, x, w, window, layout, epilogue._replace(out=out, pre=pre))
+    with _staged(plan, epilogue) as staged:
+        _convolve(plan, way, x, w, window, OutLayout.of(channels, sizes, [0] * len(sizes), [1] * len(sizes)), staged)
 
 
-def input_grad(plan: Plan, grad: Spec, weight: Spec, window: Window, groups: int, grad_x: Spec) -> None:
-    if not grad_x.numel():
+def input_grad(plan: Plan, grad: Spec, weight: Spec, window: Window, groups: int, epilogue: Epilogue) -> None:
+    """With a bias or an activation, this is a transposed convolution."""
+    if not epilogue.out.numel():
         return
-    _, channels, height, width = grad_x.shape
-    row, grad, is_strided = width * channels, in_format(plan, grad, True), window.down.stride * window.across.stride > 1
+    (_, channels, *sizes), strides = epilogue.out.shape, [axis.stride for axis in window.axes]
+    grad, epilogue = in_format(plan, _stacked(plan, grad), True), _stacked_epilogue(plan, epilogue)
     ways = {
-        (down, across): _way(plan.target, grad, Window(down.axis, across.axis), groups, channels, backward=True)
-        for down, across in itertools.product(phases(window.down), phases(window.across))
+        phase: _way(plan.target, grad, Window.of([each.axis for each in phase]), groups, channels, backward=True)
+        for phase in itertools.product(*map(phases, window.axes))
     }
-    w = _packed(plan, weight, groups, _Way.STRIPS in ways.values(), backward=True)
-    planes = not is_strided and _Way.DOT in ways.values() and _may_write_planes(plan.target, grad_x)
-    with nullcontext(grad_x) if planes else _channels_last(plan, grad_x) as out:
-        for (down, across), way in ways.items():
-            start = down.offset * row + across.offset * channels
-            layout = OutLayout(start, height * row, window.down.stride * row, window.across.stride * channels)
-            transposed = w._replace(depth=w.width, width=w.depth, layout=w.layout.of_phase(down, across))
-            phase = Window(down.axis, across.axis)
+    w = _packed(plan, weight, window, groups, _Way.STRIPS in ways.values(), backward=True)
+    is_strided = max(strides) > 1
+    planes = not is_strided and _Way.DOT in ways.values() and _may_write_planes(plan.target, epilogue.out)
+    with nullcontext(epilogue) if planes else _staged(plan, epilogue) as staged:
+        for phase, way in ways.items():
+            transposed = w._replace(depth=w.width, width=w.depth, layout=w.layout.of_phase(phase))
+            axes = [each.axis for each in phase]
             if plan.target.is_cpu and is_strided:
                 # Checks cost a CPU little, and with them all phases share one compiled kernel.
-                phase = Window(*(axis._replace(bound=axis.size) for axis in phase))
+                axes = [axis._replace(bound=axis.size) for axis in axes]
             if planes:
-                _direct(plan, grad, transposed, phase, None, Epilogue(out))
+                _direct(plan, grad, transposed, Window.of(axes), None, staged)
             else:
-                _convolve(plan, way, grad, transposed, phase, layout, Epilogue(out))
+                layout = OutLayout.of(channels, sizes, [each.offset for each in phase], strides)
+                _convolve(plan, way, grad, transposed, Window.of(axes), layout, staged)
 
 
 def weight_grad(plan: Plan, grad: Spec, x: Spec, window: Window, groups: int, grad_weight: Spec) -> None:
     if not grad_weight.numel():
         return
-    x, grad = in_format(plan, x, True), in_format(plan, grad, True)
+    x, grad = (in_format(plan, _stacked(plan, each), True) for each in (x, grad))
+    grad_weight = _stacked(plan, grad_weight)
     way = _way(plan.target, x, window, groups, len(grad_weight))
     if way is _Way.STRIPS:
         depthwise.weight_grad(plan, grad, x, window, grad_weight)
@@ -108,7 +125,7 @@ def weight_grad(plan: Plan, grad: Spec, x: Spec, window: Window, groups: int, gr
 
 def _direct_weight_grad(plan: Plan, grad: Spec, x: Spec, window: Window, groups: int, out: Spec) -> None:
     target, (outputs, depth, rows, columns) = plan.target, out.shape
-    pixels, width = len(x) * window.down.positions * window.across.positions, outputs // groups
+    pixels, width = len(x) * window.lines * window.across.positions, outputs // groups
     merged, run, runs = _runs(target, window, groups, depth)
     costly_loads = has_costly_loads(index_type(x, grad), depth, width)
     tile = tiles.conv_weight_grad(target, groups, pixels, width, run, runs, x.dtype, costly_loads)
@@ -141,7 +158,7 @@ def _convolve(
 
 def _direct(plan: Plan, x: Spec, w: _Weights, window: Window, layout: OutLayout | None, epilogue: Epilogue) -> None:
     """Without a `layout`, the output is a contiguous NCHW."""
-    target, plane = plan.target, window.down.positions * window.across.positions
+    target, plane = plan.target, window.lines * window.across.positions
     pixels, index = len(x) * plane, index_type(x, w.data, epilogue.out)
     merged, run, runs = _runs(target, window, w.groups, w.depth)
     tile = tiles.conv(target, w.groups, pixels, w.width, run, runs, x.dtype, has_costly_loads(index, w.depth, w.width))
@@ -169,23 +186,24 @@ def _weight_grad_unless_finite(finite: Tensor, *arguments: Any) -> None:
         _planned_direct_weight_grad(*arguments)
 
 
-def _packed(plan: Plan, weight: Spec, groups: int, by_strips: bool, *, backward: bool) -> _Weights:
+def _packed(plan: Plan, weight: Spec, window: Window, groups: int, by_strips: bool, *, backward: bool) -> _Weights:
+    weight = _stacked(plan, weight)
     outputs, depth, rows, columns = weight.shape
     each, width = rows * columns * depth, outputs // groups
     if by_strips:
-        by_tap, layout = depthwise.packed(plan, weight, backward)
+        by_tap, layout = depthwise.packed(plan, weight, window, backward)
         return _Weights(by_tap, groups, depth, width, layout)
-    layout = WeightLayout(0, columns * depth, depth, 1, each, width * each)
+    layout = WeightLayout(0, columns * depth, depth, 1, each, width * each, window.down.taps * columns * depth)
     return _Weights(in_format(plan, weight, True), groups, depth, width, layout)
 
 
 def _runs(target: Target, window: Window, groups: int, depth: int) -> tuple[bool, int, int]:
     """Whether a line of taps makes one run, a run's length, and the number of runs."""
-    down, across = window
+    across = window.across
     side_by_side = groups == 1 and across.dilation == 1 and across.taps > 1
     if side_by_side and tiles.merges_taps(target, depth, across.taps, across.bound is not None):
-        return True, depth * across.taps, down.taps
-    return False, depth, down.taps * across.taps
+        return True, depth * across.taps, window.tap_lines
+    return False, depth, window.tap_lines * across.taps
 
 
 @contextmanager
@@ -196,6 +214,13 @@ def _channels_last(plan: Plan, out: Spec) -> Iterator[Spec]:
     else:
         yield (staging := plan.empty(out.shape, out.dtype, torch.channels_last))
         repack(plan, staging, out)
+
+
+@contextmanager
+def _staged(plan: Plan, epilogue: Epilogue) -> Iterator[Epilogue]:
+    staged_pre = nullcontext() if epilogue.pre is None else _channels_last(plan, epilogue.pre)
+    with _channels_last(plan, epilogue.out) as out, staged_pre as pre:
+        yield epilogue._replace(out=out, pre=pre)
 
 
 def _may_write_planes(target: Target, out: Spec) -> bool:

@@ -235,7 +235,7 @@ def _method_for(target: Target, x: Spec, window: Window, width: int) -> tuple[Me
 
 
 def suits(target: Target, x: Spec, window: Window, groups: int, width: int) -> bool:
-    is_plain_3x3 = groups == 1 and all((each.taps, each.stride, each.dilation) == (3, 1, 1) for each in window)
+    is_plain_3x3 = groups == 1 and [(each.taps, each.stride, each.dilation) for each in window.axes] == [(3, 1, 1)] * 2
     return x.dtype == torch.float32 and is_plain_3x3 and _method_for(target, x, window, width)[0].uses_winograd
 
 

@@ -12,7 +12,7 @@ from tilewright.kernels.tiling.sizes import cdiv
 
 
 class Axis(NamedTuple):
-    """The windows along the height or the width.
+    """The windows along the depth, the height or the width.
 
     `taps` is the most elements that a window reads, and `overlap` the most windows that span one element.
     """
@@ -31,11 +31,17 @@ class Windows(NamedTuple):
 
     height: Axis
     width: Axis
+    depth: Axis | None = None
     adaptive: bool = False
+
+    @property
+    def rank(self) -> int:
+        """Of a batch."""
+        return 4 if self.depth is None else 5
 
 
 class Sliding(NamedTuple):
-    """The arguments of torch's pooling. All but the last are a height and a width."""
+    """The arguments of torch's pooling. All but the last have a number for each axis of an image or a volume."""
 
     kernel: Sequence[int]
     stride: Sequence[int]
@@ -44,8 +50,8 @@ class Sliding(NamedTuple):
     ceil_mode: bool
 
     def pooled(self, sizes: Sequence[int]) -> list[int]:
-        """The result's height and width. `sizes` ends in the input's, which may be symbolic."""
-        return [self._count(sizes[axis], axis) for axis in (-2, -1)]
+        """The result's sizes along those axes. `sizes` ends in the input's, which may be symbolic."""
+        return [self._count(sizes[axis], axis) for axis in range(-len(self.kernel), 0)]
 
     def _count(self, size: int, axis: int) -> int:
         stride, padding = self.stride[axis], self.padding[axis]
@@ -57,12 +63,12 @@ class Sliding(NamedTuple):
         return count - 1 if (count - 1) * stride >= size + padding else count
 
     def windows(self, sizes: Sequence[int]) -> Windows:
-        axes = zip(sizes[-2:], self.pooled(sizes), self.kernel, self.stride, self.padding, self.dilation, strict=True)
-        height, width = (
+        axes = zip(sizes[-len(self.kernel) :], self.pooled(sizes), *self[:4], strict=True)
+        *deep, height, width = (
             Axis(size, pooled, taps, stride, padding, dilation, overlap=dilation * (taps - 1) // stride + 1)
             for size, pooled, taps, stride, padding, dilation in axes
         )
-        return Windows(height, width)
+        return Windows(height, width, deep[0] if deep else None)
 
 
 def adaptive_windows(sizes: Sequence[int], pooled: Sequence[int]) -> Windows:
@@ -103,10 +109,13 @@ def _counted(window, axis, ADAPTIVE: tl.constexpr, COUNT_PADDING: tl.constexpr):
 
 
 @triton.jit
-def averaged(total, oh, ow, height, width, divisor, ADAPTIVE: tl.constexpr, COUNT_PADDING: tl.constexpr):
-    """Divided by `divisor`, or if that is None by the window's area."""
+def averaged(total, od, oh, ow, depth, height, width, divisor, ADAPTIVE: tl.constexpr, COUNT_PADDING: tl.constexpr):
+    """Divided by `divisor`, or if that is None by the window's size."""
     if divisor is None:
-        divisor = _counted(oh, height, ADAPTIVE, COUNT_PADDING) * _counted(ow, width, ADAPTIVE, COUNT_PADDING)
+        lines = _counted(oh, height, ADAPTIVE, COUNT_PADDING)
+        if depth is not None:
+            lines *= _counted(od, depth, ADAPTIVE, COUNT_PADDING)
+        divisor = lines * _counted(ow, width, ADAPTIVE, COUNT_PADDING)
     return divide(total, tl.cast(divisor, total.dtype))
 
 

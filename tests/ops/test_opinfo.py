@@ -1,0 +1,96 @@
+"""The samples with which PyTorch tests its own operators, given to ours."""
+
+import warnings
+from functools import cache
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+import tilewright as tw
+from tests.compare import assert_as_accurate
+from tilewright.cases.case import is_float
+
+NAMES = [
+    *("scaled_dot_product_attention", "dropout", "instance_norm"),
+    *("hardswish", "hardsigmoid", "mish", "elu", "softplus"),
+    *("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
+    *("max_pool1d", "max_pool2d", "max_pool3d", "avg_pool1d", "avg_pool2d", "avg_pool3d"),
+    *(f"interpolate.{mode}" for mode in ("nearest", "nearest-exact", "linear", "bilinear", "trilinear")),
+]
+# Max pooling has thousands of samples, each of which needs plans of its own. `--sample` takes so many.
+MOST_SAMPLES = 120
+
+
+@cache
+def infos():
+    # Importing these seeds the generators, freezes torch's global flags and sets filters for warnings.
+    with warnings.catch_warnings(), torch.random.fork_rng([]), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.backends, "disable_global_flags", lambda: None)
+        from torch.testing._internal.common_methods_invocations import op_db
+    return {info.full_name.removeprefix("nn.functional."): info for info in op_db}
+
+
+def functions(name):
+    name = name.partition(".")[0]
+    return getattr(tw.ops, name), getattr(torch.nn.functional, name)
+
+
+def results(function, sample, dtype):
+    """The outputs, the gradients, and the arguments that may have been updated."""
+
+    def copy(x):
+        return x.detach().to(dtype, copy=True).requires_grad_(x.requires_grad) if is_float(x) else x
+
+    arguments = tree_map(copy, (sample.input, sample.args, sample.kwargs))
+    outputs = tree_leaves(function(arguments[0], *arguments[1], **arguments[2]))
+    tensors = [x for x in tree_leaves(arguments) if is_float(x)]
+    incoming = torch.randn(outputs[0].shape, generator=torch.Generator().manual_seed(0)).to(outputs[0])
+    grads = torch.autograd.grad(outputs[0], [x for x in tensors if x.requires_grad], incoming, materialize_grads=True)
+    return [*outputs, *grads, *(x for x in tensors if not x.requires_grad)]
+
+
+def draws_at_random(name, sample):
+    if name == "dropout":
+        return sample.kwargs.get("training", True) and 0 < sample.kwargs.get("p", 0.5) < 1
+    return sample.kwargs.get("dropout_p", 0) > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+def test_samples(name, device, request):
+    ours, theirs = functions(name)
+    samples = list(infos()[name].sample_inputs(device, torch.float32, requires_grad=True))
+    if request.config.getoption("sample"):
+        samples = [samples[number] for number in torch.randperm(len(samples))[:MOST_SAMPLES]]
+    assert samples
+    for sample in samples:
+        found, expected = (results(function, sample, torch.float64) for function in (ours, theirs))
+        assert [(x.shape, x.dtype) for x in found] == [(x.shape, x.dtype) for x in expected], sample.summary()
+        if draws_at_random(name, sample):
+            assert all(x.isfinite().all() for x in found[:2])
+            continue
+        for one, other in zip(found, expected, strict=True):
+            if is_float(one):
+                assert_as_accurate(one, other, other, sample.summary())
+            else:
+                assert torch.equal(one, other), sample.summary()
+        narrow, their_narrow = (results(function, sample, torch.float32) for function in (ours, theirs))
+        torch.testing.assert_close(narrow, their_narrow, rtol=1.3e-6, atol=1e-5 * max(1, largest(expected)))
+
+
+def largest(tensors):
+    return max((x.detach().nan_to_num(0, 0, 0).abs().max().item() for x in tensors if x.numel()), default=0)
+
+
+@pytest.mark.slow
+def test_errors(device):
+    cases = [
+        (name, each) for name in NAMES if infos()[name].error_inputs_func for each in infos()[name].error_inputs(device)
+    ]
+    assert len(cases) > 50
+    for name, error in cases:
+        sample = error.sample_input
+        with pytest.raises(error.error_type):
+            functions(name)[0](sample.input, *sample.args, **sample.kwargs)
+            pytest.fail(f"{name} took {sample.summary()}")
