@@ -12,6 +12,10 @@ LAYERS = [
     ("Conv2d", (4, 6, 3, 2, 1), {"groups": 2}, (2, 4, 7, 7)),
     ("Conv2d", (4, 6, 3), {"padding": "same", "bias": False}, (4, 7, 7)),
     ("Conv2d", (4, 6, 3), {"padding": 2, "padding_mode": "reflect"}, (2, 4, 7, 7)),
+    ("Conv3d", (4, 6, 3), {"padding": 1, "padding_mode": "circular"}, (2, 4, 3, 4, 5)),
+    ("ConvTranspose1d", (4, 6, 3, 2, 1, 1), {"groups": 2}, (2, 4, 7)),
+    ("ConvTranspose2d", (4, 6, 2, 2), {}, (4, 3, 5)),
+    ("ConvTranspose3d", (4, 6, 2), {"dilation": 2, "bias": False}, (2, 4, 3, 4, 5)),
 ]
 
 

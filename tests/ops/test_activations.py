@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.compare import DTYPES, assert_as_accurate, assert_compiles, assert_matches_torch
+from tests.compare import DTYPES, TORCH_ACTIVATIONS, assert_as_accurate, assert_compiles, assert_matches_torch
 from tests.operators import operators_of
 from tilewright.kernels.shared.activations import ACTIVATIONS
 from tilewright.ops import activations as ops
@@ -20,13 +20,15 @@ UNARY = {
     "silu": (ops.silu, F.silu),
     "sigmoid": (ops.sigmoid, F.sigmoid),
     "tanh": (ops.tanh, F.tanh),
+    **{name: (getattr(ops, name), TORCH_ACTIVATIONS[name]) for name in ("quick_gelu", "hardsigmoid", "hardswish")},
+    **{name: (getattr(ops, name), TORCH_ACTIVATIONS[name]) for name in ("mish", "elu", "softplus")},
 }
 GATED = {
     "swiglu": (ops.swiglu, lambda gate, up: F.silu(gate) * up),
     "geglu": (ops.geglu, lambda gate, up: F.gelu(gate) * up),
     "geglu_tanh": (partial(ops.geglu, approximate="tanh"), lambda gate, up: F.gelu(gate, approximate="tanh") * up),
 }
-IN_PLACE = ["relu", "relu6", "leaky_relu", "silu"]
+IN_PLACE = ["relu", "relu6", "leaky_relu", "silu", "hardsigmoid", "hardswish", "mish", "elu"]
 
 
 def biased(name):
@@ -80,6 +82,8 @@ def test_nan_infinity_and_kinks(name, device):
     values = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-30, -1e-30, 100.0, -100.0, 1e10, -1e10]
     if name == "relu6":
         values.append(6.0)
+    if name.startswith("hard"):
+        values += [-3.0, 3.0]
     x = torch.tensor(values, device=device, requires_grad=True)
     wide = x.detach().double().requires_grad_()
     found, expected = ours(x), theirs(wide)
@@ -95,6 +99,25 @@ def test_nan_infinity_and_kinks(name, device):
 def test_the_slope_keeps_all_its_digits(slope, device):
     x = torch.randn(100, dtype=torch.float64, device=device)
     assert_matches_torch(partial(ops.leaky_relu, negative_slope=slope), partial(F.leaky_relu, negative_slope=slope), x)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [("elu", {"alpha": -0.3}), ("softplus", {"beta": 0.3}), ("softplus", {"beta": -2, "threshold": 1})],
+    ids=str,
+)
+def test_settings(name, settings, device):
+    ours, theirs = (partial(function, **settings) for function in UNARY[name])
+    assert_matches_torch(ours, theirs, 20 * torch.randn(500, dtype=torch.float64, device=device))
+    assert torch.autograd.gradgradcheck(ours, leaves(device, (7,)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("name", ["elu", "softplus", "mish"])
+def test_tiny_results_keep_their_digits(name, dtype, device):
+    x = -torch.logspace(-20, 1.8, 400, dtype=dtype, device=device)
+    found, expected = UNARY[name][0](x), UNARY[name][1](x.double())
+    torch.testing.assert_close(found.double(), expected, rtol=4 * torch.finfo(dtype).eps, atol=0)
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (0,), (3, 0, 2)], ids=str)

@@ -252,14 +252,6 @@ def test_bad_arguments(changes, error, message):
 
 
 @both_modes
-def test_second_derivatives_are_refused(training):
-    x = torch.randn(50, 5, requires_grad=True)
-    (grad,) = torch.autograd.grad(ops.batch_norm(x, *per_channel(), training).square().sum(), x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="batch_norm_backward has no derivative"):
-        grad.sum().backward()
-
-
-@both_modes
 def test_compiles(training):
     mean, variance, *affine = per_channel()
 

@@ -282,13 +282,6 @@ def test_gradcheck(device):
     assert torch.autograd.gradcheck(partial(cross_entropy, label_smoothing=0.1), inputs)
 
 
-def test_double_backward_is_refused(device):
-    x = torch.randn(4, 10, device=device, requires_grad=True)
-    (dx,) = torch.autograd.grad(cross_entropy(x, labels_for(x)), x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="no derivative"):
-        dx.square().sum().backward()
-
-
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_opcheck(device, reduction):
     x = torch.randn(2, 5, 3, 4, device=device).contiguous(memory_format=torch.channels_last)

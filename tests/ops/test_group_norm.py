@@ -115,10 +115,3 @@ def test_float64(channels_last):
 def test_errors(shape, arguments, error):
     with pytest.raises(error, match="group_norm"):
         ops.group_norm(torch.ones(shape), *arguments)
-
-
-def test_second_derivatives_are_refused():
-    x = torch.randn(3, 6, 35, requires_grad=True)
-    (grad,) = torch.autograd.grad(ops.group_norm(x, 6)[0, 0, 0], x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="Second derivatives"):
-        grad.sum().backward()

@@ -147,14 +147,6 @@ def test_gradcheck():
 
 
 @both
-def test_second_derivatives_are_refused(name):
-    x = torch.randn(7, 33, requires_grad=True)
-    (grad,) = torch.autograd.grad(getattr(ops, name)(x, (33,))[0, 0], x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="Second derivatives"):
-        grad.sum().backward()
-
-
-@both
 @pytest.mark.parametrize(
     "arguments",
     [

@@ -266,15 +266,7 @@ def test_error_types(name, shape, args):
 def test_gradcheck(pool, device):
     x = torch.randn(1, 2, 5, 6, device=device, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(bind(pooling, *pool), x)
-    if pool[0] != "max_pool2d":
-        assert torch.autograd.gradgradcheck(bind(pooling, *pool), x)
-
-
-def test_double_backward_of_max_is_refused(device):
-    x = torch.randn(2, 11, 13, 14, device=device, requires_grad=True)
-    (dx,) = torch.autograd.grad(max_pool2d(x, 3, 2, 1).square().sum(), x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="no derivative"):
-        dx.sum().backward()
+    assert torch.autograd.gradgradcheck(bind(pooling, *pool), x)
 
 
 def test_opcheck(images):

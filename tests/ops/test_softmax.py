@@ -158,13 +158,6 @@ def test_gradcheck(twins, device):
     assert torch.autograd.gradcheck(partial(twins[0], dim=1), x)
 
 
-def test_double_backward_is_refused(twins, device):
-    x = torch.randn(3, 5, device=device, requires_grad=True)
-    (dx,) = torch.autograd.grad(twins[0](x, 1)[0, 0], x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="no derivative"):
-        dx.square().sum().backward()
-
-
 @pytest.mark.parametrize("log", [False, True])
 def test_opcheck(device, log):
     x = torch.randn(9, 5, device=device).t()

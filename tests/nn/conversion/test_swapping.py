@@ -42,6 +42,38 @@ def test_a_model_computes_the_same(device):
     assert_same_function(ours, model, torch.randn(3, 2, 6, 6, device=device))
 
 
+@pytest.mark.parametrize("training", [True, False])
+def test_a_model_of_volumes_computes_the_same(device, training):
+    down = [
+        nn.Conv3d(2, 4, 3, padding=1),
+        nn.Hardswish(),
+        nn.MaxPool3d(2),
+        nn.InstanceNorm3d(4, affine=True),
+        nn.ELU(0.5),
+    ]
+    up = [nn.ConvTranspose3d(4, 3, 2, 2), nn.Mish(), nn.AvgPool3d(2), nn.Upsample(scale_factor=2, mode="trilinear")]
+    signal = [nn.Flatten(2), nn.InstanceNorm1d(3, track_running_stats=True), nn.MaxPool1d(2), nn.AvgPool1d(3)]
+    ends = [nn.Linear(10, 4), nn.Softplus(2), nn.Linear(4, 4), nn.Hardsigmoid(), nn.Dropout(0.0)]
+    model = nn.Sequential(*down, *up, *signal, *ends).to(device, torch.float64).train(training)
+    ours = converted_copy(model)
+    coverage = tw.nn.coverage(ours)
+    assert not coverage.not_ours and [name for name in coverage if coverage[name].fused] == [
+        "0",
+        "1",
+        "5",
+        "6",
+        "15",
+        "16",
+    ]
+    assert_same_function(ours, model, torch.randn(2, 2, 4, 4, 4, dtype=torch.float64, device=device))
+
+
+def test_what_has_no_kernel_or_is_left_to_inductor_stays():
+    model = tw.nn.convert(nn.Sequential(nn.Upsample(4, mode="bicubic"), nn.Dropout()), pointwise=False)
+    assert [type(each) for each in model] == [nn.Upsample, nn.Dropout]
+    assert tw.nn.coverage(model).not_ours["0"] == "Tilewright has no bicubic interpolation"
+
+
 def test_objects_keys_ties_and_hooks_stay():
     model = nn.Sequential(nn.Embedding(7, 4), nn.Linear(4, 7, bias=False))
     model[1].weight = model[0].weight

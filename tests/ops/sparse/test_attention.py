@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from tests.compare import assert_compiles, assert_matches_torch
 from tilewright.kernels.sparse.attention_layout import NARROW, WIDE, sweeps_of
+from tilewright.ops import scaled_dot_product_attention
 from tilewright.ops.sparse import Pattern, attention, attention_layouts, causal_mask, sliding_window_mask
 from tilewright.ops.sparse.attention_layouts import indices_of, layout_of
 from tilewright.runtime.settings import tiles_for
@@ -239,6 +240,28 @@ def test_compiled_code_takes_patterns_that_it_has_never_met(device):
         torch.testing.assert_close(found, results(partial(attention, mask=heads), *inputs), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("shape", [(100, 150), (2, 1, 1, 150), (2, 2, 100, 150)], ids=str)
+def test_the_gradient_of_a_learned_bias(device, shape):
+    allowed = structured(device, 100, 150)
+    mask = Pattern.from_dense(allowed)
+    assert_matches_torch(
+        lambda q, k, v, bias: attention(q, k, v, mask, attn_mask=bias),
+        lambda q, k, v, bias: dense(q, k, v, allowed, attn_mask=bias),
+        *operands(device),
+        torch.randn(shape, device=device),
+    )
+
+
+def test_dropout_drops_what_dense_attention_does(device):
+    inputs, allowed = operands(device), structured(device, 100, 150)
+    torch.manual_seed(1)
+    found = results(partial(attention, mask=Pattern.from_dense(allowed), dropout_p=0.3), *inputs)
+    torch.manual_seed(1)
+    expected = results(partial(scaled_dot_product_attention, attn_mask=allowed, dropout_p=0.3), *inputs)
+    torch.testing.assert_close(found, expected)
+    assert not torch.allclose(found[0], dense(*inputs, allowed))
+
+
 def test_second_derivatives_are_refused(device):
     q, k, v = operands(device)
     out = attention(q.requires_grad_(), k, v, structured(device, 100, 150).to_sparse())
@@ -269,7 +292,7 @@ def csr(crow, col):
         ({"key_padding_mask": torch.ones(1, 3).bool()}, RuntimeError, "batch, keys"),
         ({"attn_mask": torch.ones(3, 5).long()}, RuntimeError, "must be bool, float32"),
         ({"attn_mask": torch.ones(5, 3)}, RuntimeError, "does not broadcast"),
-        ({"attn_mask": torch.ones(3, 5).requires_grad_()}, NotImplementedError, "no gradient"),
+        ({"dropout_p": 1.5}, RuntimeError, "between 0 and 1"),
     ],
 )
 def test_bad_arguments_are_named(changes, error, message):

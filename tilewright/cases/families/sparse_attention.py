@@ -13,11 +13,14 @@ from torch import Tensor
 from tilewright.cases.case import as_leaves
 from tilewright.cases.declaration import Operator, forward_and_backward
 from tilewright.cases.maker import Maker
+from tilewright.cases.plain_attention import plain_attention
 from tilewright.cases.workload import EAGER, OURS, Call, Contender, Workload, call_of
 from tilewright.ops.sparse import Pattern, attention, global_token_mask, sliding_window_mask
+from tilewright.ops.sparse.attention_layouts import held_layout
 
 # Of the benchmarks.
 HEADS, LENGTH, WIDTH, WINDOW, SCATTERED_KEYS = 8, 4096, 64, 256, 16
+_RATE = 0.25
 
 
 def _operands(make: Maker, queries: int, keys: int, key_width: int, value_width: int) -> list[Tensor]:
@@ -30,7 +33,7 @@ def _in_a_window(make: Maker, length: int, width: int) -> list[Any]:
 
 
 def _padded_and_biased(make: Maker, queries: int, keys: int, *widths: int) -> list[Any]:
-    """A global token, and about two more keys for each query. The bias holds integers, since it gets no gradient."""
+    """A global token, and about two more keys for each query. The bias holds integers, and so is a constant."""
     mask = global_token_mask(queries, 1, key_length=keys, device=make.device)
     mask = mask | Pattern.from_dense(make.randint(keys // 2, queries, keys) == 0)
     return [
@@ -55,6 +58,20 @@ def _theirs(q: Tensor, k: Tensor, v: Tensor, mask: Pattern, padding: Any = None,
     if padding is not None:
         allowed = torch.where(allowed & ~padding[:, None, None], bias.to(q.dtype), -torch.inf)
     return F.scaled_dot_product_attention(q, k, v, allowed, enable_gqa=True)
+
+
+def _seeded(make: Maker, length: int, width: int) -> list[Any]:
+    mask = sliding_window_mask(length, 5, device=make.device)
+    return [*_operands(make, length, length, width, width), mask, make.randint(2**62, 1)]
+
+
+def _ours_with_dropout(q: Tensor, k: Tensor, v: Tensor, mask: Pattern, seed: Tensor) -> Any:
+    operator = torch.ops.tilewright.sparse_attention_with_dropout
+    return operator(q, k, v, None, None, held_layout([mask]), True, 1, [0, 0], None, seed, _RATE)[0]
+
+
+def _theirs_with_dropout(q: Tensor, k: Tensor, v: Tensor, mask: Pattern, seed: Tensor) -> Tensor:
+    return plain_attention(q, k, v, _allowed(mask), seed, dropout_p=_RATE)
 
 
 def _block_by_block(bias: Tensor, block: int, inputs: list[Tensor], incoming: Tensor) -> Call:
@@ -107,6 +124,9 @@ _SIZES = f"{HEADS} heads of {LENGTH} x {WIDTH}"
 
 CASES = [
     Operator(_ours, _theirs, _padded_and_biased, precision="matmul").small("sparse_attention-odd", 70, 131, 8, 19),
+    Operator(_ours_with_dropout, _theirs_with_dropout, _seeded, precision="matmul").small(
+        "sparse_attention-odd-dropout", 21, 8
+    ),
     WINDOWED.aligned("sparse_attention-window-64", 512, 64),
     WINDOWED.aligned("sparse_attention-window-128", 512, 128),
     *forward_and_backward(

@@ -48,7 +48,8 @@ def cross_entropy_double_backward_kernel(
     PROBABILITIES: tl.constexpr = target_ptr.dtype.element_ty.is_floating()
     keep, spread, row_count = tl.full([], keep, FLOAT), tl.full([], spread, FLOAT), tl.cast(row_count, INDEX)
     block, rows = program_rows(sizes, BLOCK_ROWS, INDEX)
-    counted = present = rows < sizes.rows
+    present = rows < sizes.rows
+    counted = present
     x_rows, out_rows = row_starts(x_ptr, x_strides, sizes, block, rows), row_starts(0, out_strides, sizes, block, rows)
     target_rows = row_starts(target_ptr, target_strides, sizes, block, rows)
     stats_rows = row_starts(stats_ptr, stats_strides, sizes, block, rows)

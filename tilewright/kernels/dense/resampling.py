@@ -74,8 +74,8 @@ def list_runs_kernel(
             first += tl.where((first + jump <= outputs) & (ends < positions), jump, 0)
             stop += tl.where((stop + jump <= outputs) & (starts <= positions), jump, 0)
     else:
-        first, last, _ = _neighbours(positions, inputs, step, before, after, LINEAR)
-        stop = last + 1
+        first, stop = _neighbours(positions, inputs, step, before, after, LINEAR)[:2]
+        stop += 1
     exists = positions < runs.length
     tl.store(runs.first + positions, first, exists)
     tl.store(runs.count + positions, tl.minimum(stop - first, most), exists)
