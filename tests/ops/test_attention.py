@@ -48,7 +48,10 @@ def test_random_bands(device, seed):
     choose = random.Random(seed).choice
     lengths = choose([33, 64, 65, 200, 330]), choose([1, 63, 64, 257, 600])
     options = {"is_causal": seed % 2 == 0, "window": choose([1, 7, 64, 100, 400])}
-    check(*operands(device, torch.float64, batch=1, lengths=lengths), twin=plain_attention, **options)
+    inputs = operands(device, torch.float64, batch=1, lengths=lengths)
+    # With one key in view, the exact gradients are 0 and set no scale.
+    found, expected = (results(partial(each, **options), *inputs) for each in (attention, plain_attention))
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-12)
 
 
 @pytest.mark.parametrize("seed", range(12))

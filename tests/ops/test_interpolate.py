@@ -25,10 +25,11 @@ def test_dtypes_and_formats(device, mode, dtype, layout):
 
 
 def random_sizes(choose, axes):
+    """PyTorch's own kernels disagree on factors that round to the same size, or to twice it, and are not 1 or 2."""
     if choose([False, True]):
         return {"size": [choose([1, 2, 7, 16, 45]) for _ in range(axes)]}
     return {
-        "scale_factor": [choose([1.0, 1.05, 1.7, 2.0, 3.3]) for _ in range(axes)],
+        "scale_factor": [choose([1.0, 1.7, 2.0, 3.3]) for _ in range(axes)],
         "recompute_scale_factor": choose([None, True]),
     }
 

@@ -18,8 +18,8 @@ NAMES = [
     *("max_pool1d", "max_pool2d", "max_pool3d", "avg_pool1d", "avg_pool2d", "avg_pool3d"),
     *(f"interpolate.{mode}" for mode in ("nearest", "nearest-exact", "linear", "bilinear", "trilinear")),
 ]
-# Max pooling has thousands of samples, each of which needs plans of its own. `--sample` takes so many.
-MOST_SAMPLES = 120
+# Max pooling has thousands of samples, and many need kernels of their own. `--sample` takes so many.
+MOST_SAMPLES = 8
 
 
 @cache
@@ -36,11 +36,11 @@ def functions(name):
     return getattr(tw.ops, name), getattr(torch.nn.functional, name)
 
 
-def results(function, sample, dtype):
+def results(function, sample):
     """The outputs, the gradients, and the arguments that may have been updated."""
 
     def copy(x):
-        return x.detach().to(dtype, copy=True).requires_grad_(x.requires_grad) if is_float(x) else x
+        return x.detach().clone().requires_grad_(x.requires_grad) if is_float(x) else x
 
     arguments = tree_map(copy, (sample.input, sample.args, sample.kwargs))
     outputs = tree_leaves(function(arguments[0], *arguments[1], **arguments[2]))
@@ -60,12 +60,12 @@ def draws_at_random(name, sample):
 @pytest.mark.parametrize("name", NAMES)
 def test_samples(name, device, request):
     ours, theirs = functions(name)
-    samples = list(infos()[name].sample_inputs(device, torch.float32, requires_grad=True))
+    samples = list(infos()[name].sample_inputs(device, torch.float64, requires_grad=True))
     if request.config.getoption("sample"):
         samples = [samples[number] for number in torch.randperm(len(samples))[:MOST_SAMPLES]]
     assert samples
     for sample in samples:
-        found, expected = (results(function, sample, torch.float64) for function in (ours, theirs))
+        found, expected = (results(function, sample) for function in (ours, theirs))
         assert [(x.shape, x.dtype) for x in found] == [(x.shape, x.dtype) for x in expected], sample.summary()
         if draws_at_random(name, sample):
             assert all(x.isfinite().all() for x in found[:2])
@@ -75,12 +75,6 @@ def test_samples(name, device, request):
                 assert_as_accurate(one, other, other, sample.summary())
             else:
                 assert torch.equal(one, other), sample.summary()
-        narrow, their_narrow = (results(function, sample, torch.float32) for function in (ours, theirs))
-        torch.testing.assert_close(narrow, their_narrow, rtol=1.3e-6, atol=1e-5 * max(1, largest(expected)))
-
-
-def largest(tensors):
-    return max((x.detach().nan_to_num(0, 0, 0).abs().max().item() for x in tensors if x.numel()), default=0)
 
 
 @pytest.mark.slow

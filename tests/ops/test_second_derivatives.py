@@ -49,7 +49,7 @@ FUNCTIONS = {
     "cross_entropy": (with_labels, (40, 6)),
     "cross_entropy of pixels": (partial(with_labels, weighted=True, reduction="none", label_smoothing=0.25), IMAGES),
     "max_pool2d": (lambda f, x: f.max_pool2d(x, 3, 2, 1), IMAGES),
-    "max_pool3d": (lambda f, x: f.max_pool3d(x, 2, 1, dilation=2), IMAGES),
+    "max_pool3d": (lambda f, x: f.max_pool3d(x, 2, 1, dilation=2), (2, *IMAGES)),
 }
 IN_FLOAT64_ONLY = {
     "batch_norm and gelu": (partial(batch_norm, activation="gelu"), IMAGES, CHANNELS, CHANNELS),
@@ -70,8 +70,8 @@ def derivatives(library, function, inputs, dtype):
 
 def check(function, shapes, device, dtype, channels_last=False):
     inputs = [torch.randn(shape).to(device, dtype) for shape in shapes]
-    if channels_last and inputs[0].dim() == 4:
-        inputs[0] = inputs[0].contiguous(memory_format=torch.channels_last)
+    if channels_last:
+        inputs[0] = inputs[0].movedim(1, -1).contiguous().movedim(-1, 1)
     runs = (ops, dtype), (F, dtype), (F, torch.float64)
     found = (derivatives(library, function, inputs, precision) for library, precision in runs)
     for number, results in enumerate(zip(*found, strict=True)):

@@ -87,9 +87,6 @@ def _stretch(inputs: int, outputs: int, factor: float | None, mode: str, align_c
         if align_corners:
             return Stretch(inputs, outputs, (inputs - 1) / max(outputs - 1, 1), 0.0, 0.0, True)
         return Stretch(inputs, outputs, step, 0.5, 0.5, True)
-    if mode == "nearest" and outputs in (inputs, 2 * inputs):
-        # As in PyTorch, whatever the factor was.
-        step = inputs / outputs
     return Stretch(inputs, outputs, float(np.float32(step)), 0.0 if mode == "nearest" else 0.5, 0.0, False)
 
 
@@ -102,7 +99,8 @@ def _plan(
     lengths = (sizes, x.shape[2:]) if transposed else (x.shape[2:], sizes)
     if min(*sizes, *x.shape[2:], *(factors or ())) <= 0:
         raise RuntimeError(f"interpolate: cannot resize {list(x.shape)} to {sizes} by the factors {factors}")
-    axes = zip(*lengths, factors or [None] * len(sizes), strict=True)
+    # As in PyTorch, an input that keeps its size is copied, whatever the factors were.
+    axes = zip(*lengths, factors if factors and tuple(sizes) != x.shape[2:] else [None] * len(sizes), strict=True)
     resample(plan, x, y, [_stretch(*axis, mode, align_corners) for axis in axes], transposed, channels_last)
 
 

@@ -5,6 +5,7 @@ Tensors broadcast against each other. `outer` is the gradient of what the backwa
 
 from collections.abc import Iterator, Sequence
 
+import torch
 import triton
 import triton.language as tl
 
@@ -144,7 +145,10 @@ def norm_double_backward(
     (free_outer, outer_overlap), (free_weighted, weighted_overlap) = free(outer), free(grad, weight)
     map_into(plan, (dgrad,), _of_norm_grad, (free_outer, unit, scale, weight, of_weight, of_bias))
     if dweight is not None:
-        sum_into(plan, dweight, _mapped(plan, _product, [free_outer, grad, scale], 1.0))
+        # These terms mostly cancel.
+        terms = plan.empty_like(x, torch.float64 if dweight.dtype == x.dtype == torch.float32 else wide)
+        map_into(plan, (terms,), _product, (free_outer, grad, scale), parameter=1.0)
+        sum_into(plan, dweight, terms)
     agreement, free_direct = mean(free_outer, grad, weight), free(grad, of_weight)[0]
-    terms = free_outer, free_weighted, free_direct, unit, scale, outer_overlap, weighted_overlap, agreement
-    map_into(plan, (dx,), _of_norm_input, terms)
+    inputs = free_outer, free_weighted, free_direct, unit, scale, outer_overlap, weighted_overlap, agreement
+    map_into(plan, (dx,), _of_norm_input, inputs)
