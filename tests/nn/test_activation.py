@@ -45,4 +45,4 @@ def test_bias_act(device):
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), layer.bias) for y in (found, expected)))
     with pytest.raises(ValueError, match="unknown activation"):
-        activation.BiasAct(3, "mish")
+        activation.BiasAct(3, "swish")

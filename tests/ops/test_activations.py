@@ -90,8 +90,8 @@ def test_nan_infinity_and_kinks(name, device):
     torch.testing.assert_close(found, expected.float(), rtol=1e-6, atol=1e-36, equal_nan=True)
     found.sum().backward()
     expected.sum().backward()
-    # At NaN, PyTorch's own gradient of relu6 depends on the tensor's length.
-    compared = slice(1 if name == "relu6" else 0, None)
+    # At NaN, PyTorch's own gradient of these depends on the tensor's length.
+    compared = slice(1 if name in ("relu6", "hardswish", "elu") else 0, None)
     torch.testing.assert_close(x.grad[compared], wide.grad.float()[compared], rtol=1e-6, atol=1e-36, equal_nan=True)
 
 
@@ -296,8 +296,8 @@ def test_errors_of_the_fused_functions(device):
     x = torch.randn(2, 3, device=device)
     with pytest.raises(RuntimeError, match=r"\(3\) must match .* \(2\) at non-singleton dimension 1"):
         ops.swiglu(x, x[:, 0])
-    with pytest.raises(ValueError, match="unknown activation 'mish'"):
-        ops.bias_act(x, x[0], "mish")
+    with pytest.raises(ValueError, match="unknown activation 'swish'"):
+        ops.bias_act(x, x[0], "swish")
     with pytest.raises(RuntimeError, match="same device"):
         ops.bias_act(x, x[0].to("meta"), "relu")
     with pytest.raises(TypeError, match="up must be a Tensor"):

@@ -270,5 +270,5 @@ def test_bad_types_are_named():
         ops.matmul(x, x.to("meta"))
     with pytest.raises(TypeError, match="must be a Tensor"):
         ops.matmul(x, None)
-    with pytest.raises(ValueError, match="unknown activation 'mish'"):
-        ops.linear(x, x, activation="mish")
+    with pytest.raises(ValueError, match="unknown activation 'swish'"):
+        ops.linear(x, x, activation="swish")

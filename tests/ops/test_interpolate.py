@@ -1,3 +1,4 @@
+import itertools
 import random
 from functools import partial
 
@@ -41,6 +42,13 @@ def test_random_linear_geometries(device, seed):
         x = torch.randn(2, 3, *(choose([1, 2, 7, 12]) for _ in range(seed + 1)), dtype=torch.float64, device=device)
         mode = ["linear", "bilinear", "trilinear"][seed]
         check(x, mode=mode, align_corners=choose([False, True]), **random_sizes(choose, seed + 1))
+
+
+@pytest.mark.parametrize("align_corners", [False, True])
+def test_the_gradient_misses_no_output_at_any_ratio(device, align_corners):
+    for inputs, outputs in itertools.product([2, 3, 7, 50], [*range(2, 70), 1000]):
+        x = torch.randn(2, 3, inputs, dtype=torch.float64, device=device)
+        check(x, size=outputs, mode="linear", align_corners=align_corners)
 
 
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])

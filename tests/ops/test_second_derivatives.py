@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 
 import tilewright as tw
-from tests.compare import DTYPES, TORCH_ACTIVATIONS, assert_as_accurate
+from tests.compare import DTYPES, TORCH_ACTIVATIONS
 from tilewright import ops
 from tilewright.cases.case import Case
 from tilewright.cases.maker import Maker
+from tilewright.verify.accuracy import averaged, measure
 
 IMAGES, CHANNELS = (3, 6, 5, 7), (6,)
 
@@ -68,14 +69,19 @@ def derivatives(library, function, inputs, dtype):
     return Case("", derivatives=2).evaluate(partial(function, library), inputs, cotangent)
 
 
-def check(function, shapes, device, dtype, channels_last=False):
+def errors(function, shapes, device, dtype, channels_last):
     inputs = [torch.randn(shape).to(device, dtype) for shape in shapes]
     if channels_last:
         inputs[0] = inputs[0].movedim(1, -1).contiguous().movedim(-1, 1)
     runs = (ops, dtype), (F, dtype), (F, torch.float64)
-    found = (derivatives(library, function, inputs, precision) for library, precision in runs)
-    for number, results in enumerate(zip(*found, strict=True)):
-        assert_as_accurate(*results, f"result {number}")
+    return list(map(measure, *(derivatives(library, function, inputs, precision) for library, precision in runs)))
+
+
+def check(function, shapes, device, dtype, channels_last=False):
+    """Over several draws, as a parameter has too few elements for one to be telling."""
+    draws = [errors(function, shapes, device, dtype, channels_last) for _ in range(5)]
+    for number, of_result in enumerate(zip(*draws, strict=True)):
+        assert averaged(of_result).failure is None, f"result {number}"
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -156,8 +156,8 @@ def _list_runs(plan: Plan, stretch: Stretch, transposed: bool, x: Spec, index: t
     inputs, outputs, step, before, after, is_linear = stretch
     length, most = (inputs, outputs) if transposed else (outputs, 2)
     if transposed and is_linear and step:
-        # Two inputs' worth of outputs, and all those that lie past the last input.
-        most = min(outputs, ceil(2 / step) + 2 + max(0, outputs - int(inputs / step)))
+        # Two inputs' worth of outputs, and those that lie before the first input or past the last.
+        most = min(outputs, ceil(2.5 / step) + 2 + max(0, outputs - int(inputs / step)))
     weights = plan.empty((most, length), accumulator_dtype(x.dtype)) if is_linear else None
     runs = Runs(plan.empty((length,), index), plan.empty((length,), index), weights, length)
     plan.launch(
