@@ -59,7 +59,8 @@ static i32 join(const dot_call *call, product *steps, i32 left) {
 static void multiply_steps(const dot_call *call, const product *p, i32 count) {
   element *c = call->c, *scratch = call->scratch;
   i32 m = p->m, n = p->n;
-  if (p->a.along_k && m <= FEW_ROWS && p->depth > 4 * SHORT_CHAIN) {
+  /* Packing a B whose lines run along K is a transposition, which costs more than a copy. */
+  if (p->a.along_k && m <= FEW_ROWS && (p->depth > 4 * SHORT_CHAIN || (p->b.along_k && p->depth % (2 * LANES) == 0))) {
     element *rows = scratch + FEW_ROWS * ROUND_UP(n);
     for (i32 r = 0; r < m; r++) WITH_STORED_FORMAT(p->a.format, copy_line, rows + r * ROUND_UP(p->depth), line_of(&p->a, r), 0, p->depth);
     WITH_STORED_FORMAT(p->b.format, multiply_few_rows, c, call->c_stride, rows, &p->b, m, n, p->depth, p->b_is_unmasked, scratch);

@@ -12,12 +12,12 @@ from tilewright.compiler.elementwise import RULES
 from tilewright.compiler.expr import Expr, Tile, variable
 from tilewright.compiler.host import InstructionSet
 from tilewright.compiler.ir import Module, Operation, Value
-from tilewright.compiler.lower.policy import Policy
+from tilewright.compiler.lower.policy import Policy, is_lazy
+from tilewright.compiler.lower.reuse import dying_buffer, owns_its_buffer
 from tilewright.compiler.writer import Writer
 
 Handler = Callable[["Context", Operation], None]
 HANDLERS: dict[str, Handler] = {}
-_OWN_THEIR_RESULTS = ("tt.dot", "scf.for", "scf.while", "scf.if")
 
 
 def handles(*names: str) -> Callable[[Handler], Handler]:
@@ -71,7 +71,10 @@ class Context:
         if not expr.axes and expr.op != "const":
             expr = variable(self.writer.scalar(expr), expr.type)
         elif self.policy.deserves_buffer(value, expr):
-            expr = self.buffers.materialize(Tile(expr, value.type.shape))
+            tile, now = Tile(expr, value.type.shape), value.definition
+            order = self.buffers.loop_order(tile.shape, expr.axes, expr)
+            place = self._in_place(value, tile, order, now) if now and is_lazy(now) else None
+            expr = place or self.buffers.materialize(tile)
         self.exprs[value] = expr
 
     def declare(self, register: str, initial: str = "0") -> Expr:
@@ -83,15 +86,22 @@ class Context:
         """A buffer that holds `value` and that `user` may overwrite."""
         if value.users == [user] and self.is_spare(value, user, order):
             return self.exprs[value]
-        return self.buffers.copy(self.tile(value), order)
+        tile = self.tile(value)
+        place = self._in_place(value, tile, order, user) if order and value.users == [user] else None
+        return place or self.buffers.copy(tile, order)
+
+    def _in_place(self, value: Value, tile: Tile, order: Sequence[int], now: Operation) -> Expr | None:
+        if len(order) < 2 or tile.shape[order[-1]] < self.writer.lanes or tile.expr.type[0] != "f":
+            return None
+        if place := dying_buffer(self.exprs, value, tile.expr, flat_offset(tile.shape, order), now):
+            self.buffers.fill(place, tile)
+        return place
 
     def is_spare(self, value: Value, user: Operation, order: Sequence[int] | None = None) -> bool:
         """Whether the value has a buffer of its own, in that order, which nothing outside `user` reads."""
         tile, inside = self.tile(value), set(user.walk())
-        owner = value.definition or (value.block.parent if value.block else None)
         return (
-            owner is not None
-            and owner.name in _OWN_THEIR_RESULTS
+            owns_its_buffer(value)
             and inside.issuperset(value.users)
             and value.block is user.block
             and tile.expr.op == "read"

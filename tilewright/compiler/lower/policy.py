@@ -48,6 +48,14 @@ def _repeats(user: Operation, value: Value) -> bool:
     return False
 
 
+def _count_dots(value: Value) -> int:
+    """That multiply this tile or its transpose."""
+    return sum(
+        _count_dots(user.result) if user.name == "tt.trans" else user.name == "tt.dot" and value in user.operands[:2]
+        for user in value.users
+    )
+
+
 class Policy:
     def __init__(self) -> None:
         self._sinks: dict[Operation, frozenset[Operation]] = {}
@@ -59,7 +67,12 @@ class Policy:
             return True
         if value.type.element in ("i32", "i64") and _is_long_lookup(expr):
             return any(_repeats(user, value) for user in value.users)
-        if expr.op in _READS or not is_costly(expr):
+        if expr.op in _READS:
+            return False
+        if value.type.element in ("f32", "f64") and _count_dots(value) > 1:
+            # Each would store its operand anyway.
+            return True
+        if not is_costly(expr):
             return False
         if any(_repeats(user, value) for user in value.users):
             return True

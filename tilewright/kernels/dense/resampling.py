@@ -13,7 +13,9 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.dense.pixels import Ncdhw, coordinates, offsets
+from tilewright.kernels.shared.layout import memory_format
 from tilewright.kernels.shared.math import widen
+from tilewright.kernels.shared.repack import in_format, repack
 from tilewright.kernels.tiling.choice import TileChoice
 from tilewright.kernels.tiling.sizes import accumulator_dtype, cdiv, index_type, power_of_two
 from tilewright.runtime.plan import Plan
@@ -21,6 +23,7 @@ from tilewright.runtime.spec import Spec
 from tilewright.runtime.targets import Target
 
 _LISTED_AT_ONCE = 128
+_FEWEST_PLANES_ACROSS = 8
 
 
 class Stretch(NamedTuple):
@@ -102,36 +105,50 @@ def _weighted(x, runs, position, tap):
 
 
 @triton.jit
-def _resample_slice(x_ptr, strides, n, c, d, mask, down, across, h, w, zero, COPIES: tl.constexpr):
-    (h, top, rows), (w, left, columns) = _run_of(down, h), _run_of(across, w)
-    if COPIES:
-        total = widen(tl.load(x_ptr + offsets(strides, n, c, d, top, left), mask, 0))
+def _resample_line(x_ptr, strides, n, c, d, h, w, mask, across, zero, TAPS: tl.constexpr):
+    w, left, columns = _run_of(across, w)
+    line = zero
+    if TAPS is None:
+        for j in range(tl.max(columns)):
+            x = tl.load(x_ptr + offsets(strides, n, c, d, h, left + j), mask & (j < columns), 0)
+            line += _weighted(widen(x), across, w, j)
     else:
-        total = zero
+        for j in tl.static_range(TAPS):
+            x = tl.load(x_ptr + offsets(strides, n, c, d, h, left + j), mask if j == 0 else mask & (j < columns), 0)
+            line = _weighted(widen(x), across, w, j) if j == 0 else line + _weighted(widen(x), across, w, j)
+    return line
+
+
+@triton.jit
+def _resample_slice(x_ptr, strides, n, c, d, h, w, mask, down, across, zero, TAPS: tl.constexpr):
+    h, top, rows = _run_of(down, h)
+    total = zero
+    if TAPS is None:
         for i in range(tl.max(rows)):
-            line = zero
-            for j in range(tl.max(columns)):
-                x = tl.load(x_ptr + offsets(strides, n, c, d, top + i, left + j), mask & (i < rows) & (j < columns), 0)
-                line += _weighted(widen(x), across, w, j)
+            line = _resample_line(x_ptr, strides, n, c, d, top + i, w, mask & (i < rows), across, zero, TAPS)
             total += _weighted(line, down, h, i)
+    else:
+        for i in tl.static_range(TAPS):
+            line = _resample_line(x_ptr, strides, n, c, d, top + i, w, mask & (i < rows), across, zero, TAPS)
+            total = _weighted(line, down, h, i) if i == 0 else total + _weighted(line, down, h, i)
     return total
 
 
 @triton.jit
 def resample_kernel(
-    x_ptr, y_ptr, shape, x_strides, y_strides, deep, down, across, COPIES: tl.constexpr,
+    x_ptr, y_ptr, shape, x_strides, y_strides, deep, down, across, TAPS: tl.constexpr,
     CHANNELS_LAST: tl.constexpr, INDEX: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """It COPIES if every run is one element."""
+    """No run is longer than TAPS, if that is given."""
     n, c, d, h, w, mask = coordinates(shape, CHANNELS_LAST, BLOCK_ROWS, BLOCK_COLUMNS, INDEX)
     zero = widen(tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), x_ptr.dtype.element_ty))
     if deep is None:
-        total = _resample_slice(x_ptr, x_strides, n, c, d, mask, down, across, h, w, zero, COPIES)
+        total = _resample_slice(x_ptr, x_strides, n, c, d, h, w, mask, down, across, zero, TAPS)
     else:
         total, (_, front, slices) = zero, _run_of(deep, d)
         for k in range(tl.max(slices)):
             part = _resample_slice(
-                x_ptr, x_strides, n, c, front + k, mask & (k < slices), down, across, h, w, zero, COPIES
+                x_ptr, x_strides, n, c, front + k, h, w, mask & (k < slices), down, across, zero, TAPS
             )
             total += _weighted(part, deep, d, k)
     tl.store(y_ptr + offsets(y_strides, n, c, d, h, w), total, mask)
@@ -143,8 +160,11 @@ class ResampleTile(NamedTuple):
 
 
 @TileChoice
-def resample_tile(target: Target, length: int, channels_last: bool, is_double: bool) -> ResampleTile:
+def resample_tile(target: Target, length: int, channels_last: bool, transposed: bool, is_double: bool) -> ResampleTile:
     """`length` counts the channels, or else the positions in a row."""
+    if target.is_cpu and channels_last and transposed and length >= target.lanes:
+        # One pixel's long sums stay in registers.
+        return ResampleTile(1, power_of_two(length, target.lanes, 4 * target.lanes))
     if target.is_cpu:
         columns = power_of_two(length, 16, 128)
         return ResampleTile(1024 // columns, columns)
@@ -172,16 +192,25 @@ def resample(plan: Plan, x: Spec, y: Spec, stretches: Sequence[Stretch], transpo
     """Of a batch of images or volumes."""
     if not y.numel():
         return
+    planes = len(x) * x.shape[1]
+    if plan.target.is_cpu and not channels_last and planes >= _FEWEST_PLANES_ACROSS:
+        # A CPU gathers along a row an element at a time. Two transpositions cost less.
+        x, y = plan.contiguous(x).view((1, planes, *x.shape[2:])), y.view((1, planes, *y.shape[2:]))
+        staged = plan.empty(y.shape, y.dtype, memory_format(True, y.ndim))
+        resample(plan, in_format(plan, x, True), staged, stretches, transposed, True)
+        repack(plan, staged, y)
+        return
     # The table of weights may be a few times as long as an axis.
     index = tl.int64 if max(*x.shape[2:], *y.shape[2:]) > 2**27 else index_type(x, y)
     index_dtype = torch.int64 if index is tl.int64 else torch.int32
     *deep, down, across = (_list_runs(plan, each, transposed, x, index_dtype) for each in stretches)
     shape = Ncdhw.of(y.shape)
-    tile = resample_tile(plan.target, shape.c if channels_last else shape.w, channels_last, x.dtype == torch.float64)
+    length = shape.c if channels_last else shape.w
+    tile = resample_tile(plan.target, length, channels_last, transposed, x.dtype == torch.float64)
     plan.launch(
         resample_kernel, (shape.tiles(channels_last, *tile),),
         x_ptr=x, y_ptr=y, shape=shape, x_strides=Ncdhw.of(x.strides), y_strides=Ncdhw.of(y.strides),
         deep=deep[0] if deep else None, down=down, across=across,
-        COPIES=not (transposed or any(each.is_linear for each in stretches)),
+        TAPS=None if transposed else 2 if any(each.is_linear for each in stretches) else 1,
         CHANNELS_LAST=channels_last, INDEX=index, BLOCK_ROWS=tile.rows, BLOCK_COLUMNS=tile.columns,
     )  # fmt: skip

@@ -6,6 +6,19 @@
 #define STREAMS 8
 #define SHORT_CHAIN 16
 
+#define SHORT_LINE_BYTES 512
+#define LINES_AHEAD 16
+
+/* Lines of a few cache lines each are over before the hardware has found them. They are usually evenly spaced. */
+INLINE i64 distance_ahead(enum format format, const operand *b, i32 line, i32 length) {
+  return length * size_of(format) <= SHORT_LINE_BYTES ? LINES_AHEAD * (b->starts[line + 1] - b->starts[line]) : 0;
+}
+
+INLINE vector fetch_and_prefetch(enum format format, i64 start, i32 at, i64 ahead) {
+  if (ahead) __builtin_prefetch((char *)start + at * size_of(format) + ahead, 0, 2);
+  return fetch_whole(format, start, at);
+}
+
 /* A row of A times a B whose lines run along K: a sum in each lane for each line, and one transposition to add them up. */
 INLINE void row_times_columns(enum format format, element *c, const element *a, const operand *b, i32 j, i32 n, i32 k,
                               i32 unmasked) {
@@ -13,10 +26,11 @@ INLINE void row_times_columns(enum format format, element *c, const element *a, 
   if (unmasked && j + LANES <= n && k % (2 * LANES) == 0) {
     /* Memory delivers several lines at once faster than one after the other. */
     enum { TOGETHER = LANES < REGISTERS / 4 ? LANES : REGISTERS / 4 };
+    i64 ahead = distance_ahead(format, b, j, k);
     for (int first = 0; first < LANES; first += TOGETHER) {
       vector chains[TOGETHER][2] = {0};
       for (i32 i = 0; i < k; i += 2 * LANES) UNROLLED for (int l = 0; l < TOGETHER; l++) UNROLLED for (int v = 0; v < 2; v++)
-        chains[l][v] += get(a + i + v * LANES) * fetch_whole(format, b->starts[j + first + l], i + v * LANES);
+        chains[l][v] += get(a + i + v * LANES) * fetch_and_prefetch(format, b->starts[j + first + l], i + v * LANES, ahead);
       UNROLLED for (int l = 0; l < TOGETHER; l++) sums[first + l] = chains[l][0] + chains[l][1];
     }
   } else FOR_LANES {
@@ -38,9 +52,9 @@ INLINE void row_times_lines(enum format format, element *sums, const element *a,
                             i32 unmasked) {
   i32 j = 0;
   if (unmasked && i + STREAMS <= k)
-    for (; j + LANES <= n; j += LANES) {
+    for (i64 ahead = distance_ahead(format, b, i, n); j + LANES <= n; j += LANES) {
       vector sum = {0};
-      UNROLLED for (int l = 0; l < STREAMS; l++) sum += a[i + l] * fetch_whole(format, b->starts[i + l], j);
+      UNROLLED for (int l = 0; l < STREAMS; l++) sum += a[i + l] * fetch_and_prefetch(format, b->starts[i + l], j, ahead);
       put(sums + j, get(sums + j) + sum);
     }
   for (; j < n; j += LANES) {

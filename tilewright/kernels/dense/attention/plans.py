@@ -17,19 +17,36 @@ from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Spec, dense_strides
 from tilewright.runtime.targets import Target
 
+_EVERYTHING = Band(None, None)
+
+
+def _cpu_sides(owners: int, length: int, backward: bool, is_masked: bool) -> tuple[int, int, int]:
+    if owners <= 32:
+        # The backward pass sums over a tile's rows, and a dot's sum is never shorter than SMALLEST.
+        return SMALLEST if owners > 4 or backward else 4 if owners > 1 else 1, 256, 64
+    if owners >= 512:
+        return 128, 128, 64
+    # A few rows past a whole tile, as a class token leaves, should not cost another one.
+    if not is_masked and 0 < length % 64 <= SMALLEST:
+        return 64 if backward else 32, 64, SMALLEST
+    return 64, 256, 64
+
 
 @TileChoice
 def attention_tile(
     target: Target, heads: int, owners: int, length: int, key_width: int, value_width: int, dtype: torch.dtype,
-    backward: bool, is_plain: bool, aligned: bool,
+    backward: bool, is_masked: bool, is_plain: bool, aligned: bool,
 ) -> AttentionTile:  # fmt: skip
     """`heads` counts those of all samples. Plain attention has no mask tensor, dropout or cap, which take registers."""
     k, v = power_of_two(key_width, SMALLEST), power_of_two(value_width, SMALLEST)
     if target.is_cpu:
-        # The backward pass sums over a tile's rows, and a dot's sum is never shorter than SMALLEST.
-        m = 64 if owners > 32 else SMALLEST if owners > 4 or backward else 4 if owners > 1 else 1
-        return AttentionTile(m, 256, 64, k, v)
+        return AttentionTile(*_cpu_sides(owners, length, backward, is_masked), k, v)
     tile = cautious_gpu_tile(target, power_of_two(owners, SMALLEST, 64), k, v, dtype, backward)
+    fills_the_card = heads * (owners // 128) >= target.processors
+    if is_plain and aligned and fills_the_card and not backward and dtype.itemsize == 2 and max(k, v) <= 128:
+        # Twice the queries share each load of keys.
+        larger = tile._replace(m=128, n=64, edge=64, warps=8)
+        tile = larger if larger.shared_bytes(dtype) <= target.shared_memory else tile
     # As in GEMM, descriptors cost the host time that only a large launch wins back.
     is_large = heads * cdiv(owners, tile.m) >= 2 * target.processors
     return tile._replace(described=target.has_tma and dtype.itemsize == 2 and aligned and is_large)
@@ -39,9 +56,8 @@ def _route(plan: Plan, problem: Problem, band: Band, keys_own: bool, backward: b
     q, k, v, bias, _, softcap, seed, _ = problem
     (batch, heads, owners, _), length = (k if keys_own else q).shape, (q if keys_own else k).shape[2]
     is_plain, aligned = bias is None and softcap is None and seed is None, all(map(can_describe, (q, k, v)))
-    tile = attention_tile(
-        plan.target, batch * heads, owners, length, q.shape[3], v.shape[3], q.dtype, backward, is_plain, aligned
-    )
+    sizes, is_masked = (batch * heads, owners, length, q.shape[3], v.shape[3]), bias is not None or band != _EVERYTHING
+    tile = attention_tile(plan.target, *sizes, q.dtype, backward, is_masked, is_plain, aligned)
     band = Band(band.ahead, band.behind) if keys_own else band
     if (flags := problem.bias_for(keys_own)) is None:
         return band_route(tile, band)
@@ -82,7 +98,7 @@ def attention(
     yield (out := _empty_heads(plan, q, v.shape[3])), largest, reciprocal
     problem = prepared(plan, Problem.checked(q, k, v, bias, scale, softcap, seed, dropout_p))
     band = _band(problem, is_causal, window)
-    if q.shape[2] == 1 and problem.group > 1 and band == Band(None, None):
+    if q.shape[2] == 1 and problem.group > 1 and band == _EVERYTHING:
         # In decoding, the heads that share keys make one tile, so that those are read once.
         q, out = _heads_as_queries(problem.q, k.shape[1]), _heads_as_queries(out, k.shape[1])
         problem = problem._replace(q=q, bias=None if bias is None else _heads_as_queries(bias, k.shape[1]))
