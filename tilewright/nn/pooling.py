@@ -15,7 +15,7 @@ def _max_settings(layer: Any) -> tuple[Any, ...]:
     return layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.ceil_mode, layer.return_indices
 
 
-def _avg_settings(layer: Any) -> tuple[Any, ...]:
+def _avg_settings(layer: Any) -> tuple[Any, Any, Any, bool, bool]:
     return layer.kernel_size, layer.stride, layer.padding, layer.ceil_mode, layer.count_include_pad
 
 
@@ -41,12 +41,12 @@ class AvgPool1d(torch.nn.AvgPool1d):
 
 class AvgPool2d(torch.nn.AvgPool2d):
     def forward(self, input: Tensor) -> Tensor:
-        return pooling.avg_pool2d(input, *(*_avg_settings(self), self.divisor_override))
+        return pooling.avg_pool2d(input, *_avg_settings(self), self.divisor_override)
 
 
 class AvgPool3d(torch.nn.AvgPool3d):
     def forward(self, input: Tensor) -> Tensor:
-        return pooling.avg_pool3d(input, *(*_avg_settings(self), self.divisor_override))
+        return pooling.avg_pool3d(input, *_avg_settings(self), self.divisor_override)
 
 
 class AdaptiveAvgPool2d(torch.nn.AdaptiveAvgPool2d):

@@ -101,7 +101,8 @@ def _plan(
         raise RuntimeError(f"interpolate: cannot resize {list(x.shape)} to {sizes} by the factors {factors}")
     # As in PyTorch, an input that keeps its size is copied, whatever the factors were.
     axes = zip(*lengths, factors if factors and tuple(sizes) != x.shape[2:] else [None] * len(sizes), strict=True)
-    resample(plan, x, y, [_stretch(*axis, mode, align_corners) for axis in axes], transposed, channels_last)
+    stretches = [_stretch(inputs, outputs, factor, mode, align_corners) for inputs, outputs, factor in axes]
+    resample(plan, x, y, stretches, transposed, channels_last)
 
 
 def _save(ctx: Any, y: Tensor, x: Tensor, sizes: Any, *options: Any) -> None:

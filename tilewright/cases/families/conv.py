@@ -40,8 +40,8 @@ def _transposed(axes: int) -> Operator:
     def flops(x: Tensor, weight: Tensor, *_: Tensor, **__: Any) -> int:
         return (1 + x.requires_grad + weight.requires_grad) * 2 * x.numel() * weight[0].numel()
 
-    twins = (getattr(library, f"conv_transpose{axes}d") for library in (ops, F))
-    return Operator(*twins, _transposed_layer, "{} by {}", flops=flops, precision="conv", both_layouts=True)
+    ours, theirs = (getattr(library, f"conv_transpose{axes}d") for library in (ops, F))
+    return Operator(ours, theirs, _transposed_layer, "{} by {}", flops=flops, precision="conv", both_layouts=True)
 
 
 VOLUMES = Operator(ops.conv3d, F.conv3d, _layer, "{} by {}", flops=_flops, precision="conv", both_layouts=True)

@@ -99,7 +99,7 @@ def _route(plan: Plan, problem: Problem, masks: Masks, keys_own: bool, backward:
     (q, k, v, *_), sweep = problem, masks.by_keys if keys_own else masks.by_queries
     tile = sparse_attention_tile(plan.target, sweep.owners, q.shape[3], v.shape[3], q.dtype, backward)
     padding, each = None if masks.padding is None else plan.contiguous(masks.padding), 3 * sweep.bounds.shape[1]
-    padded = (padding, None) if keys_own else (None, padding)
+    padded: tuple[Spec | None, Spec | None] = (padding, None) if keys_own else (None, padding)
     listed = Listed(
         *sweep, masks.per_sample * each, masks.per_head * each, *padded, k.shape[2], tl.constexpr(sweep.owners)
     )

@@ -187,8 +187,8 @@ def differentiate(
         # In 16 bits the weights' own rounding is as large, and a GPU has no registers to spare.
         CORRECTS=q.dtype == torch.float32 and "dk_sums" not in shared,
     )  # fmt: skip
-    for name, each in shared.items():
-        each.finish(plan, started[name][0])
+    for name, (copies, _) in started.items():
+        shared[name].finish(plan, copies)
     if "dk_sums" not in shared:
         route = route_for(True)
         plan.launch(
@@ -217,7 +217,7 @@ def _share_out(
 
 
 def _heads(target: Target, x: Spec) -> Heads:
-    sizes = *x.strides[:3], x.shape[3]
+    sizes = x.stride(0), x.stride(1), x.stride(2), x.shape[3]
     multiples = multiples_of_8(target, *sizes)
     return Heads(x, *sizes, tl.constexpr(8 if multiples and all(multiples) else 1))
 
