@@ -41,7 +41,8 @@ audit: $(INSTALLED)
 # Every kernel for a card of each maker. NVIDIA's other cards differ most in their matrix kernels, so they get those.
 audit-sample: $(INSTALLED)
 	$(BIN)/python -m tilewright audit --target sm_90 --target gfx942
-	$(BIN)/python -m tilewright audit --target sm_80 --target sm_89 --target sm_100 gemm linear conv sparse_attention sparse_conv
+	$(BIN)/python -m tilewright audit --target sm_80 --target sm_89 --target sm_100 \
+		gemm grouped_mm linear conv attention sparse_attention sparse_conv
 
 # The one target that builds nothing, as a borrowed machine may have no network. Without .venv it runs $(PYTHON).
 OUT ?= gpu-report
