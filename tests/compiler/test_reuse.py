@@ -55,8 +55,8 @@ def test_values(how):
 
 def test_a_dead_tiles_buffer_is_taken_over(tmp_path, monkeypatch):
     buffers = {}
-    for how in ("plain", "transposed"):
+    for how in ("plain", "read later"):
         (folder := tmp_path / how).mkdir()
         # One round makes a variant that no other test has built.
         buffers[how] = c_of(weigh, folder, monkeypatch, *torch.zeros(3, 32, 32), 1, how).count("(arena + ")
-    assert buffers["plain"] == buffers["transposed"] - 1
+    assert buffers["plain"] == buffers["read later"] - 1
