@@ -19,6 +19,8 @@ def weigh(a_ptr, b_ptr, out_ptr, rounds, HOW: tl.constexpr):
         weights = scores + tl.trans(scores)
     elif HOW == "centred":
         weights = scores - tl.max(scores, 1)[:, None]
+    elif HOW == "split":
+        weights, doubled = tl.split(tl.join(scores + 1, scores * 2))
     else:
         weights = scores + 1
     if HOW == "looped":
@@ -30,7 +32,7 @@ def weigh(a_ptr, b_ptr, out_ptr, rounds, HOW: tl.constexpr):
         out = tl.dot(weights, b, input_precision="ieee") + tl.dot(a, weights, input_precision="ieee")
     if HOW == "read later":
         out += scores
-    if HOW == "read later through another":
+    if HOW == "read later through another" or HOW == "split":
         out += doubled
     tl.store(out_ptr + offs, out)
 
@@ -40,12 +42,13 @@ def expected(a, b, how):
     if how == "looped":
         return sum((scores + turn) @ b + a @ (scores + turn) for turn in range(3))
     weights = {"transposed": scores + scores.T, "centred": scores - scores.amax(1, keepdim=True)}.get(how, scores + 1)
-    return weights @ b + a @ weights + scores * {"read later": 1, "read later through another": 2}.get(how, 0)
+    later = {"read later": 1, "read later through another": 2, "split": 2}.get(how, 0)
+    return weights @ b + a @ weights + later * scores
 
 
 @pytest.mark.usefixtures("every_vector_width")
 @pytest.mark.parametrize(
-    "how", ["plain", "centred", "transposed", "looped", "read later", "read later through another"]
+    "how", ["plain", "centred", "transposed", "looped", "split", "read later", "read later through another"]
 )
 def test_values(how):
     a, b, out = torch.randint(-3, 4, (3, 32, 32)).float()

@@ -162,10 +162,11 @@ def test_ranks_broadcasts_and_empty_operands(device, shapes):
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
-@pytest.mark.parametrize("kind", ["causal", "biased"])
+@pytest.mark.parametrize("kind", ["causal", "biased", "biased and whole"])
 def test_a_gpus_tiles(device, target, kind):
-    inputs = operands(device, torch.bfloat16, batch=1, heads=(4, 2), lengths=(200, 170), widths=(64, 64))
-    bias = [torch.randn(200, 170).to(inputs[0])] if kind == "biased" else []
+    lengths = (208, 176) if "whole" in kind else (200, 170)
+    inputs = operands(device, torch.bfloat16, batch=1, heads=(4, 2), lengths=lengths, widths=(64, 64))
+    bias = [torch.randn(lengths).to(inputs[0])] if "biased" in kind else []
     with tiles_for(GPU_TARGETS[target]), attention_tile.pinned(described=target == "sm_90"):
         assert_matches_torch(
             partial(attention, is_causal=not bias, enable_gqa=True),

@@ -59,3 +59,9 @@ def test_errors_are_torchs(shape, options, error):
     for function in (F.instance_norm, instance_norm):
         with pytest.raises(error):
             function(torch.ones(shape), **options)
+
+
+def test_an_eps_of_zero_with_running_statistics(device):
+    x = torch.randn(2, 3, 4, 5, device=device)
+    results = [norm(x, x.new_zeros(3), x.new_ones(3), eps=0.0) for norm in (instance_norm, F.instance_norm)]
+    torch.testing.assert_close(*results)

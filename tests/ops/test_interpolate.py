@@ -64,6 +64,23 @@ def test_the_nearest_input_is_torchs_and_gets_the_gradient(device, mode):
         assert torch.equal(torch.autograd.grad(out.sum(), x)[0].flatten(), uses.float())
 
 
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+@pytest.mark.parametrize(
+    ("shape", "factor"),
+    [
+        ((1, 5), 1.1),
+        ((1, 5, 7), (1.1, 2.0)),
+        ((1, 9, 9), 2.1),
+        ((1, 70, 70), 1.01),
+        ((4, 40, 40), 2.02),
+        ((4, 3, 4, 5), 2.1),
+    ],
+)
+def test_a_factor_that_keeps_or_doubles_a_size(device, mode, shape, factor):
+    x = torch.randn(2, *shape[1:], shape[0], device=device).movedim(-1, 1)
+    assert torch.equal(*(resize(x, scale_factor=factor, mode=mode) for resize in (interpolate, F.interpolate)))
+
+
 def test_an_infinity_stays_near_its_place(device):
     x = torch.randn(1, 2, 9, 9, device=device)
     x[0, 0, 4, 4] = torch.inf

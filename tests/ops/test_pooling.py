@@ -276,9 +276,9 @@ def test_opcheck(images):
     for index_dtype in None, torch.int32:
         torch.library.opcheck(operators.max_pool2d, (x, *sliding, index_dtype))
     indices = operators.max_pool2d(x, *sliding, torch.int32)[1]
-    torch.library.opcheck(operators.max_pool2d_backward, (grad, *layout, indices, *sliding))
+    torch.library.opcheck(operators.max_pool_backward, (grad, *layout, indices, *sliding))
     torch.library.opcheck(operators.avg_pool2d, (x, *sliding, True, None))
-    torch.library.opcheck(operators.avg_pool2d_backward, (grad.requires_grad_(), *layout, *sliding, True, None))
+    torch.library.opcheck(operators.avg_pool_backward, (grad.requires_grad_(), *layout, *sliding, True, None))
     torch.library.opcheck(operators.adaptive_avg_pool2d, (x, [1, 1]))
     torch.library.opcheck(operators.adaptive_avg_pool2d_backward, (grad, *layout, [7, 7]))
 

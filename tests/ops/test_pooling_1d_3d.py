@@ -50,3 +50,10 @@ def test_autocast_gives_torchs_dtype(device, name):
     x = torch.randn(1, 2, 4, 4, 4, dtype=torch.bfloat16, device=device)
     with torch.autocast(device.type, torch.bfloat16):
         torch.testing.assert_close(getattr(ops, name)(x, 2), getattr(F, name)(x, 2))
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+@pytest.mark.parametrize("name", NAMES)
+def test_a_channels_last_input_gives_torchs_strides(device, name, requires_grad):
+    x = torch.randn(2, *(4, 6, 8)[: int(name[-2])], 3, device=device).movedim(-1, 1).requires_grad_(requires_grad)
+    assert getattr(ops, name)(x, 2).stride() == getattr(F, name)(x, 2).stride()

@@ -121,3 +121,14 @@ def test_a_third_derivative_is_refused(device):
     (second,) = torch.autograd.grad(first[0, 0], x, create_graph=True)
     with pytest.raises(NotImplementedError, match="no derivative"):
         second.sum().backward()
+
+
+@pytest.mark.parametrize("name", ["elu", "hardswish", "softplus", "mish"])
+def test_the_curvature_at_zero(device, name):
+    def curvature(library):
+        x = torch.zeros(3, device=device, requires_grad=True)
+        return torch.autograd.grad(
+            torch.autograd.grad(getattr(library, name)(x).sum(), x, create_graph=True)[0].sum(), x
+        )
+
+    torch.testing.assert_close(curvature(ops), curvature(F))

@@ -16,7 +16,7 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     """`torch.nn.functional.dropout`. It follows torch's seed, but draws other masks, and keeps none for backward."""
     p = checked_probability("dropout", p, ValueError)
     if not isinstance(training, bool):
-        raise TypeError(f"dropout: training must be a bool, not {type(training).__name__}")
+        raise TypeError(f"dropout: training must be a bool, but got {training!r}")
     if isinstance(input, Tensor) and (p == 0 or not training):
         return input
     check_floats("dropout", input=input)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from tilewright.kernels.tiling.sizes import accumulator_dtype
@@ -45,6 +46,7 @@ def _tracked(
     (samples, channels), wide = x.shape[:2], accumulator_dtype(x.dtype)
     means, variances = mean.to(wide).repeat(samples), variance.to(wide).repeat(samples)
     weight, bias = (None if each is None else each.to(wide).repeat(samples) for each in (weight, bias))
+    eps = eps or torch.finfo(wide).tiny
     y = batch_norm(x.contiguous().view(1, samples * channels, -1), means, variances, weight, bias, True, momentum, eps)
     for running, copies in ((mean, means), (variance, variances)):
         running.copy_(sum_to_shape(copies.view(samples, channels), (channels,)) / samples)

@@ -41,6 +41,8 @@ def interpolate(
             f"interpolate: only the batch may be empty, but the input is {list(input.shape)} and the size {sizes}"
         )
     x, options = widened_on_gpu(input), ("linear" if mode in _LINEAR else mode, bool(align_corners))
+    if factors and mode in _NEAREST and any(factor % 1 for factor in factors):
+        factors = _nearest_factors(x, sizes, factors, mode)
     if x.dim() > 3:
         return _interpolate(x, sizes, factors, *options, False, prefers_channels_last(x))
     return _interpolate(x.unsqueeze(2), [1, *sizes], factors and [1.0, *factors], *options, False, False).squeeze(2)
@@ -64,6 +66,17 @@ def _checked_sizes(x: Tensor, size: Any, scale_factor: Any, recomputes: bool) ->
     factors = [as_float("interpolate", name, each) for each in numbers]
     sizes = [math.floor(own * factor) for own, factor in zip(x.shape[2:], factors, strict=True)]
     return sizes, None if recomputes else factors
+
+
+def _nearest_factors(x: Tensor, sizes: list[int], factors: list[float], mode: str) -> list[float]:
+    """Some of PyTorch's kernels ignore the factor of an axis whose size stays the same, or doubles."""
+    axes = list(zip(x.shape[2:], sizes, factors, strict=True))
+    if x.is_cuda:
+        return [1.0] * len(axes) if x.dim() == 4 and all(own == size for own, size, _ in axes) else factors
+    is_by_pixels = x.dim() > 3 and x.shape[1] > 3 and x.is_contiguous(memory_format=memory_format(True, x.dim()))
+    if mode != "nearest" or not (is_by_pixels or (x.dim() == 4 and sum(sizes) <= 128)):
+        return factors
+    return [1.0 if size == own else 2.0 if size == 2 * own else factor for own, size, factor in axes]
 
 
 def _check_mode(mode: str, antialias: bool, rank: int) -> None:
@@ -99,8 +112,7 @@ def _plan(
     lengths = (sizes, x.shape[2:]) if transposed else (x.shape[2:], sizes)
     if min(*sizes, *x.shape[2:], *(factors or ())) <= 0:
         raise RuntimeError(f"interpolate: cannot resize {list(x.shape)} to {sizes} by the factors {factors}")
-    # As in PyTorch, an input that keeps its size is copied, whatever the factors were.
-    axes = zip(*lengths, factors if factors and tuple(sizes) != x.shape[2:] else [None] * len(sizes), strict=True)
+    axes = zip(*lengths, factors or [None] * len(sizes), strict=True)
     stretches = [_stretch(inputs, outputs, factor, mode, align_corners) for inputs, outputs, factor in axes]
     resample(plan, x, y, stretches, transposed, channels_last)
 

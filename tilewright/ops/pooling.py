@@ -28,7 +28,10 @@ def max_pool1d(
     """Like `torch.nn.functional.max_pool1d`. With `return_indices`, the result is a pair of tensors."""
     sliding = _checked_sliding("max_pool1d", 1, input, kernel_size, stride, padding, dilation, ceil_mode)
     found = _maxima(operators.max_pool2d, input.unsqueeze(-2), sliding, return_indices)
-    return (found[0].squeeze(-2), found[1].squeeze(-2)) if return_indices else found.squeeze(-2)
+    if return_indices:
+        return found[0].squeeze(-2), found[1].squeeze(-2)
+    # Torch has a kernel of its own for inference on a CPU, whose result is contiguous.
+    return found.squeeze(-2).contiguous() if input.is_cpu and not found.requires_grad else found.squeeze(-2)
 
 
 def max_pool2d(
@@ -104,7 +107,7 @@ def avg_pool3d(
     _check_divisor("avg_pool3d", divisor_override)
     if any(size < taps for size, taps in zip(input.shape[-3:], sliding.kernel, strict=True)):
         raise RuntimeError(f"avg_pool3d: the input {list(input.shape)} is smaller than kernel_size {sliding.kernel}")
-    return operators.avg_pool3d(_widened_on_cpu(input), *sliding, count_include_pad, divisor_override)
+    return operators.avg_pool3d(_widened_on_cpu(input), *sliding, count_include_pad, divisor_override).contiguous()
 
 
 def adaptive_avg_pool2d(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:

@@ -46,7 +46,10 @@ def pair():
         (nn.SiLU(), FUSED),
         (nn.Sigmoid(), FUSED),
         (nn.Tanh(), FUSED),
-        (nn.ELU(), ["linear"]),
+        (nn.ELU(), FUSED),
+        (nn.ELU(0.5), ["linear", "activation"]),
+        (nn.Hardswish(), FUSED),
+        (nn.Softsign(), ["linear"]),
     ],
     ids=str,
 )

@@ -56,7 +56,7 @@ LEFT = {
     "it is lazy": lambda: nn.LazyLinear(2),
     "lazy: run the model once": nn.LazyBatchNorm2d,
     "it is TorchScript": lambda: scripted(nn.Linear(2, 2)),
-    "no such layer": lambda: nn.Conv3d(2, 2, 1),
+    "no such layer": lambda: nn.PReLU(),
 }
 
 
@@ -84,17 +84,17 @@ def test_a_child_that_is_never_called_is_not_claimed():
 
 
 def test_before_and_after():
-    model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Dropout(), nn.Linear(4, 4), tw.nn.SwiGLU(), nn.ModuleList())
+    model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.CELU(), nn.Linear(4, 4), tw.nn.SwiGLU(), nn.ModuleList())
     model[3].weight = model[0].weight
     statuses = [each.status for each in tw.nn.coverage(model).values()]
     assert statuses == ["convertible", "convertible", "left", "convertible", "ours"]
     assert type(model[0]) is nn.Linear
     assert str(tw.nn.coverage(tw.nn.convert(model))).splitlines() == [
-        "status  layer    count  parameters  first  note",
-        "ours    Linear   1      20          0      fused",
-        "ours    ReLU     1      0           1      fused",
-        "ours    Linear   1      4           3",
-        "ours    SwiGLU   1      0           4",
-        "left    Dropout  1      0           2      Tilewright has no such layer",
+        "status  layer   count  parameters  first  note",
+        "ours    Linear  1      20          0      fused",
+        "ours    ReLU    1      0           1      fused",
+        "ours    Linear  1      4           3",
+        "ours    SwiGLU  1      0           4",
+        "left    CELU    1      0           2      Tilewright has no such layer",
         "Ours: 4 of 5 layers, 24 of 24 parameters",
     ]

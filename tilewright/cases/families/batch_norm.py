@@ -40,6 +40,7 @@ CASES = [
     NORM.small("batch_norm-odd-planes", (5, 3, 7, 9), NCHW),
     NORM.small("batch_norm-odd-untracked", (5, 3, 7, 9), NCHW, False),
     NORM.using(training=False, activation="relu").small("batch_norm-odd-eval", (3, 5, 7, 9)),
+    NORM.unaligned("batch_norm-twice", (8, 48, 7, 9), derivatives=2),
     NORM.using(activation="relu").aligned("batch_norm-relu", (8, 64, 56, 56)),
     *NORM.benchmarks("batch_norm-56x56", (16, 64, 56, 56)),
     *NORM.using(activation="relu").benchmarks("batch_norm-14x14-relu", (16, 256, 14, 14)),

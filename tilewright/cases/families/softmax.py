@@ -12,6 +12,7 @@ LOG = Operator(ops.log_softmax, F.log_softmax, tensors, "log_softmax of {}", byt
 CASES = [
     SOFTMAX.small("softmax-odd", (7, 33), dtypes=ALL_DTYPES),
     SOFTMAX.small("softmax-odd-twice", (7, 33), derivatives=2),
+    LOG.small("log_softmax-odd-twice", (7, 33), derivatives=2),
     LOG.small("log_softmax-odd-middle", (3, 5, 7)),
     SOFTMAX.aligned("softmax-rows", (1024, 1024), dtypes=FLOAT32 + BFLOAT16),
     SOFTMAX.aligned("softmax-narrow", (16384, 64)),

@@ -73,7 +73,8 @@ class Context:
         elif self.policy.deserves_buffer(value, expr):
             tile, now = Tile(expr, value.type.shape), value.definition
             order = self.buffers.loop_order(tile.shape, expr.axes, expr)
-            place = self._in_place(value, tile, order, now) if now and is_lazy(now) else None
+            # The second half of a split has yet to read what the first would overwrite.
+            place = self._in_place(value, tile, order, now) if now and is_lazy(now) and len(now.results) == 1 else None
             expr = place or self.buffers.materialize(tile)
         self.exprs[value] = expr
 

@@ -228,7 +228,7 @@ def elu_backward(grad, x, alpha):
 
 @triton.jit
 def elu_curvature(x, alpha):
-    return tl.where(x > 0, 0, tl.exp(x) * alpha)
+    return tl.where(x >= 0, 0, tl.exp(x) * alpha)
 
 
 @triton.jit

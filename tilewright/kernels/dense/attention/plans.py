@@ -58,6 +58,12 @@ def _route(plan: Plan, problem: Problem, band: Band, keys_own: bool, backward: b
     is_plain, aligned = bias is None and softcap is None and seed is None, all(map(can_describe, (q, k, v)))
     sizes, is_masked = (batch * heads, owners, length, q.shape[3], v.shape[3]), bias is not None or band != _EVERYTHING
     tile = attention_tile(plan.target, *sizes, q.dtype, backward, is_masked, is_plain, aligned)
+    if keys_own and not (plan.target.is_cpu or plan.target.is_amd or tile.described):
+        # Two accumulators, and the pointers of two operands, leave few registers for the scores.
+        is_roomy = plan.target.has_tma and max(tile.k, tile.v) <= 64
+        # A shorter tile of a bias is not copied ahead.
+        n = tile.n if is_roomy and bias is not None and seed is None else SMALLEST
+        tile = tile._replace(m=tile.m if is_roomy else min(tile.m, 32), n=n, edge=n)
     band = Band(band.ahead, band.behind) if keys_own else band
     if (flags := problem.bias_for(keys_own)) is None:
         return band_route(tile, band)

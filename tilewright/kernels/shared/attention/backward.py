@@ -75,7 +75,7 @@ def attention_query_gradient_kernel(
     q_heads, k_heads, v_heads, k_described, v_described, out_heads, grad_heads, statistics, bias, dropout, sweep,
     dq_heads, dk_sums, dv_sums, bias_sums, parts,
     samples, heads, group, queries, keys, scale: tl.float64, softcap: tl.float64, gain: tl.float64,
-    SPAN: tl.constexpr, VISIT: tl.constexpr, GATHERS: tl.constexpr, ALWAYS_BIASED: tl.constexpr,
+    SPAN: tl.constexpr, VISIT: tl.constexpr, GATHERS: tl.constexpr, ALWAYS_BIASED: tl.constexpr, UNIT: tl.constexpr,
     CAPS: tl.constexpr, SCALED: tl.constexpr, CORRECTS: tl.constexpr, SUMS_QUERIES: tl.constexpr,
     PRECISION: tl.constexpr, INDEX: tl.constexpr,
     BLOCK_M: tl.constexpr, STEPS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
@@ -84,6 +84,7 @@ def attention_query_gradient_kernel(
 
     Each axis is dealt out among so many `parts`. A program takes one part of each: without sums, one tile.
     """
+    queries, keys = queries // UNIT * UNIT, keys // UNIT * UNIT
     program, tiles = tl.program_id(0).to(INDEX), cdiv(queries, BLOCK_M)
     heads_part = program // parts.tile // parts.member
     part = Axes(
@@ -163,11 +164,12 @@ def attention_query_gradient_kernel(
 def attention_key_gradient_kernel(
     q_heads, k_heads, v_heads, q_described, grad_described, grad_heads, statistics, bias, dropout, sweep,
     dk_heads, dv_heads, heads, group, queries, keys, scale: tl.float64, softcap: tl.float64, gain: tl.float64,
-    SPAN: tl.constexpr, VISIT: tl.constexpr, GATHERS: tl.constexpr, ALWAYS_BIASED: tl.constexpr,
+    SPAN: tl.constexpr, VISIT: tl.constexpr, GATHERS: tl.constexpr, ALWAYS_BIASED: tl.constexpr, UNIT: tl.constexpr,
     CAPS: tl.constexpr, SCALED: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
     BLOCK_M: tl.constexpr, STEPS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
 ):  # fmt: skip
     """The gradients of keys and values, summed over the query heads that share them. Scores are transposed here."""
+    queries, keys = queries // UNIT * UNIT, keys // UNIT * UNIT
     program, tiles, key_heads = tl.program_id(0).to(INDEX), cdiv(keys, BLOCK_M), heads // group
     batch, key_head, tile = program // tiles // key_heads, program // tiles % key_heads, program % tiles
     own = owners_of(batch, key_head, tile, keys, BLOCK_M)

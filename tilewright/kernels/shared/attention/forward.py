@@ -38,11 +38,12 @@ def _normalized(acc, total, gain):
 def attention_kernel(
     q_heads, k_heads, v_heads, k_described, v_described, out_heads, statistics, bias, dropout, sweep,
     heads, group, queries, keys, splits, scale: tl.float64, softcap: tl.float64, gain: tl.float64,
-    SPAN: tl.constexpr, VISIT: tl.constexpr, GATHERS: tl.constexpr, ALWAYS_BIASED: tl.constexpr,
+    SPAN: tl.constexpr, VISIT: tl.constexpr, GATHERS: tl.constexpr, ALWAYS_BIASED: tl.constexpr, UNIT: tl.constexpr,
     CAPS: tl.constexpr, SCALED: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
     BLOCK_M: tl.constexpr, STEPS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
 ):  # fmt: skip
     """Each of `splits` programs takes a share of a tile's keys. A head's results hold all queries of each split."""
+    queries, keys = queries // UNIT * UNIT, keys // UNIT * UNIT
     program, tiles = tl.program_id(0).to(INDEX), cdiv(queries, BLOCK_M)
     split, program = program % splits, program // splits
     batch, head = program // tiles // heads, program // tiles % heads

@@ -191,6 +191,8 @@ def differentiate(
         shared[name].finish(plan, copies)
     if "dk_sums" not in shared:
         route = route_for(True)
+        if not (target.is_cpu or route.gathers):
+            problem = problem._replace(bias=_by_keys(plan, problem.bias))
         plan.launch(
             attention_key_gradient_kernel, (len(k) * k.shape[1] * cdiv(k.shape[2], route.tile.m),),
             **_arguments(target, problem, route, True, grad, dk, dv),
@@ -198,6 +200,16 @@ def differentiate(
             grad_heads=_heads(target, grad), dk_heads=_heads(target, dk), dv_heads=_heads(target, dv),
             statistics=statistics,
         )  # fmt: skip
+
+
+def _by_keys(plan: Plan, bias: Spec | None) -> Spec | None:
+    """A GPU copies a tile of 16-bit terms ahead only along its rows, and the keys' kernel has a row for each key."""
+    if bias is None or bias.itemsize != 2 or 0 in broadcast_strides(bias, 4)[2:]:
+        return bias
+    distinct = bias.as_strided(
+        [size if stride else 1 for size, stride in zip(bias.shape, bias.strides, strict=True)], bias.strides
+    )
+    return plan.contiguous(distinct.mT).mT
 
 
 def _share_out(
@@ -242,11 +254,13 @@ def _arguments(target: Target, problem: Problem, route: Route, keys_own: bool, *
     """Those that all three kernels take. `others` are the launch's further tensors."""
     q, k, v, bias, scale, softcap, seed, dropout_p = problem
     indexed = [each for each in route.sweep if isinstance(each, Spec)]
+    # A GPU copies a bias ahead only if the kernel shows that a mask never ends within a wide load.
+    is_whole = bias is not None and not target.is_cpu and q.shape[2] % 16 == k.shape[2] % 16 == 0
     return dict(
         q_heads=_heads(target, q), k_heads=_heads(target, k), v_heads=_heads(target, v),
         bias=problem.bias_for(keys_own), dropout=None if seed is None else Dropout.of(seed, dropout_p),
         heads=q.shape[1], group=problem.group, queries=q.shape[2], keys=k.shape[2],
-        scale=scale, softcap=softcap or 1.0, gain=gain_of(dropout_p),
+        scale=scale, softcap=softcap or 1.0, gain=gain_of(dropout_p), UNIT=16 if is_whole else 1,
         sweep=route.sweep, SPAN=route.span, VISIT=route.visit, GATHERS=route.gathers, ALWAYS_BIASED=route.always_biased,
         CAPS=softcap is not None, SCALED=problem.is_scaled_first, PRECISION=dot_precision(target, q.dtype, "matmul"),
         INDEX=index_type(q, k, v, bias, *indexed, *others), **route.tile.options(target, q.dtype),
