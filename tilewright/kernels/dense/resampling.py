@@ -162,12 +162,12 @@ class ResampleTile(NamedTuple):
 @TileChoice
 def resample_tile(target: Target, length: int, channels_last: bool, transposed: bool, is_double: bool) -> ResampleTile:
     """`length` counts the channels, or else the positions in a row."""
-    if target.is_cpu and channels_last and transposed and length >= target.lanes:
-        # One pixel's long sums stay in registers.
-        return ResampleTile(1, power_of_two(length, target.lanes, 4 * target.lanes))
+    if target.is_cpu and channels_last and length >= (target.lanes if transposed else 128):
+        # Whole pixels in turn read memory in its order, and short ones keep their long sums in registers.
+        return ResampleTile(1, power_of_two(length, target.lanes, 256))
     if target.is_cpu:
         columns = power_of_two(length, 16, 128)
-        return ResampleTile(1024 // columns, columns)
+        return ResampleTile((4096 if channels_last else 1024) // columns, columns)
     columns = power_of_two(length, 8, 128)
     return ResampleTile(4 * target.warp_size * (4 if is_double else 8) // columns, columns)
 
