@@ -9,8 +9,8 @@ import torch
 from tests.sampling import covering_sample
 from tilewright.runtime.launch import checked_mode, cpu_vectors
 
-CHECKED_FOLDERS = [Path(__file__).parent / name for name in ("ops", "nn", "optim", "verify")]
-SAMPLED_FOLDERS = [Path(__file__).parent / name for name in ("cases", "kernels", "ops", "nn", "optim", "verify")]
+CHECKED_FOLDERS = [Path(__file__).parent / name for name in ("ops", "nn", "optim", "serving", "verify")]
+SAMPLED_FOLDERS = [*CHECKED_FOLDERS, *(Path(__file__).parent / name for name in ("cases", "kernels"))]
 
 
 def pytest_addoption(parser):

@@ -152,7 +152,7 @@ def _save(ctx: Any, results: tuple[Tensor, Tensor, Tensor], *arguments: Any) -> 
 
 def _backward(ctx: Any, grad: Tensor, *_: Any) -> Any:
     out, largest, reciprocal, *tensors = ctx.saved_tensors
-    return _attention_backward(grad, out, largest, reciprocal, ctx.needs_input_grad[3], *tensors, *ctx.options)
+    return attention_gradients(grad, out, largest, reciprocal, ctx.needs_input_grad[3], *tensors, *ctx.options)
 
 
 _ARGUMENTS = (
@@ -162,7 +162,7 @@ _ARGUMENTS = (
 seeded_attention = define(
     f"attention({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)", run=plans.attention, save=_save, backward=_backward
 )
-_attention_backward = define(
+attention_gradients = define(
     f"attention_backward(Tensor grad, Tensor out, Tensor largest, Tensor reciprocal, bool for_bias, {_ARGUMENTS})"
     " -> (Tensor, Tensor, Tensor, Tensor?)",
     run=plans.attention_backward,

@@ -194,11 +194,11 @@ def _plain(x: Tensor, weight: Tensor, copy: Tensor | None, settings: Settings, c
 
 
 def _grad_of_input(grad: Tensor, weight: Tensor, copy: Tensor | None, x: Tensor, settings: Settings) -> Tensor:
-    return _input_grad(grad, weight, copy, *settings, x.shape, prefers_channels_last(x))
+    return input_grad(grad, weight, copy, *settings, x.shape, prefers_channels_last(x))
 
 
 def _grad_of_weight(grad: Tensor, x: Tensor, weight: Tensor, settings: Settings) -> Tensor:
-    return _weight_grad(grad, x, *settings, weight.shape, prefers_channels_last(weight), weight.dtype)
+    return weight_grad(grad, x, *settings, weight.shape, prefers_channels_last(weight), weight.dtype)
 
 
 def _save_input_grad(ctx: Any, output: Tensor, *args: Any) -> None:
@@ -240,14 +240,14 @@ def _define_layer(name: str, run: Any, backward: Any) -> Any:
 _forward_2d = _define_layer("conv2d", _plan_forward, _differentiate_forward)
 _forward_3d = _define_layer("conv3d", _plan_forward, _differentiate_forward)
 transposed = _define_layer("conv_transpose", _plan_transposed, _differentiate_transposed)
-_input_grad = define(
+input_grad = define(
     f"conv_input_grad(Tensor grad, Tensor weight, Tensor? copy, {_SETTINGS}, SymInt[] size, bool channels_last) "
     "-> Tensor",
     run=_plan_input_grad,
     save=_save_input_grad,
     backward=_differentiate_input_grad,
 )
-_weight_grad = define(
+weight_grad = define(
     f"conv_weight_grad(Tensor grad, Tensor x, {_SETTINGS}, SymInt[] size, bool channels_last, ScalarType dtype) "
     "-> Tensor",
     run=_plan_weight_grad,

@@ -37,7 +37,7 @@ def cross_entropy(
     check_floats("cross_entropy", input=input)
     target, dtype = checked_target(input, target, weight, ignore_index)
     x = input.unsqueeze(0) if input.dim() == 1 else input
-    loss, _ = _cross_entropy(x, target, weight, reduction, ignore_index, smoothing, dtype)
+    loss, _ = cross_entropy_operator(x, target, weight, reduction, ignore_index, smoothing, dtype)
     return loss.squeeze(0) if input.dim() == 1 and reduction == "none" else loss
 
 
@@ -159,7 +159,7 @@ def _save(ctx: Any, output: tuple[Tensor, Tensor], *args: Any) -> None:
 
 def _backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
     wanted = ctx.needs_input_grad[:3]
-    dx, dtarget, dweight_terms = _cross_entropy_backward(grad, *ctx.saved_tensors, *ctx.options, wanted)
+    dx, dtarget, dweight_terms = cross_entropy_gradients(grad, *ctx.saved_tensors, *ctx.options, wanted)
     return dx, dtarget, _weight_gradient(dweight_terms)
 
 
@@ -182,7 +182,7 @@ _OPERANDS = (
     "Tensor grad, Tensor x, Tensor target, Tensor? weight, Tensor stats, str reduction, SymInt ignore_index, "
     "float smoothing"
 )
-_cross_entropy = define(
+cross_entropy_operator = define(
     "cross_entropy(Tensor x, Tensor target, Tensor? weight, str reduction, SymInt ignore_index, float smoothing, "
     "ScalarType dtype) -> (Tensor, Tensor)",
     run=_run,
@@ -190,7 +190,7 @@ _cross_entropy = define(
     save=_save,
     backward=_backward,
 )
-_cross_entropy_backward = define(
+cross_entropy_gradients = define(
     f"cross_entropy_backward({_OPERANDS}, bool[3] wanted) -> (Tensor?, Tensor?, Tensor?)",
     run=cross_entropy_backward,
     save=_save_backward,

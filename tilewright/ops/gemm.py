@@ -160,10 +160,12 @@ def _plan(
     shape = (*a.shape[:-1], b.shape[-1])
     out, pre = plan.empty(shape, dtype or a.dtype), plan.empty(shape if keep else (0,), dtype or a.dtype)
     yield out, pre
-    _multiply(plan, a, b if copy is None else copy, Epilogue(out, pre if keep else None, bias, activation, alpha, beta))
+    multiply_checked(
+        plan, a, b if copy is None else copy, Epilogue(out, pre if keep else None, bias, activation, alpha, beta)
+    )
 
 
-def _multiply(plan: Plan, a: Spec, b: Spec, epilogue: Epilogue) -> None:
+def multiply_checked(plan: Plan, a: Spec, b: Spec, epilogue: Epilogue) -> None:
     shape = epilogue.out.shape
     # An operator can be called without its wrapper, and a kernel must never read past a tensor.
     if a.dim() not in (2, 3) or b.shape != (*a.shape[:-2], a.shape[-1], shape[-1]) or a.dtype != b.dtype:
@@ -226,7 +228,7 @@ def _rows(plan: Plan, x: Spec) -> Spec:
 @planned
 def _plan_linear(plan: Plan, x: Spec, weight: Spec, bias: Spec | None) -> Iterator[Spec]:
     yield (out := plan.empty((*x.shape[:-1], weight.shape[0]), x.dtype))
-    _multiply(plan, _rows(plan, x), weight.mT, Epilogue(_rows(plan, out), bias=bias))
+    multiply_checked(plan, _rows(plan, x), weight.mT, Epilogue(_rows(plan, out), bias=bias))
 
 
 @planned
@@ -241,9 +243,9 @@ def _plan_linear_backward(
     yield grad_x, grad_weight, grad_bias
     rows = _rows(plan, grad)
     if weight is not None and grad_x is not None:
-        _multiply(plan, rows, weight, Epilogue(_rows(plan, grad_x)))
+        multiply_checked(plan, rows, weight, Epilogue(_rows(plan, grad_x)))
     if x is not None and grad_weight is not None:
-        _multiply(plan, rows.mT, _rows(plan, x), Epilogue(grad_weight))
+        multiply_checked(plan, rows.mT, _rows(plan, x), Epilogue(grad_weight))
     if grad_bias is not None:
         sum_into(plan, grad_bias, rows)
 

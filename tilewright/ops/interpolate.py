@@ -44,8 +44,8 @@ def interpolate(
     if factors and mode in _NEAREST and any(factor % 1 for factor in factors):
         factors = _nearest_factors(x, sizes, factors, mode)
     if x.dim() > 3:
-        return _interpolate(x, sizes, factors, *options, False, prefers_channels_last(x))
-    return _interpolate(x.unsqueeze(2), [1, *sizes], factors and [1.0, *factors], *options, False, False).squeeze(2)
+        return resize(x, sizes, factors, *options, False, prefers_channels_last(x))
+    return resize(x.unsqueeze(2), [1, *sizes], factors and [1.0, *factors], *options, False, False).squeeze(2)
 
 
 def _checked_sizes(x: Tensor, size: Any, scale_factor: Any, recomputes: bool) -> tuple[list[int], list[float] | None]:
@@ -123,10 +123,10 @@ def _save(ctx: Any, y: Tensor, x: Tensor, sizes: Any, *options: Any) -> None:
 
 
 # It is linear, so its gradient is its transpose.
-_interpolate: Any = define(
+resize: Any = define(
     "interpolate(Tensor x, SymInt[] sizes, float[]? factors, str mode, bool align_corners, bool transposed, "
     "bool channels_last) -> Tensor",
     run=_plan,
     save=_save,
-    backward=lambda ctx, grad: _interpolate(grad, *ctx.options),
+    backward=lambda ctx, grad: resize(grad, *ctx.options),
 )

@@ -50,7 +50,7 @@ def define(
     tags = [torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe] if reads_back else [torch.Tag.pt2_compliant_tag]
     name = _library.define(schema, tags=tags)
     operator = getattr(torch.ops.tilewright, name).default
-    _library.impl(name, _hidden_from_dynamo(lambda *args: run(*args)), _KERNEL_KEY)
+    _library.impl(name, hidden_from_dynamo(lambda *args: run(*args)), _KERNEL_KEY)
     # From here on, the name can only be that of a kernel which has replaced this one.
     registered_kernels.discard(f"tilewright/{name}/{_KERNEL_KEY}")
     torch.library.register_fake(operator, run.fake if isinstance(run, planned) else fake, lib=_library)
@@ -60,7 +60,7 @@ def define(
     return operator
 
 
-def _hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     torch_private.set_code_exec_strategy(function.__code__, torch_private.SKIP_FRAME_AND_CALLEES)
     return function
 
@@ -116,7 +116,7 @@ def _autograd_kernel(schema: str, operator: Any, run: Callable[..., Any], record
         with torch_private.AutoDispatchBelowAutograd():
             return operator.redispatch(keys & torch_private.KEYS_BELOW_AUTOGRAD, *args)
 
-    @_hidden_from_dynamo
+    @hidden_from_dynamo
     def kernel(keys: Any, *args: Any) -> Any:
         if forward_ad_level() >= 0 and any(map(_has_tangent, args)):
             raise NotImplementedError(f"tilewright.{name} does not support forward-mode differentiation, such as jvp")

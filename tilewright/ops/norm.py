@@ -111,7 +111,7 @@ def _normalize(
     if eps is None and not centered:
         eps = torch.finfo(accumulator_dtype(dtype)).eps
     dims = len(normalized_shape)
-    normed, summed, _ = _row_norm(input, residual, weight, bias, dims, as_float(function, "eps", eps), centered, dtype)
+    normed, summed, _ = row_norm(input, residual, weight, bias, dims, as_float(function, "eps", eps), centered, dtype)
     return normed, summed
 
 
@@ -178,7 +178,7 @@ def _backward(ctx: Any, grad: Tensor | None, sum_grad: Tensor | None, _: None) -
     if grad is not None:
         x, weight, statistics = ctx.saved_tensors
         dtypes = weight.dtype if wanted[2] else None, ctx.bias_dtype if wanted[3] else None
-        dx, dweight, dbias = _row_norm_backward(grad, dx, x, weight, statistics, ctx.dims, *dtypes)
+        dx, dweight, dbias = row_norm_gradients(grad, dx, x, weight, statistics, ctx.dims, *dtypes)
     return tuple(each if needed else None for each, needed in zip((dx, dx, dweight, dbias), wanted, strict=False))
 
 
@@ -196,14 +196,14 @@ def _double_backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None,
     return dgrad, incoming[0] if ctx.needs_input_grad[1] else None, dx, dweight
 
 
-_row_norm = define(
+row_norm = define(
     "row_norm(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, int dims, float eps, bool centered, "
     "ScalarType dtype) -> (Tensor, Tensor, Tensor)",
     run=row_norm_forward,
     save=_save,
     backward=_backward,
 )
-_row_norm_backward: Any = define(
+row_norm_gradients: Any = define(
     "row_norm_backward(Tensor grad, Tensor? sum_grad, Tensor x, Tensor? weight, Tensor statistics, int dims, "
     "ScalarType? weight_dtype, ScalarType? bias_dtype) -> (Tensor, Tensor?, Tensor?)",
     run=row_norm_backward,

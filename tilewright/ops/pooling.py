@@ -26,7 +26,7 @@ def max_pool1d(
     return_indices: bool = False,
 ) -> Any:
     """Like `torch.nn.functional.max_pool1d`. With `return_indices`, the result is a pair of tensors."""
-    sliding = _checked_sliding("max_pool1d", 1, input, kernel_size, stride, padding, dilation, ceil_mode)
+    sliding = checked_sliding("max_pool1d", 1, input, kernel_size, stride, padding, dilation, ceil_mode)
     found = _maxima(operators.max_pool2d, input.unsqueeze(-2), sliding, return_indices)
     if return_indices:
         return found[0].squeeze(-2), found[1].squeeze(-2)
@@ -44,7 +44,7 @@ def max_pool2d(
     return_indices: bool = False,
 ) -> Any:
     """Like `torch.nn.functional.max_pool2d`. With `return_indices`, the result is a pair of tensors."""
-    sliding = _checked_sliding("max_pool2d", 2, input, kernel_size, stride, padding, dilation, ceil_mode)
+    sliding = checked_sliding("max_pool2d", 2, input, kernel_size, stride, padding, dilation, ceil_mode)
     return _maxima(operators.max_pool2d, input, sliding, return_indices)
 
 
@@ -59,7 +59,7 @@ def max_pool3d(
 ) -> Any:
     """Like `torch.nn.functional.max_pool3d`. With `return_indices`, the result is a pair of tensors."""
     input = input if return_indices else _widened_on_cpu(input)
-    sliding = _checked_sliding("max_pool3d", 3, input, kernel_size, stride, padding, dilation, ceil_mode)
+    sliding = checked_sliding("max_pool3d", 3, input, kernel_size, stride, padding, dilation, ceil_mode)
     return _maxima(operators.max_pool3d, input, sliding, return_indices)
 
 
@@ -72,7 +72,7 @@ def avg_pool1d(
     count_include_pad: bool = True,
 ) -> Tensor:
     """Like `torch.nn.functional.avg_pool1d`."""
-    sliding = _checked_sliding("avg_pool1d", 1, input, kernel_size, stride, padding, 1, ceil_mode)
+    sliding = checked_sliding("avg_pool1d", 1, input, kernel_size, stride, padding, 1, ceil_mode)
     return operators.avg_pool2d(input.unsqueeze(-2), *sliding, count_include_pad, None).squeeze(-2)
 
 
@@ -88,7 +88,7 @@ def avg_pool2d(
     """Like `torch.nn.functional.avg_pool2d`."""
     if isinstance(input, Tensor) and input.dim() < 3:
         raise IndexError(f"avg_pool2d: input needs channels, height and width, but has shape {list(input.shape)}")
-    sliding = _checked_sliding("avg_pool2d", 2, input, kernel_size, stride, padding, 1, ceil_mode)
+    sliding = checked_sliding("avg_pool2d", 2, input, kernel_size, stride, padding, 1, ceil_mode)
     _check_divisor("avg_pool2d", divisor_override)
     return operators.avg_pool2d(input, *sliding, count_include_pad, divisor_override)
 
@@ -103,7 +103,7 @@ def avg_pool3d(
     divisor_override: int | None = None,
 ) -> Tensor:
     """Like `torch.nn.functional.avg_pool3d`."""
-    sliding = _checked_sliding("avg_pool3d", 3, input, kernel_size, stride, padding, 1, ceil_mode)
+    sliding = checked_sliding("avg_pool3d", 3, input, kernel_size, stride, padding, 1, ceil_mode)
     _check_divisor("avg_pool3d", divisor_override)
     if any(size < taps for size, taps in zip(input.shape[-3:], sliding.kernel, strict=True)):
         raise RuntimeError(f"avg_pool3d: the input {list(input.shape)} is smaller than kernel_size {sliding.kernel}")
@@ -153,7 +153,7 @@ def _check_divisor(function: str, divisor: int | None) -> None:
         raise RuntimeError(f"{function}: divisor_override must not be zero")
 
 
-def _checked_sliding(
+def checked_sliding(
     function: str, axes: int, input: Tensor,
     kernel_size: Size, stride: Size | None, padding: Size, dilation: Size, ceil_mode: bool,
 ) -> Sliding:  # fmt: skip

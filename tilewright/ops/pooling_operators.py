@@ -119,7 +119,7 @@ def _max_gradient(ctx: Any, grad: Tensor, _: None) -> Tensor:
     # A graph that was traced without gradients has no indices.
     if saved.is_floating_point():
         saved = (max_pool2d if len(ctx.options[0]) == 2 else max_pool3d)(saved.detach(), *ctx.options, torch.int64)[1]
-    return _max_pool_backward(grad, *ctx.layout, saved, *ctx.options)
+    return max_pool_backward(grad, *ctx.layout, saved, *ctx.options)
 
 
 def _save_chosen(ctx: Any, y: Tensor, x: Tensor, indices: Tensor, *settings: Any) -> None:
@@ -153,7 +153,7 @@ max_pool2d, max_pool3d = (
     for axes in (2, 3)
 )
 # With its indices fixed, max pooling is linear. These two are each other's derivatives.
-_max_pool_backward: Any = define(
+max_pool_backward: Any = define(
     f"max_pool_backward({_GRADIENT}, Tensor indices, {_sliding()}) -> Tensor",
     run=_plan_max_backward,
     save=_save_indices,
@@ -163,7 +163,7 @@ _max_pool_chosen: Any = define(
     f"max_pool_chosen(Tensor x, Tensor indices, {_sliding()}) -> Tensor",
     run=_plan_chosen,
     save=_save_chosen,
-    backward=lambda ctx, grad: _max_pool_backward(grad, *ctx.layout, *ctx.saved_tensors, *ctx.options),
+    backward=lambda ctx, grad: max_pool_backward(grad, *ctx.layout, *ctx.saved_tensors, *ctx.options),
 )
 # Averaging is linear, so the derivative of its gradient is the same average.
 avg_pool2d, avg_pool3d = (
@@ -171,11 +171,11 @@ avg_pool2d, avg_pool3d = (
         f"avg_pool{axes}d(Tensor x, {_sliding(axes)}, {_COUNTING}) -> Tensor",
         run=_plan_avg,
         save=_save_layout,
-        backward=lambda ctx, grad: _avg_pool_backward(grad, *ctx.layout, *ctx.options),
+        backward=lambda ctx, grad: avg_pool_backward(grad, *ctx.layout, *ctx.options),
     )
     for axes in (2, 3)
 )
-_avg_pool_backward: Any = define(
+avg_pool_backward: Any = define(
     f"avg_pool_backward({_GRADIENT}, {_sliding()}, {_COUNTING}) -> Tensor",
     run=_plan_avg_backward,
     save=_save_options,
@@ -185,9 +185,9 @@ adaptive_avg_pool2d = define(
     "adaptive_avg_pool2d(Tensor x, SymInt[2] pooled) -> Tensor",
     run=_plan_adaptive,
     save=_save_layout,
-    backward=lambda ctx, grad: _adaptive_avg_pool2d_backward(grad, *ctx.layout, *ctx.options),
+    backward=lambda ctx, grad: adaptive_avg_pool2d_backward(grad, *ctx.layout, *ctx.options),
 )
-_adaptive_avg_pool2d_backward: Any = define(
+adaptive_avg_pool2d_backward: Any = define(
     f"adaptive_avg_pool2d_backward({_GRADIENT}, SymInt[2] pooled) -> Tensor",
     run=_plan_adaptive_backward,
     save=_save_options,

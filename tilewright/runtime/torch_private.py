@@ -107,6 +107,22 @@ KEYS_BELOW_AUTOGRAD = _bind("torch._C:_after_autograd_keyset")
 # "namespace/operator/key" for each kernel that was registered from Python. Nothing public tells as cheaply that a user
 # has replaced one of ours.
 registered_kernels = _bind("torch.library:_impls", otherwise=_Everything())
+# Takes a library's kernels out of the dispatcher now. In public, that waits for the last reference to it.
+destroy_library = _bind("torch.library:Library._destroy")
+_kernels_of = _reader("_op_impls")
+
+
+def forget_kernels(library: torch.library.Library) -> None:
+    """Takes its names out of `registered_kernels`, which torch keeps as a set and not as a count."""
+    registered_kernels.difference_update(_kernels_of(library))
+    _kernels_of(library).clear()
+
+
+# Which kernel torch would run for a convolution, and the format of its result. Nothing public tells without running it.
+conv_backend = _bind("torch._C:_select_conv_backend")
+conv_memory_format = _bind("torch._C:_conv_determine_backend_memory_format")
+# Torch's attention from products. The public way to choose it sets a flag for all threads.
+attention_by_products = _bind("torch:_scaled_dot_product_attention_math")
 # Hides work that only a first call does from selective checkpointing, which matches its two passes by counting.
 DisableTorchDispatch = _bind("torch._C:_DisableTorchDispatch")
 # Reads a table's weight without coming back to the guard in its `__torch_function__`.
@@ -154,6 +170,8 @@ empty_strided_cpu = _bind(
 )
 # `torch.are_deterministic_algorithms_enabled` wraps it in a Python function, and each call of an operator asks.
 is_deterministic = _bind("torch._C:_get_deterministic_algorithms", otherwise=torch.are_deterministic_algorithms_enabled)
+# False for the batch of gradients in a vectorised backward pass.
+has_storage = _bind("torch._C:_has_storage")
 # The tensor that this one is a view of, or None.
 view_base = _bind("torch:Tensor._base.__get__")
 # Reshapes a fresh result without making it a view to autograd, as torch's `matmul` does.

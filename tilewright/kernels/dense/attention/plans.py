@@ -102,13 +102,20 @@ def attention(
     """The result, and the two statistics of each row that the backward pass needs."""
     largest, reciprocal = (plan.empty(q.shape[:3], accumulator_dtype(q.dtype)) for _ in range(2))
     yield (out := _empty_heads(plan, q, v.shape[3])), largest, reciprocal
-    problem = prepared(plan, Problem.checked(q, k, v, bias, scale, softcap, seed, dropout_p))
-    band = _band(problem, is_causal, window)
+    problem = Problem.checked(q, k, v, bias, scale, softcap, seed, dropout_p)
+    forward_into(plan, out, Statistics(largest, reciprocal), problem, is_causal, window)
+
+
+def forward_into(
+    plan: Plan, out: Spec, statistics: Statistics, problem: Problem, is_causal: bool, window: int | None
+) -> None:
+    problem = prepared(plan, problem)
+    (q, k, _, bias, *_), band = problem, _band(problem, is_causal, window)
     if q.shape[2] == 1 and problem.group > 1 and band == _EVERYTHING:
         # In decoding, the heads that share keys make one tile, so that those are read once.
-        q, out = _heads_as_queries(problem.q, k.shape[1]), _heads_as_queries(out, k.shape[1])
+        q, out = _heads_as_queries(q, k.shape[1]), _heads_as_queries(out, k.shape[1])
         problem = problem._replace(q=q, bias=None if bias is None else _heads_as_queries(bias, k.shape[1]))
-    attend(plan, problem, _route(plan, problem, band, False, False), out, Statistics(largest, reciprocal))
+    attend(plan, problem, _route(plan, problem, band, False, False), out, statistics)
 
 
 @planned
@@ -119,6 +126,13 @@ def attention_backward(
 ) -> Iterator[tuple[Spec, Spec, Spec, Spec | None]]:  # fmt: skip
     dq, dk, dv = (_empty_heads(plan, x, x.shape[3]) for x in (q, k, v))
     yield (grads := (dq, dk, dv, plan.empty(bias.shape, bias.dtype) if for_bias and bias is not None else None))
-    problem = prepared(plan, Problem.checked(q, k, v, bias, scale, softcap, seed, dropout_p))
-    band, results = _band(problem, is_causal, window), (out, largest, reciprocal)
+    problem = Problem.checked(q, k, v, bias, scale, softcap, seed, dropout_p)
+    backward_into(plan, grads, grad, (out, largest, reciprocal), problem, is_causal, window)
+
+
+def backward_into(
+    plan: Plan, grads: tuple[Spec, Spec, Spec, Spec | None], grad: Spec, results: tuple[Spec, Spec, Spec],
+    problem: Problem, is_causal: bool, window: int | None,
+) -> None:  # fmt: skip
+    problem, band = prepared(plan, problem), _band(problem, is_causal, window)
     differentiate(plan, problem, lambda keys_own: _route(plan, problem, band, keys_own, True), grad, results, grads)
