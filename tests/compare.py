@@ -23,6 +23,10 @@ def assert_as_accurate(ours, theirs, exact, what="result"):
     assert failure is None, f"{what}: {failure}"
 
 
+def significant_strides(x):
+    return [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1 and x.numel()]
+
+
 def _run(function, inputs, grad, backward):
     leaves = [x.detach().requires_grad_(backward) if is_float(x) else x for x in inputs]
     output = function(*leaves)

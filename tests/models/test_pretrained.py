@@ -21,7 +21,6 @@ class Subject(NamedTuple):
     model: torch.nn.Module
     batch: Callable
     logits: Callable
-    left: set
 
     def pair(self, dtype=torch.float32):
         stock = copy.deepcopy(self.model).to(dtype)
@@ -38,7 +37,7 @@ def resnet18():
     def batch(dtype=torch.float32):
         return torch.randn(8, 3, 64, 64, dtype=dtype), torch.randint(1000, (8,))
 
-    return Subject(model.train(), batch, lambda model, images: model(images), {"Identity"})
+    return Subject(model.train(), batch, lambda model, images: model(images))
 
 
 def distilgpt2():
@@ -50,7 +49,7 @@ def distilgpt2():
         tokens = torch.randint(50257, (2, 9))
         return tokens[:, :-1], tokens[:, 1:].flatten()
 
-    return Subject(model.train(), batch, lambda model, tokens: model(tokens).logits.flatten(0, 1), {"Dropout"})
+    return Subject(model.train(), batch, lambda model, tokens: model(tokens).logits.flatten(0, 1))
 
 
 @pytest.fixture(scope="module", params=[resnet18, distilgpt2])
@@ -60,7 +59,7 @@ def subject(request):
 
 def test_every_layer_that_computes_is_ours(subject):
     report = tw.nn.coverage(tw.nn.convert(copy.deepcopy(subject.model)))
-    assert {report[name].kind for name in report.not_ours} == subject.left
+    assert not report.not_ours
     assert sum(report[name].parameters for name in report.ours) == sum(map(torch.numel, subject.model.parameters()))
 
 

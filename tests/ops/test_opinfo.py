@@ -8,8 +8,9 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import tilewright as tw
-from tests.compare import assert_as_accurate
+from tests.compare import assert_as_accurate, significant_strides
 from tilewright.cases.case import is_float
+from tilewright.serving.registry import SMALLEST
 
 NAMES = [
     *("scaled_dot_product_attention", "dropout", "instance_norm"),
@@ -75,6 +76,37 @@ def test_samples(name, device, request):
                 assert_as_accurate(one, other, other, sample.summary())
             else:
                 assert torch.equal(one, other), sample.summary()
+
+
+SERVED = [
+    *NAMES,
+    *("mm", "bmm", "addmm", "linear", "matmul", "softmax", "log_softmax", "cross_entropy", "embedding"),
+    *("layer_norm", "rms_norm", "group_norm", "batch_norm", "adaptive_avg_pool2d"),
+    *("relu", "relu6", "leaky_relu", "gelu", "silu", "sigmoid", "tanh"),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SERVED)
+def test_samples_with_enable_on(name, request, monkeypatch):
+    for kind in SMALLEST:
+        monkeypatch.setitem(SMALLEST, kind, 0)
+    info = infos()[name]
+    samples = list(info.sample_inputs("cpu", torch.float64, requires_grad=True))
+    if request.config.getoption("sample"):
+        samples = [samples[number] for number in torch.randperm(len(samples))[:MOST_SAMPLES]]
+    for sample in samples:
+        with tw.enable():
+            found = results(info.op, sample)
+        expected = results(info.op, sample)
+        assert [(x.shape, x.dtype) for x in found] == [(x.shape, x.dtype) for x in expected], sample.summary()
+        assert significant_strides(found[0]) == significant_strides(expected[0]), sample.summary()
+        if not draws_at_random(name, sample):
+            torch.testing.assert_close(found, expected, equal_nan=True, msg=f"{sample.summary()}: {{}}".format)
+    for error in info.error_inputs("cpu") if info.error_inputs_func else ():
+        sample = error.sample_input
+        with tw.enable(), pytest.raises(error.error_type, match=error.error_regex):
+            info.op(sample.input, *sample.args, **sample.kwargs)
 
 
 @pytest.mark.slow

@@ -49,8 +49,8 @@ def counted(*inputs):
     return counter.get_total_flops()
 
 
-def per_sample(x, *others):
-    return torch.func.vmap(torch.func.grad(block, 1), (0, None, None))(torch.stack([x, 2 * x]), *others)
+def per_sample(x, weight, bias):
+    return torch.func.vmap(torch.func.grad(block, 1), (0, None, None))(torch.stack([x, 2 * x]), weight, bias.detach())
 
 
 TOOLS = {

@@ -41,7 +41,7 @@ from tilewright.nn.conv import (
     ConvTranspose3d,
     ConvTranspose3dAct,
 )
-from tilewright.nn.conversion import Coverage, convert, coverage
+from tilewright.nn.conversion import Coverage, convert, coverage, register, revert
 from tilewright.nn.dropout import Dropout
 from tilewright.nn.embedding import Embedding, EmbeddingBag
 from tilewright.nn.flatten import Flatten
@@ -134,5 +134,7 @@ __all__ = [
     "convert",
     "coverage",
     "data_parallel",
+    "register",
+    "revert",
     "sparse",
 ]

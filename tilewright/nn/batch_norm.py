@@ -10,7 +10,7 @@ from tilewright.ops.batch_norm import batch_norm
 from tilewright.runtime.torch_private import NormBase
 
 
-class _Normalising(NormBase):
+class Normalising(NormBase):
     activation: str | None
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
@@ -38,7 +38,7 @@ class _Normalising(NormBase):
         return self.running_mean, self.running_var, momentum
 
 
-class BatchNormAct(WithActivation, NormWithHandle, _Normalising):
+class BatchNormAct(WithActivation, NormWithHandle, Normalising):
     def _check_input_dim(self, input: torch.Tensor) -> None:
         self._twin._check_input_dim(self, input)  # type: ignore[attr-defined]
 
@@ -61,19 +61,19 @@ class BatchNorm3dAct(BatchNormAct):
     _twin = torch.nn.BatchNorm3d
 
 
-class BatchNorm1d(Twin, _Normalising, torch.nn.BatchNorm1d):
+class BatchNorm1d(Twin, Normalising, torch.nn.BatchNorm1d):
     """`torch.nn.BatchNorm1d`. With an activation, the result is a `BatchNorm1dAct`."""
 
     _sibling = BatchNorm1dAct
 
 
-class BatchNorm2d(Twin, _Normalising, torch.nn.BatchNorm2d):
+class BatchNorm2d(Twin, Normalising, torch.nn.BatchNorm2d):
     """`torch.nn.BatchNorm2d`. With an activation, the result is a `BatchNorm2dAct`."""
 
     _sibling = BatchNorm2dAct
 
 
-class BatchNorm3d(Twin, _Normalising, torch.nn.BatchNorm3d):
+class BatchNorm3d(Twin, Normalising, torch.nn.BatchNorm3d):
     """`torch.nn.BatchNorm3d`. With an activation, the result is a `BatchNorm3dAct`."""
 
     _sibling = BatchNorm3dAct

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.nn.deferring import as_twin, is_foreign
 from tilewright.nn.fused_activation import Twin, WithActivation
 from tilewright.ops import conv
 from tilewright.runtime.torch_private import padding_by_side
@@ -33,6 +34,14 @@ class _Convolution(torch.nn.Module):
         return self._convolve(input, weight, bias, *settings, activation=activation)
 
 
+class _PlainConvolution(Twin, _Convolution):
+    def _conv_forward(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The twin's forward pass comes here too, and so does that of a subclass which changes the weight."""
+        if is_foreign(self, input):
+            return self._sibling._twin._conv_forward(self, input, weight, bias)
+        return super()._conv_forward(input, weight, bias)
+
+
 class _ConvolutionAct(_Convolution, WithActivation):
     def forward(self: Any, input: Tensor) -> Tensor:
         return self._conv_forward(input, self.weight, self.bias)
@@ -52,6 +61,13 @@ class _Transposed(torch.nn.Module):
         output_padding = self.output_padding if output_size is None else _padding_to_reach(self, input, output_size)
         settings = self.stride, self.padding, output_padding, self.groups, self.dilation
         return self._convolve(input, self.weight, self.bias, *settings, activation=activation)
+
+
+class _PlainTransposed(_Transposed, Twin):
+    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        if is_foreign(self, input):
+            return as_twin(self, self._sibling._twin, input, *([] if output_size is None else [output_size]))
+        return super().forward(input, output_size)
 
 
 def _padding_to_reach(layer: Any, input: Tensor, output_size: list[int]) -> list[int]:
@@ -77,7 +93,7 @@ class Conv1dAct(_ConvolutionAct):
     _convolve = staticmethod(conv.conv1d)
 
 
-class Conv1d(_Convolution, Twin, torch.nn.Conv1d):
+class Conv1d(_PlainConvolution, torch.nn.Conv1d):
     """`torch.nn.Conv1d`. With an activation, the result is a `Conv1dAct`."""
 
     _sibling = Conv1dAct
@@ -91,7 +107,7 @@ class Conv2dAct(_ConvolutionAct):
     _convolve = staticmethod(conv.conv2d)
 
 
-class Conv2d(_Convolution, Twin, torch.nn.Conv2d):
+class Conv2d(_PlainConvolution, torch.nn.Conv2d):
     """`torch.nn.Conv2d`. With an activation, the result is a `Conv2dAct`."""
 
     _sibling = Conv2dAct
@@ -105,7 +121,7 @@ class Conv3dAct(_ConvolutionAct):
     _convolve = staticmethod(conv.conv3d)
 
 
-class Conv3d(_Convolution, Twin, torch.nn.Conv3d):
+class Conv3d(_PlainConvolution, torch.nn.Conv3d):
     """`torch.nn.Conv3d`. With an activation, the result is a `Conv3dAct`."""
 
     _sibling = Conv3dAct
@@ -119,7 +135,7 @@ class ConvTranspose1dAct(_Transposed, WithActivation):
     _convolve = staticmethod(conv.conv_transpose1d)
 
 
-class ConvTranspose1d(_Transposed, Twin, torch.nn.ConvTranspose1d):
+class ConvTranspose1d(_PlainTransposed, torch.nn.ConvTranspose1d):
     """`torch.nn.ConvTranspose1d`. With an activation, the result is a `ConvTranspose1dAct`."""
 
     _sibling = ConvTranspose1dAct
@@ -133,7 +149,7 @@ class ConvTranspose2dAct(_Transposed, WithActivation):
     _convolve = staticmethod(conv.conv_transpose2d)
 
 
-class ConvTranspose2d(_Transposed, Twin, torch.nn.ConvTranspose2d):
+class ConvTranspose2d(_PlainTransposed, torch.nn.ConvTranspose2d):
     """`torch.nn.ConvTranspose2d`. With an activation, the result is a `ConvTranspose2dAct`."""
 
     _sibling = ConvTranspose2dAct
@@ -147,7 +163,7 @@ class ConvTranspose3dAct(_Transposed, WithActivation):
     _convolve = staticmethod(conv.conv_transpose3d)
 
 
-class ConvTranspose3d(_Transposed, Twin, torch.nn.ConvTranspose3d):
+class ConvTranspose3d(_PlainTransposed, torch.nn.ConvTranspose3d):
     """`torch.nn.ConvTranspose3d`. With an activation, the result is a `ConvTranspose3dAct`."""
 
     _sibling = ConvTranspose3dAct

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from tilewright.nn.deferring import as_twin, is_foreign
 from tilewright.ops.embedding import embedding
 from tilewright.ops.embedding_bag import embedding_bag
 from tilewright.runtime.pages import in_huge_pages
@@ -15,6 +16,8 @@ class Embedding(torch.nn.Embedding):
         super().reset_parameters()
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if is_foreign(self, input, of_ids=True):
+            return as_twin(self, torch.nn.Embedding, input)
         return embedding(
             input, self.weight, self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
         )
@@ -30,6 +33,8 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
     def forward(
         self, input: torch.Tensor, offsets: torch.Tensor | None = None, per_sample_weights: torch.Tensor | None = None
     ) -> torch.Tensor:
+        if is_foreign(self, input, of_ids=True):
+            return as_twin(self, torch.nn.EmbeddingBag, input, offsets, per_sample_weights)
         return embedding_bag(
             input,
             self.weight,

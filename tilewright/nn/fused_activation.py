@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from tilewright.nn.deferring import as_twin, is_foreign
 from tilewright.ops.checks import check_activation
 
 
@@ -41,6 +42,11 @@ class Twin(torch.nn.Module):
         """The other arguments are torch's, which differ between its versions. `skip_init` looks for `device`."""
         super().__init__(*args, **(keywords if device is None else keywords | {"device": device}))
         self.activation = activation
+
+    def forward(self: Any, input: torch.Tensor) -> torch.Tensor:
+        if is_foreign(self, input):
+            return as_twin(self, self._sibling._twin, input)
+        return super().forward(input)
 
     @property
     def activation(self) -> str | None:

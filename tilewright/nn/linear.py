@@ -29,7 +29,7 @@ class LinearAct(_Product, WithActivation):
     _twin = torch.nn.Linear
 
 
-class Linear(_Product, Twin, torch.nn.Linear):
+class Linear(Twin, _Product, torch.nn.Linear):
     """`torch.nn.Linear`. With an activation, the result is a `LinearAct`."""
 
     _sibling = LinearAct

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from tilewright.nn.deferring import as_twin, is_foreign
 from tilewright.ops.linear_cross_entropy import linear_cross_entropy
 from tilewright.ops.linear_cross_entropy_options import Options
 
@@ -49,6 +50,8 @@ class LinearCrossEntropyLoss(_Twin):
         self.linear = torch.nn.Linear(in_features, num_classes * math.prod(out_features), bias, device, dtype)
 
     def forward(self, input: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        if _Twin is not torch.nn.Module and is_foreign(self.linear, input):
+            return as_twin(self, _Twin, input, target)
         return linear_cross_entropy(
             input,
             self._by_class(self.linear.weight),

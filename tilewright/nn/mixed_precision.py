@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, SupportsIndex
 
 import torch
 
@@ -12,6 +13,8 @@ from tilewright.nn import widening
 from tilewright.nn.conversion import convert_products
 from tilewright.ops.checks import NARROW_DTYPES
 from tilewright.ops.library import between_graphs
+
+_FOUND_BY_CLASS = ("transformers.modeling_utils.PreTrainedModel", "peft.peft_model.PeftModel")
 
 
 class MixedPrecision(torch.nn.Module):
@@ -24,19 +27,15 @@ class MixedPrecision(torch.nn.Module):
     _left_narrow: Sequence[widening.Place] = ()
     _loading_prefix: str
 
+    def __new__(cls, module: Any = None, *args: Any, **keywords: Any) -> Any:
+        is_hugging_faces = any(f"{each.__module__}.{each.__name__}" in _FOUND_BY_CLASS for each in type(module).__mro__)
+        if cls is MixedPrecision and is_hugging_faces:
+            return object.__new__(_alias_class(type(module.module if isinstance(module, _Alias) else module)))
+        return super().__new__(cls)
+
     def __init__(self, module: torch.nn.Module, dtype: torch.dtype = torch.bfloat16) -> None:
         super().__init__()
-        if not isinstance(module, torch.nn.Module):
-            raise TypeError(f"MixedPrecision wraps a module, not a {type(module).__name__}")
-        if dtype not in NARROW_DTYPES:
-            raise ValueError(f"dtype must be torch.bfloat16 or torch.float16, not {dtype}")
-        for name, param in module.named_parameters():
-            if param.dtype == torch.float64:
-                raise ValueError(f"{name!r} is float64, which autocast leaves alone. Call float() on the model first")
-        widening.widen(module, list(module.modules()))
-        widening.adapt_frozen_norms(module)
-        self.module = convert_products(module)
-        self.compute_dtype = dtype
+        self.module, self.compute_dtype = _prepared(module, dtype), dtype
         self._left_narrow = widening.left_narrow(module)
         self.register_state_dict_pre_hook(_widen_before_saving)
         self.register_state_dict_post_hook(_drop_own_name)
@@ -52,9 +51,12 @@ class MixedPrecision(torch.nn.Module):
             return getattr(self.module, name)
 
     def forward(self, *args: Any, **keywords: Any) -> Any:
+        return self._run(self.module, *args, **keywords)
+
+    def _run(self, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
         with self.autocast():
             try:
-                return self.module(*args, **keywords)
+                return function(*args, **keywords)
             except RuntimeError as error:
                 widening.explain_mixed_dtypes(error, self._left_narrow, self.compute_dtype)
                 raise
@@ -79,6 +81,58 @@ class MixedPrecision(torch.nn.Module):
         """Parameters can be unfrozen or added at any time, and nothing announces it."""
         if layers := widening.layers_to_widen(self.module):
             _widen(self, layers)
+
+
+def _prepared(module: torch.nn.Module, dtype: torch.dtype) -> torch.nn.Module:
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"MixedPrecision wraps a module, not a {type(module).__name__}")
+    if dtype not in NARROW_DTYPES:
+        raise ValueError(f"dtype must be torch.bfloat16 or torch.float16, not {dtype}")
+    for name, param in module.named_parameters():
+        if param.dtype == torch.float64:
+            raise ValueError(f"{name!r} is float64, which autocast leaves alone. Call float() on the model first")
+    widening.widen(module, list(module.modules()))
+    widening.adapt_frozen_norms(module)
+    return convert_products(module)
+
+
+class _Alias(MixedPrecision):
+    """Trainer and peft recognise a model by its class, and find its layers by their paths.
+
+    So this wrapper is an instance of the model's class, and shares the model's attributes in place of holding it.
+    """
+
+    __slots__ = ("_left_narrow", "compute_dtype", "module")
+
+    def __init__(self, module: torch.nn.Module, dtype: torch.dtype = torch.bfloat16) -> None:
+        module = _prepared(module.module if isinstance(module, _Alias) else module, dtype)
+        own = {"__dict__": vars(module), "module": module, "compute_dtype": dtype}
+        for name, value in (own | {"_left_narrow": widening.left_narrow(module)}).items():
+            object.__setattr__(self, name, value)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return MixedPrecision, (self.module, self.compute_dtype)
+
+    def generate(self, *args: Any, **keywords: Any) -> Any:
+        return self._run(super().generate, *args, **keywords)  # type: ignore[misc]
+
+    def state_dict(self, *args: Any, **keywords: Any) -> Any:
+        self._widen_unfrozen()
+        return super().state_dict(*args, **keywords)
+
+    def load_state_dict(self, *args: Any, **keywords: Any) -> Any:
+        self._widen_unfrozen()
+        return super().load_state_dict(*args, **keywords)
+
+
+@functools.cache
+def _alias_class(cls: type[torch.nn.Module]) -> type:
+    # Trainer and `generate` read the signature, and transformers reads the source of the class's module.
+    @functools.wraps(cls.forward)
+    def forward(self: _Alias, *args: Any, **keywords: Any) -> Any:
+        return self._run(cls.forward, self, *args, **keywords)
+
+    return type(cls)(cls.__name__, (_Alias, cls), {"forward": forward, "__module__": cls.__module__, "__slots__": ()})
 
 
 @between_graphs

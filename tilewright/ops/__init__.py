@@ -1,6 +1,6 @@
 """Operators with autograd. One that has a twin in `torch` or `torch.nn.functional` takes the twin's arguments."""
 
-from tilewright.ops import sparse
+from tilewright.ops import flops, sparse
 from tilewright.ops.activations import (
     bias_act,
     elu,
@@ -45,6 +45,8 @@ from tilewright.ops.pooling import (
 from tilewright.ops.rotary import rotary_embedding
 from tilewright.ops.softmax import log_softmax, softmax
 from tilewright.ops.sparse_adam import sparse_adam_
+
+flops.register()
 
 __all__ = [
     "adaptive_avg_pool2d",

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from tilewright.kernels.dense.elementwise import activated, map_into
 from tilewright.kernels.tiling.sizes import accumulator_dtype
-from tilewright.ops import cross_entropy as losses
 from tilewright.ops import norm
+from tilewright.ops.cross_entropy import checked_target, cross_entropy_gradients, cross_entropy_operator
 from tilewright.ops.dropout import new_seed, seeded_dropout
 from tilewright.runtime import torch_private
 from tilewright.runtime.executor import planned
@@ -121,7 +121,7 @@ def cross_entropy(
     require_floats(x, weight)
     require(target.dtype == torch.int64, "targets that are not int64 classes")
     require_valid(x.dim() > 1 and 0 <= reduction < 3 and 0 <= smoothing <= 1)
-    losses.checked_target(x, target, weight, ignore_index)
+    checked_target(x, target, weight, ignore_index)
     # PyTorch keeps a tensor of its own for backward, so its users may overwrite the logits.
     x = _Copy.apply(x) if x.requires_grad and torch.is_grad_enabled() else x
     return _CrossEntropy.apply(x, target, weight, _REDUCTIONS[reduction], ignore_index, smoothing)
@@ -147,7 +147,7 @@ class _Copy(torch.autograd.Function):
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, target: Tensor, weight: Tensor | None, *options: Any) -> Tensor:
-        loss, statistics = losses.cross_entropy_operator(x, target, weight, *options, x.dtype)
+        loss, statistics = cross_entropy_operator(x, target, weight, *options, x.dtype)
         ctx.save_for_backward(x, target, weight, statistics)
         ctx.options = options
         return loss
@@ -158,4 +158,4 @@ class _CrossEntropy(torch.autograd.Function):
         if needs_torchs_graph(grad):
             options = dict(zip(("reduction", "ignore_index", "label_smoothing"), ctx.options, strict=True))
             return gradients_by_torch(ctx, lambda *inputs: F.cross_entropy(*inputs, **options), saved[:3], grad)
-        return *losses.cross_entropy_gradients(grad, *saved, *ctx.options, [True, False, False]), None, None, None
+        return *cross_entropy_gradients(grad, *saved, *ctx.options, [True, False, False]), None, None, None

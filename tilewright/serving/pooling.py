@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -104,11 +105,23 @@ def _resized(axes: int, mode: str, x: Tensor, sizes: Sizes, options: Sequence[An
     require_floats(x)
     given = [each for each in factors if each is not None]
     require(len(given) in (0, axes), "a factor for only some axes")
+    if mode != "linear":
+        inputs, outputs = (sizes, x.shape[2:]) if transposed else (x.shape[2:], sizes)
+        require(_is_settled(x, inputs, outputs, given), "PyTorch's kernels differ on which pixel is nearest")
     if axes > 1:
         return resize(x, sizes, given or None, mode, align_corners, transposed, prefers_channels_last(x))
     image = x.unsqueeze(2)
     return resize(image, [1, *sizes], [1.0, *given] if given else None, mode, align_corners, transposed, False).squeeze(
         2
+    )
+
+
+def _is_settled(x: Tensor, inputs: Sizes, outputs: Sizes, factors: Sequence[float]) -> bool:
+    """Some ignore a fractional factor that keeps or doubles a size, and some round positions in float64."""
+    if x.dtype == torch.float64:
+        return not any(factor % 1 for factor in factors) and not any(map(operator.mod, outputs, inputs))
+    return not any(
+        factor % 1 and size in (own, 2 * own) for own, size, factor in zip(inputs, outputs, factors, strict=False)
     )
 
 

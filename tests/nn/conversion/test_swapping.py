@@ -38,7 +38,7 @@ def test_a_model_computes_the_same(device):
     model = small_cnn().to(device)
     ours = converted_copy(model)
     assert repr(ours) == repr(model)
-    assert tw.nn.coverage(ours).not_ours == {"4": "Tilewright has no such layer"}
+    assert not tw.nn.coverage(ours).not_ours and "4" not in tw.nn.coverage(ours)
     assert_same_function(ours, model, torch.randn(3, 2, 6, 6, device=device))
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+import tilewright as tw
 from tests.nn.conversion.support import assert_same_function, converted_copy
 from tests.operators import operators_of
 from tests.runtime.support import run_python
@@ -45,7 +46,7 @@ def test_a_program_exported_without_gradients_trains_on_another_batch_size(model
 def test_an_activation_in_place_trains_after_an_export_without_gradients():
     model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.SiLU(inplace=True), nn.Linear(4, 4))
     program = exported(model)
-    assert "aten.silu" not in str(program.graph)
+    assert "tilewright" not in str(program.graph)
     assert_same_function(program.module(), model, torch.randn(5, 4))
 
 
@@ -61,7 +62,9 @@ torch.testing.assert_close(program.module()(x), expected)
 
 @pytest.mark.slow
 def test_a_saved_program_runs_after_a_bare_import(model, tmp_path):
-    torch.export.save(exported(model), tmp_path / "model.pt2")
+    fused = tw.nn.Linear(4, 4, activation="gelu")
+    fused.load_state_dict(model[0].state_dict())
+    torch.export.save(exported(nn.Sequential(fused, model[2])), tmp_path / "model.pt2")
     torch.save((x := torch.randn(5, 4), model(x).detach()), tmp_path / "sample.pt")
     run_python("-c", LOAD_AND_RUN, tmp_path)
 

@@ -1,153 +1,151 @@
-"""Training steps of other libraries' models, converted and as they come. The weights are random."""
+"""Training steps of whole models, with `enable` and `convert` and as they come."""
 
 from __future__ import annotations
 
-import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
-from tilewright import nn, optim
+from tilewright import nn, optim, serving
+from tilewright.cases import models
+from tilewright.cases.case import Case
 from tilewright.cases.declaration import benchmark
 from tilewright.cases.maker import Maker
+from tilewright.cases.models import Task
 from tilewright.cases.workload import COMPILE, EAGER, IMAGE_LAYOUTS, OURS, Call, Contender, Workload
 
 # Small enough that rounding does not make the contenders' losses drift apart before they are compared.
 LEARNING_RATE = 1e-6
-VOCABULARY = 50257
 
 
-class Task(NamedTuple):
-    """`loss` is given the model, and `samples` is how many of `unit` a step takes."""
+class Way(NamedTuple):
+    """With `mixed`, the weights are float32 and autocast computes in bfloat16."""
 
-    make_model: Callable[[], torch.nn.Module]
-    loss: Callable[[Callable[..., Any]], Tensor]
-    samples: int
-    unit: str
-
-
-def from_timm(
-    make: Maker, name: str, batch: int, size: int, memory_format: torch.memory_format = torch.channels_last
-) -> Task:
-    images = make.randn(batch, 3, size, size).contiguous(memory_format=memory_format)
-    labels = make.randint(1000, batch)
-
-    def make_model() -> torch.nn.Module:
-        # By default, the last scale of each of a ResNet's blocks is zero, and so are most gradients.
-        options = {"zero_init_last": False} if name.startswith("resnet") else {}
-        model = importlib.import_module("timm").create_model(name, **options)
-        return model.to(memory_format=memory_format)
-
-    return Task(make_model, lambda model: torch.nn.functional.cross_entropy(model(images), labels), batch, "images")
+    enables: bool = False
+    converts: bool = False
+    fuses_loss: bool = False
+    compiles: bool = False
+    mixed: bool = False
 
 
-def distilgpt2(make: Maker, batch: int, length: int) -> Task:
-    tokens = make.randint(VOCABULARY, batch, length)
-
-    def make_model() -> torch.nn.Module:
-        transformers = importlib.import_module("transformers")
-        config = transformers.GPT2Config(n_layer=6, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, use_cache=False)
-        model = transformers.GPT2LMHeadModel(config)
-        model.loss_type = "ForCausalLM"
-        return model
-
-    return Task(make_model, lambda model: model(tokens, labels=tokens).loss, batch * length, "tokens")
-
-
-def training_step(make: Maker, task: Task, *, ours: bool, compiled: bool = False, mixed: bool = False) -> Call:
-    """With `mixed`, the weights are float32 and the arithmetic is in bfloat16."""
+def training_step(make: Maker, task: Task, way: Way) -> Call:
     torch.manual_seed(0)
-    model = task.make_model().to(make.device, torch.float32 if mixed else make.dtype).train()
-    if ours:
-        model = nn.convert(model, pointwise=not compiled)
-        model = nn.MixedPrecision(model, torch.bfloat16) if mixed else model
-    make_optimizer: Any = optim.SGD if ours else partial(torch.optim.SGD, fused=True)
+    model = task.make_model().to(make.device, torch.float32 if way.mixed else make.dtype).train()
+    if way.converts:
+        nn.convert(model, fuse_loss=way.fuses_loss)
+    make_optimizer: Any = optim.SGD if way.converts else partial(torch.optim.SGD, fused=True)
     optimizer = make_optimizer(model.parameters(), lr=LEARNING_RATE, momentum=0.9)
-    forward = torch.compile(model, dynamic=False) if compiled else model
+    forward = torch.compile(model, dynamic=False) if way.compiles else model
+    switch = serving.enable if way.enables else nullcontext
+    region = partial(torch.autocast, make.device.type, torch.bfloat16, enabled=way.mixed)
+    drops = any(isinstance(each, torch.nn.Dropout) and each.p for each in model.modules())
 
-    def step() -> tuple[Tensor]:
-        optimizer.zero_grad()
-        with torch.autocast(make.device.type, torch.bfloat16, enabled=mixed):
-            loss = task.loss(forward)
-        loss.backward()
+    def comparable(loss: Tensor) -> Iterator[Tensor]:
+        """Each contender draws its own masks, so a model that drops is compared in evaluation."""
+        if drops:
+            with switch(), region(), torch.no_grad():
+                loss = task.loss(model.eval())
+            model.train()
+        yield loss
+
+    def step() -> Iterator[Tensor]:
+        with switch():
+            with region():
+                loss = task.loss(forward)
+            loss.backward()
         optimizer.step()
-        return (loss.detach(),)
+        optimizer.zero_grad()
+        return comparable(loss.detach())
 
     return step
 
 
-def _eager(make: Maker, tasks: Mapping[str, Task], mixed: bool = False) -> Workload:
+def _product_flops(make: Maker, task: Task) -> int:
+    """Of a step in PyTorch, whose counter sees attention only when that is made of products."""
+    model = task.make_model().to(make.device, make.dtype)
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        task.loss(model).backward()
+    return int(counter.get_total_flops())
+
+
+def _workload(make: Maker, tasks: Mapping[str, Task], ours: Way, is_transformer: bool = False) -> Workload:
+    peer, stock = COMPILE if ours.compiles else EAGER, Way(compiles=ours.compiles, mixed=ours.mixed)
+    ways = {OURS: ours, EAGER: stock._replace(compiles=False), peer: stock}
     contenders = [
-        Contender(name, partial(training_step, make, task, ours=name == OURS, mixed=mixed), variant)
-        for name in (OURS, EAGER)
+        Contender(name, partial(training_step, make, task, way), variant)
+        for name, way in ways.items()
         for variant, task in tasks.items()
     ]
     task = next(iter(tasks.values()))
-    precision = torch.bfloat16 if mixed else None
-    return Workload(contenders, counted=(task.samples, f"{task.unit}/s"), is_slow=mixed, precision=precision)
+    return Workload(
+        contenders,
+        flops=_product_flops(make, task) if is_transformer else 0,
+        counted=None if is_transformer else (task.samples, f"{task.unit}/s"),
+        precision=torch.bfloat16 if ours.mixed else None,
+        measures_memory=True,
+    )
 
 
-def _compiled(make: Maker, task: Task) -> Workload:
-    """Cases of their own, because compiling a whole model takes minutes."""
-    contenders = [
-        Contender(name, partial(training_step, make, task, ours=name == OURS, compiled=name != EAGER), variant)
-        for name, variant in ((OURS, "compile"), (EAGER, ""), (COMPILE, ""))
-    ]
-    return Workload(contenders, counted=(task.samples, f"{task.unit}/s"))
-
-
-def _in_each_format(make: Maker, model: str, batch: int, size: int) -> dict[str, Task]:
+def _in_each_format(name: str, make: Maker) -> dict[str, Task]:
     """Each draws from a new `Maker`, so that all get the same images."""
     return {
-        name: from_timm(Maker(make.device, make.dtype), model, batch, size, each)
-        for name, each in IMAGE_LAYOUTS.items()
+        label: models.from_timm(Maker(make.device, make.dtype), name, 8, 224, each)
+        for label, each in IMAGE_LAYOUTS.items()
     }
 
 
+class _Model(NamedTuple):
+    summary: str
+    tasks: Callable[[Maker], dict[str, Task]]
+    needs: str = "timm"
+    is_transformer: bool = False
+
+    def case(self, name: str, how: str, ours: Way) -> Case:
+        def workload(make: Maker) -> Workload:
+            # Compiling a model takes minutes, so that is done for the first format alone.
+            tasks = dict(list(self.tasks(make).items())[: 1 if ours.compiles else None])
+            return _workload(make, tasks, ours, self.is_transformer)
+
+        return benchmark(f"model-{name}", f"an SGD step of {self.summary}: {how}", workload, needs=self.needs)
+
+
+def _of_images(title: str, name: str) -> _Model:
+    return _Model(f"{title} on 8 images of 224x224", partial(_in_each_format, name))
+
+
+def _of_tokens(title: str, task: Callable[..., Task], batch: int, length: int) -> _Model:
+    return _Model(
+        f"{title} on {batch}x{length} tokens", lambda make: {"": task(make, batch, length)}, "transformers", True
+    )
+
+
+_MODELS = {
+    "resnet18": _of_images("ResNet-18", "resnet18"),
+    "mobilenetv3": _of_images("MobileNetV3-Large", "mobilenetv3_large_100"),
+    "efficientnet": _of_images("EfficientNet-B0", "efficientnet_b0"),
+    "convnext": _of_images("ConvNeXt-atto", "convnext_atto"),
+    "vit": _of_images("ViT-tiny", "vit_tiny_patch16_224")._replace(is_transformer=True),
+    "minilm": _of_tokens("MiniLM", models.minilm, 16, 128),
+    "distilgpt2": _of_tokens("distilgpt2", models.distilgpt2, 2, 256),
+    "smollm2": _of_tokens("SmolLM2-135M", models.smollm2, 1, 512),
+}
+_BOTH = Way(enables=True, converts=True)
+_WAYS = {
+    "step": ("enable and convert", _BOTH),
+    "bf16": ("enable and convert, under autocast", _BOTH._replace(mixed=True)),
+    "enabled": ("enable alone", Way(enables=True)),
+    "compiled": ("enable, under torch.compile", Way(enables=True, compiles=True)),
+}
+
 CASES = [
-    benchmark(
-        "model-resnet18-step",
-        "timm's ResNet-18, converted: an SGD step on 16 images of 224x224",
-        lambda make: _eager(make, _in_each_format(make, "resnet18", 16, 224)),
-        needs="timm",
-    ),
-    benchmark(
-        "model-resnet18-compiled",
-        "the same channels-last, converted and compiled against compiled",
-        lambda make: _compiled(make, from_timm(make, "resnet18", 16, 224)),
-        needs="timm",
-    ),
-    benchmark(
-        "model-resnet18-bf16",
-        "MixedPrecision against autocast, on 4 images of 128x128",
-        lambda make: _eager(make, _in_each_format(make, "resnet18", 4, 128), mixed=True),
-        needs="timm",
-    ),
-    benchmark(
-        "model-mobilenetv3-step",
-        "timm's MobileNetV3-Large, converted: an SGD step on 16 images of 224x224",
-        lambda make: _eager(make, _in_each_format(make, "mobilenetv3_large_100", 16, 224)),
-        needs="timm",
-    ),
-    benchmark(
-        "model-distilgpt2-step",
-        "Hugging Face's distilgpt2, converted: an SGD step on 2x128 tokens",
-        lambda make: _eager(make, {"": distilgpt2(make, 2, 128)}),
-        needs="transformers",
-    ),
-    benchmark(
-        "model-distilgpt2-compiled",
-        "the same, converted and compiled against compiled",
-        lambda make: _compiled(make, distilgpt2(make, 2, 128)),
-        needs="transformers",
-    ),
-    benchmark(
-        "model-distilgpt2-bf16",
-        "MixedPrecision against autocast, on 1x32 tokens",
-        lambda make: _eager(make, {"": distilgpt2(make, 1, 32)}, mixed=True),
-        needs="transformers",
+    *(model.case(f"{name}-{suffix}", *way) for name, model in _MODELS.items() for suffix, way in _WAYS.items()),
+    _MODELS["smollm2"].case(
+        "smollm2-fused-loss", "enable, and convert with fuse_loss", _BOTH._replace(fuses_loss=True)
     ),
 ]

@@ -25,8 +25,9 @@ def dropout_kernel(
     for start in range(first, tl.minimum(first + STEPS * BLOCK, count), BLOCK):
         offs = start + tl.arange(0, BLOCK)
         x = widen(tl.load(x_ptr + offs, offs < count, other=0))
-        key, flips = row_keys(dropout, start // ROW)
-        kept = stays(dropout, key, flips, tl.cast(start % ROW, tl.int32) + tl.arange(0, BLOCK))
+        place = tl.cast(start, INDEX)
+        key, flips = row_keys(dropout, place // ROW)
+        kept = stays(dropout, key, flips, (place % ROW).to(tl.int32) + tl.arange(0, BLOCK))
         # As in PyTorch, a NaN or an infinity that is dropped leaves a NaN.
         tl.store(out_ptr + offs, x * tl.where(kept, tl.cast(gain, x.dtype), 0), offs < count)
 

@@ -172,7 +172,8 @@ def hardsigmoid(x, p):
 
 @triton.jit
 def hardsigmoid_backward(grad, x, p):
-    return tl.where((x > -3) & (x < 3), grad * (1 / 6), 0)
+    # PyTorch rounds the slope to float32, in float64 too.
+    return tl.where((x > -3) & (x < 3), grad * tl.full((), 1 / 6, tl.float32), 0)
 
 
 @triton.jit

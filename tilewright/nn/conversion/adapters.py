@@ -5,8 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from tilewright.nn.deferring import is_foreign
 from tilewright.ops import activations
+from tilewright.ops.elementwise import PLAIN
 from tilewright.ops.gemm import linear
+
+# Those of timm's that heed their `inplace`, and that we can overwrite too.
+_WORK_IN_PLACE = ("silu", "hardswish", "hardsigmoid")
 
 
 class TransposedLinear(torch.nn.Module):
@@ -16,37 +21,67 @@ class TransposedLinear(torch.nn.Module):
     bias: Tensor | None
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.activated(x, None)
+        return super().forward(x) if is_foreign(self, x) else self.activated(x, None)
 
     def activated(self, input: Tensor, activation: str | None) -> Tensor:
         return linear(input, self.weight.t(), self.bias, activation=activation)
 
 
-class ExactGelu(torch.nn.Module):
+class _Activation(torch.nn.Module):
+    _name: str
+
     def forward(self, input: Tensor) -> Tensor:
-        return activations.gelu(input)
+        if is_foreign(self, input):
+            return super().forward(input)
+        if vars(self).get("inplace") and self._name in _WORK_IN_PLACE:
+            return getattr(activations, self._name)(input, inplace=True)
+        return PLAIN[self._name](input)
 
 
-class TanhGelu(torch.nn.Module):
-    def forward(self, input: Tensor) -> Tensor:
-        return activations.gelu(input, "tanh")
+class ExactGelu(_Activation):
+    _name = "gelu"
 
 
-class Silu(torch.nn.Module):
-    def forward(self, input: Tensor) -> Tensor:
-        return activations.silu(input)
+class TanhGelu(_Activation):
+    _name = "gelu_tanh"
 
 
-class QuickGelu(torch.nn.Module):
-    def forward(self, input: Tensor) -> Tensor:
-        return activations.quick_gelu(input)
+class Silu(_Activation):
+    _name = "silu"
+
+
+class QuickGelu(_Activation):
+    _name = "quick_gelu"
+
+
+class Mish(_Activation):
+    _name = "mish"
+
+
+class Sigmoid(_Activation):
+    _name = "sigmoid"
+
+
+class Tanh(_Activation):
+    _name = "tanh"
+
+
+class Hardswish(_Activation):
+    _name = "hardswish"
+
+
+class Hardsigmoid(_Activation):
+    _name = "hardsigmoid"
+
+
+ACTIVATIONS = (ExactGelu, TanhGelu, Silu, QuickGelu, Mish, Sigmoid, Tanh, Hardswish, Hardsigmoid)
 
 
 class OverNestedRows(torch.nn.Module):
     """For a layer that treats each token alone. In inference, `TransformerEncoder` nests a padded batch by itself."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if not input.is_nested or input.layout != torch.strided:
+        if isinstance(input, torch.fx.Proxy) or not input.is_nested or input.layout != torch.strided:
             return super().forward(input)
         sequences = input.unbind()
         rows = super().forward(torch.cat(sequences))

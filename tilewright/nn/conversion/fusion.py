@@ -11,6 +11,7 @@ from tilewright.kernels.shared.activations import ACTIVATIONS, SOFTPLUS_THRESHOL
 from tilewright.nn import activation
 from tilewright.nn.conversion import adapters, twins
 from tilewright.nn.conversion.derived import Derived
+from tilewright.nn.deferring import is_foreign
 from tilewright.runtime.torch_private import has_any_global_hook, has_call_hooks
 
 _LAYERS = (*twins.FUSING, adapters.TransposedLinear)
@@ -35,10 +36,7 @@ _NAMES = (
     (activation.Mish, "mish"),
     (activation.Softplus, "softplus"),
     (activation.QuickGELU, "quick_gelu"),
-    (adapters.QuickGelu, "quick_gelu"),
-    (adapters.ExactGelu, "gelu"),
-    (adapters.TanhGelu, "gelu_tanh"),
-    (adapters.Silu, "silu"),
+    *((adapter, adapter._name) for adapter in adapters.ACTIVATIONS),
 )
 
 
@@ -50,6 +48,7 @@ class Sequential(torch.nn.Sequential):
         while index < len(modules):
             name = fused_activation(modules[index], modules[index + 1]) if index + 1 < len(modules) else None
             layer: Any = modules[index]
+            name = None if name is None or is_foreign(layer, input) else name
             input = layer(input) if name is None else layer.activated(input, name)
             index += 1 if name is None else 2
         return input
@@ -60,7 +59,18 @@ def fused_activation(layer: Module, follower: Module) -> str | None:
     if not (is_ours(layer) and is_ours(follower)):
         return None
     name = pair_name(layer, type(layer), follower, type(follower))
-    return None if name is None or _is_watched(layer) or _is_watched(follower) or has_any_global_hook() else name
+    return None if name is None or is_watched(layer) or is_watched(follower) or has_any_global_hook() else name
+
+
+def absorbed_activation(module: Module) -> str | None:
+    """Its name, if nobody could tell that the module was not called."""
+    if not is_ours(module) or is_watched(module) or has_any_global_hook():
+        return None
+    return activation_name(module, type(module))
+
+
+def is_unwatched_identity(module: Module) -> bool:
+    return type(module) is torch.nn.Identity and not is_watched(module)
 
 
 def is_ours(module: Module) -> bool:
@@ -75,6 +85,10 @@ def pair_name(layer: Module, layer_class: type, follower: Module, follower_class
     """What could be fused once the modules have these classes."""
     if not issubclass(layer_class, _LAYERS) or getattr(layer, "activation", None) is not None:
         return None
+    return activation_name(follower, follower_class)
+
+
+def activation_name(follower: Module, follower_class: type) -> str | None:
     if issubclass(follower_class, activation.GELU):
         return _GELU_FORMS.get(follower.approximate)  # type: ignore[call-overload]
     for cls, name in _NAMES:
@@ -85,5 +99,5 @@ def pair_name(layer: Module, layer_class: type, follower: Module, follower_class
     return None
 
 
-def _is_watched(module: Module) -> bool:
+def is_watched(module: Module) -> bool:
     return has_call_hooks(module) or "forward" in module.__dict__ or "_conv_forward" in module.__dict__

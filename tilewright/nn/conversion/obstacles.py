@@ -7,7 +7,7 @@ from torch.nn import Module, functional
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from tilewright.common.dtypes import dtype_name
-from tilewright.nn.conversion import twins
+from tilewright.nn.conversion import adapters
 from tilewright.ops.checks import FLOAT_DTYPES
 from tilewright.ops.interpolate import MODES
 
@@ -34,7 +34,7 @@ def obstacle(module: Module, original: type, stand_in: type) -> str | None:
         return None
     if taken := [name for name in _added_names(original, stand_in) if hasattr(module, name)]:
         return f"its attribute {taken[0]!r} would clash with ours"
-    return _lacking_option(module, stand_in) or _lacking_tensor(module)
+    return _lacking_option(module, stand_in) or lacking_tensor(module)
 
 
 def _added_names(original: type, stand_in: type) -> list[str]:
@@ -47,7 +47,7 @@ def _lacking_option(module: Module, stand_in: type) -> str | None:
         return "its limits are not 0 and 6"
     if isinstance(module, torch.nn.Upsample) and module.mode not in MODES:
         return f"Tilewright has no {module.mode} interpolation"
-    if stand_in in twins.ACTIVATION_ADAPTERS and hasattr(module, "act") and not _is_stock_gelu(module, module.act):
+    if stand_in in adapters.ACTIVATIONS and hasattr(module, "act") and not _is_stock_gelu(module, module.act):
         return "its act was replaced"
     return None
 
@@ -57,7 +57,7 @@ def _is_stock_gelu(module: Module, act: object) -> bool:
     return getattr(act, "func", act) is functional.gelu or getattr(act, "__self__", None) is module
 
 
-def _lacking_tensor(module: Module) -> str | None:
+def lacking_tensor(module: Module) -> str | None:
     for name, tensor in _weights(module):
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
             return f"its {name} is a {type(tensor).__name__}, not a plain tensor"

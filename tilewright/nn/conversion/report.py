@@ -13,12 +13,14 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from tilewright.common.text import format_table
 from tilewright.nn.batch_norm_handle import Handle
-from tilewright.nn.conversion import fusion
+from tilewright.nn.conversion import formulas, fusion
+from tilewright.nn.conversion.causal_loss import FusedLoss
+from tilewright.nn.conversion.derived import Derived
 from tilewright.nn.conversion.planning import Verdict, judge
 
 Status = Literal["ours", "convertible", "left"]
 _STATUSES = ("ours", "convertible", "left")
-_CONTAINERS = (torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ModuleDict)
+_IDLE = (torch.nn.Sequential, torch.nn.Identity)
 
 
 @dataclass(frozen=True)
@@ -84,14 +86,22 @@ def coverage(model: Module) -> Coverage:
     for name, module in model.named_modules():
         owners = [module, *_parametrizations(module)]
         own = {id(each): each for owner in owners for each in owner.parameters(recurse=False)}
-        has_layers = any(not isinstance(child, Handle) for child in module.children())
-        if id(module) in inner or (not own and (has_layers or isinstance(module, _CONTAINERS))):
+        if id(module) in inner or not (own or _computes(module, verdicts[id(module)])):
             continue
         size = sum(each.numel() for key, each in own.items() if key not in counted and not _is_unset(each))
         counted.update(own)
         kind = module.original_name if isinstance(module, torch.jit.ScriptModule) else type(module).__name__
         layers.append(Layer(name, str(kind), *_status(verdicts[id(module)]), size, id(module) in fused))
     return Coverage(layers)
+
+
+def _computes(module: Module, verdict: Verdict) -> bool:
+    """Of a module without parameters. A parent only calls its children, unless we have or had a formula for it."""
+    if isinstance(module, _IDLE) or type(module).forward is Module.forward:
+        return False
+    if any(not isinstance(child, Handle) for child in module.children()):
+        return isinstance(module, Derived) or verdict.becomes is not None or verdict.was_tried
+    return True
 
 
 def _status(verdict: Verdict) -> tuple[Status, str | None]:
@@ -111,4 +121,10 @@ def _parametrizations(module: Module) -> list[Module]:
 def _fused_now(model: Module) -> set[int]:
     parents = [each for each in model.modules() if isinstance(each, fusion.Sequential)]
     pairs = [pair for parent in parents for pair in itertools.pairwise(parent)]
-    return {id(each) for pair in pairs if fusion.fused_activation(*pair) for each in pair}
+    fused = {id(each) for pair in pairs if fusion.fused_activation(*pair) for each in pair}
+    for each in model.modules():
+        if isinstance(each, formulas.Formula) and (activation := formulas.absorbed_by(each)) is not None:
+            fused |= {id(each), id(activation)}
+        elif isinstance(each, FusedLoss):
+            fused |= {id(each), id(each.get_output_embeddings())}  # type: ignore[operator]
+    return fused

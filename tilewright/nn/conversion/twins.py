@@ -70,12 +70,13 @@ _OTHERS = (
 )
 # Those with an `activated` method.
 FUSING = (*PRODUCTS, batch_norm.BatchNorm1d, batch_norm.BatchNorm2d, batch_norm.BatchNorm3d)
-ACTIVATION_ADAPTERS = (adapters.ExactGelu, adapters.TanhGelu, adapters.Silu, adapters.QuickGelu)
 # What Inductor could fuse with its neighbours, if it stayed torch's.
-POINTWISE = (*ACTIVATIONS, *ACTIVATION_ADAPTERS, dropout.Dropout)
+POINTWISE = (*ACTIVATIONS, *adapters.ACTIVATIONS, dropout.Dropout)
+
+WITH_TWINS = (*FUSING, *ACTIVATIONS, *_OTHERS)
 
 # Older releases of torch lack some twins.
-_TWINS = {getattr(torch.nn, ours.__name__, None): ours for ours in (*FUSING, *ACTIVATIONS, *_OTHERS)}
+_TWINS = {getattr(torch.nn, ours.__name__, None): ours for ours in WITH_TWINS}
 # By name, so that transformers is never imported.
 _ADAPTERS: dict[str, type] = {
     "transformers.pytorch_utils.Conv1D": adapters.TransposedLinear,
@@ -88,6 +89,14 @@ _ADAPTERS: dict[str, type] = {
     "transformers.activations.SiLUActivation": adapters.Silu,
     "transformers.activations.QuickGELUActivation": adapters.QuickGelu,
     "timm.layers.activations.QuickGELU": adapters.QuickGelu,
+    "timm.layers.activations.GELU": adapters.ExactGelu,
+    "timm.layers.activations.GELUTanh": adapters.TanhGelu,
+    "timm.layers.activations.Swish": adapters.Silu,
+    "timm.layers.activations.Mish": adapters.Mish,
+    "timm.layers.activations.Sigmoid": adapters.Sigmoid,
+    "timm.layers.activations.Tanh": adapters.Tanh,
+    "timm.layers.activations.HardSwish": adapters.Hardswish,
+    "timm.layers.activations.HardSigmoid": adapters.Hardsigmoid,
 }
 
 

@@ -140,7 +140,7 @@ def list_steps_kernel(kinds_ptr, lists_ptr, steps, INDEX: tl.constexpr, BLOCK: t
     for start in range(0, steps, BLOCK):
         numbers = start + tl.arange(0, BLOCK)
         kinds = tl.load(kinds_ptr + program // 2 * steps + numbers, numbers < steps, other=HIDDEN)
-        chosen = (kinds == FULL + program % 2).to(tl.int32)
+        chosen = (kinds == program % 2 + FULL).to(tl.int32)
         tl.store(list_ptr + count + tl.cumsum(chosen, 0), numbers, chosen != 0)
         count += tl.sum(chosen, 0)
     tl.store(list_ptr, count)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import triton
+import triton.language as tl  # noqa: F401  The interpreter refuses a kernel whose module lacks it.
 
 from tilewright.kernels.tiling.sizes import cdiv
 
