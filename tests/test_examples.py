@@ -35,6 +35,6 @@ def test_the_image_model(tmp_path):
 
 def test_the_lora_fine_tune(tmp_path):
     pytest.importorskip("peft")
-    model = download("distilbert/distilgpt2")
+    model = download("distilbert/distilgpt2", "tokenizer.json")
     before, after = losses(tmp_path, "lora_with_trainer.py", ROOT / "LICENSE", "--model", model, "--steps", "10")
     assert after < before and (tmp_path / "lora-run/checkpoint-10/flex").is_dir()

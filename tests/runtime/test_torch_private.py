@@ -375,6 +375,36 @@ def test_what_loading_reads_of_a_module():
     assert calls == ["first", "pre", "post"]
 
 
+def test_a_library_is_forgotten_and_destroyed():
+    library = torch.library.Library("tilewright_test_private", "DEF")
+    library.define("one() -> int")
+    library.impl("one", lambda: 1, "CompositeExplicitAutograd")
+    private.forget_kernels(library)
+    assert not any(name.startswith("tilewright_test_private") for name in private.registered_kernels)
+    assert torch.ops.tilewright_test_private.one() == 1
+    private.destroy_library(library)
+    assert not hasattr(torch.ops.tilewright_test_private, "one")
+
+
+def test_a_convolutions_format():
+    x, weight = torch.ones(2, 3, 4, 4), torch.ones(5, 3, 2, 2).contiguous(memory_format=torch.channels_last)
+    backend = private.conv_backend(x, weight, None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1)
+    assert private.conv_memory_format(x, weight, backend) == torch.channels_last
+
+
+def test_attention_by_products():
+    q = torch.randn(1, 2, 3, 4)
+    torch.testing.assert_close(private.attention_by_products(q, q, q)[0], (q @ q.mT / 2).softmax(-1) @ q)
+
+
+def test_a_batch_of_gradients_has_no_storage():
+    x, seen = torch.ones(2, requires_grad=True), []
+    (y := 2 * x).register_hook(lambda grad: seen.append(private.has_storage(grad)))
+    for batched in (False, True):
+        torch.autograd.grad(y, x, torch.ones(2, 2) if batched else y, retain_graph=True, is_grads_batched=batched)
+    assert seen == [True, False]
+
+
 def test_a_convolutions_padding():
     assert list(private.padding_by_side(nn.Conv2d(1, 1, (3, 4), padding="same"))) == [1, 2, 1, 1]
 

@@ -30,7 +30,8 @@ class MixedPrecision(torch.nn.Module):
     def __new__(cls, module: Any = None, *args: Any, **keywords: Any) -> Any:
         is_hugging_faces = any(f"{each.__module__}.{each.__name__}" in _FOUND_BY_CLASS for each in type(module).__mro__)
         if cls is MixedPrecision and is_hugging_faces:
-            return object.__new__(_alias_class(type(module.module if isinstance(module, _Alias) else module)))
+            own: Any = type(module.module if isinstance(module, _Alias) else module)
+            return object.__new__(_alias_class(own))
         return super().__new__(cls)
 
     def __init__(self, module: torch.nn.Module, dtype: torch.dtype = torch.bfloat16) -> None:
@@ -126,13 +127,13 @@ class _Alias(MixedPrecision):
 
 
 @functools.cache
-def _alias_class(cls: type[torch.nn.Module]) -> type:
+def _alias_class(cls: Any) -> type:
     # Trainer and `generate` read the signature, and transformers reads the source of the class's module.
     @functools.wraps(cls.forward)
     def forward(self: _Alias, *args: Any, **keywords: Any) -> Any:
         return self._run(cls.forward, self, *args, **keywords)
 
-    return type(cls)(cls.__name__, (_Alias, cls), {"forward": forward, "__module__": cls.__module__, "__slots__": ()})
+    return type(cls.__name__, (_Alias, cls), {"forward": forward, "__module__": cls.__module__, "__slots__": ()})
 
 
 @between_graphs

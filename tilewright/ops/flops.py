@@ -72,4 +72,4 @@ def register() -> None:
         "linear_cross_entropy_backward": lambda grad, *rest, **_: _linear_loss(*rest),
     }
     for name, formula in formulas.items():
-        register_flop_formula(getattr(torch.ops.tilewright, name))(formula)  # type: ignore[arg-type]
+        register_flop_formula(getattr(torch.ops.tilewright, name))(formula)

@@ -112,7 +112,8 @@ def _plan(
     lengths = (sizes, x.shape[2:]) if transposed else (x.shape[2:], sizes)
     if min(*sizes, *x.shape[2:], *(factors or ())) <= 0:
         raise RuntimeError(f"interpolate: cannot resize {list(x.shape)} to {sizes} by the factors {factors}")
-    axes = zip(*lengths, factors or [None] * len(sizes), strict=True)
+    given: Sequence[float | None] = [None] * len(sizes) if factors is None else factors
+    axes = zip(*lengths, given, strict=True)
     stretches = [_stretch(inputs, outputs, factor, mode, align_corners) for inputs, outputs, factor in axes]
     resample(plan, x, y, stretches, transposed, channels_last)
 

@@ -152,17 +152,17 @@ def tanh_curvature(y, p):
 
 @triton.jit
 def quick_gelu(x, p):
-    return x / (1 + tl.exp(-QUICK_GELU_RATE * x))
+    return x / (1 + tl.exp(-x * QUICK_GELU_RATE))
 
 
 @triton.jit
 def quick_gelu_backward(grad, x, p):
-    return silu_backward(grad, QUICK_GELU_RATE * x, p)
+    return silu_backward(grad, x * QUICK_GELU_RATE, p)
 
 
 @triton.jit
 def quick_gelu_curvature(x, p):
-    return QUICK_GELU_RATE * silu_curvature(QUICK_GELU_RATE * x, p)
+    return silu_curvature(x * QUICK_GELU_RATE, p) * QUICK_GELU_RATE
 
 
 @triton.jit

@@ -32,9 +32,14 @@ class FusedLoss(Module):
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
         if FusedLoss in cls.__bases__:
-            own = cls.__bases__[-1].forward  # type: ignore[attr-defined]
+            original: Any = cls.__bases__[-1]
+
             # Trainer and `generate` read the signature.
-            cls.forward = functools.wraps(own)(lambda self, *args, **keywords: _forward(self, own, args, keywords))  # type: ignore[method-assign]
+            @functools.wraps(original.forward)
+            def forward(self: Module, *args: Any, **keywords: Any) -> Any:
+                return _forward(self, original.forward, args, keywords)
+
+            cls.forward = forward
 
 
 def _forward(model: Any, own: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:

@@ -22,9 +22,13 @@ class Derived(torch.nn.Module):
         return make, arguments, *state
 
 
-@functools.cache
 def derive(name: str, *bases: type) -> type:
     """It takes the original's name, by which libraries such as transformers recognise layers."""
+    return _derived(name, bases)
+
+
+@functools.cache
+def _derived(name: str, bases: tuple[type, ...]) -> type:
     return type(name, (Derived, *bases), {"_recipe": (name, *bases), "__module__": __name__})
 
 

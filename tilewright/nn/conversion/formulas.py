@@ -191,7 +191,8 @@ class GatedThenDropped(Formula):
     _children = ({"wi_0", "wi_1", "wo", "dropout", "act"},)
 
     def forward(self: Any, x: Tensor) -> Tensor:
-        if not is_plain(x) or not is_plain(weight := getattr(self.wo, "weight", None)):
+        weight: Any = getattr(self.wo, "weight", None)
+        if not is_plain(x) or not is_plain(weight):
             return super().forward(x)
         return self.wo(self.dropout(_gated(self.act, self.wi_0(x), self.wi_1(x))).to(weight.dtype))
 
@@ -206,7 +207,7 @@ GATED = (Gated, JointlyGated, GatedThenDropped)
 
 def absorbed_by(layer: Any) -> Module | None:
     """The activation that this layer would now run inside its own kernel."""
-    if isinstance(layer, BatchesThenActivation):
+    if issubclass(type(layer), BatchesThenActivation):
         return layer.act if fusion.is_unwatched_identity(layer.drop) and fusion.absorbed_activation(layer.act) else None
     children = layer.children() if isinstance(layer, GATED) else ()
     return next((child for child in children if fusion.absorbed_activation(child) in _GATES), None)
