@@ -59,6 +59,15 @@ def test_the_report_gives_reasons():
     assert str(report).splitlines()[-1] == "Served: 1 of 4 calls"
 
 
+def test_a_shape_at_which_we_are_slower_is_handed_back():
+    x = torch.ones(2, 64, 32, 32)
+    with tw.enable() as enabled:
+        for groups in (1, 2):
+            torch.nn.functional.conv2d(x, torch.ones(64, 64 // groups, 3, 3), groups=groups)
+    assert enabled.report().served == {"convolution": 1}
+    assert enabled.report().handed_back == {("convolution", "PyTorch is faster at this shape"): 1}
+
+
 def test_other_threads_are_served():
     with tw.enable() as enabled, ThreadPoolExecutor(4) as pool:
         assert [x[0, 0] for x in pool.map(torch.mm, [LARGE] * 8, [LARGE] * 8)] == [256] * 8

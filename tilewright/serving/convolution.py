@@ -13,9 +13,10 @@ from tilewright.ops import conv_operators as operators
 from tilewright.ops.elementwise import sum_to_shape
 from tilewright.ops.formats import to_channels_last
 from tilewright.runtime.torch_private import conv_backend, conv_memory_format
-from tilewright.serving.registry import require_floats, require_size, require_valid, serves
+from tilewright.serving.registry import SLOWER, require, require_floats, require_size, require_valid, serves
 
 Sizes = Sequence[int]
+_MANY_PIXELS = 2048
 
 
 class _Layer(NamedTuple):
@@ -44,9 +45,24 @@ def _layer(
         stride, padding, dilation, extra = [1, *stride], [0, *padding], [1, *dilation], [0, *extra]
     # The result's format depends on which of its kernels PyTorch would run.
     backend = conv_backend(x, weight, bias, stride, padding, dilation, transposed, extra, groups)
+    require(
+        not (backend.name.startswith("Mkldnn") and not transposed and _is_slower(x, weight, stride, groups)), SLOWER
+    )
     channels_last = conv_memory_format(x, weight, backend) != torch.contiguous_format
     sides = [side for pad, more in zip(padding, extra, strict=True) for side in (pad, pad - more)]
     return _Layer(x, weight, (stride, sides, dilation, groups), channels_last)
+
+
+def _is_slower(x: Tensor, weight: Tensor, stride: Sizes, groups: int) -> bool:
+    """Than oneDNN. These layers have short sums or narrow results, and enough pixels for that to count."""
+    (outputs, depth), taps, is_strided = weight.shape[:2], weight.shape[2:].numel(), max(stride) > 1
+    if x.numel() < _MANY_PIXELS * x.shape[1]:
+        return False
+    if groups > 1:
+        return 8 <= depth <= 32 or (depth == 1 and taps <= 9 and is_strided and x.itemsize == 4)
+    if depth <= 4:
+        return depth > 1 and (outputs < 64 or x.itemsize == 2)
+    return taps > 1 and (min(depth, outputs) <= 32 or (x.dim() == 5 and not is_strided))
 
 
 def _for_each(axes: int, numbers: Sizes) -> list[int]:

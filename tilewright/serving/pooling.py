@@ -15,7 +15,7 @@ from tilewright.kernels.shared.layout import prefers_channels_last
 from tilewright.ops import pooling_operators as operators
 from tilewright.ops.interpolate import resize
 from tilewright.ops.pooling import checked_sliding
-from tilewright.serving.registry import require, require_floats, require_size, require_valid, serves
+from tilewright.serving.registry import SLOWER, require, require_floats, require_size, require_valid, serves
 
 Sizes = Sequence[int]
 
@@ -103,6 +103,7 @@ def _resized(axes: int, mode: str, x: Tensor, sizes: Sizes, options: Sequence[An
     require_valid(x.dim() == axes + 2 and len(sizes) == axes and min(sizes) > 0)
     require_size("resizing", max(x.numel(), x.shape[:2].numel() * torch.Size(sizes).numel()) if x.numel() else 0)
     require_floats(x)
+    require(not (prefers_channels_last(x) and x.shape[1] >= 32 and (mode != "linear" or x.itemsize > 2)), SLOWER)
     given = [each for each in factors if each is not None]
     require(len(given) in (0, axes), "a factor for only some axes")
     if mode != "linear":

@@ -17,19 +17,21 @@ SMALLEST = {
     # In multiply-adds.
     "product": 2**20,
     "convolution": 2**20,
-    "attention": 2**19,
+    "attention": 2**21,
     # In elements.
     "dropout": 2**12,
-    "costly activation": 2**17,
+    "costly activation": 2**15,
     "cheap activation": 2**20,
-    "softmax": 2**16,
-    "loss": 2**17,
+    "softmax": 2**17,
+    "loss": 2**19,
     "norm": 2**18,
-    "rms norm": 2**16,
-    "pooling": 2**16,
-    "resizing": 2**17,
-    "embedding": 2**18,
+    "rms norm": 2**13,
+    "pooling": 2**19,
+    "resizing": 2**15,
+    "embedding": 2**19,
 }
+
+SLOWER = "PyTorch is faster at this shape"
 
 
 class Server(NamedTuple):

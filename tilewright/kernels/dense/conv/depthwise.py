@@ -289,7 +289,8 @@ def suits(target: Target, groups: int, depth: int, width: int) -> bool:
     """Each group turns `depth` channels into `width`. Only a CPU exchanges a vector's lanes at no cost."""
     if groups == 1:
         return target.is_cpu and depth == 1 and width >= target.lanes // 4
-    return depth == width and (depth == 1 or (target.is_cpu and depth in powers(2, target.lanes)))
+    # Groups of 16 fill the smallest dot, which then takes a third of the time.
+    return depth == width and (depth == 1 or (target.is_cpu and depth in powers(2, min(target.lanes, 8))))
 
 
 def packed(plan: Plan, weight: Spec, window: Window, backward: bool) -> tuple[Spec, WeightLayout]:
