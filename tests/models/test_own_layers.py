@@ -129,3 +129,46 @@ def test_another_loss_is_refused_and_nothing_is_converted(name, message):
     with pytest.raises(ValueError, match=message):
         tw.nn.convert(model, fuse_loss=True)
     assert not tw.nn.coverage(model).ours and all(each.training for each in model.modules())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model, loss, keywords: loss + model.training,
+        lambda model, loss, keywords: loss * keywords.get("attention_mask", TOKENS > 0).float().mean(),
+        lambda model, loss, keywords: loss * keywords.get("num_items_in_batch", 1),
+    ],
+    ids=["in training", "with padding", "with a count"],
+)
+def test_a_loss_that_differs_only_sometimes_is_refused(change):
+    class Changed(transformers.LlamaForCausalLM):
+        def forward(self, input_ids=None, labels=None, logits_to_keep=0, **keywords):
+            output = super().forward(input_ids, labels=labels, **keywords)
+            if labels is not None:
+                output.loss = change(self, output.loss, keywords)
+            return output
+
+    with pytest.raises(ValueError, match="another loss"):
+        tw.nn.convert(Changed(language_model("llama").config), fuse_loss=True)
+
+
+def test_a_loss_that_is_chosen_later_is_used():
+    ours = tw.nn.convert(language_model("llama").train(), fuse_loss=True)
+    ours.loss_type = "ForMaskedLM"
+    assert ours(TOKENS, labels=TOKENS).logits is not None
+
+
+def test_a_fused_model_is_reverted_through_mixed_precision():
+    wrapper = tw.nn.MixedPrecision(model := tw.nn.convert(language_model("llama").train(), fuse_loss=True))
+    assert wrapper(TOKENS, labels=TOKENS).logits is None
+    assert tw.nn.revert(wrapper)(TOKENS, labels=TOKENS).logits.dtype == torch.bfloat16
+    assert type(model) is transformers.LlamaForCausalLM
+
+
+def test_inputs_keep_their_names_and_may_be_overwritten():
+    norm, x = language_model("llama").model.norm, torch.randn(2, 16)
+    torch.testing.assert_close(converted_copy(norm)(hidden_states=x), norm(x))
+    for name in ("Swish", "Sigmoid"):
+        layer, given = getattr(timm.layers.activations, name)(inplace=True), x.clone()
+        converted_copy(layer)(x=given)
+        torch.testing.assert_close(given, layer(x.clone()))

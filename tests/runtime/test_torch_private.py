@@ -386,6 +386,20 @@ def test_a_library_is_forgotten_and_destroyed():
     assert not hasattr(torch.ops.tilewright_test_private, "one")
 
 
+def test_the_open_checkpointed_regions_are_found_under_other_hooks():
+    counts = []
+
+    def inner(x):
+        with torch.autograd.graph.save_on_cpu():
+            counts.append([callable(each.recompute_fn) for each in private.checkpointed_regions()])
+        return x.sin()
+
+    checkpoint(
+        lambda x: checkpoint(inner, x, use_reentrant=False), torch.ones(1, requires_grad=True), use_reentrant=False
+    )
+    assert counts == [[True, True]] and private.checkpointed_regions() == []
+
+
 def test_a_convolutions_format():
     x, weight = torch.ones(2, 3, 4, 4), torch.ones(5, 3, 2, 2).contiguous(memory_format=torch.channels_last)
     backend = private.conv_backend(x, weight, None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1)

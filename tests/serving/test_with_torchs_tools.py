@@ -90,19 +90,60 @@ def test_dropout_of_a_channels_last_tensor_has_a_second_derivative():
     assert torch.equal(torch.autograd.grad(y.sum(), x, create_graph=True)[0], y)
 
 
-@pytest.mark.parametrize("use_reentrant", [False, True])
-@pytest.mark.parametrize(
-    ("forward", "backward"), [(tw.enable, tw.enable), (tw.enable, nullcontext), (nullcontext, tw.enable)]
-)
-def test_checkpointing_repeats_dropout_across_the_switch(inputs, use_reentrant, forward, backward):
-    torch.manual_seed(1)
-    expected = gradients(lambda *x: block(*x, 0.3), inputs)
-    torch.manual_seed(1)
+def checkpointed(kinds, *inputs):
+    """One region inside the other, for each of `kinds`. The outer ones read what the inner ones give."""
+    if not kinds:
+        return block(*inputs, 0.3)
+    return checkpoint(lambda *x: checkpointed(kinds[1:], *x).square(), *inputs, use_reentrant=kinds[0])
+
+
+@pytest.mark.parametrize("kinds", [(False,), (True,), (False, False), (True, True)], ids=str)
+@pytest.mark.parametrize("backward", [tw.enable, nullcontext])
+@pytest.mark.parametrize("forward", [tw.enable, nullcontext])
+def test_checkpointing_repeats_dropout_across_the_switch(inputs, kinds, forward, backward):
+    table = torch._C._dispatch_dump("aten::dropout")
     with forward():
-        loss = checkpoint(block, *inputs, 0.3, use_reentrant=use_reentrant)
+        torch.manual_seed(1)
+        expected = gradients(lambda *x: block(*x, 0.3) ** 2 ** len(kinds), inputs)
+        torch.manual_seed(1)
+        loss = checkpointed(kinds, *inputs)
     with backward():
         loss.backward()
     torch.testing.assert_close(tuple(x.grad for x in inputs), expected)
+    assert torch._C._dispatch_dump("aten::dropout") == table
+
+
+@pytest.mark.parametrize("kinds", [(), (False,), (True,)], ids=str)
+def test_a_pass_without_gradients_may_be_repeated_in_a_hook(inputs, kinds):
+    """As losses with cached gradients do."""
+
+    @torch.enable_grad()
+    def repeat(grad):
+        torch.manual_seed(1)
+        checkpointed(kinds, *inputs).backward(grad)
+
+    with tw.enable():
+        torch.manual_seed(1)
+        expected = gradients(lambda *x: checkpointed((False,) * len(kinds), *x).square(), inputs)
+        torch.manual_seed(1)
+        with torch.no_grad():
+            first = checkpointed(kinds, *inputs)
+        first.requires_grad_().register_hook(repeat)
+        first.square().backward()
+    torch.testing.assert_close(tuple(x.grad for x in inputs), expected)
+
+
+def test_attentions_result_and_mask_may_be_overwritten_before_backward():
+    q, mask = torch.randn(2, 2, 9, 8, requires_grad=True), torch.randn(9, 9)
+    found = []
+    with tw.enable():
+        for overwrites in (False, True):
+            torch.manual_seed(1)
+            out = F.scaled_dot_product_attention(q, q, q, mask.expand(2, 2, 9, 9), 0.3)
+            if overwrites:
+                out.add_(1), mask.zero_()
+            found.append(torch.autograd.grad(out.sum(), q))
+    torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
 def test_autocast(inputs):

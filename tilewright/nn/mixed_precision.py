@@ -11,6 +11,7 @@ import torch
 
 from tilewright.nn import widening
 from tilewright.nn.conversion import convert_products
+from tilewright.nn.conversion.reverting import original_class
 from tilewright.ops.checks import NARROW_DTYPES
 from tilewright.ops.library import between_graphs
 
@@ -30,7 +31,7 @@ class MixedPrecision(torch.nn.Module):
     def __new__(cls, module: Any = None, *args: Any, **keywords: Any) -> Any:
         is_hugging_faces = any(f"{each.__module__}.{each.__name__}" in _FOUND_BY_CLASS for each in type(module).__mro__)
         if cls is MixedPrecision and is_hugging_faces:
-            own: Any = type(module.module if isinstance(module, _Alias) else module)
+            own: Any = original_class(type(module.module if isinstance(module, _Alias) else module))
             return object.__new__(_alias_class(own))
         return super().__new__(cls)
 
@@ -131,9 +132,15 @@ def _alias_class(cls: Any) -> type:
     # Trainer and `generate` read the signature, and transformers reads the source of the class's module.
     @functools.wraps(cls.forward)
     def forward(self: _Alias, *args: Any, **keywords: Any) -> Any:
-        return self._run(cls.forward, self, *args, **keywords)
+        return self._run(type(self.module).forward, self, *args, **keywords)
 
-    return type(cls.__name__, (_Alias, cls), {"forward": forward, "__module__": cls.__module__, "__slots__": ()})
+    members = {
+        "forward": forward,
+        "from_pretrained": cls.from_pretrained,
+        "__module__": cls.__module__,
+        "__slots__": (),
+    }
+    return type(cls.__name__, (_Alias, cls), members)
 
 
 @between_graphs

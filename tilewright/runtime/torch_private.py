@@ -157,6 +157,24 @@ next_node_number = _bind("torch.autograd:_get_sequence_nr")
 _node_number_method = _reader("_sequence_nr")
 
 
+_pop_hooks = _bind("torch._C:_autograd._pop_saved_tensors_default_hooks")
+_push_hooks = _bind("torch._C:_autograd._push_saved_tensors_default_hooks")
+_RegionOfCheckpoint = _bind("torch.utils.checkpoint:_CheckpointFrame")
+
+
+def checkpointed_regions() -> list[Any]:
+    """The open ones that are not reentrant, each with its `recompute_fn`. Only their hooks' closures lead to them."""
+    stack = []
+    while (hooks := saved_tensors_hooks(False)) is not None:
+        stack.append(hooks)
+        _pop_hooks()
+    for hooks in reversed(stack):
+        _push_hooks(*hooks)
+    own = (unpack for _, unpack in stack if getattr(unpack, "__module__", None) == "torch.utils.checkpoint")
+    held = (cell.cell_contents for unpack in own for cell in unpack.__closure__ or ())
+    return [each for each in held if isinstance(each, _RegionOfCheckpoint)]
+
+
 def node_number(node: Any) -> int:
     return _node_number_method(node)()
 

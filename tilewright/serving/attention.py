@@ -114,6 +114,9 @@ def attention(
     require_valid(
         0 <= dropout_p < 1 and not (is_causal and mask is not None) and torch.backends.cuda.math_sdp_enabled()
     )
+    if bias is not None and torch.is_grad_enabled():
+        # PyTorch does not keep the mask, so its users may fill it anew.
+        bias = bias[tuple(slice(None if stride or bias.requires_grad else 1) for stride in bias.stride())].clone()
     return _Attention.apply(q, k, v, bias, new_seed(q) if dropout_p else None, dropout_p, is_causal, scale)
 
 
@@ -121,9 +124,10 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         out, *statistics = seeded_attention(*arguments, None, None)
-        ctx.save_for_backward(out := out.contiguous(), *statistics, *arguments[:5])
+        ctx.save_for_backward(out, *statistics, *arguments[:5])
         ctx.options = arguments[5:]
-        return out
+        # PyTorch's result is contiguous, and may be overwritten before backward.
+        return out.clone(memory_format=torch.contiguous_format) if any(ctx.needs_input_grad) else out.contiguous()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from tilewright.runtime import torch_private
 from tilewright.runtime.executor import planned
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Spec
+from tilewright.serving import replays
 from tilewright.serving.registry import HandBack, require, require_floats, require_size, require_valid, serves
 
 _CPU = torch.DispatchKeySet(torch.DispatchKey.CPU)
@@ -26,16 +28,14 @@ _REDUCTIONS = ("none", "mean", "sum")
 
 
 def require_plain_eager(keys: Any) -> None:
-    """A graph that is traced, or built a second time, must be the same on either side of the switch."""
+    """A traced graph must be the same on either side of the switch."""
     if keys.raw_repr() not in _PLAIN_KEYS:
         raise HandBack("under a compiler, a mode or a subclass" if keys.has(torch.DispatchKey.CPU) else "not on a CPU")
     if torch_private.are_functorch_transforms_active() or torch_private.forward_ad_level() >= 0:
         raise HandBack("under torch.func or forward-mode differentiation")
-    # The first pass of one kind of checkpointing has hooks, and that of the other is inside an autograd function.
-    is_in_function = not (torch_private.is_forward_grad_enabled() or torch.is_inference_mode_enabled())
-    has_hooks = torch_private.saved_tensors_hooks(False) is not None
-    if is_in_function or has_hooks or torch_private.current_graph_task_id() != -1:
-        raise HandBack("in a region that checkpointing may repeat")
+    if replays.must_be_pytorchs():
+        replays.take_along(partial(replays.settled, False))
+        raise HandBack("in a backward pass that must repeat PyTorch's forward pass")
 
 
 def needs_torchs_graph(grad: Tensor) -> bool:
@@ -46,7 +46,7 @@ def needs_torchs_graph(grad: Tensor) -> bool:
 def gradients_by_torch(ctx: Any, function: Callable[..., Tensor], inputs: Sequence[Any], grad: Tensor) -> Any:
     """Computes PyTorch's composite after all. `inputs` are the leading arguments of the autograd function."""
     wanted, create_graph = ctx.needs_input_grad, torch.is_grad_enabled()
-    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+    with torch.enable_grad(), torch.autocast("cpu", enabled=False), replays.settled(False):
         # One tensor may be several of the inputs, and each place needs its own gradient.
         inputs = [x.view_as(x) if on else x for x, on in zip(inputs, wanted, strict=False)]
         chosen = [x for x, on in zip(inputs, wanted, strict=False) if on]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
@@ -13,6 +14,7 @@ import torch
 from tilewright.common.errors import CompileError, MemoryFaultError
 from tilewright.ops.library import hidden_from_dynamo
 from tilewright.runtime import torch_private
+from tilewright.serving import replays
 from tilewright.serving.composites import require_plain_eager
 from tilewright.serving.registry import SERVERS, HandBack, Server
 from tilewright.serving.report import Calls, Report
@@ -57,6 +59,7 @@ def enable() -> Enabled:
     with _switching:
         if not _open:
             _libraries.append(_registered())
+            replays.note_start()
         _open.append(enabled := Enabled())
     return enabled
 
@@ -66,6 +69,12 @@ def disable() -> None:
     with _switching:
         for enabled in _open.copy():
             enabled.__exit__()
+
+
+@contextmanager
+def _replaying_ours() -> Iterator[None]:
+    with enable(), replays.settled(True):
+        yield
 
 
 def _registered() -> torch.library.Library:
@@ -110,6 +119,8 @@ def _kernel(name: str, server: Server, original: Any) -> Callable[..., Any]:
             reason = "our kernel refuses its arguments"
         else:
             _calls[served] += 1
+            if is_composite:
+                replays.take_along(_replaying_ours)
             return result
         if reason is not None:
             _calls[name, reason] += 1

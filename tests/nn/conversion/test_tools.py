@@ -124,6 +124,7 @@ def test_revert_gives_every_class_back(model, x):
     assert tw.nn.revert(copied := tw.nn.convert(copy.deepcopy(whole))) is copied
     assert [(type(each), set(vars(each))) for each in copied.modules()] == before
     assert operators_of(copied[0], x) == []
+    assert type(tw.nn.revert(converted_copy(model)[:3])) is nn.Sequential
 
 
 @pytest.mark.parametrize("first", ["convert", "parametrize"])

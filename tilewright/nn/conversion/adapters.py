@@ -10,7 +10,7 @@ from tilewright.ops import activations
 from tilewright.ops.elementwise import PLAIN
 from tilewright.ops.gemm import linear
 
-# Those of timm's that heed their `inplace`, and that we can overwrite too.
+# Of timm's classes that take `inplace`, those whose function of ours does too.
 _WORK_IN_PLACE = ("silu", "hardswish", "hardsigmoid")
 
 
@@ -31,9 +31,10 @@ class _Activation(torch.nn.Module):
     _name: str
 
     def forward(self, input: Tensor) -> Tensor:
-        if is_foreign(self, input):
+        in_place = vars(self).get("inplace")
+        if is_foreign(self, input) or (in_place and self._name not in _WORK_IN_PLACE):
             return super().forward(input)
-        if vars(self).get("inplace") and self._name in _WORK_IN_PLACE:
+        if in_place:
             return getattr(activations, self._name)(input, inplace=True)
         return PLAIN[self._name](input)
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from tilewright.nn.conversion import fusion
+from tilewright.nn.conversion.obstacles import lacking_tensor
 from tilewright.nn.conversion.probing import are_close
 from tilewright.nn.deferring import is_foreign
 from tilewright.nn.linear import Linear
@@ -24,6 +25,7 @@ _NO_HEAD = torch.nn.Identity()
 _NEEDED = {"input_ids", "labels", "logits_to_keep"}
 # A call that sets one of these needs the logits, or adds to the loss.
 _UNFUSABLE = ("logits_to_keep", "output_router_logits")
+_CAUSAL_LOSSES = (None, "ForCausalLM", "ForConditionalGeneration")
 
 
 class FusedLoss(Module):
@@ -39,7 +41,8 @@ class FusedLoss(Module):
             def forward(self: Module, *args: Any, **keywords: Any) -> Any:
                 return _forward(self, original.forward, args, keywords)
 
-            cls.forward = forward
+            # Transformers takes a class from any other module for custom code.
+            cls.forward, cls.__module__ = forward, original.__module__
 
 
 def _forward(model: Any, own: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -63,7 +66,8 @@ def _can_fuse(model: Any, head: Any, labels: Tensor, keywords: dict[str, Any]) -
         return False
     if any(torch.is_tensor(keywords.get(name)) or keywords.get(name) for name in _UNFUSABLE):
         return False
-    has_own_loss = "_loss_function" in vars(model) or getattr(model.config, "output_router_logits", False)
+    has_own_loss = "_loss_function" in vars(model) or vars(model).get("loss_type") not in _CAUSAL_LOSSES
+    has_own_loss = has_own_loss or getattr(model.config, "output_router_logits", False)
     return not has_own_loss and keywords.get("return_dict") is not False and model.config.return_dict
 
 
@@ -71,6 +75,8 @@ def _loss(hidden: Tensor, head: Any, labels: Tensor, keywords: dict[str, Any]) -
     ignored, count = keywords.get("ignore_index", -100), keywords.get("num_items_in_batch")
     if (targets := keywords.get("shift_labels")) is None:
         targets = F.pad(labels, (0, 1), value=ignored)[..., 1:]
+    # Some models widen what they take for the logits.
+    hidden = hidden if torch.is_autocast_enabled(hidden.device.type) else hidden.to(head.weight.dtype)
     # Autocast makes the loss of a 16-bit model float32, as its own is.
     is_narrow = hidden.dtype.itemsize == 2 and not torch.is_autocast_enabled(hidden.device.type)
     with torch.autocast(hidden.device.type, hidden.dtype) if is_narrow else contextlib.nullcontext():
@@ -99,27 +105,42 @@ def _obstacle(model: Any) -> str | None:
         return "its head is not a plain linear layer of its own"
     if "forward" in vars(model) or any(cls.__name__ == "MixedPrecision" for cls in type(model).__mro__):
         return "its forward has been wrapped. Convert first"
+    if reason := lacking_tensor(head):
+        return f"of its head, {reason}"
     if head.weight.is_meta:
         return "it cannot be checked on the meta device. Load its weights first"
     return None if _has_the_usual_loss(model, head) else "it changes its logits, or has another loss"
 
 
+class _Loud(Module):
+    """A head whose logits are large enough to show a cap, and have an offset that shows a scale."""
+
+    def __init__(self, head: Any) -> None:
+        super().__init__()
+        self.weight = head.weight
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return 100 * F.linear(hidden.to(self.weight.dtype), self.weight) + 10
+
+
 def _has_the_usual_loss(model: Any, head: Any) -> bool:
-    """On four tokens, with a head whose logits are large enough to show a cap."""
-    modes = [(each, each.training) for each in model.modules()]
-    loud = torch.nn.Linear(head.in_features, head.out_features, bias=False, device="meta")
-    generator = torch.Generator().manual_seed(0)
-    loud.weight = torch.nn.Parameter((10 * torch.randn(head.weight.shape, generator=generator)).to(head.weight))
-    tokens = torch.arange(1, 5, device=head.weight.device)[None] % head.out_features
+    """On a few tokens with padding, as Trainer would call it. Only the model itself is in training mode."""
+    modes, loud = [(each, each.training) for each in model.modules()], _Loud(head)
+    tokens = torch.arange(1, 9, device=head.weight.device).view(2, 4) % head.out_features
+    inputs = {"input_ids": tokens, "attention_mask": (tokens < 8).long(), "use_cache": False}
     try:
+        model.eval().training = True
         with torch.no_grad():
-            output = _with_head(model.eval(), loud).forward(input_ids=tokens, labels=tokens)
-            logits = loud(_with_head(model, _NO_HEAD).forward(input_ids=tokens).logits.to(head.weight.dtype))
-            loss = F.cross_entropy(logits[0, :-1].float(), tokens[0, 1:])
-            return are_close(output.logits, logits) and are_close(output.loss, loss)
+            logits = loud(_with_head(model, _NO_HEAD).forward(**inputs).logits).float()
+            total = F.cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten(), reduction="sum")
+            for count, keywords in ((6, {}), (11, {"num_items_in_batch": 11})):
+                output = _with_head(model, loud).forward(**inputs, labels=tokens, **keywords)
+                if not (are_close(output.logits.float(), logits) and are_close(output.loss.float(), total / count)):
+                    return False
     except (RuntimeError, AttributeError):
         # Its forward does more with the head than call it.
         return False
     finally:
         for each, training in modes:
             each.training = training
+    return True

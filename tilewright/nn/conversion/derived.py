@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copyreg
 import functools
+import inspect
 from typing import Any, SupportsIndex
 
 import torch
@@ -29,7 +30,24 @@ def derive(name: str, *bases: type) -> type:
 
 @functools.cache
 def _derived(name: str, bases: tuple[type, ...]) -> type:
-    return type(name, (Derived, *bases), {"_recipe": (name, *bases), "__module__": __name__})
+    return type(name, (Derived, *bases), {"_recipe": (name, *bases), "__module__": __name__} | _renaming(bases))
+
+
+def _renaming(bases: tuple[Any, ...]) -> dict[str, Any]:
+    """A forward pass that takes its one input by the original's name for it, if ours has another."""
+    ours, own = bases[0].forward, bases[-1].forward
+    (_, *our_names), (_, *own_names) = (inspect.signature(each).parameters for each in (ours, own))
+    is_adapter = bases[0].__module__.startswith("tilewright.") and not issubclass(bases[0], bases[-1])
+    if not is_adapter or len(our_names) != 1 or len(own_names) != 1 or our_names == own_names:
+        return {}
+
+    @functools.wraps(own)
+    def forward(self: Any, *args: Any, **keywords: Any) -> Any:
+        if own_names[0] in keywords:
+            args = (*args, keywords.pop(own_names[0]))
+        return ours(self, *args, **keywords)
+
+    return {"forward": forward}
 
 
 def blank_instance(name: str, *bases: type) -> Any:

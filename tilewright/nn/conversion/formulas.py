@@ -44,7 +44,7 @@ def epsilon_of(layer: Module) -> Any:
 
 def _takes(layer: Any, x: Tensor) -> bool:
     """Classes differ in the dtype that mixed ones give."""
-    return not is_foreign(layer, x) and (layer.weight is None or layer.weight.dtype == x.dtype)
+    return not is_foreign(layer, x) and layer.weight.dtype == x.dtype and layer.weight.shape == x.shape[-1:]
 
 
 def _followed(layer: Any, y: Tensor) -> Tensor:
