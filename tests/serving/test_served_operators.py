@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import tilewright as tw
-from tests.compare import assert_as_accurate, significant_strides
+from tests.compare import DTYPES, assert_as_accurate, significant_strides
 from tilewright.serving.registry import SERVERS
 from tilewright.verify.accuracy import averaged, measure
 
@@ -144,10 +144,10 @@ def test_the_operators_are_served(name):
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "channels-last"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", CALLS)
 def test_values_and_strides(name, dtype, layout):
-    check(name, torch.float32 if (name, dtype) == ("avg_pool3d", torch.bfloat16) else dtype, layout)
+    check(name, torch.float32 if name == "avg_pool3d" and dtype.itemsize == 2 else dtype, layout)
 
 
 @pytest.mark.parametrize("ours", ["forward", "backward"])

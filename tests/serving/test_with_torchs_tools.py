@@ -1,12 +1,13 @@
 """What works on a model without `enable` works with it."""
 
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright as tw
@@ -131,6 +132,16 @@ def test_a_pass_without_gradients_may_be_repeated_in_a_hook(inputs, kinds):
         first.requires_grad_().register_hook(repeat)
         first.square().backward()
     torch.testing.assert_close(tuple(x.grad for x in inputs), expected)
+
+
+def test_selective_checkpointing_across_the_switch(inputs):
+    contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    torch.manual_seed(1)
+    expected = gradients(lambda *x: block(*x, 0.3), inputs)
+    torch.manual_seed(1)
+    with tw.enable():
+        loss = checkpoint(block, *inputs, 0.3, use_reentrant=False, context_fn=contexts)
+    torch.testing.assert_close(torch.autograd.grad(loss, inputs), expected)
 
 
 def test_attentions_result_and_mask_may_be_overwritten_before_backward():
