@@ -5,6 +5,7 @@ from functools import cache
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map
 
 import tilewright as tw
@@ -71,9 +72,12 @@ def test_samples(name, device, request):
         if draws_at_random(name, sample):
             assert all(x.isfinite().all() for x in found[:2])
             continue
-        for one, other in zip(found, expected, strict=True):
+        # Where a softmax is saturated, every flash kernel's gradients cancel, and PyTorch's other way does not.
+        with sdpa_kernel(SDPBackend.MATH):
+            exact = results(theirs, sample)
+        for one, other, true in zip(found, expected, exact, strict=True):
             if is_float(one):
-                assert_as_accurate(one, other, other, sample.summary())
+                assert_as_accurate(one, other, true, sample.summary())
             else:
                 assert torch.equal(one, other), sample.summary()
 
