@@ -52,7 +52,8 @@ def grouped_gemm_kernel(
         a_strides = math.assume_multiples_of_8(a_strides, MULTIPLES_OF_8, 3)
         b_strides = math.assume_multiples_of_8(b_strides, MULTIPLES_OF_8, 6)
         out_strides = math.assume_multiples_of_8(out_strides, MULTIPLES_OF_8, 9)
-    (_, stride_am, stride_ak), (stride_bg, stride_bk, stride_bn) = a_strides, b_strides
+    _, stride_am, stride_ak = a_strides
+    stride_bg, stride_bk, stride_bn = b_strides
     stride_og, stride_om, stride_on = out_strides
     program, tiles_n = tl.program_id(0).to(INDEX), math.cdiv(N, BLOCK_N)
     if program == 0:

@@ -145,7 +145,8 @@ def resample_kernel(
     if deep is None:
         total = _resample_slice(x_ptr, x_strides, n, c, d, h, w, mask, down, across, zero, TAPS)
     else:
-        total, (_, front, slices) = zero, _run_of(deep, d)
+        total = zero
+        _, front, slices = _run_of(deep, d)
         for k in range(tl.max(slices)):
             part = _resample_slice(
                 x_ptr, x_strides, n, c, front + k, h, w, mask & (k < slices), down, across, zero, TAPS
