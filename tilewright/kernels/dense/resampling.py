@@ -142,7 +142,7 @@ def resample_kernel(
     """No run is longer than TAPS, if that is given."""
     n, c, d, h, w, mask = coordinates(shape, CHANNELS_LAST, BLOCK_ROWS, BLOCK_COLUMNS, INDEX)
     zero = widen(tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), x_ptr.dtype.element_ty))
-    if deep is None:
+    if shape.d is None:
         total = _resample_slice(x_ptr, x_strides, n, c, d, h, w, mask, down, across, zero, TAPS)
     else:
         total = zero

@@ -54,7 +54,8 @@ class Window(NamedTuple):
     @classmethod
     def of(cls, axes: Sequence[Axis]) -> Window:
         """From axes in a tensor's order."""
-        return cls(axes[-2], axes[-1], axes[0] if len(axes) == 3 else None)
+        # Slices are always checked. Triton 3.6 could not ask whether there are any, if their tuple held a None.
+        return cls(axes[-2], axes[-1], axes[0]._replace(bound=axes[0].size) if len(axes) == 3 else None)
 
     @property
     def axes(self) -> tuple[Axis, ...]:
