@@ -9,15 +9,15 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from tilewright.ops.checks import FLOAT_DTYPES
+from tilewright.ops.embedding import ID_DTYPES
 from tilewright.runtime.torch_private import are_functorch_transforms_active, forward_ad_level
 
 _PLAIN = (Tensor, Parameter)
-_ID_DTYPES = (torch.int64, torch.int32)
 
 
 def is_foreign(layer: Module, input: Any, *, of_ids: bool = False) -> bool:
     """Whether this call is one for the twin. Reading `layer.weight` could run a parametrization a second time."""
-    if not is_plain(input, _ID_DTYPES if of_ids else FLOAT_DTYPES):
+    if not is_plain(input, ID_DTYPES if of_ids else FLOAT_DTYPES):
         return True
     for parameter in layer._parameters.values():
         if parameter is not None and (type(parameter) not in _PLAIN or parameter.dtype not in FLOAT_DTYPES):

@@ -157,12 +157,17 @@ def _through_epilogue(
 ) -> tuple[Tensor, Tensor | None]:
     """The gradients of the product and of the bias."""
     x, weight, bias, copy, saved = tensors
-    needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
 
     def recompute() -> Tensor:
         return operator(x, weight, bias, copy, *ctx.settings, None, False, True)[0]
 
     grad = through_activation(ctx.activation, grad_out, grad_pre, saved, recompute)
+    return product_and_bias_grads(grad, *ctx.needs_input_grad[:3])
+
+
+def product_and_bias_grads(
+    grad: Tensor, needs_x: bool, needs_weight: bool, needs_bias: bool
+) -> tuple[Tensor, Tensor | None]:
     if needs_x and needs_weight and not prefers_channels_last(grad):
         # Both gradients read it channels-last, so it is repacked once.
         grad = to_channels_last(grad)

@@ -8,10 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.kernels.shared.layout import prefers_channels_last
 from tilewright.ops import conv_operators as operators
-from tilewright.ops.elementwise import sum_to_shape
-from tilewright.ops.formats import to_channels_last
 from tilewright.runtime.torch_private import conv_backend, conv_memory_format
 from tilewright.serving.registry import SLOWER, require, require_floats, require_size, require_valid, serves
 
@@ -92,11 +89,8 @@ def convolution_backward(
     )
     require_floats(input, grad)
     require_valid(grad.dim() == input.dim())
-    grad = grad.unsqueeze(2) if input.dim() == 3 else grad
-    if wanted[0] and wanted[1] and not prefers_channels_last(grad):
-        # Both gradients read it channels-last, so it is repacked once.
-        grad = to_channels_last(grad)
-    dx = dweight = dbias = None
+    grad, dbias = operators.product_and_bias_grads(grad.unsqueeze(2) if input.dim() == 3 else grad, *wanted)
+    dx = dweight = None
     if wanted[0] and transposed:
         dx = operators.forward_for(grad)(grad, filters, None, None, *settings, None, False, channels_last)[0]
         require_valid(dx.shape == x.shape)
@@ -105,8 +99,6 @@ def convolution_backward(
     if wanted[1]:
         pair = (x, grad) if transposed else (grad, x)
         dweight = operators.weight_grad(*pair, *settings, filters.shape, channels_last, weight.dtype)
-    if wanted[2]:
-        dbias = sum_to_shape(grad, (grad.shape[1], *[1] * (grad.dim() - 2))).view(-1)
     if input.dim() == 3:
         dx, dweight = (None if each is None else each.squeeze(2) for each in (dx, dweight))
     return dx, dweight, dbias

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from tilewright import ops
+from tilewright.kernels.tiling.sizes import accumulator_dtype
 from tilewright.nn.batch_norm import Normalising
 from tilewright.nn.conversion import fusion
 from tilewright.nn.deferring import is_foreign, is_plain
@@ -71,7 +72,7 @@ class OffsetRootMeanSquare(Formula):
     def forward(self: Any, x: Tensor) -> Tensor:
         if not _takes(self, x):
             return super().forward(x)
-        weight = 1 + self.weight.to(torch.promote_types(x.dtype, torch.float32))
+        weight = 1 + self.weight.to(accumulator_dtype(x.dtype))
         return ops.rms_norm(x, weight.shape, weight, epsilon_of(self))
 
     @staticmethod
@@ -81,14 +82,17 @@ class OffsetRootMeanSquare(Formula):
 
 def _is_torchs_call(layer: Any, x: Tensor) -> bool:
     """These formulas stand for a call of torch's function, and timm's "fast" mode would change its dtype."""
-    return not is_foreign(layer, x) and not vars(layer).get("_fast_norm")
+    if is_foreign(layer, x) or vars(layer).get("_fast_norm"):
+        return False
+    # A class that widens its input itself may have 16-bit parameters beside a float32 input.
+    return layer.weight is None or layer.weight.dtype in (x.dtype, accumulator_dtype(x.dtype))
 
 
 class Layers(Formula):
     _children = (set(), {"drop", "act"})
 
     def forward(self: Any, x: Tensor) -> Tensor:
-        if not _is_torchs_call(self, x) or not _fits_dtypes(self, x):
+        if not _is_torchs_call(self, x):
             return super().forward(x)
         return _followed(self, ops.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps))
 
@@ -103,7 +107,7 @@ class Channels(Formula):
     _children = (set(), {"drop", "act"})
 
     def forward(self: Any, x: Tensor) -> Tensor:
-        if not _is_torchs_call(self, x) or not _fits_dtypes(self, x) or x.dim() != 4:
+        if not _is_torchs_call(self, x) or x.dim() != 4:
             return super().forward(x)
         y = ops.layer_norm(x.permute(0, 2, 3, 1), self.normalized_shape, self.weight, self.bias, self.eps)
         return _followed(self, y.permute(0, 3, 1, 2))
@@ -118,7 +122,7 @@ class Groups(Formula):
     _children = (set(), {"drop", "act"})
 
     def forward(self: Any, x: Tensor) -> Tensor:
-        if not _is_torchs_call(self, x) or not _fits_dtypes(self, x):
+        if not _is_torchs_call(self, x):
             return super().forward(x)
         return _followed(self, ops.group_norm(x, self.num_groups, self.weight, self.bias, self.eps))
 
@@ -127,9 +131,9 @@ class Groups(Formula):
         return _followed(layer, F.group_norm(x, layer.num_groups, layer.weight, layer.bias, layer.eps))
 
 
-def _fits_dtypes(layer: Any, x: Tensor) -> bool:
-    """A class that widens its input itself may have 16-bit parameters beside a float32 input."""
-    return layer.weight is None or layer.weight.dtype in (x.dtype, torch.promote_types(x.dtype, torch.float32))
+def _inner_activation(layer: Any) -> str | None:
+    """Its name, if the norm can absorb it."""
+    return fusion.absorbed_activation(layer.act) if fusion.is_unwatched_identity(layer.drop) else None
 
 
 class BatchesThenActivation(Formula):
@@ -141,7 +145,7 @@ class BatchesThenActivation(Formula):
     def forward(self: Any, x: Tensor) -> Tensor:
         if is_foreign(self, x) or x.dim() != 4:
             return super().forward(x)
-        name = fusion.absorbed_activation(self.act) if fusion.is_unwatched_identity(self.drop) else None
+        name = _inner_activation(self)
         y = Normalising.activated(self, x, name)
         return _followed(self, y) if name is None else y
 
@@ -208,6 +212,6 @@ GATED = (Gated, JointlyGated, GatedThenDropped)
 def absorbed_by(layer: Any) -> Module | None:
     """The activation that this layer would now run inside its own kernel."""
     if issubclass(type(layer), BatchesThenActivation):
-        return layer.act if fusion.is_unwatched_identity(layer.drop) and fusion.absorbed_activation(layer.act) else None
+        return layer.act if _inner_activation(layer) else None
     children = layer.children() if isinstance(layer, GATED) else ()
     return next((child for child in children if fusion.absorbed_activation(child) in _GATES), None)
