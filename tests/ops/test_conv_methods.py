@@ -50,24 +50,27 @@ def test_an_infinity_at_a_lines_end_stays_in_its_windows_and_its_group(depth):
 @pytest.fixture
 def by_winograd():
     with (
-        winograd.method.pinned(uses_winograd=True),
-        launching("from_points_kernel", "winograd_taps_kernel") as launched,
+        winograd.method.pinned(uses_winograd=True, for_weight_grad=True),
+        launching("winograd_kernel", "winograd_taps_kernel") as launched,
     ):
         yield launched
 
 
 @pytest.mark.parametrize("memory_format", FORMATS)
 @pytest.mark.parametrize("padding", [0, 1, (2, 3)], ids=str)
-def test_winograd_at_odd_sizes(by_winograd, memory_format, padding):
-    with winograd.method.pinned(chunk=70):
+@pytest.mark.parametrize("workers", [1, 3, 64])
+def test_winograd_at_odd_sizes(by_winograd, memory_format, padding, workers):
+    with winograd.method.pinned(chunk=70, workers=workers):
         check(*tensors((5, 45, 11, 12), (51, 45, 3, 3), memory_format), padding=padding)
     assert not by_winograd & {"conv_kernel", "weight_grad_kernel"}
 
 
-def test_winograd_with_several_tiles_of_channels_and_an_activation(by_winograd):
+@pytest.mark.parametrize("workers", [1, 3, 12])
+def test_winograd_with_several_tiles_of_channels_and_an_activation(by_winograd, workers):
     x, weight, bias = tensors((2, 270, 5, 4), (140, 270, 3, 3), NHWC)
     ours = partial(ops.conv2d, padding=1, activation="silu")
-    assert_matches_torch(ours, lambda *inputs: F.silu(F.conv2d(*inputs, padding=1)), x, weight / 50, bias)
+    with winograd.method.pinned(workers=workers):
+        assert_matches_torch(ours, lambda *inputs: F.silu(F.conv2d(*inputs, padding=1)), x, weight / 50, bias)
 
 
 @pytest.mark.parametrize("value", [torch.inf, torch.nan])
@@ -84,7 +87,7 @@ def test_winograd_leaves_what_is_not_finite_to_the_direct_sum(by_winograd, place
 
 
 def test_a_strided_gradient_whose_phase_has_three_taps():
-    with winograd.method.pinned(uses_winograd=True), launching("from_points_kernel"):
+    with winograd.method.pinned(uses_winograd=True, for_weight_grad=True), launching("winograd_kernel"):
         check(*tensors((2, 45, 12, 13), (51, 45, 5, 5), NHWC), stride=2, padding=2)
 
 
@@ -92,7 +95,7 @@ def test_a_strided_gradient_whose_phase_has_three_taps():
 @pytest.mark.parametrize("image", [(4, 64, 16, 16), (4, 256, 14, 14)], ids=str)
 def test_winograd_keeps_the_accuracy_rule_where_pytorchs_sums_are_short(image, memory_format):
     for _ in range(3):
-        with launching("from_points_kernel", "winograd_taps_kernel"):
+        with launching("winograd_kernel", "winograd_taps_kernel"):
             check(*tensors(image, (image[1], image[1], 3, 3), memory_format)[:2], padding=1)
 
 

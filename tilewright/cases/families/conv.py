@@ -50,7 +50,7 @@ CONV = Operator(ops.conv2d, F.conv2d, _layer, "{} by {}", flops=_flops, precisio
 PADDED = CONV.using(padding=1)
 STRIDED, STEM, SHORTCUT = PADDED.using(stride=2), CONV.using(stride=2, padding=3), CONV.using(stride=2)
 _on_tensor_cores = partial(Operator.aligned, needs_tensor_cores=True)
-_by_winograd = partial(winograd.method.pinned, uses_winograd=True)
+_by_winograd = partial(winograd.method.pinned, uses_winograd=True, for_weight_grad=True)
 # A network's first layer reads the data, which needs no gradient.
 _FIRST_LAYER = [0]
 

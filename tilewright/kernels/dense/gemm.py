@@ -186,14 +186,8 @@ def gemm(target: Target, batch: int, m: int, n: int, k: int, dtype: torch.dtype,
     return tile._replace(persistent=True, stages=min(tile.stages, 3)) if stays and aligned and m > SMALLEST else tile
 
 
-def multiply(
-    plan: Plan, a: Spec, b: Spec, epilogue: Epilogue, *, precision: str = "matmul", longest_step: int | None = None
-) -> None:
-    """Multiply two matrices, or two batches of them, with any strides. The outputs are contiguous.
-
-    `precision` names torch's setting for tf32. A CPU sums each step along K from zero, so a `longest_step` buys
-    accuracy there.
-    """
+def multiply(plan: Plan, a: Spec, b: Spec, epilogue: Epilogue) -> None:
+    """Multiply two matrices, or two batches of them, with any strides. The outputs are contiguous."""
     out, target = epilogue.out, plan.target
     if not out.numel():
         return
@@ -207,8 +201,6 @@ def multiply(
     a_strides, b_strides = matrix_strides(a), matrix_strides(b)
     aligned = target.is_cpu or (is_aligned_matrix(a, a_strides) and is_aligned_matrix(b, b_strides))
     tile = gemm(target, batch, m, n, k, a.dtype, fused, aligned)
-    if longest_step is not None:
-        tile = tile._replace(k=min(tile.k, longest_step))
     if tile.persistent and tile.splits == batch == 1 and _launch_persistent(plan, a, b, epilogue, tile):
         return
     direct = epilogue
@@ -228,7 +220,7 @@ def multiply(
         **direct.arguments(),
         # M matters only where it is contiguous. Elsewhere it would multiply the variants as batch sizes change.
         MULTIPLES_OF_8=multiples_of_8(target, m if a_strides.row == 1 else 1, n, k, *a_strides, *b_strides),
-        PRECISION=dot_precision(target, a.dtype, precision),
+        PRECISION=dot_precision(target, a.dtype, "matmul"),
         INDEX=index_type(a, b, direct.out, direct.bias),
         **tile.options(target, a.dtype),
     )

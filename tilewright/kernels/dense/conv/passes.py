@@ -40,11 +40,20 @@ class _Weights(NamedTuple):
     layout: WeightLayout
 
 
-def _way(target: Target, x: Spec, window: Window, groups: int, outputs: int, *, backward: bool = False) -> _Way:
+def _way(
+    target: Target,
+    x: Spec,
+    window: Window,
+    groups: int,
+    outputs: int,
+    *,
+    backward: bool = False,
+    for_weights: bool = False,
+) -> _Way:
     # Strips could share a gradient of one channel, but their packed weights cannot be read backward for that.
     if depthwise.suits(target, groups, x.shape[1] // groups, outputs // groups) and (groups > 1 or not backward):
         return _Way.STRIPS
-    return _Way.WINOGRAD if winograd.suits(target, x, window, groups, outputs) else _Way.DOT
+    return _Way.WINOGRAD if winograd.suits(target, x, window, groups, outputs, for_weights) else _Way.DOT
 
 
 def _stacked(plan: Plan, x: Spec) -> Spec:
@@ -111,7 +120,7 @@ def weight_grad(plan: Plan, grad: Spec, x: Spec, window: Window, groups: int, gr
         return
     x, grad = (in_format(plan, _stacked(plan, each), True) for each in (x, grad))
     grad_weight = _stacked(plan, grad_weight)
-    way = _way(plan.target, x, window, groups, len(grad_weight))
+    way = _way(plan.target, x, window, groups, len(grad_weight), for_weights=True)
     if way is _Way.STRIPS:
         depthwise.weight_grad(plan, grad, x, window, grad_weight)
         return
@@ -150,7 +159,7 @@ def _convolve(
     if way is _Way.STRIPS:
         depthwise.convolve(plan, x, w.data, w.layout, window, layout, epilogue)
     elif way is _Way.WINOGRAD:
-        factors, unmasked = winograd.factors_of(plan, w.data, w.layout, w.depth, w.width)
+        factors, unmasked = winograd.factors_of(plan, x, w.data, w.layout, window, w.width)
         plan.glue(_by_winograd_if_right, factors, unmasked, x, w, window, layout, epilogue)
     else:
         _direct(plan, x, w, window, layout, epilogue)
@@ -177,7 +186,7 @@ _planned_direct, _planned_direct_weight_grad = planned(_direct), planned(_direct
 
 
 def _by_winograd_if_right(factors: Tensor, unmasked: Tensor, x: Tensor, w: _Weights, *arguments: Any) -> None:
-    if not (unmasked.all() and winograd.convolve(x, factors, *arguments).all()):
+    if not (unmasked.all() and winograd.convolve(x, factors, w.width, *arguments).all()):
         _planned_direct(x, w, *arguments)
 
 
