@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 from tilewright import _startup
 
 __version__ = "0.1.0"
-__all__ = ["checkpoint", "disable", "enable", "nn", "ops", "optim"]
+__all__ = ["checkpoint", "disable", "enable", "nn", "ops", "optim", "triton"]
 
 # A program needs the imports now: they register `torch.ops.tilewright`, which an exported model calls. The command
 # must not wait seconds for torch to show its help.
 if TYPE_CHECKING or not _startup.is_the_command():
-    from tilewright import checkpoint, nn, ops, optim
+    from tilewright import checkpoint, nn, ops, optim, triton
     from tilewright.serving import disable, enable
 else:
 

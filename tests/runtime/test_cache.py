@@ -105,7 +105,7 @@ def test_an_edit_that_leaves_the_c_as_it_was_builds_nothing(project, monkeypatch
     project.run()
     project.write("@triton.jit", "# Every line moves.\n@triton.jit")
     assert project.run() == TOTAL
-    monkeypatch.setattr(build, "_GENERATOR_VERSION", "edited")
+    monkeypatch.setattr(build, "GENERATOR_VERSION", "edited")
     assert (project.run(), project.builds) == (TOTAL, 1)
     assert len(list(project.folder.glob("cache/generated/*"))) == 3
 

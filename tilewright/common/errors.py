@@ -25,5 +25,9 @@ class KernelAssertionError(TilewrightError):
     """A `tl.device_assert` failed on the CPU."""
 
 
+class DeadlockError(TilewrightError):
+    """Every running program of a launch on the CPU waits for one that has yet to start."""
+
+
 class MemoryFaultError(TilewrightError):
     """Checked mode caught an access that would be wrong or unordered on a GPU."""

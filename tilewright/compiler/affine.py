@@ -1,14 +1,16 @@
 """What addresses and masks do along one axis of a tile.
 
-Both analyses take index arithmetic not to wrap around inside a row. Checked mode reports an address that does.
+The analyses take index arithmetic not to wrap around inside a row, which `stays_in_range` can test.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial, reduce
+from typing import NamedTuple
 
-from tilewright.compiler.expr import TRUE, Expr, at_start, binary, const, convert, select
+from tilewright.compiler import elements
+from tilewright.compiler.expr import TRUE, Expr, at_start, binary, const, convert, select, subexpressions
 
 
 def step(expr: Expr, axis: int) -> int | None:
@@ -75,6 +77,38 @@ def interval(mask: Expr, axis: int, extent: int) -> Interval:
             rest = binary("and", rest, term)
     stop = reduce(partial(binary, "min"), stops) if stops else const(extent)
     return Interval(whole_row, reduce(partial(binary, "max"), starts) if starts else const(0), stop, rest)
+
+
+class Rows(NamedTuple):
+    """An access whose elements are adjacent along `axis`."""
+
+    axis: int
+    span: Interval
+    address: Expr
+
+
+def contiguous_rows(pointer: Expr, mask: Expr, shape: tuple[int, ...], element: str) -> Rows | None:
+    for axis in sorted(pointer.axes, reverse=True):
+        if step(pointer, axis) == elements.size(element) and (span := interval(mask, axis, shape[axis])).rest is TRUE:
+            return Rows(axis, span, at_start(pointer, axis))
+    return None
+
+
+def stays_in_range(pointer: Expr, mask: Expr, axis: int, extent: int) -> list[Expr]:
+    """The conditions on which contiguous rows are what they seem: no integer wraps before it is widened or compared."""
+    sides = [side for term in _conjuncts(mask) if axis in term.axes for side in term.args]
+    widened = [part.args[0] for part in subexpressions(pointer, *sides) if (part.op, part.type) == ("convert", "i64")]
+    conditions = []
+    for integer in dict.fromkeys(sides + widened):
+        if not (travel := (step(integer, axis) or 0) * (extent - 1)):
+            continue
+        first, half = at_start(integer, axis), 2 ** (elements.bits(integer.type) - 1)
+        if abs(travel) >= half:
+            conditions.append(const(0))
+        elif first.op != "const" or not -half <= first.data + travel < half:
+            bound = const((half - 1 if travel > 0 else -half) - travel, integer.type)
+            conditions.append(binary("le", first, bound) if travel > 0 else binary("le", bound, first))
+    return conditions
 
 
 def _count_below(low: Expr, high: Expr, or_equal: bool, extent: int) -> Expr:

@@ -7,9 +7,9 @@ import re
 import struct
 from collections.abc import Callable
 
-from tilewright.compiler import elements, rounding
+from tilewright.compiler import elements, libdevice, rounding
 from tilewright.compiler.expr import Expr, binary, bitcast, const, convert, invert, node, select, unary
-from tilewright.compiler.ir import Operation
+from tilewright.compiler.ir import Operation, unsupported
 
 Rule = Callable[..., Expr]
 RULES: dict[str, Rule] = {}
@@ -96,6 +96,18 @@ def _function(op: Operation, *operands: Expr) -> Expr:
 @_rule("math.rsqrt")
 def _reciprocal_root(op: Operation, operand: Expr) -> Expr:
     return elements.narrowed(binary("div", const(1, operand.type), unary("sqrt", operand)), _target(op))
+
+
+@_rule("tt.extern_elementwise")
+def _external(op: Operation, *operands: Expr) -> Expr:
+    if (meaning := libdevice.meaning_of(op.text("symbol"))) is None:
+        raise unsupported(op, f"the external function {op.text('symbol')}", "Use libdevice's, or write it in Triton")
+    return elements.narrowed(meaning(elements.register(_target(op)), *operands), _target(op))
+
+
+@_rule("cpu.saturate")
+def _saturate(op: Operation, operand: Expr) -> Expr:
+    return rounding.saturated(operand, _target(op), signed=op.attributes["signed"] == "true")
 
 
 @_rule("tt.clampf")

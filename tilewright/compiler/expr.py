@@ -15,7 +15,8 @@ REGISTER_BYTES = {"i32": 4, "i64": 8, "f32": 4, "f64": 8}
 COMPARISONS = frozenset({"lt", "le", "eq", "ne", "ult", "ule"})
 
 
-@dataclass(frozen=True, eq=False)
+# Printed in full, shared parts would make it exponentially long.
+@dataclass(frozen=True, eq=False, repr=False)
 class Expr:
     op: str
     type: str
@@ -107,6 +108,11 @@ def binary(op: str, left: Expr, right: Expr | float) -> Expr:
 
 def unary(op: str, operand: Expr) -> Expr:
     return node(op, operand.type, operand)
+
+
+def by_lane(code: str, type: str, *operands: Expr) -> Expr:
+    """C that serves one lane at a time. `code` is a format, with a field for each operand."""
+    return node("by_lane", type, *operands, data=code)
 
 
 def invert(mask: Expr) -> Expr:

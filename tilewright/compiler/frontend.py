@@ -1,4 +1,4 @@
-"""Triton's front end, run without a GPU. Outside the audit, only this file uses Triton's private API."""
+"""Triton's front end, run without a GPU. Beside the audit and `tw.triton`, only this uses Triton's private API."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, is_dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton.language as tl
 from triton.runtime.jit import JITCallable, JITFunction
@@ -71,15 +71,33 @@ def fingerprint(constant: Any) -> Any:
 
 def globals_named_by(kernel: Kernel) -> list[Any]:
     """The global values in the kernel's source and in that of the functions it names, Triton's own aside."""
+    return [_unwrapped(reading.value) for reading in readings_of(kernel)]
+
+
+class Reading(NamedTuple):
+    """A name in a kernel's source, where it is looked up, and what it stood for."""
+
+    scope: Mapping[str, Any]
+    name: str
+    value: Any
+
+    def holds(self) -> bool:
+        return self.scope.get(self.name) is self.value
+
+
+def readings_of(kernel: Kernel) -> list[Reading]:
     found, functions = [], [kernel]
     for function in functions:
         scope = function.get_capture_scope()
-        for node in ast.walk(function.parse()):
-            value = _resolve(node, scope)
-            found.append(value.value if isinstance(value, tl.constexpr) else value)
-            if _is_users_function(found[-1]) and found[-1] not in functions:
-                functions.append(found[-1])
+        for reading in filter(None, (_resolve(node, scope) for node in ast.walk(function.parse()))):
+            found.append(reading)
+            if _is_users_function(value := _unwrapped(reading.value)) and value not in functions:
+                functions.append(value)
     return found
+
+
+def _unwrapped(value: Any) -> Any:
+    return value.value if isinstance(value, tl.constexpr) else value
 
 
 def _is_users_function(value: Any) -> bool:
@@ -95,17 +113,20 @@ def _globals_read(kernel: Kernel) -> list[Any]:
     ]
 
 
-def _resolve(node: ast.AST, scope: Mapping[str, Any]) -> Any:
-    if isinstance(node, ast.Name):
-        return scope.get(node.id)
-    if isinstance(node, ast.Attribute) and isinstance(owner := _resolve(node.value, scope), ModuleType | type):
-        return getattr(owner, node.attr, None)
+def _resolve(node: ast.AST, scope: Mapping[str, Any]) -> Reading | None:
+    if isinstance(node, ast.Name) and node.id in scope:
+        return Reading(scope, node.id, scope[node.id])
+    if isinstance(node, ast.Attribute) and (owner := _resolve(node.value, scope)):
+        if isinstance(owner.value, ModuleType | type):
+            holders = getattr(owner.value, "__mro__", [owner.value])
+            if names := next((vars(each) for each in holders if node.attr in vars(each)), None):
+                return Reading(names, node.attr, names[node.attr])
     return None
 
 
 def typed_ir(kernel: Kernel, signature: Mapping[str, Any], constants: Mapping[tuple[int, ...], Any]) -> str:
     """The kernel's TTIR in MLIR's generic form, inlined and simplified. `constants` is keyed by argument path."""
-    from triton._C.libtriton import ir, passes
+    from triton._C.libtriton import ir
     from triton.backends.compiler import GPUTarget
     from triton.backends.nvidia.compiler import CUDABackend
     from triton.compiler import ASTSource
@@ -130,19 +151,34 @@ def typed_ir(kernel: Kernel, signature: Mapping[str, Any], constants: Mapping[tu
         reason = str(quoting.__cause__ or "")
         details = str(quoting) if reason in str(quoting) else f"{quoting}\n{reason}"
         raise CompileError(f"Triton rejects the kernel {kernel.__name__}: {details}") from error
-    manager = ir.pass_manager(context)
+    return generic_form(simplified(module))
+
+
+def simplified(module: Any, *, combines: bool = False) -> Any:
+    """With `combines`, `acc += tl.dot(a, b)` and the like become one operation, as they do for a GPU."""
+    from triton._C.libtriton import ir, passes
+
+    manager = ir.pass_manager(module.context)
     passes.common.add_inliner(manager)
     # Later versions of Triton expand block pointers in the front end.
     if hasattr(passes.ttir, "add_rewrite_tensor_pointer"):
         passes.ttir.add_rewrite_tensor_pointer(manager)
     passes.ttir.add_rewrite_tensor_descriptor_to_pointer(manager)
     passes.common.add_canonicalizer(manager)
+    if combines:
+        passes.ttir.add_combine(manager)
     passes.common.add_cse(manager)
     passes.common.add_licm(manager)
     passes.common.add_symbol_dce(manager)
     manager.run(module, "cpu")
-    # The bindings have no switch for the generic form, but MLIR falls back on it for a module that does not verify.
-    builder = ir.builder(context)
+    return module
+
+
+def generic_form(module: Any) -> str:
+    """It spoils the module: the bindings have no switch for that form, but MLIR uses it for what does not verify."""
+    from triton._C.libtriton import ir
+
+    builder = ir.builder(module.context)
     unfinished = builder.get_or_insert_function(module, "unfinished", builder.get_function_ty([], []), "public", False)
     module.push_back(unfinished)
     unfinished.add_entry_block()

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from tilewright.common.errors import UnsupportedOperationError
+
 # What `tl.debug_barrier` is, in one version of Triton or another.
 BARRIERS = ("gpu.barrier", "ttg.barrier")
 
@@ -17,7 +19,8 @@ class Type:
     shape: tuple[int, ...] = ()
 
 
-@dataclass(eq=False)
+# The IR is full of circles, so nothing in it prints what it refers to.
+@dataclass(eq=False, repr=False)
 class Value:
     type: Type
     definition: Operation | None = None
@@ -25,7 +28,7 @@ class Value:
     users: list[Operation] = field(default_factory=list)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Block:
     arguments: list[Value] = field(default_factory=list)
     operations: list[Operation] = field(default_factory=list)
@@ -36,7 +39,7 @@ class Block:
         return self.operations[-1]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Operation:
     """One operation. Attribute values are kept as MLIR printed them, and a region is its list of blocks."""
 
@@ -48,6 +51,9 @@ class Operation:
     successors: list[Block] = field(default_factory=list)
     block: Block | None = None
     location: str = "an unknown line"
+
+    def __repr__(self) -> str:
+        return f"<{self.name} at {self.location}>"
 
     @property
     def result(self) -> Value:
@@ -81,6 +87,13 @@ class Operation:
 class Module:
     entry: Operation
     functions: dict[str, Operation]
+
+    def walk(self) -> Iterator[Operation]:
+        return (op for function in self.functions.values() for op in function.walk())
+
+
+def unsupported(op: Operation, what: str, remedy: str = "It needs a GPU") -> UnsupportedOperationError:
+    return UnsupportedOperationError(f"The CPU compiler does not support {what}, used at {op.location}. {remedy}")
 
 
 def insert(op: Operation, anchor: Operation, *, after: bool = False) -> None:

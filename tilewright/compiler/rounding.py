@@ -1,9 +1,9 @@
-"""Conversions to a float type. Each rounds once, as on a GPU, though narrow floats are reached through float32."""
+"""Conversions to and from floats. Each rounds once, as on a GPU, though narrow floats are reached through float32."""
 
 from __future__ import annotations
 
 from tilewright.compiler import elements
-from tilewright.compiler.expr import Expr, binary, bitcast, convert, node, select, unary
+from tilewright.compiler.expr import Expr, binary, bitcast, const, convert, node, select, unary
 
 _LARGEST_E5M2 = 57344.0
 # The bits of a 64-bit integer that float64 may have no room for.
@@ -42,6 +42,15 @@ def integer_to_float(value: Expr, source: str, target: str, *, signed: bool) -> 
         odd = binary("and", binary("or", value, any_low_bit), ~_LOW_BITS)
         wide = select(binary("lt", unary("abs", wide), 2.0**53), wide, as_float(odd, "f64"))
     return to_nearest(wide, target)
+
+
+def saturated(value: Expr, register: str, *, signed: bool) -> Expr:
+    """A float as an integer. As on a GPU, one that is out of range becomes the nearest, and NaN zero."""
+    bits = elements.bits(register)
+    low, stop = (-(2 ** (bits - 1)), 2 ** (bits - 1)) if signed else (0, 2**bits)
+    raised = select(binary("eq", value, value), binary("max", value, low), const(0, value.type))
+    inside = convert(raised, register) if signed else node("to_unsigned", register, raised)
+    return select(binary("lt", raised, stop), inside, const(stop - 1, register))
 
 
 def _grew(value: Expr, rounded: Expr) -> Expr:

@@ -170,6 +170,9 @@ class Writer:
         prefix = "v" * vector
         if expr.op in _INFIX:
             return f" {_INFIX[expr.op]} ".join(args)
+        if expr.op == "by_lane":
+            one = f"({expr.type})({expr.data.format(*(f'({arg})' + '[l]' * vector for arg in args))})"
+            return f"({{ v{expr.type} each; FOR_LANES each[l] = {one}; each; }})" if vector else one
         if expr.op == "neg":
             return f"-{args[0]}"
         if expr.op == "swap_lanes":

@@ -127,7 +127,7 @@ def flatten(values: Sequence[Any], kinds: list[Any], slots: list[Any]) -> None:
             slots.append(value)
         elif isinstance(value, TensorDescriptor):
             kinds.append((kind, *value.block_shape))
-            flatten(_descriptor_parts(value), kinds, slots)
+            flatten(descriptor_parts(value), kinds, slots)
         elif _is_constant(value):
             kinds.append(_exact(value))
         elif value is not _MISSING:
@@ -135,7 +135,7 @@ def flatten(values: Sequence[Any], kinds: list[Any], slots: list[Any]) -> None:
             raise LaunchError(f"A kernel cannot take a {name}. Pass a tensor, a Python number, a tuple or None")
 
 
-def _descriptor_parts(descriptor: TensorDescriptor) -> list[Any]:
+def descriptor_parts(descriptor: TensorDescriptor) -> list[Any]:
     """What the kernel receives once its descriptors are rewritten as pointers."""
     flags = [descriptor.padding == "nan"]
     if hasattr(descriptor, "round_f32_to_tf32"):
@@ -198,7 +198,7 @@ class Specialization:
             parts = [self._describe(part, (*path, i), parameter) for i, part in enumerate(value)]
             return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
         if isinstance(value, TensorDescriptor):
-            for part in _descriptor_parts(value):
+            for part in descriptor_parts(value):
                 self.used_slots.append(len(self.slots))
                 self.slots.append(Slot(parameter.name, "i64" if type(part) is int else _type_name(part)))
             return f"tensordesc<{_type_name(value.base)[1:]}{list(value.block_shape)}>"

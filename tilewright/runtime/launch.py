@@ -17,7 +17,7 @@ from tilewright.runtime import gpu, settings
 from tilewright.runtime.arguments import Binder, Specialization, address_of, flatten
 from tilewright.runtime.cpu.build import Library, build_side_by_side
 from tilewright.runtime.cpu.checked.kernel import CheckedKernel
-from tilewright.runtime.cpu.compiled import CompiledKernel
+from tilewright.runtime.cpu.compiled import Blueprint, CompiledKernel
 
 # A GPU's limits hold on a CPU too, so that a launch that passes here passes there.
 _GRID_LIMITS = (2**31 - 1, 65_535, 65_535)
@@ -91,7 +91,7 @@ def _compile(wanted: dict[tuple[Any, ...], tuple[frontend.Kernel, Specialization
 
     def libraries() -> Iterator[Library]:
         for key, (kernel, specialization) in wanted.items():
-            made[key] = make(kernel, specialization, host.instruction_set(used.vectors))
+            made[key] = make(Blueprint.of(kernel, specialization), host.instruction_set(used.vectors))
             yield from made[key].libraries()
 
     build_side_by_side(libraries())

@@ -98,8 +98,29 @@ if False in (_set_strategy, _Strategy, _SKIP):
 else:
     set_code_exec_strategy, SKIP_FRAME_AND_CALLEES = _set_strategy, _Strategy(_SKIP, _SKIP)
 
+# Inductor. These are bound late, because their modules are slow to import.
+
+
+def inductor_compiler() -> Any:
+    """The class whose `triton` method hands a kernel to another process. Nothing public keeps one device's here."""
+    return _bind("torch._inductor.async_compile:AsyncCompile")
+
+
+def compiling_in_this_process() -> Any:
+    return _bind("torch._inductor.config:patch")(compile_threads=1)
+
+
+def forget_what_triton_can_do() -> None:
+    """Torch asks once which backends Triton has."""
+    for answer in vars(_bind("torch.utils:_triton")).values():
+        if hasattr(answer, "cache_clear"):
+            answer.cache_clear()
+
+
 # The dispatcher
 
+# Sees each tensor that is allocated, in backward passes too, where a `TorchFunctionMode` is off.
+TorchDispatchMode: Any = _bind("torch.utils._python_dispatch:TorchDispatchMode")
 # An autograd kernel is made of these two. `torch.library.register_autograd` makes one too, but it more than doubles
 # the cost of a small call, and lets `jvp` return zeros.
 AutoDispatchBelowAutograd = _bind("torch._C:_AutoDispatchBelowAutograd")

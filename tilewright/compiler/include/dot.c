@@ -2,13 +2,14 @@
    A build that WIDENS also takes 16-bit operands, and one that IS_PAIRED takes only bfloat16, which it keeps narrow.
 
    B is packed into panels that the microkernel streams through. Operands are read where they lie when they can be.
-   Wholly masked rows of A and columns of B may be skipped, so their results stay as they were even when
-   the other operand holds an infinity.
+   Wholly masked rows of A and columns of B may be skipped, so unless the call is strict, their results stay as they
+   were even when the other operand holds an infinity.
 
    A step that fills its tile along K is summed from zero, so a kernel bounds its rounding by that side. Steps that
    their masks leave short are joined, which saves the trips of their sums through memory. */
 #include "dot/few_rows.h"
 #include "dot/products.h"
+#include "dot/strict.h"
 
 /* A trip costs about as much as so many elements along K. */
 #define TRIP 12
@@ -80,6 +81,15 @@ static void multiply_steps(const dot_call *call, const product *p, i32 count) {
 
 /* The compiler sizes the scratch in dot.py. */
 void dot(const dot_call *call) {
+  for (i32 step = 0; call->is_strict && step < call->steps; step++) {
+    operand a = at_step(call->a, (i64)step * call->pitch), b = at_step(call->b, (i64)step * call->pitch);
+#if IS_PAIRED
+    if (has_subnormals(&a, count_lines(&a, call->m, call->k)) || has_subnormals(&b, count_lines(&b, call->n, call->k)))
+      return call->for_subnormals(call);
+#endif
+    spread_nans(&a, call->m, &b, call->n, call->k, call->c, call->c_stride, 1);
+    spread_nans(&b, call->n, &a, call->m, call->k, call->c, 1, call->c_stride);
+  }
   product steps[call->steps], *end = steps;
   for (i32 step = 0; step < call->steps; step++) *end = without_masked_edges(call, step), end += end->m && end->n;
   for (product *p = steps, *next; p < end; p = next) {

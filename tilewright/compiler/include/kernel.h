@@ -17,6 +17,9 @@
 #endif
 
 #define LIKELY(condition) __builtin_expect((condition) != 0, 1)
+#define UNLIKELY(condition) __builtin_expect((condition) != 0, 0)
+/* The idle turns of a waiting loop after which it asks whether it waits in vain. */
+#define PATIENCE 4096
 #define ARGUMENT(T, slot) (*(const T *)((const i64 *)(launch + 1) + (slot)))
 
 /* An atomic update reads the bits, computes the new ones, and tries again if another thread came between. */
@@ -36,6 +39,8 @@ int fflush(void *);
 /* Set by the loader, for the kernels that call them. */
 dot_function *dot_f32, *dot_widening, *dot_bf16, *dot_f64, *dot_i32;
 transpose_function *transpose32, *transpose64;
+deadlock_finder *is_deadlocked;
 row_checker *check_row;
 overflow_noter *note_overflow;
 barrier_noter *note_barrier;
+signal_noter *note_signal;

@@ -7,6 +7,21 @@ INLINE vi32 lanes_between(i32 first, i32 stop) {
   return vle_i32(splat_i32(first), LANE_INDICES) & vlt_i32(LANE_INDICES, splat_i32(stop));
 }
 
+/* A bit for each lane of a mask. */
+INLINE u32 lane_bits(vi32 mask) {
+  u32 bits = 0;
+#if defined(AVX512)
+  u16 lanes;
+  __asm__("vptestmd %1, %1, %0" : "=Yk"(lanes) : "v"(mask));
+  bits = lanes;
+#elif defined(AVX2)
+  __asm__("vmovmskps %1, %0" : "=r"(bits) : "x"(mask));
+#else
+  FOR_LANES bits |= (mask[l] & 1) << l;
+#endif
+  return bits;
+}
+
 /* Asks for what lies ahead, so that arithmetic and memory overlap. The hardware stops at the end of each page. */
 INLINE i64 streamed(i64 address, i64 ahead) {
   __builtin_prefetch((char *)address + ahead, 0, 2);

@@ -33,21 +33,30 @@ typedef struct {
 } shelf;
 
 /* Add a x b to the (m, n) tile c, for so many steps of a loop. The tables of each step lie `pitch` entries after those
-   of the one before. The rows of c lie a whole number of vectors apart. Without a `shelf`, B may change. */
-typedef struct {
+   of the one before. The rows of c lie a whole number of vectors apart. Without a `shelf`, B may change.
+   A call that `is_strict` gives what multiplying every element would. */
+typedef struct dot_call dot_call;
+typedef void dot_function(const dot_call *);
+struct dot_call {
   void *c;
   i64 c_stride;
   operand a, b;
   i32 m, n, k, steps, pitch;
   void *scratch;
   shelf *shelf;
-} dot_call;
-typedef void dot_function(const dot_call *);
+  i32 is_strict;
+  /* Takes over a strict call whose operands the instruction for bfloat16 would flush to zero. */
+  dot_function *for_subnormals;
+};
 /* to[j * to_stride + i] = from[i * from_stride + j] for i < rows and j < columns. */
 typedef void transpose_function(void *to, i64 to_stride, const void *from, i64 from_stride, i32 rows, i32 columns);
 
+/* Whether no thread of the launch can end this one's wait. `is_new` in the first call of each wait. */
+typedef i32 deadlock_finder(i32 is_new);
+
 /* Checked mode. `site` numbers the access in its kernel, and `argument` the pointer argument behind it, or is -1. */
-enum access { LOAD, STORE, ATOMIC };
+enum access { LOAD, STORE, ATOMIC, EXCHANGE };
 typedef i32 row_checker(enum access access, i32 site, i32 argument, i64 address, i32 count, i32 size);
 typedef void barrier_noter(void);
+typedef void signal_noter(i32 releases, i32 acquires);
 typedef void overflow_noter(i32 argument, i64 address, i64 intended, i32 size);

@@ -16,10 +16,12 @@ from tilewright.compiler.lower import (  # noqa: F401
     diagnostics,
     dot,
     lookahead,
+    mapping,
     reduce,
+    scaled,
     shapes,
 )
-from tilewright.compiler.lower.context import Check, Context
+from tilewright.compiler.lower.context import Check, Context, Note
 from tilewright.compiler.rewrites import rewrite_module
 
 
@@ -34,11 +36,12 @@ class Program:
     arena_bytes: int
     checks: list[Check]
     exclusive: list[int]
+    notes: list[Note]
 
 
-def lower_module(module: Module, slots: list[int], instruction_set: InstructionSet) -> Program:
-    rewrite_module(module)
-    context = Context(module, instruction_set)
+def lower_module(module: Module, slots: list[int], instruction_set: InstructionSet, is_foreign: bool) -> Program:
+    rewrite_module(module, is_foreign)
+    context = Context(module, instruction_set, is_foreign)
     body = module.entry.regions[0]
     for slot, argument in zip(slots, body[0].arguments, strict=True):
         element = argument.type.element
@@ -48,10 +51,11 @@ def lower_module(module: Module, slots: list[int], instruction_set: InstructionS
         context.define(argument, elements.narrowed(convert(passed, register), element))
     dot.start_program(context)
     control.lower_function(context, body, [])
-    source = (
-        '#include "kernel.h"\n'
+    calls_libdevice = any(op.name == "tt.extern_elementwise" for op in module.walk())
+    headers = ["libdevice"] * calls_libdevice + ["kernel"] + ["gather"] * is_foreign
+    source = "".join(f'#include "{header}.h"\n' for header in headers) + (
         "i32 program(const launch *launch, char *arena, i32 x, i32 y, i32 z) {\n"
         f"{context.writer.text()}\nreturn 0;\n}}\n"
     )
     exclusive = [slot for slot, argument in zip(slots, body[0].arguments, strict=True) if argument in context.hazards]
-    return Program(source, context.buffers.arena_bytes, context.checks, exclusive)
+    return Program(source, context.buffers.arena_bytes, context.checks, exclusive, context.notes)

@@ -1,14 +1,13 @@
-"""Loads and stores. A contiguous row under a mask that is an interval becomes vector accesses; the rest is scalar."""
+"""Loads and stores. A contiguous row under a mask that is an interval becomes a loop of vector accesses."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from tilewright.compiler import elements
-from tilewright.compiler.affine import Interval, interval, step
+from tilewright.compiler.affine import Rows
 from tilewright.compiler.buffers import CACHE_LINE, ending_with, long_axes
 from tilewright.compiler.expr import (
     TRUE,
@@ -28,6 +27,18 @@ from tilewright.compiler.expr import (
 from tilewright.compiler.ir import Operation, Value
 from tilewright.compiler.lower.borrowing import WRITES, hazards
 from tilewright.compiler.lower.context import Context, handles
+from tilewright.compiler.lower.irregular import (
+    Access,
+    detour_for,
+    empty_detour,
+    fill_detour,
+    gathered,
+    guess_rows,
+    laid_along,
+    likeliest_axis,
+    scatter,
+)
+from tilewright.compiler.lower.obstacles import note_access
 from tilewright.compiler.lower.policy import is_costly
 from tilewright.compiler.lower.streams import distance_ahead, distance_for_registers
 
@@ -39,40 +50,30 @@ _PREFETCHED_BYTES = 256
 DOT_READS_IN_PLACE = ("f16", "bf16", "f32", "f64")
 
 
-@dataclass(frozen=True)
-class Rows:
-    """An access whose elements are adjacent along `axis`."""
-
-    axis: int
-    span: Interval
-    address: Expr
-
-
-def contiguous_rows(pointer: Expr, mask: Expr, shape: tuple[int, ...], element: str) -> Rows | None:
-    for axis in sorted(pointer.axes, reverse=True):
-        if step(pointer, axis) == elements.size(element) and (span := interval(mask, axis, shape[axis])).rest is TRUE:
-            return Rows(axis, span, at_start(pointer, axis))
-    return None
-
-
 @handles("tt.load")
 def _load(context: Context, op: Operation) -> None:
     shape, element = op.result.type.shape, op.result.type.element
     register = elements.register(element)
     given = [context.exprs[operand] for operand in op.operands]
     pointer, mask, other = given + [TRUE, const(0, register)][len(given) - 1 :]
-    rows = contiguous_rows(pointer, mask, shape, element)
     if op.attributes.get("isVolatile") == "true":
         context.writer.line('__asm__ volatile("" ::: "memory");')
+    access = Access(pointer, mask, shape, element)
+    if context.is_foreign:
+        note_access(context, op, access, guess := guess_rows(access, context.writer.lanes))
+        if guess and guess.conditions:
+            detour = detour_for(context, access, guess, pointer.axes | mask.axes | other.axes)
+            fill_detour(context, access, other, guess, detour)
+            access, context.detours[op] = detour.access, detour.is_taken
+    pointer, mask, rows = access.pointer, access.mask, access.rows()
     fills_with_zero = other.op == "const" and other.data == 0
     if rows and rows.axis >= len(shape) - 2 and fills_with_zero and element in DOT_READS_IN_PLACE:
         if _only_dots_read(op.result, op):
             context.exprs[op.result] = node("global", register, pointer, mask, data=element)
             return
     axes = sorted(pointer.axes | mask.axes | other.axes)
-    order = [axis for axis in context.buffers.layout(shape) if axis in axes]
     if not axes:
-        place = context.declare(register, _one_element(context, pointer, mask, other, element))
+        place = context.declare(register, gathered(context, access, other).data)
     elif rows and axes == [rows.axis] and context.buffers.fits_registers(shape[rows.axis]):
         place = context.buffers.allocate(register, shape, axes)
         _load_registers(context, op, Tile(place, shape), rows, other)
@@ -83,8 +84,7 @@ def _load(context: Context, op: Operation) -> None:
         place = context.buffers.allocate(register, shape, ending_with(axes, rows.axis))
         _load_rows(context, Tile(place, shape), rows, other, element)
     else:
-        place = context.buffers.allocate(register, shape, order)
-        _load_elements(context, Tile(place, shape), pointer, mask, other, element)
+        place = _load_elements(context, access, other)
     context.define(op.result, place)
 
 
@@ -222,25 +222,37 @@ def _has_one_length(rows: Rows) -> bool:
     return start is const(0) and stop.op != "const" and not stop.axes
 
 
-def _one_element(context: Context, pointer: Expr, mask: Expr, other: Expr, element: str) -> str:
-    wanted, address, fill = map(context.writer.scalar, (mask, pointer, other))
-    return f"{wanted} ? load_{elements.storage(element)}({address}) : {fill}"
-
-
-def _load_elements(context: Context, to: Tile, pointer: Expr, mask: Expr, other: Expr, element: str) -> None:
-    with context.writer.nest(to.shape, sorted(to.expr.axes)):
-        loaded = _one_element(context, pointer, mask, other, element)
-        context.writer.write(to.expr, variable(loaded, to.expr.type, to.expr.axes))
+def _load_elements(context: Context, access: Access, other: Expr) -> Expr:
+    buffers, axes = context.buffers, access.pointer.axes | access.mask.axes | other.axes
+    along = likeliest_axis(context, access) if context.is_foreign else None
+    order = ending_with([axis for axis in buffers.layout(access.shape) if axis in axes], along)
+    place = buffers.allocate(other.type, access.shape, order)
+    with buffers.temporary():
+        access = laid_along(context, access, along)
+        with context.writer.nest(access.shape, ending_with(sorted(axes), along), vector=along is not None):
+            context.writer.write(place, gathered(context, access, other))
+    return place
 
 
 @handles("tt.store")
 def _store(context: Context, op: Operation) -> None:
-    writer, buffers = context.writer, context.buffers
     shape, element = op.operands[1].type.shape, op.operands[1].type.element
     pointer, value, mask = [*(context.exprs[operand] for operand in op.operands), TRUE][:3]
-    value = elements.before_rounding(value, element)
-    name, size = elements.storage(element), elements.size(element)
-    rows = contiguous_rows(pointer, mask, shape, element)
+    access, value, guess = Access(pointer, mask, shape, element), elements.before_rounding(value, element), None
+    if context.is_foreign:
+        note_access(context, op, access, guess := guess_rows(access, context.writer.lanes))
+    if not (guess and guess.conditions):
+        _store_at(context, op, access, value)
+        return
+    with context.buffers.temporary():
+        detour = detour_for(context, access, guess, long_axes(shape))
+        _store_at(context, op, detour.access, value)
+        empty_detour(context, access, guess, detour)
+
+
+def _store_at(context: Context, op: Operation, access: Access, value: Expr) -> None:
+    writer, buffers, shape, rows = context.writer, context.buffers, access.shape, access.rows()
+    name, size = elements.storage(access.element), elements.size(access.element)
     with buffers.temporary():
         if rows and long_axes(shape) == [rows.axis] and buffers.fits_registers(shape[rows.axis]):
             with _each_register(context, op, rows, Tile(value, shape), size) as (address, lanes):
@@ -268,11 +280,15 @@ def _store(context: Context, op: Operation) -> None:
         if rows and rows.axis in value.axes and writer.lanes == _LANES_WITH_MASKED_STORES and size <= 4:
             _store_short_rows(context, rows, Tile(value, shape), name, size)
             return
+        if context.is_foreign and not rows and (along := likeliest_axis(context, access)) is not None:
+            access, value = laid_along(context, access, along), buffers.contiguous_along(Tile(value, shape), along)
+            with writer.nest(shape, ending_with(long_axes(shape), along), vector=True):
+                scatter(context, access, writer.value(value))
+            return
         if is_costly(value):
             value = buffers.materialize(Tile(value, shape))
         with writer.nest(shape, ending_with(long_axes(shape), rows.axis if rows else None)):
-            wanted, address, stored = map(writer.scalar, (mask, pointer, value))
-            writer.line(f"if ({wanted}) store_{name}({address}, {stored});")
+            scatter(context, access, writer.scalar(value))
 
 
 def _store_short_rows(context: Context, rows: Rows, tile: Tile, storage: str, size: int) -> None:

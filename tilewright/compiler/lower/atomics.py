@@ -9,6 +9,7 @@ from tilewright.compiler.buffers import long_axes
 from tilewright.compiler.expr import TRUE, Expr, binary, select, variable
 from tilewright.compiler.ir import Operation
 from tilewright.compiler.lower.context import Context, handles
+from tilewright.compiler.lower.obstacles import note_atomic
 
 _UPDATES = dict(enumerate("and or xor add add max min umax umin exchange".split(), start=1))
 
@@ -37,6 +38,7 @@ def _swap_until_unchallenged(context: Context, op: Operation, mask: Expr, new_bi
     writer, shape, element = context.writer, op.result.type.shape, op.result.type.element
     register, bits = elements.register(element), 8 * elements.size(element)
     place = context.buffers.allocate(register, shape)
+    note_atomic(context, op)
     with writer.nest(shape, long_axes(shape)):
         seen, address = context.declare("i" + register[1:]), writer.scalar(context.exprs[op.operands[0]])
         with writer.block(f"if ({writer.scalar(mask)})"):

@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 
 from tilewright.compiler import elements
-from tilewright.compiler.affine import step
+from tilewright.compiler.affine import contiguous_rows, stays_in_range, step
 from tilewright.compiler.expr import TRUE, binary, const, substitute
 from tilewright.compiler.ir import Operation
-from tilewright.compiler.lower.access import contiguous_rows
 from tilewright.compiler.lower.context import Context, handles
 
 # Its leading bytes, at any width, make a large positive number.
@@ -32,7 +31,8 @@ def _access(context: Context, op: Operation) -> None:
     kind, size, axes = op.attributes["kind"], elements.size(element), pointer.axes | mask.axes | origin.axes
     failure = context.failure(op, kind, "")
     rows = contiguous_rows(pointer, mask, shape, element)
-    if rows and rows.axis not in origin.axes:
+    may_wrap = rows and context.is_foreign and stays_in_range(pointer, mask, rows.axis, shape[rows.axis])
+    if rows and rows.axis not in origin.axes and not may_wrap:
         axes, bounds = axes - {rows.axis}, (rows.address, rows.span.start, rows.span.stop)
     else:
         bounds = (pointer, const(0), binary("and", mask, 1))
@@ -45,6 +45,11 @@ def _access(context: Context, op: Operation) -> None:
 @handles("check.barrier")
 def _barrier(context: Context, op: Operation) -> None:
     context.writer.line("note_barrier();")
+
+
+@handles("check.signal")
+def _signal(context: Context, op: Operation) -> None:
+    context.writer.line(f"note_signal({op.attributes['releases']}, {op.attributes['acquires']});")
 
 
 @handles("check.overflow")

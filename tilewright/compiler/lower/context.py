@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tilewright.common.errors import UnsupportedOperationError
 from tilewright.compiler import elements
 from tilewright.compiler.buffers import Buffers, flat_offset
 from tilewright.compiler.elementwise import RULES
 from tilewright.compiler.expr import Expr, Tile, variable
 from tilewright.compiler.host import InstructionSet
-from tilewright.compiler.ir import Module, Operation, Value
+from tilewright.compiler.ir import Module, Operation, Value, unsupported
 from tilewright.compiler.lower.policy import Policy, is_lazy
 from tilewright.compiler.lower.reuse import dying_buffer, owns_its_buffer
 from tilewright.compiler.writer import Writer
@@ -28,15 +27,21 @@ def handles(*names: str) -> Callable[[Handler], Handler]:
     return register
 
 
-def unsupported(op: Operation, what: str) -> UnsupportedOperationError:
-    return UnsupportedOperationError(f"The CPU compiler does not support {what}, used at {op.location}")
-
-
 @dataclass(frozen=True)
 class Check:
     kind: str
     message: str
     location: str
+
+
+@dataclass(frozen=True)
+class Note:
+    """How an access of a tile was lowered, and why in no better way."""
+
+    location: str
+    kind: str
+    method: str
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -50,8 +55,11 @@ class MainLoop:
 
 
 class Context:
-    def __init__(self, module: Module, instruction_set: InstructionSet) -> None:
+    """A kernel that `is_foreign` is not ours, so it may do anything that Triton allows, such as wrap an index."""
+
+    def __init__(self, module: Module, instruction_set: InstructionSet, is_foreign: bool) -> None:
         self.module = module
+        self.is_foreign = is_foreign
         self.instruction_set = instruction_set
         self.writer = Writer(instruction_set.lanes)
         self.buffers = Buffers(self.writer)
@@ -60,6 +68,11 @@ class Context:
         self.exprs: dict[Value, Expr] = {}
         self.main_loops: dict[Operation, MainLoop] = {}
         self.policy = Policy()
+        self.notes: list[Note] = []
+        # For a load, the scalar mask that says whether its rows now lie in a buffer of the program's own.
+        self.detours: dict[Operation, Expr] = {}
+        # Each is called after every operation, for as long as it is in the list.
+        self.watchers: list[Callable[[Operation], None]] = []
 
     def tile(self, value: Value) -> Tile:
         return Tile(self.exprs[value], value.type.shape)
@@ -126,3 +139,5 @@ class Context:
                 self.define(op.result, RULES[op.name](op, *(self.exprs[operand] for operand in op.operands)))
             else:
                 raise unsupported(op, f"the operation {op.name}")
+            for watch in self.watchers:
+                watch(op)

@@ -8,9 +8,10 @@ from tilewright.compiler import elements
 from tilewright.compiler.buffers import long_axes
 from tilewright.compiler.elementwise import RULES
 from tilewright.compiler.expr import Expr, Tile, binary, reads
-from tilewright.compiler.ir import Block, Operation, Value
+from tilewright.compiler.ir import Block, Operation, Value, unsupported
 from tilewright.compiler.lower import dot
-from tilewright.compiler.lower.context import Context, handles, unsupported
+from tilewright.compiler.lower.context import Context, handles
+from tilewright.compiler.lower.waiting import Wait, is_waiting_loop
 
 
 def _new_places(context: Context, values: Sequence[Value]) -> list[Expr]:
@@ -124,9 +125,14 @@ def _while(context: Context, op: Operation) -> None:
     writer, (test,), (body,) = context.writer, *op.regions
     entering = [_initial_place(context, initial, op) for initial in op.operands]
     leaving = _new_places(context, op.results)
+    wait = Wait(context, op) if context.is_foreign and is_waiting_loop(op) else None
+    watchers = context.watchers
+    context.watchers = [*watchers, wait.see] if wait else watchers
     with context.buffers.temporary(), writer.block("for (;;)"):
         with writer.block():
             _bind(context, test.arguments, entering)
+            if wait:
+                wait.start_turn(test.arguments)
             context.lower(test.operations[:-1])
             condition, *passed = context.tiles(test.terminator.operands)
             _assign(context, leaving, passed)
@@ -134,6 +140,7 @@ def _while(context: Context, op: Operation) -> None:
         _bind(context, body.arguments, leaving)
         context.lower(body.operations[:-1])
         _assign(context, entering, context.tiles(body.terminator.operands))
+    context.watchers = watchers
     _bind(context, op.results, leaving)
 
 
@@ -184,7 +191,7 @@ def lower_function(context: Context, blocks: list[Block], results: Sequence[Expr
             _bind(context, block.arguments, places[block])
         context.lower(block.operations[:-1])
         last = block.terminator
-        if last.name == "tt.return":
+        if last.name in ("tt.return", "tt.map_elementwise.return"):
             _assign(context, results, context.tiles(last.operands))
             writer.line(f"goto {end};")
         elif last.name == "cf.br":

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.compiler import elements
-from tilewright.compiler.affine import step
+from tilewright.compiler.affine import contiguous_rows, step
 from tilewright.compiler.buffers import CACHE_LINE, ending_with, flat_offset, long_axes, preferred_order
 from tilewright.compiler.expr import (
     REGISTER_BYTES,
@@ -23,7 +24,6 @@ from tilewright.compiler.expr import (
     variable,
 )
 from tilewright.compiler.ir import Operation, Value
-from tilewright.compiler.lower.access import contiguous_rows
 from tilewright.compiler.lower.borrowing import WRITES, hazards_in_launch
 from tilewright.compiler.lower.context import Context, MainLoop, handles
 
@@ -49,7 +49,7 @@ class _Lines(NamedTuple):
 
 def start_program(context: Context) -> None:
     """The shelf of support.h comes first in the arena."""
-    if any(op.name == "tt.dot" for op in context.module.entry.walk()):
+    if any(op.name in ("tt.dot", "tt.dot_scaled") for op in context.module.walk()):
         context.buffers.reserve("char", CACHE_LINE + LARGEST_SHELF, 1)
         context.writer.line("((shelf *)arena)->next = 0;")
 
@@ -73,8 +73,12 @@ def start_loop(context: Context, loop: Operation, is_last: str) -> None:
 
 @handles("tt.dot")
 def _dot(context: Context, op: Operation) -> None:
-    writer, buffers = context.writer, context.buffers
-    a, b, c = context.tiles(op.operands)
+    multiply(context, op, *context.tiles(op.operands[:2]))
+
+
+def multiply(context: Context, op: Operation, a: Tile, b: Tile) -> None:
+    """Define the result of `op`, whose third operand is what the product is added to."""
+    writer, buffers, c = context.writer, context.buffers, context.tile(op.operands[2])
     *batch, m, n = c.shape
     k, register, row_axis, element = a.shape[-1], c.expr.type, len(batch), op.result.type.element
     lanes = writer.lanes * 4 // REGISTER_BYTES[register]
@@ -87,9 +91,14 @@ def _dot(context: Context, op: Operation) -> None:
         buffers.fill(total, c)
     may_wait = total is c.expr and element == register and a.expr.op == b.expr.op == "global"
     loop = context.main_loops.get(op) if may_wait else None
-    shelf = _shelf_for(context, op.operands[1]) if b.expr.op == "global" else "0"
+    # A detour's buffer is filled anew in each step, so neither the steps nor the packed B can wait.
+    loads = [_load_behind(value) for value, tile in zip(op.operands, (a, b), strict=False) if tile.expr.op == "global"]
+    is_fleeting = " | ".join(context.detours[load].data for load in loads if load in context.detours)
+    shelf = _shelf_for(context, loads[-1]) if b.expr.op == "global" else "0"
+    if is_fleeting:
+        shelf, loop = f"{is_fleeting} ? 0 : {shelf}", loop and replace(loop, is_last=f"{loop.is_last} || {is_fleeting}")
     with buffers.temporary():
-        is_bfloat16 = all(operand.type.element == "bf16" for operand in op.operands[:2])
+        is_bfloat16 = op.name == "tt.dot" and all(operand.type.element == "bf16" for operand in op.operands[:2])
         is_paired = is_bfloat16 and register == "f32" and k > 1 and context.instruction_set.bfloat16 is not None
         readable = _in_bfloat16 if is_paired else _readable_by_lines
         a, b = (Tile(readable(context, tile, register), tile.shape) for tile in (a, b))
@@ -106,6 +115,8 @@ def _dot(context: Context, op: Operation) -> None:
             ]
             fields = f".c = {total.data} + {matrix} * {m * stride}, {stride}, .m = {m}, {n}, {k}"
             call = f"dot_{library}(&(dot_call){{{fields}, .scratch = {scratch}, {shelf}"
+            if context.is_foreign:
+                call += ", .is_strict = 1" + ", .for_subnormals = dot_widening" * is_paired
             if loop is None:
                 left, right = (lines.c_value(_in_new_tables(context, lines)) for lines in operands)
                 writer.line(f"{call}, .a = {left}, {right}, .steps = 1}});")
@@ -141,11 +152,16 @@ def _scratch_elements(m: int, n: int, k: int, lanes: int, joins_steps: bool) -> 
     return max(n, lanes) * depth + max(slices, rows)
 
 
-def _shelf_for(context: Context, b: Value) -> str:
-    """C for the shelf, if nothing can change the memory of this operand, which is read where it lies."""
-    while b.definition is not None and b.definition.name != "tt.load":
-        b = b.definition.operands[0]
-    if b.definition is None or (written := hazards_in_launch(b.definition, context.module)) is None:
+def _load_behind(operand: Value) -> Operation:
+    """Of an operand that is read where it lies."""
+    op = operand.definition
+    assert op is not None
+    return op if op.name == "tt.load" else _load_behind(op.operands[0])
+
+
+def _shelf_for(context: Context, load: Operation) -> str:
+    """C for the shelf, if nothing can change the memory that B is loaded from."""
+    if (written := hazards_in_launch(load, context.module)) is None:
         return "0"
     context.hazards |= written
     return "launch->disjoint ? (shelf *)arena : 0"

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from tilewright.compiler import elements
+from tilewright.compiler.affine import contiguous_rows
 from tilewright.compiler.buffers import CACHE_LINE
 from tilewright.compiler.expr import TRUE
 from tilewright.compiler.ir import Operation
-from tilewright.compiler.lower.access import contiguous_rows
 from tilewright.compiler.lower.context import Context, handles
 
 # The hardware follows a longer row by itself.

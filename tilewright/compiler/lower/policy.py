@@ -10,6 +10,7 @@ _VIEWS = ("tt.expand_dims", "tt.broadcast", "tt.trans", "tt.split", "tt.join")
 _READS = ("read", "borrowed", "global")
 _DIVISIONS = ("div", "rem", "udiv", "urem")
 _SLOW = {"div", "rem", "sqrt", "exp", "exp2", "log", "log2", "erf", "sin", "cos"}
+_SLOW |= {"tanh", "pow", "log1p", "expm1", "by_lane"}
 # In additions: about what a trip through a buffer costs.
 _BUFFER_COST = 4
 # Expressions are walked by recursion.

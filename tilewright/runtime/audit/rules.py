@@ -63,11 +63,17 @@ def launch_faults(record: Record, target: Target) -> Iterator[str]:
         yield f"a grid of {record.grid[0]} blocks of {threads} threads, beyond the card's 2^32 threads"
 
 
-def code_faults(record: Record, demands: Demands, source: Source, code: MachineCode, target: Target) -> Iterator[str]:
+def exceeded_limits(code: MachineCode, target: Target) -> Iterator[str]:
+    if code.threads > MOST_THREADS:
+        yield f"{code.threads} threads in a block, beyond the card's {MOST_THREADS}"
     if code.shared_bytes > target.shared_memory:
         yield f"{code.shared_bytes} bytes of shared memory, beyond the card's {target.shared_memory}"
     if code.tensor_memory_columns > _TENSOR_MEMORY_COLUMNS:
         yield f"{code.tensor_memory_columns} columns of tensor memory, beyond the card's {_TENSOR_MEMORY_COLUMNS}"
+
+
+def code_faults(record: Record, demands: Demands, source: Source, code: MachineCode, target: Target) -> Iterator[str]:
+    yield from exceeded_limits(code, target)
     if code.uses_tf32 and not demands.allows_tf32:
         yield "tf32, which torch's precision setting forbids"
     if source.has_asserts and not code.has_asserts:

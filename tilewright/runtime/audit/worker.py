@@ -10,37 +10,15 @@ import pickle
 import sys
 from typing import Any
 
-from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from tilewright.common.errors import CompileError
 from tilewright.compiler import elements, frontend
 from tilewright.compiler.parse import parse_module
 from tilewright.runtime.audit.disassembly import architecture_of, code_of
 from tilewright.runtime.audit.machine_code import read_machine_code
 from tilewright.runtime.audit.records import Record
 from tilewright.runtime.audit.rules import Source
-from tilewright.runtime.targets import Target
-
-
-class _StandInDriver:
-    def __init__(self, target: GPUTarget) -> None:
-        self._target = target
-
-    def get_current_target(self) -> GPUTarget:
-        return self._target
-
-    def get_current_device(self) -> int:
-        return 0
-
-    def get_current_stream(self, device: int) -> int:
-        return 0
-
-
-def _triton_target(target: Target) -> GPUTarget:
-    if target.is_amd:
-        return GPUTarget("hip", target.name, target.warp_size)
-    return GPUTarget("cuda", int(target.name.removeprefix("sm_")), target.warp_size)
+from tilewright.runtime.audit.stand_in import StandInDriver
 
 
 def _read_source(record: Record, compiled: Any) -> Source:
@@ -54,11 +32,8 @@ def _read_source(record: Record, compiled: Any) -> Source:
     )
 
 
-def _compile(record: Record, target: GPUTarget) -> dict[str, Any]:
+def _compile(record: Record) -> dict[str, Any]:
     compiled = record.kernel.warmup(grid=record.grid, **record.arguments, **record.options)
-    # Triton keeps the first target that it saw for a device.
-    if compiled.metadata.target != target:
-        raise CompileError(f"Triton compiled for {compiled.metadata.target}, and not for {target}")
     source, code = _read_source(record, compiled), read_machine_code(compiled)
     result: dict[str, Any] = {"source": dataclasses.asdict(source), "code": dataclasses.asdict(code)}
     if "cubin" in compiled.asm:
@@ -72,10 +47,10 @@ def main() -> None:
     results = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     target, records = pickle.loads(sys.stdin.buffer.read())
-    driver.set_active(_StandInDriver(_triton_target(target)))
+    driver.set_active(StandInDriver(target))
     for record in records:
         try:
-            result = _compile(record, _triton_target(target))
+            result = _compile(record)
         except Exception as error:
             while error.__cause__ is not None and isinstance(error.__cause__, Exception):
                 error = error.__cause__

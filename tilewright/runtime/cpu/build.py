@@ -36,7 +36,7 @@ _INSTALL = (
     "conda: `conda install c-compiler`), or set CC to the path of one."
 )
 # Taken at import, so that a process that outlives an upgrade does not file its kernels under the new version.
-_GENERATOR_VERSION = cache.key(*(file.read_bytes() for file in sorted(_COMPILER.rglob("*.py"))))
+GENERATOR_VERSION = cache.key(*(file.read_bytes() for file in sorted(_COMPILER.rglob("*.py"))))
 _HEADERS_VERSION = cache.key(*(file.read_bytes() for file in sorted(INCLUDE.rglob("*.h"))))
 
 
@@ -57,7 +57,7 @@ def describe_compiler() -> str:
 
 def generated(name: str, identity: object, generate: Callable[[], Any]) -> Any:
     """What `generate` gives, as JSON reads it back. It runs only if nothing is cached for `identity`."""
-    entry = f"generated/{name}-{cache.key(identity, _GENERATOR_VERSION)}.json"
+    entry = f"generated/{name}-{cache.key(identity, GENERATOR_VERSION)}.json"
     if found := cache.find(entry):
         return json.loads(found[1])
     content = json.dumps(generate()).encode()

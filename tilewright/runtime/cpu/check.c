@@ -1,6 +1,7 @@
 /* Checked mode: runs programs one at a time, and judges each access. checked/layout.py repeats these structures,
    and checked/report.py the kinds of fault. */
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 
 #include "support.h"
@@ -8,18 +9,24 @@
 #define OUT_OF_MEMORY (-1)
 #define NONE (-1)
 
-enum kind { OUT_OF_BOUNDS = 1, OVERFLOW, SECOND_STORE, LOAD_AFTER_STORE, STORE_AFTER_LOAD };
+enum kind { OUT_OF_BOUNDS = 1, OVERFLOW, SECOND_STORE, LOAD_AFTER_STORE, STORE_AFTER_LOAD, UNWRITTEN };
 
 /* The access that stored a cell, or else the first that loaded it. No two programs run at once, so if the running
    one was the first to load it, no other has. Turns count from 1, and an untouched cell is all zero. A store
-   `is_pending` until its program reaches a barrier, after which all of that program's threads would see it. */
+   `is_pending` until its program reaches a barrier, after which all of that program's threads would see it. An access
+   `is_released` once its program has signalled with an atomic, and then races with none that has waited for one. */
 typedef struct {
-  u64 is_store : 1, is_pending : 1, site : 22, turn : 40;
+  u64 is_store : 1, is_pending : 1, is_released : 1, site : 21, turn : 40;
 } mark;
 
 typedef struct {
   mark *first, *last;
 } marks;
+
+typedef struct {
+  marks *items;
+  i64 count, room;
+} list;
 
 /* Memory that the launch may store to, with a mark for each cell of 2^shift bytes. */
 typedef struct {
@@ -27,8 +34,9 @@ typedef struct {
   mark *marks;
 } shadow;
 
+/* An element of `blank_size` bytes that nothing has written holds the bits `blank`. A size of 0 says that none does. */
 typedef struct {
-  i64 first, stop, shadow;
+  i64 first, stop, shadow, blank_size, blank;
 } storage;
 
 typedef struct {
@@ -40,9 +48,9 @@ typedef struct {
   const shadow *shadows;
   i64 arguments;
   fault *fault;
-  /* Those of the running program's pending stores. */
-  marks *pending;
-  i64 pending_count, pending_room;
+  /* The running program's stores since its last barrier, and its accesses since its last signal. */
+  list pending, unreleased;
+  i32 signals, has_acquired;
 } checker;
 
 static __thread checker running;
@@ -68,21 +76,32 @@ void note_overflow(i32 argument, i64 address, i64 intended, i32 size) {
   running.fault->intended = intended;
 }
 
-/* Without memory for the note, the store stays pending. */
-static void note_pending(marks stored) {
-  if (running.pending_count == running.pending_room) {
-    marks *more = realloc(running.pending, (2 * running.pending_room + 64) * sizeof(marks));
+/* Without memory for the note, the marks stay as they are. */
+static void note(list *list, marks made) {
+  if (list->count == list->room) {
+    marks *more = realloc(list->items, (2 * list->room + 64) * sizeof(marks));
     if (!more) return;
-    running.pending = more, running.pending_room = 2 * running.pending_room + 64;
+    list->items = more, list->room = 2 * list->room + 64;
   }
-  running.pending[running.pending_count++] = stored;
+  list->items[list->count++] = made;
 }
 
-void note_barrier(void) {
-  while (running.pending_count) {
-    marks stored = running.pending[--running.pending_count];
-    for (mark *each = stored.first; each <= stored.last; each++) each->is_pending = 0;
-  }
+#define TAKE_EACH(list) \
+  while (list.count)    \
+    for (mark *each = list.items[--list.count].first; each <= list.items[list.count].last; each++)
+
+void note_barrier(void) { TAKE_EACH(running.pending) each->is_pending = 0; }
+
+void note_signal(i32 releases, i32 acquires) {
+  if (releases) TAKE_EACH(running.unreleased) each->is_released |= each->turn == running.fault->turn;
+  running.has_acquired |= acquires;
+}
+
+i32 is_deadlocked(i32 is_new) { return 1; }
+
+static i32 races(mark last, mark own) {
+  if (!last.turn || !(last.is_store || own.is_store)) return 0;
+  return last.turn == own.turn ? !own.is_store && last.is_pending : !(last.is_released && running.has_acquired);
 }
 
 i32 check_row(enum access access, i32 site, i32 argument, i64 address, i32 count, i32 size) {
@@ -93,15 +112,19 @@ i32 check_row(enum access access, i32 site, i32 argument, i64 address, i32 count
     return refuse(OUT_OF_BOUNDS, argument, address, size, (mark){0});
   i64 room = storage->stop - address, bytes = (i64)count * size;
   if (bytes > room) return refuse(OUT_OF_BOUNDS, argument, address + room / size * size, size, (mark){0});
-  if (access == ATOMIC || storage->shadow == NONE) return 0;
+  for (i64 at = address; size == storage->blank_size && (access == LOAD || access == ATOMIC) && at < address + bytes; at += size)
+    if (!memcmp((void *)at, &storage->blank, size)) return refuse(UNWRITTEN, argument, at, size, (mark){0});
+  if (access == ATOMIC || access == EXCHANGE || storage->shadow == NONE) return 0;
 
   const shadow shadow = running.shadows[storage->shadow];
-  const mark own = {access == STORE, access == STORE, site, running.fault->turn};
+  const mark own = {access == STORE, access == STORE, 0, site, running.fault->turn};
   i64 offset = address - shadow.first, first_cell = offset >> shadow.shift, last_cell = (offset + bytes - 1) >> shadow.shift;
-  if (own.is_store) note_pending((marks){shadow.marks + first_cell, shadow.marks + last_cell});
+  const marks made = {shadow.marks + first_cell, shadow.marks + last_cell};
+  if (own.is_store) note(&running.pending, made);
+  if (running.signals) note(&running.unreleased, made);
   for (i64 cell = first_cell; cell <= last_cell; cell++) {
     mark last = shadow.marks[cell];
-    if (own.is_store ? last.turn && last.turn != own.turn : last.is_store && (last.is_pending || last.turn != own.turn)) {
+    if (races(last, own)) {
       enum kind kind = !own.is_store ? LOAD_AFTER_STORE : last.is_store ? SECOND_STORE : STORE_AFTER_LOAD;
       return refuse(kind, argument, shadow.first + (cell << shadow.shift), size, last);
     }
@@ -121,15 +144,15 @@ static i32 run_in_order(const launch *launch, const i64 *order, fault *fault) {
   if (arena) *(shelf *)arena = (shelf){0};
   while (!failure && fault->turn < grid[0] * grid[1] * grid[2]) {
     i64 program = order[fault->turn++], row = program / grid[0];
-    running.pending_count = 0;
+    running.pending.count = running.unreleased.count = running.has_acquired = 0;
     failure = launch->program(launch, arena, program % grid[0], row % grid[1], row / grid[1]);
   }
-  free(arena), free(running.pending);
+  free(arena), free(running.pending.items), free(running.unreleased.items);
   return failure;
 }
 
 i32 run_checked(const launch *launch, const i64 *order, const storage *storages, i64 arguments, shadow *shadows,
-                i64 shadow_count, fault *fault) {
+                i64 shadow_count, i64 signals, fault *fault) {
   i64 mapped = 0;
   for (; mapped < shadow_count; mapped++) {
     /* Only the pages that are touched take memory. */
@@ -137,7 +160,7 @@ i32 run_checked(const launch *launch, const i64 *order, const storage *storages,
     shadows[mapped].marks = mmap(0, bytes_of_marks(&shadows[mapped]), PROT_READ | PROT_WRITE, flags, -1, 0);
     if (shadows[mapped].marks == MAP_FAILED) break;
   }
-  running = (checker){storages, shadows, arguments, fault};
+  running = (checker){storages, shadows, arguments, fault, .signals = signals};
   i32 failure = mapped == shadow_count ? run_in_order(launch, order, fault) : OUT_OF_MEMORY;
   while (mapped--) munmap(shadows[mapped].marks, bytes_of_marks(&shadows[mapped]));
   return failure;

@@ -4,27 +4,50 @@ from __future__ import annotations
 
 import ctypes
 import dataclasses
+import functools
 import struct
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import triton
 
-from tilewright.common.errors import KernelAssertionError
+from tilewright.common.errors import DeadlockError, KernelAssertionError
 from tilewright.compiler import frontend
 from tilewright.compiler.host import InstructionSet
 from tilewright.compiler.ir import Module
 from tilewright.compiler.lower import lower_module
-from tilewright.compiler.lower.context import Check
+from tilewright.compiler.lower.context import Check, Note
 from tilewright.compiler.parse import parse_module
-from tilewright.runtime.arguments import Specialization
+from tilewright.runtime.arguments import Slot, Specialization
 from tilewright.runtime.cpu import support
 from tilewright.runtime.cpu.build import Library, generated, load_library
 
 OUT_OF_MEMORY = -1
 # The fields of `launch` in support.h, which the slots follow.
 HEADER_WORDS = 7
+_LONGEST_STEM = 100
+
+
+class Blueprint(NamedTuple):
+    """What a kernel is compiled from. `make_ir` is called only if nothing is cached for the `identity`.
+
+    The IR's arguments are the `used_slots`. A kernel that `is_foreign` came through `tw.triton`.
+    """
+
+    name: str
+    identity: object
+    make_ir: Callable[[], str]
+    slots: list[Slot]
+    used_slots: list[int]
+    is_foreign: bool = False
+    fuses_floats: bool = True
+
+    @classmethod
+    def of(cls, kernel: frontend.Kernel, specialization: Specialization) -> Blueprint:
+        identity = triton.__version__, frontend.source_hash(kernel), specialization.identity()
+        make_ir = functools.partial(frontend.typed_ir, kernel, specialization.signature, specialization.constants)
+        return cls(kernel.__name__, identity, make_ir, specialization.slots, specialization.used_slots)
 
 
 class CompiledKernel:
@@ -32,28 +55,29 @@ class CompiledKernel:
 
     _FLAGS: tuple[str, ...] = ()
 
-    def __init__(
-        self, kernel: frontend.Kernel, specialization: Specialization, instruction_set: InstructionSet
-    ) -> None:
+    def __init__(self, blueprint: Blueprint, instruction_set: InstructionSet) -> None:
         def generate() -> tuple[str, Any]:
-            module = parse_module(frontend.typed_ir(kernel, specialization.signature, specialization.constants))
+            module = parse_module(blueprint.make_ir())
             prepared = self._prepare(module)
-            program = lower_module(module, specialization.used_slots, instruction_set)
-            helpers = [pointer for pointer in support.HELPERS if pointer + "(" in program.source]
-            checks = [dataclasses.astuple(check) for check in program.checks]
-            return program.source, [program.arena_bytes, program.exclusive, helpers, checks, prepared]
+            program = lower_module(module, blueprint.used_slots, instruction_set, blueprint.is_foreign)
+            helpers = [pointer for pointer in support.HELPERS if pointer in program.source]
+            checks, notes = ([dataclasses.astuple(each) for each in found] for found in (program.checks, program.notes))
+            return program.source, [program.arena_bytes, program.exclusive, helpers, checks, notes, prepared]
 
-        self.name = kernel.__name__
-        identity = (type(self).__name__, triton.__version__, frontend.source_hash(kernel), specialization.identity())
-        source, notes = generated(self.name, (identity, instruction_set), generate)
-        self.arena_bytes, self.exclusive, self._helpers, checks, self._prepared = notes
+        self.name = blueprint.name
+        # It starts the names of files.
+        stem = self.name.encode()[:_LONGEST_STEM].decode(errors="ignore")
+        source, facts = generated(stem, (type(self).__name__, blueprint.identity, instruction_set), generate)
+        self.arena_bytes, self.exclusive, self._helpers, checks, notes, self._prepared = facts
         # A library points to the helpers of one instruction set, so two sets whose helpers differ must not share it.
         flags = [f"-DLANES={instruction_set.lanes}", f"-DREGISTERS={instruction_set.registers}", *self._FLAGS]
         if "dot_bf16" in self._helpers:
             flags.append(f"-DBFLOAT16={instruction_set.bfloat16}")
-        self._library, self._instruction_set = Library(self.name, source, flags), instruction_set
-        self._checks = [Check(*check) for check in checks]
-        self.slots = specialization.slots
+        if not blueprint.fuses_floats:
+            flags.append("-ffp-contract=off")
+        self._library, self._instruction_set = Library(stem, source, flags), instruction_set
+        self._checks, self.notes = [Check(*check) for check in checks], [Note(*note) for note in notes]
+        self.slots = blueprint.slots
         self.pointer_slots = [number for number, slot in enumerate(self.slots) if slot.type.startswith("*")]
         self._pack = struct.Struct(f"<{HEADER_WORDS}q" + "".join(slot.code for slot in self.slots)).pack
 
@@ -72,6 +96,7 @@ class CompiledKernel:
 
     def _link(self, library: ctypes.CDLL, prepared: Any) -> None:
         self.run_grid = support.grid_runner()
+        support.set_pointer(library, "is_deadlocked", support.address_of(support.grid_library(), "is_deadlocked"))
 
     def run(self, grid: Sequence[int], slots: Sequence[float], tensors: Sequence[torch.Tensor], threads: int) -> None:
         if failure := self.run_grid(self.packed(grid, slots, threads, self._are_disjoint(tensors))):
@@ -81,7 +106,8 @@ class CompiledKernel:
         if failure == OUT_OF_MEMORY:
             raise MemoryError(f"No memory for the {self.arena_bytes:,} bytes of tiles in the kernel {self.name}")
         check = self._checks[failure - 1]
-        raise KernelAssertionError(f"{check.message} (in the kernel {self.name}, at {check.location})")
+        error = DeadlockError if check.kind == "deadlock" else KernelAssertionError
+        raise error(f"{check.message} (in the kernel {self.name}, at {check.location})")
 
     def packed(self, grid: Sequence[int], slots: Sequence[float], threads: int, disjoint: bool) -> bytes:
         """A `launch` of support.h, and the slots after it."""

@@ -120,7 +120,7 @@ def helper_address(pointer: str, instruction_set: InstructionSet) -> int:
 
 
 @functools.cache
-def grid_runner() -> Any:
+def grid_library() -> ctypes.CDLL:
     library = load("grid", "-DLANES=4", "-pthread")
     # Looking in torch's library also searches the OpenMP runtime that it was linked with.
     bundled = Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"
@@ -129,4 +129,8 @@ def grid_runner() -> Any:
         for function in ("GOMP_parallel", "omp_get_thread_num"):
             set_pointer(library, f"{function}_pointer", address_of(threads, function))
     library.run_grid.argtypes = [ctypes.c_char_p]
-    return library.run_grid
+    return library
+
+
+def grid_runner() -> Any:
+    return grid_library().run_grid

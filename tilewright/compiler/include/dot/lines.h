@@ -82,19 +82,7 @@ INLINE void copy_line(enum format format, element *to, line line, i32 first, i32
 }
 
 /* A bit for each lane of a mask, among the first `count`. */
-INLINE u32 bits_of(vi32 mask, i32 count) {
-  u32 bits = 0;
-#if defined(AVX512)
-  u16 lanes;
-  __asm__("vptestmd %1, %1, %0" : "=Yk"(lanes) : "v"(mask));
-  bits = lanes;
-#elif defined(AVX2)
-  __asm__("vmovmskps %1, %0" : "=r"(bits) : "x"(mask));
-#else
-  FOR_LANES bits |= (mask[l] & 1) << l;
-#endif
-  return count < LANES ? bits & ((1u << count) - 1) : bits;
-}
+INLINE u32 bits_of(vi32 mask, i32 count) { return count < LANES ? lane_bits(mask) & ((1u << count) - 1) : lane_bits(mask); }
 
 /* The smallest corner of an operand that holds all that is not masked, and whether it holds nothing else. */
 typedef struct {

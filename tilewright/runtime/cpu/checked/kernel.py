@@ -6,12 +6,13 @@ import ctypes
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
 from tilewright.common.errors import LaunchError, MemoryFaultError
-from tilewright.compiler.checked.instrument import Usage, instrument
+from tilewright.compiler.checked.instrument import Findings, Usage, instrument
 from tilewright.compiler.ir import Module
 from tilewright.runtime.cpu import support
 from tilewright.runtime.cpu.checked.layout import Fault, lay_out
@@ -23,7 +24,7 @@ from tilewright.runtime.cpu.compiled import OUT_OF_MEMORY, CompiledKernel
 def _checker() -> ctypes.CDLL:
     library = support.load("check", "-DLANES=4")
     pointer, count = ctypes.c_void_p, ctypes.c_int64
-    library.run_checked.argtypes = [ctypes.c_char_p, pointer, pointer, count, pointer, count, pointer]
+    library.run_checked.argtypes = [ctypes.c_char_p, pointer, pointer, count, pointer, count, count, pointer]
     return library
 
 
@@ -38,22 +39,24 @@ class CheckedKernel(CompiledKernel):
     # It runs few times on small inputs, so building it is the cost. The last flag keeps multiply-adds fused.
     _FLAGS = ("-DCHECKED", "-O1", "-fexpensive-optimizations")
 
-    def _prepare(self, module: Module) -> list[Usage]:
+    def _prepare(self, module: Module) -> Findings:
         return instrument(module)
 
-    def _link(self, library: ctypes.CDLL, prepared: list[tuple[int, bool]]) -> None:
-        self._usages = [Usage(*usage) for usage in prepared]
-        for function in ("check_row", "note_overflow", "note_barrier"):
+    def _link(self, library: ctypes.CDLL, prepared: Any) -> None:
+        usages, self._signal, self._wait = prepared
+        self._usages = [Usage(*usage) for usage in usages]
+        for function in ("check_row", "note_overflow", "note_barrier", "note_signal", "is_deadlocked"):
             support.set_pointer(library, function, support.address_of(_checker(), function))
 
     def run(self, grid: Sequence[int], slots: Sequence[float], tensors: Sequence[torch.Tensor], threads: int) -> None:
         if len(tensors) != len(self._usages):
             raise LaunchError(f"Checked mode needs a tensor, not an address, for each pointer that {self.name} takes")
         packed = self.packed(grid, slots, threads, self._are_disjoint(tensors))
-        order, fault = _shuffled(math.prod(grid)), Fault()
+        # A program may wait for those before it, which a GPU starts first.
+        order, fault = np.arange(math.prod(grid)) if self._wait else _shuffled(math.prod(grid)), Fault()
         storages, shadows = lay_out(tensors, self._usages)
         failure = _checker().run_checked(
-            packed, order.ctypes.data, storages, len(storages), shadows, len(shadows), ctypes.byref(fault)
+            packed, order.ctypes.data, storages, len(storages), shadows, len(shadows), self._signal, ctypes.byref(fault)
         )
         if fault.kind:
             arguments = [

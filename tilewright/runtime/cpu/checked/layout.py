@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from tilewright.compiler.checked.instrument import Usage
+from tilewright.runtime.cpu.checked.blanks import blank_of
 
 _NO_SHADOW = -1
 
@@ -18,7 +19,7 @@ def _integers(names: str) -> list[tuple[str, type[ctypes.c_int64]]]:
 
 
 class Storage(ctypes.Structure):
-    _fields_ = _integers("first stop shadow")
+    _fields_ = _integers("first stop shadow blank_size blank")
 
 
 class Shadow(ctypes.Structure):
@@ -34,7 +35,9 @@ def lay_out(
 ) -> tuple[ctypes.Array[Storage], ctypes.Array[Shadow]]:
     """Storages that overlap share a shadow. Memory that the kernel never stores to needs none."""
     spans = [((storage := x.untyped_storage()).data_ptr(), storage.data_ptr() + storage.nbytes()) for x in tensors]
-    storages = (Storage * len(spans))(*[Storage(*span, _NO_SHADOW) for span in spans])
+    storages = (Storage * len(spans))(
+        *[Storage(*span, _NO_SHADOW, *blank_of(x)) for span, x in zip(spans, tensors, strict=True)]
+    )
     shadows: list[Shadow] = []
     for group in _overlapping(spans):
         if any(usages[number].is_stored for number in group):

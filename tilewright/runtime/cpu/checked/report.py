@@ -11,8 +11,8 @@ from tilewright.compiler.checked.twins import UNKNOWN_ARGUMENT
 from tilewright.compiler.lower.context import Check
 from tilewright.runtime.cpu.checked.layout import Fault
 
-_OUT_OF_BOUNDS, _OVERFLOW, _SECOND_STORE, _LOAD_AFTER_STORE, _STORE_AFTER_LOAD = range(1, 6)
-_VERBS = {"load": "loads", "store": "stores", "atomic": "atomically updates"}
+_OUT_OF_BOUNDS, _OVERFLOW, _SECOND_STORE, _LOAD_AFTER_STORE, _STORE_AFTER_LOAD, _UNWRITTEN = range(1, 7)
+_VERBS = {"load": "loads", "store": "stores", "atomic": "atomically updates", "exchange": "atomically replaces"}
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ class Report:
             return f"Out of bounds: {access} {element}, {self._extent()}", check.location
         if fault.kind == _OVERFLOW:
             return f"Address overflow: {access} {element} in place of {self._element(fault.intended)}", check.location
+        if fault.kind == _UNWRITTEN:
+            return f"Unwritten read: {access} {element}, which nothing has written", check.location
         other, other_line = self._program(fault.other_turn), self.checks[fault.other_site - 1].location
         if fault.kind == _SECOND_STORE:
             return f"Racing stores: {access} {element}, which {other} stores at {other_line}", check.location
