@@ -4,7 +4,6 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra import libdevice
 
 from tests.runtime.support import line_of
 from tilewright.common.errors import CompileError, KernelAssertionError, UnsupportedOperationError
@@ -78,9 +77,14 @@ def assembly(x):
     return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
 
 
+@tl.core.extern
+def unknown(x, _semantic=None):
+    return tl.core.extern_elementwise("", "", [x], {(tl.float32,): ("nowhere", tl.float32)}, True, _semantic=_semantic)
+
+
 @triton.jit
 def library_call(x):
-    return libdevice.tanh(x)
+    return unknown(x)
 
 
 @triton.jit
@@ -96,14 +100,14 @@ def update(x_ptr, FUNCTION: tl.constexpr):
 
 @pytest.mark.parametrize(
     ("function", "name"),
-    [(assembly, "tt.elementwise_inline_asm"), (library_call, "tt.extern_elementwise")],
-    ids=["assembly", "libdevice"],
+    [(assembly, "tl.inline_asm_elementwise"), (library_call, "the external function nowhere")],
+    ids=["assembly", "external"],
 )
 def test_an_unsupported_operation_is_named_with_its_line(function, name):
     with pytest.raises(UnsupportedOperationError) as raised:
         launch(update, (1,), torch.zeros(4), function)
     assert name in str(raised.value)
-    assert str(raised.value).endswith(line_of(function, "return"))
+    assert f"{line_of(function, 'return')}. " in str(raised.value)
 
 
 def test_an_error_from_triton_shows_the_source():

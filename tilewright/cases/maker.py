@@ -5,7 +5,7 @@ from __future__ import annotations
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -25,7 +25,8 @@ class Maker:
     dtype: torch.dtype
     blank: bool = False
     generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
-    _removals: list[Callable[[], object]] = field(default_factory=list, init=False, repr=False, compare=False)
+    # What a workload holds until `close`.
+    resources: ExitStack = field(default_factory=ExitStack, init=False, repr=False, compare=False)
 
     def randn(self, *shape: int, scale: float = 1.0) -> Tensor:
         if self.blank:
@@ -51,9 +52,8 @@ class Maker:
             folder = Path(tempfile.mkdtemp(prefix="tilewright-bench-"))
         except OSError as error:
             raise TilewrightError(f"cannot make a temporary folder: {error}") from None
-        self._removals.append(weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True))
+        self.resources.callback(weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True))
         return folder
 
     def close(self) -> None:
-        while self._removals:
-            self._removals.pop()()
+        self.resources.close()

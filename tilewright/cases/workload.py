@@ -16,7 +16,7 @@ from tilewright.kernels.shared.layout import memory_format
 
 OURS, EAGER, COMPILE = "tilewright", "eager", "compile"
 # Each peer, and the module that must be installed for it to run.
-PEERS = dict.fromkeys([EAGER, COMPILE, "chunked", "blockwise", "dcp", "float32"], "torch")
+PEERS = dict.fromkeys([EAGER, COMPILE, "chunked", "blockwise", "dcp", "float32", "ops"], "torch")
 PEERS |= {"fbgemm": "fbgemm_gpu", "spconv": "spconv"}
 IMAGE_LAYOUTS = {"NHWC": NHWC, "NCHW": NCHW}
 

@@ -43,7 +43,7 @@ _IN_C |= {
     "erfinv": "inverse_erf({0})",
     "erfcinv": "inverse_erfc({0})",
     "normcdf": "erfc(-M_SQRT1_2 * {0}) / 2",
-    "normcdfinv": "-M_SQRT2 * inverse_erfc(2. * {0})",
+    "normcdfinv": "0 - M_SQRT2 * inverse_erfc(2. * {0})",
     "cyl_bessel_i0": "bessel_i(0, {0})",
     "cyl_bessel_i1": "bessel_i(1, {0})",
     "clz": "{0} ? __builtin_clz({0}) : 32",

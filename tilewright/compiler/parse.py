@@ -11,6 +11,8 @@ from tilewright.compiler.ir import Block, Module, Operation, Type, Value, unesca
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _TOKEN = re.compile(rf"\s+|//[^\n]*|({_STRING}|->|[%^#@!]?[\w$.]+(?:#\d+)?|.)")
 _LOCATION_ALIAS = re.compile(r"^(#loc\d*) = loc\((.*)\)$", re.MULTILINE)
+# Those of other attributes are only hints, such as how to unroll a loop.
+_ANY_ALIAS = re.compile(r"^#\w+ = .*$", re.MULTILINE)
 _FILE_LOCATION = re.compile(rf"({_STRING}):(\d+):\d+")
 _OPENERS, _CLOSERS = "([{<", ")]}>"
 
@@ -18,7 +20,7 @@ _OPENERS, _CLOSERS = "([{<", ")]}>"
 def parse_module(text: str) -> Module:
     """Parse `text`. The entry is the first public function."""
     aliases = dict(_LOCATION_ALIAS.findall(text))
-    module = _Parser(_LOCATION_ALIAS.sub("", text), aliases).operation()
+    module = _Parser(_ANY_ALIAS.sub("", text), aliases).operation()
     functions = module.regions[0][0].operations
     entry = next(f for f in functions if f.attributes.get("sym_visibility", '"public"') == '"public"')
     return Module(entry, {function.text("sym_name"): function for function in functions})

@@ -53,8 +53,9 @@ def list_tasks(task: Task, device: torch.device) -> Result:
 
 
 def _is_timed(case: Case) -> bool:
-    """Checkpoints tell of the disk, and `torch.compile` would take up all the time."""
-    is_relevant = case.size == Size.BENCHMARK and case.family != "checkpoint" and not case.name.endswith("-compiled")
+    """Checkpoints tell of the disk, `tw.triton` of the CPU, and `torch.compile` would take up all the time."""
+    is_relevant = case.size == Size.BENCHMARK and case.family not in ("checkpoint", "triton")
+    is_relevant &= not case.name.endswith("-compiled")
     return is_relevant and not (case.needs and not importlib.util.find_spec(case.needs))
 
 

@@ -18,14 +18,18 @@ NAME, BINARY = "cpu", "cpuir"
 _LIKE = GPUTarget("cuda", 90, 32)
 # Of AMD's, Intel's and other CPU backends, and of earlier versions of NVIDIA's.
 _OTHERS_OPTIONS = """waves_per_eu matrix_instr_nonkdim kpack schedule_hint allow_flush_denorm grf_mode num_cpu_threads
-    num_threads cluster_dims num_consumer_groups num_buffers_warp_spec reg_dec_producer reg_inc_consumer""".split()
+    num_threads num_consumer_groups num_buffers_warp_spec reg_dec_producer reg_inc_consumer""".split()
 
-# `source_hash` is for what Triton's own hash of a kernel misses.
+# `hash_with_globals` is for what Triton's own hash of a kernel misses.
 Options: Any = dataclasses.make_dataclass(
     "Options",
-    [(name, Any, None) for name in [*_OTHERS_OPTIONS, "source_hash"] if name not in CUDAOptions.__dataclass_fields__],
+    [
+        (name, Any, None)
+        for name in [*_OTHERS_OPTIONS, "hash_with_globals"]
+        if name not in CUDAOptions.__dataclass_fields__
+    ],
     bases=(CUDAOptions,),
-    namespace={"hash": lambda self: cache.key(self.__dict__), "__post_init__": lambda self: None},
+    namespace={"hash": lambda self: cache.key(self.__dict__)},
     frozen=True,
 )
 
@@ -56,7 +60,7 @@ class CpuBackend(BaseBackend):
             name: value for name, value in given.items() if value is not None
         }
         fixed = {"backend_name": NAME, "arch": f"sm{_LIKE.arch}", "supported_fp8_dtypes": ("fp8e4nv", "fp8e5")}
-        return Options(**{"max_num_imprecise_acc_default": 0, "extern_libs": ()} | given | fixed)
+        return Options(**{"max_num_imprecise_acc_default": 0} | given | fixed)
 
     def add_stages(self, stages: dict[str, Any], options: Any, language: Any = None) -> None:
         def as_binary(module: Any, metadata: dict[str, Any]) -> bytes:

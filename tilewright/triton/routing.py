@@ -82,7 +82,7 @@ def run_kernel(original: Callable[..., Any]) -> Callable[..., Any]:
         functions = [self, *filter(frontend.is_kernel, _leaves((*args, *keywords.values())))]
         source_hash = " ".join(map(_current_hash, functions))
         with served_by(CPU):
-            return original(self, *args, grid=grid, warmup=warmup, source_hash=source_hash, **keywords)
+            return original(self, *args, grid=grid, warmup=warmup, hash_with_globals=source_hash, **keywords)
 
     @functools.wraps(original)
     def run(self: JITFunction, *args: Any, grid: Any, warmup: bool, **keywords: Any) -> Any:

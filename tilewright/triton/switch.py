@@ -79,9 +79,11 @@ def _in_this_process(original: Callable[..., Any]) -> Callable[..., Any]:
     """Inductor's worker processes know no backend for the CPU."""
 
     @functools.wraps(original)
-    def compile_triton(self: Any, kernel_name: str, source_code: str, device_str: str = "cuda") -> Any:
-        with torch_private.compiling_in_this_process() if device_str == NAME else nullcontext():
-            return original(self, kernel_name, source_code, device_str)
+    def compile_triton(self: Any, kernel_name: str, source_code: str, *args: Any, **keywords: Any) -> Any:
+        # Not every caller names the device.
+        is_for_cpu = f"DeviceProperties(type={NAME!r}" in source_code
+        with torch_private.compiling_in_this_process() if is_for_cpu else nullcontext():
+            return original(self, kernel_name, source_code, *args, **keywords)
 
     return compile_triton
 

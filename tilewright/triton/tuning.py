@@ -41,14 +41,14 @@ def _by_promise(configs: list[Config]) -> list[Config]:
 def _shortlist(tuner: Autotuner, configs: list[Config], keywords: dict[str, Any]) -> list[Config]:
     """Those that compile, built side by side."""
     chosen: dict[Config, Any] = {}
-    arguments = list(tuner.nargs.values())
+    arguments, given = tuner.nargs.values(), {name: value for name, value in keywords.items() if name != "warmup"}
     for config in _by_promise(configs) if len(configs) > MOST_CONFIGS else configs:
         if len(chosen) == MOST_CONFIGS:
             break
         if config.pre_hook:
             config.pre_hook(tuner.nargs | keywords | config.all_kwargs())
         try:
-            chosen[config] = tuner.fn.run(*arguments, **keywords | config.all_kwargs() | {"warmup": True})
+            chosen[config] = tuner.fn.warmup(*arguments, **given, **config.all_kwargs())
         except CompileTimeAssertionFailure:
             continue
     load_together([handle.run for handle in chosen.values() if isinstance(handle, Handle)], settings.current)
