@@ -186,6 +186,26 @@ def test_names_for_dynamo():
     assert isinstance(torch.compile(nn.ReLU()), pkgutil.resolve_name(":".join(private.COMPILED_WRAPPER)))
 
 
+def test_names_for_inductor():
+    from torch.utils._triton import has_triton_package
+
+    assert list(inspect.signature(private.inductor_compiler().triton).parameters)[1:3] == ["kernel_name", "source_code"]
+    with private.compiling_in_this_process():
+        assert not private.inductor_compiler().use_process_pool()
+    has_triton_package()
+    private.forget_what_triton_can_do()
+    assert has_triton_package.cache_info().currsize == 0
+
+
+def test_a_dispatch_mode_sees_allocations():
+    class Seeing(private.TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            raise RuntimeError(operator.name())
+
+    with Seeing(), pytest.raises(RuntimeError, match="aten::empty"):
+        torch.empty(1)
+
+
 def test_dynamo_skips_a_frame_and_what_it_calls():
     def inner(x):
         return x + torch.compiler.is_compiling()

@@ -190,3 +190,18 @@ def test_dot_scaled():
 def test_a_product_whose_tiles_wrap_around(dtype):
     a, b = torch.randn(70, 600, dtype=dtype), torch.randn(600, 300, dtype=dtype)
     assert_matches_torch(gpu_style.matmul, torch.matmul, a, b, backward=False)
+
+
+@triton.jit
+def sum_in_blocks(x_ptr, total_ptr, count):
+    sums, turns = tl.zeros((32,), tl.float32), 0
+    for start in range(0, count, 32):
+        offs = start + tl.arange(0, 32)
+        sums, turns = sums + tl.load(x_ptr + offs, offs < count, other=0), turns + 1
+    tl.store(total_ptr, tl.sum(sums) + 1000 * turns)
+
+
+def test_a_loop_that_turns_once_in_some_launches():
+    for count, turns in ((20, 1), (32, 1), (33, 2), (0, 0), (-5, 0), (70, 3), (2, 1)):
+        sum_in_blocks[(1,)](torch.ones(70), total := torch.zeros(1), count)
+        assert total == max(count, 0) + 1000 * turns

@@ -116,7 +116,12 @@ def _pow(x: Expr, y: Expr) -> Expr:
     return node("pow", x.type, x, y) if x.type == y.type == "f32" else by_lane(_IN_C["pow"], x.type, x, y)
 
 
-_TO_WHOLE = {"rn": _half_to_even, "rz": _truncated, "rd": partial(unary, "floor"), "ru": partial(unary, "ceil")}
+_TO_WHOLE: dict[str, Callable[[Expr], Expr]] = {
+    "rn": _half_to_even,
+    "rz": _truncated,
+    "rd": partial(unary, "floor"),
+    "ru": partial(unary, "ceil"),
+}
 _EXPRESSIONS: dict[str, Callable[..., Expr]] = {
     "rsqrt": lambda x: binary("div", const(1, x.type), unary("sqrt", x)),
     "divide": partial(binary, "div"),

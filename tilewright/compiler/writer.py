@@ -56,6 +56,11 @@ class Writer:
         self.line(f"{register} *const {name} = ({register} *){name}_vectors;")
         return name
 
+    def declare_for_program(self, register: str) -> str:
+        """A variable that starts at zero, and keeps its value across all the loops that are open."""
+        self._scopes[0].lines.insert(0, f"{register} {(name := self.fresh('v'))} = 0;")
+        return name
+
     def line(self, text: str) -> None:
         self._scopes[-1].lines.append(text)
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from tilewright.common.text import format_table
 from tilewright.compiler.lower.obstacles import ROWS
-from tilewright.runtime import settings
 from tilewright.triton.routing import CPU, inspector, setting
 from tilewright.triton.switch import enable
 
@@ -43,7 +42,7 @@ def explain(launches: Callable[[], object]) -> Explanation:
 
     def inspect(kernel: Any, arguments: dict[str, Any], compile_only: Callable[[object], Any]) -> Any:
         handle = compile_only(CPU)
-        for note in handle.run.as_c(settings.current._replace(checked=False)).notes:
+        for note in handle.run.as_c().notes:
             found[Access(kernel.__name__, note.location, note.kind, note.method, note.reason)] = None
         return handle
 

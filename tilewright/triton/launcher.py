@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import operator
+import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from triton.compiler import CompiledKernel as TritonKernel
@@ -14,6 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewright.common.errors import UnsupportedOperationError
 from tilewright.compiler import host
+from tilewright.compiler.rewrites.single_turns import Limit
 from tilewright.runtime import cache, settings
 from tilewright.runtime.arguments import Slot, address_of, descriptor_parts
 from tilewright.runtime.cpu.build import build_side_by_side
@@ -24,6 +26,15 @@ from tilewright.triton.backend import BINARY
 
 _DESCRIPTOR_FLAGS = 1 + ("round_f32_to_tf32" in TensorDescriptor.__dataclass_fields__)
 _loading = threading.Lock()
+
+
+class _Variant(NamedTuple):
+    checked: bool = False
+    vectors: str | None = None
+    kept: tuple[Limit, ...] = ()
+
+
+_PLAIN = _Variant()
 
 
 class Handle(TritonKernel):
@@ -71,31 +82,42 @@ class Launcher:
             source.name, cache.key(binary), binary.decode, slots, list(range(len(slots))),
             is_foreign=True, fuses_floats=metadata.enable_fp_fusion,
         )  # fmt: skip
-        self._loaded: dict[tuple[bool, str | None], CompiledKernel] = {}
+        self.passed_names = {slot.parameter for slot in slots}
+        self._limits = self._blueprint.limits()
+        self._loaded: dict[_Variant, CompiledKernel] = {}
 
-    def as_c(self, used: settings.Settings) -> CompiledKernel:
-        make = CheckedKernel if used.checked else CompiledKernel
-        try:
-            return make(self._blueprint, host.instruction_set(used.vectors))
-        except UnsupportedOperationError as error:
-            raise UnsupportedOperationError(f"The kernel {self._blueprint.name} cannot run. {error}") from None
+    def variant_for(self, args: Sequence[Any]) -> _Variant:
+        return self._variant(self._values(args), settings.current)
 
-    def loaded(self, used: settings.Settings) -> CompiledKernel:
-        if (kernel := self._loaded.get((used.checked, used.vectors))) is None:
-            load_together([self], used)
-            kernel = self._loaded[used.checked, used.vectors]
-        return kernel
+    def _variant(self, values: Sequence[Any], used: settings.Settings) -> _Variant:
+        kept = (limit for limit in self._limits if 0 < values[limit.position] <= limit.most)
+        return _Variant(used.checked, used.vectors, tuple(kept))
 
-    def __call__(
-        self, x: int, y: int, z: int, stream: object, function: object, packed_metadata: object,
-        launch_metadata: object, on_enter: Any, on_exit: Any, *args: Any,
-    ) -> None:  # fmt: skip
-        kernel, values = self.loaded(used := settings.current), []
+    def _values(self, args: Sequence[Any]) -> list[Any]:
+        """One for each slot."""
+        values = []
         for path, is_descriptor in self._passed:
             value: Any = args
             for position in path:
                 value = value[position]
             values += descriptor_parts(value) if is_descriptor else [value]
+        return values
+
+    def as_c(self, variant: _Variant = _PLAIN) -> CompiledKernel:
+        make = CheckedKernel if variant.checked else CompiledKernel
+        try:
+            return make(self._blueprint._replace(kept_limits=variant.kept), host.instruction_set(variant.vectors))
+        except UnsupportedOperationError as error:
+            raise UnsupportedOperationError(f"The kernel {self._blueprint.name} cannot run. {error}") from None
+
+    def __call__(
+        self, x: int, y: int, z: int, stream: object, function: object, packed_metadata: object,
+        launch_metadata: object, on_enter: Any, on_exit: Any, *args: Any,
+    ) -> None:  # fmt: skip
+        variant = self._variant(values := self._values(args), used := settings.current)
+        if variant not in self._loaded:
+            load_together({self: variant})
+        kernel = self._loaded[variant]
         tensors = []
         for slot in kernel.pointer_slots:
             if isinstance(value := values[slot], TensorWrapper):
@@ -117,12 +139,20 @@ class Launcher:
             on_exit(launch_metadata)
 
 
-def load_together(launchers: Sequence[Launcher], used: settings.Settings) -> None:
+def load_together(wanted: Mapping[Launcher, _Variant]) -> None:
     """Their C is built side by side."""
-    key = used.checked, used.vectors
     with _loading:
-        made = {each: each.as_c(used) for each in launchers if key not in each._loaded}
+        made = {each: each.as_c(variant) for each, variant in wanted.items() if variant not in each._loaded}
         build_side_by_side(library for kernel in made.values() for library in kernel.libraries())
         for launcher, kernel in made.items():
             kernel.load()
-            launcher._loaded[key] = kernel
+            launcher._loaded[wanted[launcher]] = kernel
+
+
+def _unlock_in_child() -> None:
+    """The thread that held the lock does not exist after a fork."""
+    global _loading
+    _loading = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_unlock_in_child)

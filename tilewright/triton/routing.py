@@ -13,8 +13,8 @@ from triton.runtime import driver
 from triton.runtime.jit import JITFunction, TensorWrapper
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from tilewright.common.errors import UnsupportedOperationError
 from tilewright.compiler import frontend
-from tilewright.runtime import settings
 from tilewright.triton.backend import NAME
 from tilewright.triton.driver import CpuDriver, has_gpu
 from tilewright.triton.launcher import Handle
@@ -70,15 +70,17 @@ def driver_for(args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
 
 def _current_hash(function: Any) -> str:
     """Triton notices a changed global only if the kernel names it bare, and only in functions that it calls by name."""
-    readings, known = function.__dict__.get("_tilewright_hash", (None, ""))
+    readings, known = function.__dict__.get("tilewright_hash", (None, ""))
     if readings is None or function.hash is None or not all(map(frontend.Reading.holds, readings)):
         readings = list({(id(each.scope), each.name): each for each in frontend.readings_of(function)}.values())
-        function._tilewright_hash = readings, (known := frontend.source_hash(function))
+        function.tilewright_hash = readings, (known := frontend.source_hash(function))
     return known
 
 
 def run_kernel(original: Callable[..., Any]) -> Callable[..., Any]:
     def on_cpu(self: JITFunction, args: tuple[Any, ...], grid: Any, warmup: bool, keywords: dict[str, Any]) -> Any:
+        if self.is_gluon():
+            raise UnsupportedOperationError(f"The kernel {self.__name__} is written in Gluon, which needs a GPU")
         functions = [self, *filter(frontend.is_kernel, _leaves((*args, *keywords.values())))]
         source_hash = " ".join(map(_current_hash, functions))
         with served_by(CPU):
@@ -101,7 +103,7 @@ def run_kernel(original: Callable[..., Any]) -> Callable[..., Any]:
         handle = on_cpu(self, args, grid, warmup, keywords)
         if warmup and isinstance(handle, Handle):
             # So that it raises for what cannot run.
-            handle.run.as_c(settings.current)
+            handle.run.as_c()
         return handle
 
     return run

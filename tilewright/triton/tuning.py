@@ -11,7 +11,6 @@ from typing import Any
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner, Config
 
-from tilewright.runtime import settings
 from tilewright.triton.launcher import Handle, load_together
 from tilewright.triton.routing import CPU, driver_for, inspector, is_beside_gpu, served_by
 
@@ -40,19 +39,25 @@ def _by_promise(configs: list[Config]) -> list[Config]:
 
 def _shortlist(tuner: Autotuner, configs: list[Config], keywords: dict[str, Any]) -> list[Config]:
     """Those that compile, built side by side."""
-    chosen: dict[Config, Any] = {}
+    chosen: list[Config] = []
+    wanted = {}
     arguments, given = tuner.nargs.values(), {name: value for name, value in keywords.items() if name != "warmup"}
     for config in _by_promise(configs) if len(configs) > MOST_CONFIGS else configs:
         if len(chosen) == MOST_CONFIGS:
             break
+        named = tuner.nargs | keywords | config.all_kwargs()
         if config.pre_hook:
-            config.pre_hook(tuner.nargs | keywords | config.all_kwargs())
+            config.pre_hook(named)
         try:
-            chosen[config] = tuner.fn.warmup(*arguments, **given, **config.all_kwargs())
+            handle = tuner.fn.warmup(*arguments, **given, **config.all_kwargs())
         except CompileTimeAssertionFailure:
             continue
-    load_together([handle.run for handle in chosen.values() if isinstance(handle, Handle)], settings.current)
-    return list(chosen) or configs[:1]
+        chosen.append(config)
+        # A heuristic or a default may supply an argument, and then the launch itself builds the kernel.
+        if isinstance(handle, Handle) and handle.run.passed_names <= named.keys():
+            wanted[handle.run] = handle.run.variant_for([named.get(name) for name in tuner.arg_names])
+    load_together(wanted)
+    return chosen or configs[:1]
 
 
 def prune_configs(original: Callable[..., list[Config]]) -> Callable[..., list[Config]]:
@@ -69,13 +74,13 @@ def prune_configs(original: Callable[..., list[Config]]) -> Callable[..., list[C
 def _for_cpu(tuner: Autotuner) -> Autotuner:
     """Its choices are filed by shapes and dtypes alone, so beside a GPU the CPU needs a tuner of its own."""
     if is_beside_gpu():
-        if "_tilewright_twin" not in vars(tuner):
-            tuner._tilewright_twin = twin = copy.copy(tuner)
+        if "tilewright_twin" not in vars(tuner):
+            tuner.tilewright_twin = twin = copy.copy(tuner)
             twin.cache = {}
             vars(twin).pop("do_bench", None)
-        tuner = tuner._tilewright_twin
+        tuner = tuner.tilewright_twin
     if tuner.use_cuda_graph:
-        tuner._do_bench = None
+        tuner.do_bench = CPU.get_benchmarker()
     return tuner
 
 

@@ -25,8 +25,9 @@
   BY_LANE_2(udiv, T) BY_LANE_2(urem, T) BY_LANE_2(umulhi, T)
 INTEGER_ARITHMETIC(i32, u32, 32, u64) INTEGER_ARITHMETIC(i64, u64, 64, unsigned __int128)
 
-/* A float64 quotient of 32-bit integers truncates to the exact one, and there is no vector integer division. */
-INLINE vi32 vdiv_i32(vi32 a, vi32 b) { return CONVERT(CONVERT(a, vf64) / CONVERT(b, vf64), vi32) & (b != 0); }
+/* There is no vector integer division. A float64 product with a reciprocal that is a little too large truncates to the
+   exact quotient, and a loop that keeps its divisor then has no division at all. */
+INLINE vi32 vdiv_i32(vi32 a, vi32 b) { return CONVERT(CONVERT(a, vf64) * ((1 + 0x1p-40) / CONVERT(b, vf64)), vi32) & (b != 0); }
 INLINE vi32 vrem_i32(vi32 a, vi32 b) { return a - vdiv_i32(a, b) * b; }
 BY_LANE_2(div, i64) BY_LANE_2(rem, i64)
 

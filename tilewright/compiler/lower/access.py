@@ -177,8 +177,9 @@ def _borrow_rows(context: Context, load: Operation, axes: list[int], rows: Rows,
     table, bounds = context.buffers.allocate("i64", shape, outer), _row_bounds(context, rows, shape)
     ahead = distance_ahead(context, load, bounds[0], rows.axis)
     # A mask costs a little at each reading, and a lone row is seldom the one that ends short.
-    is_masked = bool(outer) and _has_one_length(rows) and context.policy.is_read_once(load.result)
-    is_masked &= size in context.instruction_set.masked_sizes
+    # But a foreign kernel rounds its rows up to a power of two, so there it is the rule.
+    pays = context.policy.is_read_once(load.result) if outer else context.is_foreign
+    is_masked = pays and _has_one_length(rows) and size in context.instruction_set.masked_sizes
     length = context.declare("i32", writer.scalar(rows.span.stop_if_any)) if is_masked else const(extent)
     blank = _blank_row(context, load, rows, other) if rows.span.any.axes and not other.axes else None
     with writer.nest(shape, outer):

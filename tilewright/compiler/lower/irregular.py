@@ -6,6 +6,7 @@ is made a vector at a time, by the functions of gather.h.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -88,9 +89,7 @@ def detour_for(context: Context, access: Access, guess: Guess, axes: Collection[
     """The buffer spans `axes`."""
     (_, _, shape, element), (axis, span, address) = access, guess.rows
     is_taken, size = fails(context, guess.conditions, shape), elements.size(element)
-    order, count = ending_with(sorted(axes), axis), 1
-    for each in order:
-        count *= shape[each]
+    order, count = ending_with(sorted(axes), axis), math.prod(shape[each] for each in axes)
     start = variable(f"(i64){context.buffers.reserve('char', count, size)}", "i64")
     buffer = binary("add", start, binary("mul", convert(flat_offset(shape, order), "i64"), size))
     first = select(is_taken, at_start(buffer, axis), address)

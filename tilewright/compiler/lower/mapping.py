@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from tilewright.compiler import elements
 from tilewright.compiler.buffers import flat_offset, long_axes
 from tilewright.compiler.elementwise import RULES
@@ -35,9 +37,7 @@ def _map(context: Context, op: Operation) -> None:
             context.exprs[result] = buffers.materialize(Tile(expr, shape)) if expr.axes else expr
         return
     places = [buffers.allocate(elements.register(each.type.element), shape, order) for each in op.results]
-    first, count = writer.fresh("n"), 1
-    for extent in shape:
-        count *= extent
+    first, count = writer.fresh("n"), math.prod(shape)
 
     def neighbours(tiles: list[Expr]) -> list[Expr]:
         positions = [binary("add", variable(first, "i32"), each) for each in range(pack)]
@@ -51,7 +51,7 @@ def _map(context: Context, op: Operation) -> None:
             results = [context.declare(place.type) for place in neighbours(places)]
             with writer.block():
                 lower_function(context, blocks, results)
-            for place, result in zip(neighbours(places), results, strict=True):
-                writer.write(place, result)
+            for place, item in zip(neighbours(places), results, strict=True):
+                writer.write(place, item)
     for result, place in zip(op.results, places, strict=True):
         context.define(result, read(place.data, place.type, flat_offset(shape, order)))

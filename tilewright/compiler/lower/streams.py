@@ -27,7 +27,7 @@ def distance_ahead(context: Context, access: Operation, row_address: Expr, along
     if size < _SMALLEST_STREAM or (is_block and is_load) or _may_be_looked_up(access.operands[0]):
         return ""
     if not row_address.axes:
-        return str(_PAGE)
+        return _last_stride(context, row_address) if context.is_foreign else str(_PAGE)
     origin = dict.fromkeys(row_address.axes, const(0))
     first, second = (substitute(row_address, origin | {max(origin): const(number)}) for number in (0, 1))
     pitch = context.writer.scalar(binary("sub", second, first))
@@ -37,6 +37,14 @@ def distance_ahead(context: Context, access: Operation, row_address: Expr, along
         f"{pitch} * {-(-_PAGE // row)}" if is_block else f"(u64){pitch} <= {4 * row} ? {below} : {max(row, _NEAREST)}"
     )
     return str(context.declare("i64", ahead).data)
+
+
+def _last_stride(context: Context, address: Expr) -> str:
+    """A program that takes rows in turn with others skips theirs, as far each time."""
+    writer, last = context.writer, context.writer.declare_for_program("i64")
+    stride = context.declare("i64", f"{last} ? max_i64({writer.scalar(address)} - {last}, {_PAGE}) : {_PAGE}")
+    writer.line(f"{last} = {writer.scalar(address)};")
+    return str(stride.data)
 
 
 def distance_for_registers(access: Operation) -> str:

@@ -19,6 +19,7 @@ from tilewright.compiler.ir import Module
 from tilewright.compiler.lower import lower_module
 from tilewright.compiler.lower.context import Check, Note
 from tilewright.compiler.parse import parse_module
+from tilewright.compiler.rewrites.single_turns import Limit, limits_of, unwrap_single_turns
 from tilewright.runtime.arguments import Slot, Specialization
 from tilewright.runtime.cpu import support
 from tilewright.runtime.cpu.build import Library, generated, load_library
@@ -32,7 +33,8 @@ _LONGEST_STEM = 100
 class Blueprint(NamedTuple):
     """What a kernel is compiled from. `make_ir` is called only if nothing is cached for the `identity`.
 
-    The IR's arguments are the `used_slots`. A kernel that `is_foreign` came through `tw.triton`.
+    The IR's arguments are the `used_slots`. A kernel that `is_foreign` came through `tw.triton`. One with
+    `kept_limits` serves only the launches in which those loops turn once.
     """
 
     name: str
@@ -42,12 +44,22 @@ class Blueprint(NamedTuple):
     used_slots: list[int]
     is_foreign: bool = False
     fuses_floats: bool = True
+    kept_limits: tuple[Limit, ...] = ()
 
     @classmethod
     def of(cls, kernel: frontend.Kernel, specialization: Specialization) -> Blueprint:
         identity = triton.__version__, frontend.source_hash(kernel), specialization.identity()
         make_ir = functools.partial(frontend.typed_ir, kernel, specialization.signature, specialization.constants)
         return cls(kernel.__name__, identity, make_ir, specialization.slots, specialization.used_slots)
+
+    @property
+    def stem(self) -> str:
+        """What the names of its files start with."""
+        return self.name.encode()[:_LONGEST_STEM].decode(errors="ignore")
+
+    def limits(self) -> list[Limit]:
+        found = generated(self.stem, ("limits", self.identity), lambda: limits_of(parse_module(self.make_ir())))
+        return [Limit(*each) for each in found]
 
 
 class CompiledKernel:
@@ -58,6 +70,7 @@ class CompiledKernel:
     def __init__(self, blueprint: Blueprint, instruction_set: InstructionSet) -> None:
         def generate() -> tuple[str, Any]:
             module = parse_module(blueprint.make_ir())
+            unwrap_single_turns(module, blueprint.kept_limits)
             prepared = self._prepare(module)
             program = lower_module(module, blueprint.used_slots, instruction_set, blueprint.is_foreign)
             helpers = [pointer for pointer in support.HELPERS if pointer in program.source]
@@ -65,9 +78,8 @@ class CompiledKernel:
             return program.source, [program.arena_bytes, program.exclusive, helpers, checks, notes, prepared]
 
         self.name = blueprint.name
-        # It starts the names of files.
-        stem = self.name.encode()[:_LONGEST_STEM].decode(errors="ignore")
-        source, facts = generated(stem, (type(self).__name__, blueprint.identity, instruction_set), generate)
+        identity = type(self).__name__, blueprint.identity, blueprint.kept_limits, instruction_set
+        source, facts = generated(blueprint.stem, identity, generate)
         self.arena_bytes, self.exclusive, self._helpers, checks, notes, self._prepared = facts
         # A library points to the helpers of one instruction set, so two sets whose helpers differ must not share it.
         flags = [f"-DLANES={instruction_set.lanes}", f"-DREGISTERS={instruction_set.registers}", *self._FLAGS]
@@ -75,7 +87,7 @@ class CompiledKernel:
             flags.append(f"-DBFLOAT16={instruction_set.bfloat16}")
         if not blueprint.fuses_floats:
             flags.append("-ffp-contract=off")
-        self._library, self._instruction_set = Library(stem, source, flags), instruction_set
+        self._library, self._instruction_set = Library(blueprint.stem, source, flags), instruction_set
         self._checks, self.notes = [Check(*check) for check in checks], [Note(*note) for note in notes]
         self.slots = blueprint.slots
         self.pointer_slots = [number for number, slot in enumerate(self.slots) if slot.type.startswith("*")]
