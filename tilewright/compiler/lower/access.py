@@ -177,8 +177,8 @@ def _borrow_rows(context: Context, load: Operation, axes: list[int], rows: Rows,
     table, bounds = context.buffers.allocate("i64", shape, outer), _row_bounds(context, rows, shape)
     ahead = distance_ahead(context, load, bounds[0], rows.axis)
     # A mask costs a little at each reading, and a lone row is seldom the one that ends short.
-    # But a foreign kernel rounds its rows up to a power of two, so there it is the rule.
-    pays = context.policy.is_read_once(load.result) if outer else context.is_foreign
+    # But a foreign kernel rounds whole rows up to a power of two, and then every program's is short.
+    pays = context.policy.is_read_once(load.result) if outer else context.is_foreign and _is_masked_alike(load)
     is_masked = pays and _has_one_length(rows) and size in context.instruction_set.masked_sizes
     length = context.declare("i32", writer.scalar(rows.span.stop_if_any)) if is_masked else const(extent)
     blank = _blank_row(context, load, rows, other) if rows.span.any.axes and not other.axes else None
@@ -216,6 +216,17 @@ def _blank_row(context: Context, load: Operation, rows: Rows, other: Expr) -> st
         address = f"(i64){blank} + {writer.scalar(index(rows.axis))} * {size}"
         writer.line(f"vstore_{elements.storage(tile.element)}({address}, {writer.value(other)});")
     return blank
+
+
+def _is_masked_alike(load: Operation) -> bool:
+    """In all programs."""
+    values = load.operands[1:2]
+    for value in values:
+        if (op := value.definition) is not None:
+            if op.name == "tt.get_program_id":
+                return False
+            values += [operand for operand in op.operands if operand not in values]
+    return True
 
 
 def _has_one_length(rows: Rows) -> bool:
