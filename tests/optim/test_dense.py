@@ -302,13 +302,7 @@ def test_errors(name, device):
     with pytest.raises(RuntimeError, match="differentiable=True"):
         make(tw, name, values, differentiable=True)
 
-    optimizer = make(tw, name, values)
-    give(optimizer, [values[0].to_sparse()])
-    with pytest.raises(RuntimeError, match="sparse gradients"):
-        optimizer.step()
-    assert not optimizer.state
-
-    smaller = make(tw, name, [values[0][0]])
+    optimizer, smaller = make(tw, name, values), make(tw, name, [values[0][0]])
     step_together(smaller)
     optimizer.load_state_dict(smaller.state_dict())
     with pytest.raises(RuntimeError, match=r"shape \[4, 2\], but its gradient or state has \[2\]"):

@@ -64,6 +64,7 @@ from tilewright.nn.pooling import (
 )
 from tilewright.nn.softmax import LogSoftmax, Softmax
 from tilewright.ops.linear_cross_entropy_options import LinearCrossEntropyOptions
+from tilewright.tables.strings import string_keys
 
 __all__ = [
     "ELU",
@@ -137,4 +138,5 @@ __all__ = [
     "register",
     "revert",
     "sparse",
+    "string_keys",
 ]

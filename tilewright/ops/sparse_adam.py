@@ -1,4 +1,4 @@
-"""The operators under the sparse optimizers. Each updates the touched rows of one table in place.
+"""The operators under sparse Adam and its variants. Each updates the touched rows of one table in place.
 
 `step_tensor` and `lr_tensor`, when given, replace their numbers. Each id's summed gradient is multiplied by
 `grad_factor`. `row_keys` replaces the row numbers as the seed of stochastic rounding.
@@ -18,7 +18,8 @@ from torch import Tensor
 from tilewright.common.errors import KernelAssertionError
 from tilewright.common.tensors import is_expanded
 from tilewright.kernels.shared.segments import id_error
-from tilewright.kernels.tables import optim
+from tilewright.kernels.tables import adam
+from tilewright.kernels.tables.rows import salt_of
 from tilewright.kernels.tiling.sizes import accumulator_dtype
 from tilewright.ops.checks import check_floats, device_mismatch, is_integer
 from tilewright.ops.library import define
@@ -147,12 +148,12 @@ def _run(
         _check_writable(tables)
     torch.autograd.graph.increment_version(tables)
     rate, shrink = lr * rate_factor(int(count), beta1, beta2), 1 - lr * weight_decay
-    numbers = optim.Step(optim.salt_of(int(count)), grad_factor, shrink, rate, eps, beta1, 1 - beta1, beta2, 1 - beta2)
+    numbers = adam.Step(salt_of(int(count)), grad_factor, shrink, rate, eps, beta1, 1 - beta1, beta2, 1 - beta2)
     if ids.ndim != 1 or grads.ndim != 2:
         ids, grads = ids.reshape(-1), grads.reshape(ids.numel(), -1)
     with reshaped_for_writing(tables, (weight.shape[0], grads.shape[1])) as flat_tables:
         try:
-            optim.update_rows(formula, flat_tables, ids, grads, row_keys, numbers)
+            adam.update_rows(formula, flat_tables, ids, grads, row_keys, numbers)
         except KernelAssertionError:
             raise id_error(ids, len(weight)) from None
 
@@ -182,6 +183,6 @@ def _define(name: str, formula: Any, rate_factor: Callable[[int, float, float], 
     )
 
 
-adam_rows_ = _define("sparse_adam_", optim.sparse_adam, _bias_correction)
-async_adam_rows_ = _define("sparse_adam_async_", optim.async_adam, _bias_correction)
-async_rmsprop_rows_ = _define("sparse_rmsprop_async_", optim.async_rmsprop, lambda *_: 1.0)
+adam_rows_ = _define("sparse_adam_", adam.sparse_adam, _bias_correction)
+async_adam_rows_ = _define("sparse_adam_async_", adam.async_adam, _bias_correction)
+async_rmsprop_rows_ = _define("sparse_rmsprop_async_", adam.async_rmsprop, lambda *_: 1.0)

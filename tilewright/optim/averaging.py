@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from tilewright.common.state_names import MOMENTS
+from tilewright.common.state_names import TABLE_STATE
 from tilewright.runtime.torch_private import disable_dynamo
 from tilewright.tables.table import KeyedTable
 
@@ -66,7 +66,7 @@ def _described(part: KeyedTable | Tensor | None) -> str:
 
 
 def _average_table(average: KeyedTable, table: KeyedTable, decay: float) -> None:
-    state = {name: tensor for name, tensor in table.state().items() if name not in MOMENTS}
+    state = {name: tensor for name, tensor in table.state().items() if name not in TABLE_STATE}
     old_keys, old_rows = average.export()
     keys, rows = state["keys"].to(old_keys.device), state["weight"].to(old_rows)
     is_known = torch.isin(keys, old_keys)

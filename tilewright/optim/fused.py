@@ -78,12 +78,15 @@ class FusedOptimizer(torch.optim.Optimizer):
             name = type(self).__name__
             raise RuntimeError(f"Tilewright's {name} does not support differentiable=True. Use torch.optim.{name}")
 
+    def _dense(self, grad: Tensor) -> Tensor:
+        raise RuntimeError(f"Tilewright's {type(self).__name__} does not support sparse gradients")
+
     def _gradients(self, params: Sequence[Tensor]) -> list[Tensor]:
         grads = []
         for param in params:
             grad: Any = param.grad
             if grad.layout != torch.strided:
-                raise RuntimeError(f"Tilewright's {type(self).__name__} does not support sparse gradients")
+                grad = self._dense(grad)
             if type(grad) not in _PLAIN or grad.is_complex():
                 grad = _local(_placed_like(grad, param) if is_distributed(grad) else grad.resolve_conj())
             grads.append(grad)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,12 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.common.state_names import MOMENTS
+from tilewright.common.state_names import state_shape
 from tilewright.kernels.tiling.sizes import accumulator_dtype
-from tilewright.ops.sparse_adam import reshaped_for_writing
-from tilewright.optim.adam import AdamUpdate
-from tilewright.optim.fused import loss_from, tensor_and_number
-from tilewright.optim.sparse_gradients import Gradient, agree_across_shards, check_layout, ids_and_rows, shard_group_of
+from tilewright.optim.fused import FusedOptimizer, loss_from
+from tilewright.optim.row_update import RowUpdate, rows_to_update
+from tilewright.optim.sparse_gradients import Gradient, agree_across_shards, check_layout, shard_group_of
 from tilewright.runtime.pages import in_huge_pages
 from tilewright.runtime.torch_private import calling_scaler, disable_dynamo, found_inf_per_device
 from tilewright.tables.exchange import Purpose
@@ -23,18 +21,27 @@ from tilewright.tables.store import Store
 from tilewright.tables.table import KeyedTable, tables_by_weight
 from tilewright.tables.watchers import collect_gradients
 
-_AS_ADAMW = {"amsgrad": False, "decoupled_weight_decay": True, "fused": None}
+_NEVER_NEGATIVE = ("lr", "lr_decay", "weight_decay", "initial_accumulator_value", "eps", "l1", "l2", "beta")
 
 
-class SparseOptimizer(AdamUpdate):
-    """Comes before `torch.optim.SparseAdam` among a class's bases. As there, a table's step count is an int."""
+class SparseOptimizer(FusedOptimizer):
+    """Comes first among a class's bases. As in `torch.optim.SparseAdam`, a table's step count is an int."""
 
     follows_tables = True
     skipped_last_step = False
-    _counts_empty_gradients: bool
+    _counts_empty_gradients = True
 
-    def _row_operator(self, group: dict[str, Any]) -> Any:
+    def _initial_state(self, group: dict[str, Any]) -> dict[str, float]:
+        """The names of a table's state, and the value at which each starts. In a hash table all start at zero."""
         raise NotImplementedError
+
+    def _update_rows(self, group: dict[str, Any], update: RowUpdate) -> None:
+        raise NotImplementedError
+
+    def _update_dense(self, group: dict[str, Any], params: list[Tensor], unscale: float) -> None:
+        """As tables, all of whose rows are touched."""
+        for param in params:
+            self._update_table(group, param, None, Gradient.PRESENT, unscale)
 
     def _add_defaults(self, **defaults: Any) -> None:
         self._check_group(defaults)
@@ -43,8 +50,9 @@ class SparseOptimizer(AdamUpdate):
             group.update(defaults | group)
 
     def _check_group(self, group: dict[str, Any]) -> None:
-        if not group.get("weight_decay", 0.0) >= 0:
-            raise ValueError(f"Invalid weight_decay value: {group['weight_decay']}")
+        for name in _NEVER_NEGATIVE:
+            if not group.get(name, 0.0) >= 0:
+                raise ValueError(f"Invalid {name} value: {group[name]}")
 
     def _params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
@@ -89,7 +97,7 @@ class SparseOptimizer(AdamUpdate):
                         else:
                             table.store.journal.run(self._update_table, group, param, table.store, gradient, unscale)
                 if dense:
-                    self._update(group | _AS_ADAMW, dense, grad_scale, None)
+                    self._update_dense(group, dense, unscale)
         return loss
 
     def _check_gradients(self, params: list[Tensor], tables: Mapping[int, KeyedTable]) -> None:
@@ -115,53 +123,36 @@ class SparseOptimizer(AdamUpdate):
     ) -> None:
         """`gradient` is the most that any rank has, so `param.grad` may be None here."""
         state = self.state[param]
-        moments = self._moments_of(param, state, store)
+        moments = self._moments_of(param, state, store, self._initial_state(group))
         if gradient == Gradient.EMPTY and not self._counts_empty_gradients:
             return
         step = int(state["step"]) + 1
-        if (grad := param.grad) is not None and grad._nnz():
-            shape = (math.prod(param.shape[: grad.sparse_dim()]), *param.shape[grad.sparse_dim() :])
-            with reshaped_for_writing([param if store is None else store.rows, *moments], shape) as written:
-                self._row_operator(group)(
-                    *written,
-                    *ids_and_rows(grad),
-                    None if store is None else store.directory.keys,
-                    None,
-                    step,
-                    *tensor_and_number(group["lr"]),
-                    *map(float, group["betas"]),
-                    float(group["eps"]),
-                    float(group["weight_decay"]),
-                    -unscale if group["maximize"] else unscale,
-                )
-            if store is not None:
-                torch.autograd.graph.increment_version(param)
+        with rows_to_update(param, store, moments, step, -unscale if group["maximize"] else unscale) as update:
+            if update is not None:
+                self._update_rows(group, update)
         state["step"] = step
 
-    def _moments_of(self, param: Tensor, state: dict[str, Any], store: Store | None) -> list[Tensor]:
+    def _moments_of(
+        self, param: Tensor, state: dict[str, Any], store: Store | None, initial: dict[str, float]
+    ) -> list[Tensor]:
         """Those of a hash table belong to it, because they grow with it."""
         if store is not None:
             if not state:
                 store.clear_moments()
             store.optimizers = [*(each for each in store.optimizers if each() not in (None, self)), weakref.ref(self)]
-            row_moments = store.moments_for_step()
+            row_moments = store.moments_for_step(list(initial))
             state.setdefault("step", 0)
             return row_moments
         dtype = accumulator_dtype(param.dtype)
-        if not state:
-            moments = {name: in_huge_pages(torch.empty_like(param, dtype=dtype)).zero_() for name in MOMENTS}
-            state.update(step=0, **moments)
-        for name in MOMENTS:
+        for name in initial:
+            if name not in state:
+                shape = state_shape(name, param.shape)
+                like = param if shape == param.shape else param.new_empty(shape)
+                state[name] = in_huge_pages(torch.empty_like(like, dtype=dtype)).fill_(initial[name])
             # Torch's optimizer, and a step on a dense gradient, keep the moments of a 16-bit table in 16 bits.
             state[name] = state[name].to(dtype)
-        return [state[name] for name in MOMENTS]
-
-    def _state_of(self, param: Tensor, moments: tuple[str, ...], group: dict[str, Any]) -> dict[str, Tensor]:
-        """A table's gradient turns dense when a tied layer uses it too."""
-        state = self.state[param]
-        if state and not isinstance(state["step"], Tensor):
-            state["step"] = torch.tensor(float(state["step"]), dtype=torch.float32)
-        return super()._state_of(param, moments, group)
+        state.setdefault("step", 0)
+        return [state[name] for name in initial]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Options that torch's optimizer lacks stay as they were."""

@@ -8,18 +8,46 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from tilewright.common.state_names import MOMENTS
 from tilewright.ops.sparse_adam import adam_rows_, async_adam_rows_, async_rmsprop_rows_
+from tilewright.optim.adam import AdamUpdate
+from tilewright.optim.fused import tensor_and_number
+from tilewright.optim.row_update import RowUpdate
 from tilewright.optim.sparse import SparseOptimizer
 
+_AS_ADAMW = {"amsgrad": False, "decoupled_weight_decay": True, "fused": None}
 
-class SparseAdam(SparseOptimizer, torch.optim.SparseAdam):
+
+class _AdamOnRows(SparseOptimizer, AdamUpdate):
+    def _row_operator(self, group: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def _initial_state(self, group: dict[str, Any]) -> dict[str, float]:
+        return dict.fromkeys(MOMENTS, 0.0)
+
+    def _update_rows(self, group: dict[str, Any], update: RowUpdate) -> None:
+        weight, moments, ids, grads, row_keys, step, grad_factor = update
+        numbers = map(float, (*group["betas"], group["eps"], group["weight_decay"]))
+        rate = tensor_and_number(group["lr"])
+        self._row_operator(group)(weight, *moments, ids, grads, row_keys, None, step, *rate, *numbers, grad_factor)
+
+    def _update_dense(self, group: dict[str, Any], params: list[Tensor], unscale: float) -> None:
+        self._update(group | _AS_ADAMW, params, getattr(self, "grad_scale", None), None)
+
+    def _state_of(self, param: Tensor, moments: tuple[str, ...], group: dict[str, Any]) -> dict[str, Tensor]:
+        """A table's gradient turns dense when a tied layer uses it too."""
+        state = self.state[param]
+        if state and not isinstance(state["step"], Tensor):
+            state["step"] = torch.tensor(float(state["step"]), dtype=torch.float32)
+        return super()._state_of(param, moments, group)
+
+
+class SparseAdam(_AdamOnRows, torch.optim.SparseAdam):
     """`torch.optim.SparseAdam`, in one pass over the touched rows.
 
     It also takes hash tables, 16-bit tables, and parameters with dense gradients, which it updates as AdamW does.
     `weight_decay` is decoupled, and in a table shrinks only the touched rows.
     """
-
-    _counts_empty_gradients = True
 
     def __init__(
         self,
@@ -38,7 +66,7 @@ class SparseAdam(SparseOptimizer, torch.optim.SparseAdam):
         return adam_rows_
 
 
-class SparseAdamAsync(SparseOptimizer, torch.optim.SparseAdam):
+class SparseAdamAsync(_AdamOnRows, torch.optim.SparseAdam):
     """DeepRec's variant of `SparseAdam`. A table's step count advances only when its gradient has at least one id.
 
     With `sparse_rmsprop`, tables take RMSprop with momentum, which has no bias correction.

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tilewright.common.state_names import MOMENTS
+from tilewright.common.state_names import TABLE_STATE, state_shape
 from tilewright.kernels.tiling.sizes import accumulator_dtype
 from tilewright.tables.collectives import gather_json, largest_of_ranks
 from tilewright.tables.exchange import exchange_of
@@ -36,16 +36,17 @@ def shard_table(table: KeyedTable, group: Any = None) -> None:
         "number": exchange.next_number,
         "has_keys": any(name in state and len(state[name]) for name in ("keys", "waiting_keys")),
         "has_bloom_counts": "bloom_counters" in state and bool(state["bloom_counters"].any()),
-        "has_moments": bool(store.moments),
+        "moments": sorted(store.moments),
     }
     summaries = gather_json(summary, group, store.rows.device)
     _check_same_options([each["options"] for each in summaries])
     most = {name: max(each[name] for each in summaries) for name in summary if name != "options"}
     shard = Shard(store, exchange, most["number"])
     if most["has_keys"] or most["has_bloom_counts"]:
-        if most["has_moments"] and not store.moments:
-            dtype = accumulator_dtype(store.rows.dtype)
-            state |= {name: torch.zeros_like(state["weight"], dtype=dtype) for name in MOMENTS}
+        if most["moments"] != summary["moments"]:
+            dtype, weight = accumulator_dtype(store.rows.dtype), state["weight"]
+            state = {name: tensor for name, tensor in state.items() if name not in TABLE_STATE}
+            state |= {name: weight.new_zeros(state_shape(name, weight.shape), dtype=dtype) for name in most["moments"]}
         table.restore(_merged(state, shard))
     store.seed, store.steps = summaries[0]["seed"], most["steps"]
     table.become_shard(shard)
@@ -66,7 +67,7 @@ def _check_same_options(options: list[dict[str, Any]]) -> None:
 
 
 def _merged(state: dict[str, Tensor], shard: Shard) -> dict[str, Tensor]:
-    for group in ((*ADMITTED, *MOMENTS), WAITING):
+    for group in ((*ADMITTED, *TABLE_STATE), WAITING):
         if names := [name for name in group if name in state]:
             state |= dict(zip(names, shard.route(*(state[name] for name in names)), strict=True))
     if "waiting_keys" in state:

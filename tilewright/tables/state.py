@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from tilewright.common.state_names import MOMENTS
+from tilewright.common.state_names import TABLE_STATE, TABLE_STATES, state_shape
 
 # Each group is there whole or not at all, and its tensors have one entry for each key. Only the first must be there.
 ADMITTED = ("keys", "weight", "counts", "last_used")
@@ -15,7 +15,7 @@ WAITING = ("waiting_keys", "waiting_counts", "waiting_last_used")
 BLOOM = ("bloom_counters", "bloom_hashes")
 SCALARS = ("seed", "steps")
 REQUIRED = (*ADMITTED, *SCALARS)
-NAMES = (*REQUIRED, *MOMENTS, *WAITING, *BLOOM)
+NAMES = (*REQUIRED, *TABLE_STATE, *WAITING, *BLOOM)
 
 
 def problem_with(state: Mapping[str, object], width: int, padding_key: int | None) -> str | None:
@@ -26,16 +26,20 @@ def problem_with(state: Mapping[str, object], width: int, padding_key: int | Non
 
 def problem_with_layout(state: Mapping[str, object], width: int) -> str | None:
     """Looks at names, shapes and dtypes only."""
-    for group in (REQUIRED, MOMENTS, WAITING, BLOOM):
+    for group in (REQUIRED, *TABLE_STATES, WAITING, BLOOM):
         if (lacking := [name for name in group if name not in state]) and (group is REQUIRED or lacking != list(group)):
             return f"it lacks {lacking[0]!r}"
+    if len(held := [group[0] for group in TABLE_STATES if group[0] in state]) > 1:
+        return f"it has the state of two optimizers, {held[0]!r} and {held[1]!r}"
     tensors = {name: value for name in NAMES if isinstance(value := state.get(name), Tensor)}
     if others := [name for name in NAMES if name in state and name not in tensors]:
         return f"{others[0]!r} is not a tensor"
     for name, tensor in tensors.items():
         count = tensors["waiting_keys" if name in WAITING else name if name in BLOOM else "keys"].numel()
-        is_rows = name in ("weight", *MOMENTS)
-        shape = [count, width] if is_rows else [] if name in (*SCALARS, "bloom_hashes") else [count]
+        is_rows = name in ("weight", *TABLE_STATE)
+        shape = (
+            [*state_shape(name, (count, width))] if is_rows else [] if name in (*SCALARS, "bloom_hashes") else [count]
+        )
         if list(tensor.shape) != shape:
             return f"{name!r} has the shape {list(tensor.shape)}, not {shape}"
         dtype = torch.int32 if name == "bloom_counters" else torch.int64

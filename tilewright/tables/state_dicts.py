@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.common.state_names import MOMENTS
+from tilewright.common.state_names import TABLE_STATE
 from tilewright.tables.state import ADMITTED, NAMES, SCALARS, WAITING
 
 _SHARD = re.compile(r"shard_(\d{1,7})_of_(\d{1,7})")
@@ -80,7 +80,7 @@ def problem_with_memory(state: Mapping[str, Any]) -> str | None:
 
 def owned_part(state: Mapping[str, Tensor], owns: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
     part = dict(state)
-    for names in ((*ADMITTED, *MOMENTS), WAITING):
+    for names in ((*ADMITTED, *TABLE_STATE), WAITING):
         if names[0] in state:
             is_owned = owns(state[names[0]])
             part |= {name: state[name][is_owned.to(state[name].device)] for name in names if name in state}

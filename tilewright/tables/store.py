@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from tilewright.common.state_names import MOMENTS
+from tilewright.common.state_names import state_shape
 from tilewright.kernels.tiling.sizes import accumulator_dtype
 from tilewright.tables.admission import Admission
 from tilewright.tables.directory import COUNT, LAST_USED, RESERVED_ROWS, UNKNOWN_ROW, Directory, filled, lengthened
@@ -186,13 +186,21 @@ class Store:
         grad = self.weight.grad
         return self.has_new_gradient and grad is not None and (not grad.is_sparse or grad._nnz() > 0)
 
-    def moments_for_step(self) -> list[Tensor]:
-        """They are zero for a new key."""
+    def take_back_loans(self) -> None:
+        """Before a step writes to the rows."""
         if self._is_lent():
             self.journal.commit(partial(self._install, *self._draft(self.directory, copy=True)))
-        dtype = accumulator_dtype(self.rows.dtype)
-        moments = self.moments or {name: filled(self.rows.shape, 0, dtype, self.rows.device) for name in MOMENTS}
-        self.moments = {name: moments[name].to(dtype) for name in MOMENTS}
+
+    def moments_for_step(self, names: Sequence[str]) -> list[Tensor]:
+        """An optimizer's state, in the place of any other kind. It is zero for a new key."""
+        self.take_back_loans()
+        dtype, shape, device = accumulator_dtype(self.rows.dtype), self.rows.shape, self.rows.device
+        self.moments = {
+            name: self.moments[name].to(dtype)
+            if name in self.moments
+            else filled(state_shape(name, shape), 0, dtype, device)
+            for name in names
+        }
         return list(self.moments.values())
 
     def clear_moments(self) -> None:
@@ -221,11 +229,11 @@ class Store:
         directory.enter(state["keys"].to(device), places, state["counts"].to(device), state["last_used"].to(device))
         admission = self._new_admission(device)
         admission.restore({name: state[name].to(device) for name in (*WAITING, *BLOOM) if name in state})
-        shape = (len(directory.keys), self.rows.shape[1])
         reusable = {} if aside or self._is_lent() else {"weight": self.rows, **self.moments}
         targets = {}
         for name in ("weight", *moments):
             dtype = self.rows.dtype if name == "weight" else accumulator_dtype(self.rows.dtype)
+            shape = state_shape(name, (len(directory.keys), self.rows.shape[1]))
             fits = name in reusable and (reusable[name].shape, reusable[name].dtype) == (shape, dtype)
             targets[name] = reusable[name] if fits else filled(shape, 0, dtype, device)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from tilewright.common.state_names import MOMENTS
+from tilewright.common.state_names import TABLE_STATE
 from tilewright.ops.checks import FLOAT_DTYPES
 from tilewright.runtime.torch_private import load_pre_hooks, non_persistent_names
 from tilewright.tables import graphs
@@ -58,6 +58,7 @@ class KeyedTable(torch.nn.Module):
     """
 
     counts, last_used, exp_avg, exp_avg_sq = _Entry(), _Entry(), _Entry(), _Entry()
+    sum, row_sum, accumulator, linear = _Entry(), _Entry(), _Entry(), _Entry()
     waiting_keys, waiting_counts, waiting_last_used = _Entry(), _Entry(), _Entry()
     bloom_counters, bloom_hashes = _Entry(), _Entry()
 
@@ -223,7 +224,7 @@ class KeyedTable(torch.nn.Module):
     def restore(self, state: Mapping[str, Tensor]) -> None:
         """Replace everything by a `state` that `problem_with` accepts."""
         plain = {name: plain_alias(tensor) for name, tensor in state.items()}
-        moments = [name for name in MOMENTS if name in plain]
+        moments = [name for name in TABLE_STATE if name in plain]
         self.restore_by_slabs(plain, moments, [Slab.of(name, plain) for name in ("weight", *moments)])
 
     def restore_by_slabs(self, state: Mapping[str, Tensor], moments: Sequence[str], slabs: Iterable[Slab]) -> None:

@@ -73,7 +73,7 @@ def _refuse_state_by_row(optimizer: torch.optim.Optimizer) -> None:
         if table.weight.requires_grad and not (type(optimizer) is torch.optim.SGD and not group["momentum"]):
             raise RuntimeError(
                 f"{type(optimizer).__name__} cannot follow a {type(table).__name__}, which grows and reuses its rows. "
-                "Use tw.optim.SparseAdam, tw.optim.SparseAdamAsync, or torch.optim.SGD without momentum"
+                "Use tw.optim.SparseAdam, SparseAdamAsync, SparseAdagrad or SparseFtrl, or SGD without momentum"
             )
 
 

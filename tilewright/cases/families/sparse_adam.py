@@ -20,8 +20,8 @@ from tilewright.cases.case import ALL_DTYPES, BFLOAT16, FLOAT32, Case
 from tilewright.cases.declaration import Operator, benchmark
 from tilewright.cases.lookups import IDS, ROWS, WIDTH, Problem
 from tilewright.cases.maker import Maker
+from tilewright.cases.sparse_gradients import dense_gradient, table_and_gradient, with_gradient
 from tilewright.cases.workload import EAGER, OURS, BenchError, Call, Contender, Workload
-from tilewright.kernels.tiling.sizes import accumulator_dtype
 
 # A large eps keeps the step from hanging on the sign of a sum near zero.
 _LR, _BETAS, _EPS, _DECAY = 0.1, (0.9, 0.99), 0.1, 0.1
@@ -29,29 +29,8 @@ _LR, _BETAS, _EPS, _DECAY = 0.1, (0.9, 0.99), 0.1, 0.1
 _TIMED_EPS = 1e-3
 
 
-def _inputs(make: Maker, rows: int, width: int, count: int) -> list[Tensor]:
-    """Four ids in five are the same, so that their rows are summed in pieces.
-
-    Gradients are multiples of 2^-10. Their sums are then exact in float32, whatever the order of additions.
-    """
-    ids = make.randint(rows, count) * (make.randint(5, count) == 0)
-    return [make.randn(rows, width), ids, (make.randn(count, width) * 1024).round() / 1024]
-
-
-def _with_gradient(weight: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
-    table = weight.clone()
-    table.grad = torch.sparse_coo_tensor(ids[None], rows.clone(), table.shape, check_invariants=False)
-    return table
-
-
-def _dense_gradient(weight: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
-    """Summed one row after the other, in the type of our sums."""
-    dtype = accumulator_dtype(weight.dtype)
-    return torch.zeros_like(weight, dtype=dtype).index_put_((ids,), rows.to(dtype), accumulate=True)
-
-
 def _our_steps(optimizer_class: Callable[..., Any], weight: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
-    table = _with_gradient(weight, ids, rows)
+    table = with_gradient(weight, ids, rows)
     optimizer = optimizer_class([table], _LR, _BETAS, _EPS, weight_decay=_DECAY)
     optimizer.step()
     optimizer.step()
@@ -60,7 +39,7 @@ def _our_steps(optimizer_class: Callable[..., Any], weight: Tensor, ids: Tensor,
 
 def _stated_steps(rmsprop: bool, weight: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
     """PyTorch has no twin with weight decay, float32 moments or RMSprop, so this states the formulas."""
-    grad, (beta1, beta2) = _dense_gradient(weight, ids, rows), _BETAS
+    grad, (beta1, beta2) = dense_gradient(weight, ids, rows), _BETAS
     touched = torch.zeros_like(weight, dtype=torch.bool).index_fill_(0, ids, True)
     mean, square = torch.zeros_like(grad), torch.zeros_like(grad)
     for step in (1, 2):
@@ -76,7 +55,7 @@ def _stated_steps(rmsprop: bool, weight: Tensor, ids: Tensor, rows: Tensor) -> T
 
 
 def _our_clipping(order: float, weight: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
-    table, dense = _with_gradient(weight, ids, rows), weight.clone()
+    table, dense = with_gradient(weight, ids, rows), weight.clone()
     dense.grad = dense_grad = weight.clone()
     tw.optim.clip_grad_norm_([table, dense], 1.0, order)
     assert table.grad is not None
@@ -84,7 +63,7 @@ def _our_clipping(order: float, weight: Tensor, ids: Tensor, rows: Tensor) -> Te
 
 
 def _stated_clipping(order: float, weight: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
-    grad = _dense_gradient(weight, ids, rows)
+    grad = dense_gradient(weight, ids, rows)
     norm = torch.linalg.vector_norm(torch.cat([grad, weight.to(grad.dtype)]), order)
     return (torch.cat([rows, weight]).to(grad.dtype) / (norm + 1e-6)).to(weight.dtype)
 
@@ -193,7 +172,7 @@ def _benchmarks(ids: str, is_zipf: bool) -> list[Case]:
     ]
 
 
-_declare = partial(Operator, inputs=_inputs, derivatives=0, is_traceable=False)
+_declare = partial(Operator, inputs=table_and_gradient, derivatives=0, is_traceable=False)
 
 
 def _optimizer(kind: Callable[..., Any], rmsprop: bool = False) -> Operator:

@@ -13,7 +13,7 @@ from tilewright.checkpoint.boxes import Shape
 from tilewright.checkpoint.contents import Entry, Opaque
 from tilewright.checkpoint.tables.entries import Keyed
 from tilewright.checkpoint.values import Values
-from tilewright.common.state_names import MASTER
+from tilewright.common.state_names import MASTER, ROW_SUM, state_shape
 
 # These have one value for each element of the weight.
 _ELEMENTWISE = frozenset(
@@ -29,6 +29,8 @@ def fits(name: str, shape: Shape, weight: Shape) -> bool:
     """State of an unknown name may have any shape."""
     if name in _ELEMENTWISE:
         return shape == weight
+    if name == ROW_SUM:
+        return shape == state_shape(name, weight)
     if name in _KEEPS_AXIS:
         return len(weight) > 1 and shape == _with_axis(weight, _KEEPS_AXIS[name], (1,))
     if name in _DROPS_AXIS:

@@ -14,7 +14,7 @@ from tilewright.checkpoint.planning.load_plan import LoadPlan
 from tilewright.checkpoint.planning.rewriting import unwrapped
 from tilewright.checkpoint.tables.entries import ROWS, Keyed, Table
 from tilewright.checkpoint.tables.rows import Rows
-from tilewright.common.state_names import MOMENTS
+from tilewright.common.state_names import TABLE_STATES, state_shape
 from tilewright.tables.state import problem_with
 from tilewright.tables.store import Slab
 from tilewright.tables.table import KeyedTable
@@ -56,14 +56,17 @@ class _TableLoad:
             for name, rows in {"weight": self._weight, **self._moments}.items()
             for index in rows.slabs()
         ]
-        self._table.restore_by_slabs(self._state, MOMENTS if self._moments else (), slabs)
+        self._table.restore_by_slabs(self._state, self._state_names(), slabs)
+
+    def _state_names(self) -> tuple[str, ...]:
+        return next((group for group in TABLE_STATES if self._moments.keys() & set(group)), ())
 
     def _check(self) -> None:
         check_state(self._weight, self._state, self._table.padding_key)
         for name, rows in self._moments.items():
             if (
-                name not in MOMENTS
-                or rows.row.shape != self._weight.row.shape
+                name not in self._state_names()
+                or rows.row.shape != state_shape(name, self._weight.shape)[1:]
                 or not self._weight.find(rows.keys)[0].all()
             ):
                 raise CheckpointError(f"its {name!r} does not fit its rows")

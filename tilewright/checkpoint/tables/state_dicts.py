@@ -15,7 +15,7 @@ from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.tables.entries import BLOOM, ROWS, USAGE, WAITING, Facts, Keyed, Part, Table
 from tilewright.checkpoint.tables.rows import Layer, RowType
 from tilewright.checkpoint.values import Held, Piece, Values
-from tilewright.common.state_names import MOMENTS
+from tilewright.common.state_names import TABLE_STATE
 from tilewright.tables.state import NAMES, REQUIRED, problem_with_layout
 from tilewright.tables.state_dicts import Placement
 
@@ -103,8 +103,8 @@ def _optimizers(contents: Contents, found: Mapping[str, Parts], homes: Mapping[s
     ]
     flat: dict[str, dict[str, Entry]] = {}
     for key, parts in found.items():
-        if members := next((each for each in parts if each and MOMENTS[0] in each), None):
-            moments = {name: _moment(parts, name) for name in MOMENTS}
+        if members := next((each for each in parts if each and each.keys() & set(TABLE_STATE)), None):
+            moments = {name: _moment(parts, name) for name in TABLE_STATE if name in members}
             owners = [each for each in optimizers if key in each.state or any(key in g.keys for g in each.groups)]
             for owner in owners:
                 owner.state.setdefault(key, {}).update(moments)

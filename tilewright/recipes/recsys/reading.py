@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import math
 import operator
 import re
-import unicodedata
 from array import array
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,6 +18,7 @@ from tilewright.recipes.recsys.columns import CHOOSE, Columns, find_columns
 from tilewright.recipes.recsys.settings import DecimalMark
 from tilewright.recipes.recsys.values import checked_value, require_plain_marks, value_of
 from tilewright.recipes.table import Table, open_table
+from tilewright.tables.strings import digest_of
 
 # A scale from 0 to 10 has this many steps.
 _FEW_VALUES = 11
@@ -43,8 +42,7 @@ def key_of(name: str) -> int:
     # Pandas and spreadsheets write integers so, once a column has held a gap.
     if name.endswith(".0") and name[:-2].isdecimal():
         name = name[:-2]
-    text = unicodedata.normalize("NFC", name).encode(errors="surrogateescape")
-    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little", signed=True)
+    return int.from_bytes(digest_of(name), "little", signed=True)
 
 
 def read_ratings(path: Path, wanted: Sequence[str] | None = None, decimal: DecimalMark | None = None) -> Ratings:
