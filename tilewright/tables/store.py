@@ -239,7 +239,12 @@ class Store:
 
         def write(slab: Slab) -> None:
             target, (keys, values) = targets[slab.name], slab.read()
-            target.index_copy_(0, directory.find(keys.to(device)), values.to(device, target.dtype))
+            first = int(directory.find((keys := keys.to(device))[:1]).sum())
+            # The keys got their rows in order, and a slab is mostly a run of them.
+            if first >= RESERVED_ROWS and torch.equal(directory.keys[first : RESERVED_ROWS + count][: len(keys)], keys):
+                target[first : first + len(keys)] = values
+            else:
+                target.index_copy_(0, directory.find(keys), values.to(device, target.dtype))
 
         facts = {"seed": int(state["seed"]), "steps": int(state["steps"]), "has_new_gradient": False}
         self.journal.commit(

@@ -84,4 +84,4 @@ def _owned(table: KeyedTable, keys: Tensor) -> Tensor:
 
 
 def _read(rows: Rows, index: slice) -> tuple[Tensor, Tensor]:
-    return rows.keys[index], rows.take(index)
+    return rows.keys[index], rows.peek(index)

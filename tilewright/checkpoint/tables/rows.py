@@ -85,6 +85,13 @@ class Rows(Values):
             taken.index_copy_(0, places, _picked(self._sources[origin], positions[places]))
         return taken
 
+    def peek(self, index: slice) -> Tensor:
+        """As `take`, but rows that lie in a run are not copied."""
+        positions = self._positions[index]
+        if len(self._sources) != 1 or not len(positions) or not (positions.diff() == 1).all():
+            return self.take(index)
+        return next(iter(self._sources.values()))[positions[0] : positions[-1] + 1].cpu()
+
     def pieces(self, box: Box) -> Iterator[Piece]:
         yield Piece(box, lambda: box.along(0, 0, box.size[0]).of(self.take(slice(box.start[0], box.stop[0]))))
 
@@ -107,6 +114,10 @@ def resolve(row: RowType, parts: Sequence[Sequence[Layer]], owns: Owns | None = 
     layers = [layer for part in parts for layer in part]
     if owns is None and len(layers) == 1 and isinstance(layers[0].rows, Rows):
         return layers[0].rows
+    if owns is None and len(layers) == 1 and not layers[0].removed.nbytes and layers[0].keys.nbytes:
+        keys = layers[0].keys.read()
+        if (keys[1:] > keys[:-1]).all():
+            return Rows.of(keys, layers[0].rows.read())
     found, first = [[_numbers(0)] * 3], 0
     for part in filter(None, parts):
         latest = _latest(part, first)
