@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = {str(page.relative_to(ROOT)): page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 # These have tests of their own: the first in tests/ops/sparse/test_guide.py, and the others below.
 TESTED_APART = ["docs/sparse.md", "docs/benchmarks.md", "docs/tuning.md", "docs/verification.md"]
-TESTED_APART += ["docs/architecture.md"]
+TESTED_APART += ["docs/architecture.md", "docs/your-kernels.md"]
 TESTED_APART += ["docs/checkpoints.md", "docs/checkpoint-importing.md", "docs/checkpoint-exporting.md"]
 
 
@@ -55,6 +55,13 @@ def test_the_checkpoint_examples_and_commands_run():
         with pytest.raises(SystemExit) as ending:
             main(shlex.split(command, comments=True)[1:])
         assert ending.value.code == 0, command
+
+
+def test_the_examples_of_a_users_own_kernels_run():
+    """From a file, as Triton reads a kernel's source."""
+    Path("sums.py").write_text("\n".join(blocks("docs/your-kernels.md")))
+    printed = subprocess.check_output([sys.executable, "sums.py"], text=True)
+    assert "Racing load" in printed and "Compiled for sm_90" in printed
 
 
 def test_the_example_of_a_benchmark_case_runs():

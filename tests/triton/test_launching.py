@@ -175,21 +175,64 @@ def test_what_cannot_run_is_named_and_can_be_printed():
     assert len(str(raised.getrepr(funcargs=True, showlocals=True))) < 100_000
 
 
+def test_tuning_passes_over_a_configuration_that_cannot_run():
+    @triton.autotune([triton.Config({"ASSEMBLY": each}) for each in (True, False)], key=[])
+    @triton.jit
+    def either(x_ptr, ASSEMBLY: tl.constexpr):
+        if ASSEMBLY:
+            with_assembly(x_ptr)
+        tl.store(x_ptr, 1)
+
+    either[(1,)](x := torch.zeros(1))
+    assert x == 1
+
+
+@triton.jit(noinline=True)
+def _poll(arrived_ptr):
+    return tl.atomic_add(arrived_ptr, 0)
+
+
 @triton.jit
-def meet(arrived_ptr, out_ptr):
+def meet(arrived_ptr, out_ptr, WAY: tl.constexpr):
     tl.atomic_add(arrived_ptr, 1)
-    while tl.atomic_add(arrived_ptr, 0) < tl.num_programs(0):
-        pass
+    if WAY == "atomic":
+        while tl.atomic_add(arrived_ptr, 0) < tl.num_programs(0):
+            pass
+    elif WAY == "call":
+        while _poll(arrived_ptr) < tl.num_programs(0):
+            pass
+    elif WAY == "barrier":
+        while tl.load(arrived_ptr, cache_modifier=".cv") < tl.num_programs(0):
+            tl.debug_barrier()
+    else:
+        seen = tl.zeros((64,), tl.int32)
+        while tl.sum(seen) < tl.num_programs(0):
+            seen = tl.load(arrived_ptr + tl.arange(0, 64), volatile=True)
     tl.store(out_ptr + tl.program_id(0), 1)
 
 
+@pytest.mark.parametrize("way", ["atomic", "call", "barrier", "tile"])
 @pytest.mark.parametrize("threads", [1, 3])
-def test_a_barrier_over_the_grid_passes_if_all_programs_run_and_is_an_error_if_not(set_threads, threads):
+def test_a_barrier_over_the_grid_passes_if_all_programs_run_and_is_an_error_if_not(set_threads, threads, way):
     set_threads(threads)
-    meet[(threads,)](torch.zeros(1, dtype=torch.int32), out := torch.zeros(threads))
+    meet[(threads,)](torch.zeros(64, dtype=torch.int32), out := torch.zeros(threads), way)
     assert out.all()
     with pytest.raises(tw.triton.DeadlockError, match=r"Split the kernel.*meet.*test_launching.py:\d+"):
-        meet[(50,)](torch.zeros(1, dtype=torch.int32), torch.zeros(50))
+        meet[(50,)](torch.zeros(64, dtype=torch.int32), torch.zeros(50), way)
+
+
+@triton.jit
+def count_in_memory(done_ptr, count_ptr, last):
+    while tl.load(done_ptr, volatile=True) == 0:
+        count = tl.load(count_ptr) + 1
+        tl.store(count_ptr, count)
+        tl.store(done_ptr, 1, count == last)
+
+
+def test_progress_that_shows_only_in_memory_is_no_deadlock():
+    done, count = torch.zeros(2, 1, dtype=torch.int32)
+    count_in_memory[(1,)](done, count, 20_000_000)
+    assert count == 20_000_000
 
 
 @triton.jit

@@ -205,3 +205,43 @@ def test_a_loop_that_turns_once_in_some_launches():
     for count, turns in ((20, 1), (32, 1), (33, 2), (0, 0), (-5, 0), (70, 3), (2, 1)):
         sum_in_blocks[(1,)](torch.ones(70), total := torch.zeros(1), count)
         assert total == max(count, 0) + 1000 * turns
+
+
+@triton.jit
+def shift_from_afar(x_ptr, out_ptr, distance, length, ROWS: tl.constexpr, WAY: tl.constexpr):
+    columns = tl.arange(0, 1024)[None, :]
+    offs = tl.arange(0, ROWS)[:, None] * 2048 + columns
+    x = tl.load(x_ptr + offs, columns < length, other=0)
+    if WAY == "rows":
+        tl.store(out_ptr + distance + offs + 1, x, columns < length)
+    elif WAY == "scattered":
+        tl.store(out_ptr + distance + offs * 3 % 1024, 0)
+    else:
+        tl.store(out_ptr + distance + 700, 0)
+    tl.store(out_ptr + offs, x)
+
+
+@pytest.mark.parametrize("way", ["rows", "scattered", "one"])
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_store_that_reaches_one_argument_from_another(rows, way):
+    for length in (1024, 1000):
+        x, out = (before := torch.randn(rows, 2048)).clone(), torch.zeros(rows, 2048)
+        shift_from_afar[(1,)](x, out, (x.data_ptr() - out.data_ptr()) // 4, length, rows, way)
+        assert torch.equal(out[:, :length], before[:, :length]) and not torch.equal(x, before)
+        assert way != "rows" or torch.equal(x[:, 1 : length + 1], before[:, :length])
+
+
+@triton.jit
+def multiply_and_double(a_ptr, b_ptr, c_ptr, distance, turns, SIZE: tl.constexpr):
+    for _ in range(turns):
+        product = tl.zeros((SIZE, SIZE), tl.float32)
+        for _ in range(turns):
+            product += tl.dot(tl.load(_matrix(a_ptr, SIZE, SIZE)), tl.load(_matrix(b_ptr, SIZE, SIZE)))
+        tl.store(_matrix(c_ptr, SIZE, SIZE), product)
+        tl.store(_matrix(c_ptr + distance, SIZE, SIZE), product)
+
+
+def test_a_dot_sees_a_store_that_reached_its_operand_from_another_argument():
+    a, b, c = torch.eye(128), torch.ones(128, 128), torch.zeros(128, 128)
+    multiply_and_double[(1,)](a, b, c, (b.data_ptr() - c.data_ptr()) // 4, 2, 128)
+    assert c.eq(4).all()

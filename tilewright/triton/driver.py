@@ -12,6 +12,7 @@ import torch
 from triton.backends import backends
 from triton.backends.driver import DriverBase
 
+from tilewright.runtime import settings
 from tilewright.runtime.targets import GPU_TARGETS
 from tilewright.triton.backend import NAME, cpu_target
 
@@ -41,7 +42,7 @@ def has_gpu() -> bool:
 def _device_properties(device: object = None) -> dict[str, int]:
     """Kernels choose their tiles and grids by these. Only the count of processors is the CPU's own."""
     return {
-        "multiprocessor_count": torch.get_num_threads(),
+        "multiprocessor_count": settings.current.threads(),
         "max_shared_mem": GPU_TARGETS["sm_90"].shared_memory,
         "max_num_regs": 65_536,
         "max_threads_per_sm": 2048,

@@ -11,6 +11,7 @@ from typing import Any
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner, Config
 
+from tilewright.common.errors import UnsupportedOperationError
 from tilewright.triton.launcher import Handle, load_together
 from tilewright.triton.routing import CPU, driver_for, inspector, is_beside_gpu, served_by
 
@@ -50,7 +51,9 @@ def _shortlist(tuner: Autotuner, configs: list[Config], keywords: dict[str, Any]
             config.pre_hook(named)
         try:
             handle = tuner.fn.warmup(*arguments, **given, **config.all_kwargs())
-        except CompileTimeAssertionFailure:
+            if isinstance(handle, Handle):
+                handle.run.as_c()
+        except (CompileTimeAssertionFailure, UnsupportedOperationError):
             continue
         chosen.append(config)
         # A heuristic or a default may supply an argument, and then the launch itself builds the kernel.

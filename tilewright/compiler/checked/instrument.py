@@ -79,7 +79,7 @@ def instrument(module: Module) -> Findings:
             for number in range(len(arguments)) if UNKNOWN_ARGUMENT in numbers else numbers:
                 smallest, is_stored = usages[number]
                 usages[number] = Usage(min(smallest, elements.size(_element(op))), is_stored or kind == "store")
-    return Findings(usages, signal, any(map(is_waiting_loop, flow.operations)))
+    return Findings(usages, signal, any(is_waiting_loop(op, module) for op in flow.operations))
 
 
 def _note_signal(atomic: Operation) -> None:

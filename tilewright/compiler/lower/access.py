@@ -25,8 +25,8 @@ from tilewright.compiler.expr import (
     variable,
 )
 from tilewright.compiler.ir import Operation, Value
-from tilewright.compiler.lower.borrowing import WRITES, hazards
-from tilewright.compiler.lower.context import Context, handles
+from tilewright.compiler.lower.borrowing import WRITES, hazards, while_needed
+from tilewright.compiler.lower.context import Context, Loan, handles
 from tilewright.compiler.lower.irregular import (
     Access,
     detour_for,
@@ -38,9 +38,11 @@ from tilewright.compiler.lower.irregular import (
     likeliest_axis,
     scatter,
 )
+from tilewright.compiler.lower.loans import end_loans, span_of
 from tilewright.compiler.lower.obstacles import note_access
 from tilewright.compiler.lower.policy import is_costly
 from tilewright.compiler.lower.streams import distance_ahead, distance_for_registers
+from tilewright.compiler.lower.waiting import FORGET_MEMORY, reads_afresh
 
 _LONG_EXPRESSION = 10
 _SHORT_ROW = 256
@@ -56,8 +58,8 @@ def _load(context: Context, op: Operation) -> None:
     register = elements.register(element)
     given = [context.exprs[operand] for operand in op.operands]
     pointer, mask, other = given + [TRUE, const(0, register)][len(given) - 1 :]
-    if op.attributes.get("isVolatile") == "true":
-        context.writer.line('__asm__ volatile("" ::: "memory");')
+    if reads_afresh(op):
+        context.writer.line(FORGET_MEMORY)
     access = Access(pointer, mask, shape, element)
     if context.is_foreign:
         note_access(context, op, access, guess := guess_rows(access, context.writer.lanes))
@@ -79,7 +81,7 @@ def _load(context: Context, op: Operation) -> None:
         _load_registers(context, op, Tile(place, shape), rows, other)
     elif rows and shape[rows.axis] >= context.writer.lanes and (written := hazards(op, context.module)) is not None:
         context.hazards |= written
-        place = _borrow_rows(context, op, axes, rows, other, "launch->disjoint" if written else "1")
+        place = _borrow_rows(context, op, access, rows, other, "launch->disjoint" if written else "1")
     elif rows and (shape[rows.axis] >= context.writer.lanes or rows.axis not in other.axes):
         place = context.buffers.allocate(register, shape, ending_with(axes, rows.axis))
         _load_rows(context, Tile(place, shape), rows, other, element)
@@ -168,9 +170,9 @@ def _row_bounds(context: Context, rows: Rows, shape: tuple[int, ...]) -> list[Ex
     ]
 
 
-def _borrow_rows(context: Context, load: Operation, axes: list[int], rows: Rows, other: Expr, condition: str) -> Expr:
+def _borrow_rows(context: Context, load: Operation, access: Access, rows: Rows, other: Expr, condition: str) -> Expr:
     """Note where each row lies. One that is partly masked is copied, unless all end alike and loads can take a mask."""
-    shape, element = load.result.type.shape, load.result.type.element
+    shape, element, axes = access.shape, access.element, sorted(access.pointer.axes | access.mask.axes | other.axes)
     writer, extent, along = context.writer, shape[rows.axis], frozenset({rows.axis})
     name, size, outer = elements.storage(element), elements.size(element), [axis for axis in axes if axis != rows.axis]
     copies = context.buffers.reserve("char", math.prod(shape[axis] for axis in axes), size)
@@ -201,6 +203,11 @@ def _borrow_rows(context: Context, load: Operation, axes: list[int], rows: Rows,
                 )
                 writer.line(f"vstore_{name}({copy} + {i} * {size}, {writer.value(loaded)});")
     first = table if outer else context.declare("i64", writer.scalar(table))
+    if context.is_foreign and (stores := [op for op in while_needed(load) or () if op.name == "tt.store"]):
+        only_row, readable = None if outer else first.data, f"{writer.scalar(length)} * {size}"
+        loan = Loan(Tile(table, shape), only_row, span_of(context, access), copies, extent * size, readable)
+        for store in stores:
+            context.loans.setdefault(store, []).append(loan)
     if not is_masked:
         return borrowed(name, size, other.type, first, rows.axis, ahead)
     loaded = borrowed(name, size, other.type, first, rows.axis, ahead, length)
@@ -254,10 +261,12 @@ def _store(context: Context, op: Operation) -> None:
     if context.is_foreign:
         note_access(context, op, access, guess := guess_rows(access, context.writer.lanes))
     if not (guess and guess.conditions):
+        end_loans(context, op, access)
         _store_at(context, op, access, value)
         return
     with context.buffers.temporary():
         detour = detour_for(context, access, guess, long_axes(shape))
+        end_loans(context, op, detour.access, detour.is_taken.data)
         _store_at(context, op, detour.access, value)
         empty_detour(context, access, guess, detour)
 

@@ -16,6 +16,12 @@ _KEEP_THEIR_TARGET = ("tt.addptr", "tt.splat", "tt.broadcast", "tt.expand_dims",
 
 def hazards(load: Operation, module: Module) -> set[Value] | None:
     """The arguments that must share memory with no other for the load to borrow, or None if it never may."""
+    meanwhile = while_needed(load)
+    return None if meanwhile is None else _stored_to(meanwhile, load, module)
+
+
+def while_needed(load: Operation) -> list[Operation] | None:
+    """The operations from the load to its last use, or None if those are not known."""
     assert load.block is not None
     users = _all_users(load.result)
     if not users or load.attributes.get("isVolatile") == "true":
@@ -25,13 +31,20 @@ def hazards(load: Operation, module: Module) -> set[Value] | None:
     if None in enclosing:
         return None
     last = max(operations.index(op) for op in enclosing if op is not None)
-    meanwhile = [inner for op in operations[operations.index(load) : last + 1] for inner in op.walk()]
-    return _stored_to(meanwhile, load, module)
+    return [inner for op in operations[operations.index(load) : last + 1] for inner in op.walk()]
 
 
 def hazards_in_launch(load: Operation, module: Module) -> set[Value] | None:
-    """The same, for what it reads to stay as it is while any program runs."""
+    """As `hazards`, for what it reads to stay as it is while any program runs."""
     return None if load.attributes.get("isVolatile") == "true" else _stored_to(list(module.entry.walk()), load, module)
+
+
+def may_follow_a_store(load: Operation, module: Module) -> bool:
+    """In one program."""
+    operations = list(module.entry.walk())
+    loops = (op for op in operations if op.name in ("scf.for", "scf.while") and load in op.walk())
+    last = list(next(loops, load).walk())[-1]
+    return last not in operations or any(op.name == "tt.store" for op in operations[: operations.index(last)])
 
 
 def _stored_to(operations: list[Operation], load: Operation, module: Module) -> set[Value] | None:

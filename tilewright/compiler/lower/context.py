@@ -54,6 +54,18 @@ class MainLoop:
     is_last: str
 
 
+@dataclass(frozen=True)
+class Loan:
+    """A tile that is read where it lies. `rows` holds an address for each row, and the rest is C."""
+
+    rows: Tile
+    only_row: str | None
+    span: tuple[str, str]
+    copies: str
+    row_bytes: int
+    readable_bytes: str
+
+
 class Context:
     """A kernel that `is_foreign` is not ours, so it may do anything that Triton allows, such as wrap an index."""
 
@@ -65,6 +77,8 @@ class Context:
         self.buffers = Buffers(self.writer)
         self.checks: list[Check] = []
         self.hazards: set[Value] = set()
+        # For a store of a foreign kernel, the tiles that are borrowed while it is made.
+        self.loans: dict[Operation, list[Loan]] = {}
         self.exprs: dict[Value, Expr] = {}
         self.main_loops: dict[Operation, MainLoop] = {}
         self.policy = Policy()

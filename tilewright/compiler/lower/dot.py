@@ -24,7 +24,7 @@ from tilewright.compiler.expr import (
     variable,
 )
 from tilewright.compiler.ir import Operation, Value
-from tilewright.compiler.lower.borrowing import WRITES, hazards_in_launch
+from tilewright.compiler.lower.borrowing import WRITES, hazards_in_launch, may_follow_a_store
 from tilewright.compiler.lower.context import Context, MainLoop, handles
 
 _FORMATS = {"f16": "FORMAT_F16", "bf16": "FORMAT_BF16"}
@@ -162,6 +162,9 @@ def _load_behind(operand: Value) -> Operation:
 def _shelf_for(context: Context, load: Operation) -> str:
     """C for the shelf, if nothing can change the memory that B is loaded from."""
     if (written := hazards_in_launch(load, context.module)) is None:
+        return "0"
+    # A foreign store may reach B from another argument. If it does so in another program, the two race.
+    if context.is_foreign and may_follow_a_store(load, context.module):
         return "0"
     context.hazards |= written
     return "launch->disjoint ? (shelf *)arena : 0"
