@@ -37,6 +37,7 @@ from tilewright.checkpoint.ranks import Ranks
 from tilewright.checkpoint.rules.patterns import Patterns
 from tilewright.checkpoint.selection import Selection
 from tilewright.checkpoint.storage.writing import write_checkpoint
+from tilewright.checkpoint.tables.serving import contents_for_serving
 
 
 class FlexCheckpoint:
@@ -210,6 +211,29 @@ class FlexCheckpoint:
             # A Ctrl-C that has waited meanwhile strikes here, before anything is written.
             ranks.agree(lambda: None)
             return ranks.gather(lambda: export.write() if ranks.index == 0 else self.path)[0]
+
+    def export_tables(
+        self,
+        model: torch.nn.Module,
+        *,
+        dtype: torch.dtype | None = None,
+        only: Patterns = None,
+        skip: Patterns = None,
+        incremental: bool = False,
+    ) -> None:
+        """Write only the keys and rows of the model's hash tables, for `tw.nn.MappedEmbedding` to serve.
+
+        With `dtype=torch.int8`, each row has a scale of its own. With `incremental`, only what differs from the export
+        that is there is added. A folder that holds a checkpoint is refused.
+        """
+        ranks = self._ranks(model)
+
+        def capture() -> Contents:
+            background.wait()
+            return contents_for_serving(self.path, LiveModel(model), Selection(only, skip), dtype, ranks.count)
+
+        with interrupts.held():
+            write_checkpoint(self.path, ranks.agree(capture), ranks, incremental)
 
     def _ranks(self, model: Model, device: Device = None) -> Ranks:
         if not self._collective:

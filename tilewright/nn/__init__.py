@@ -49,6 +49,7 @@ from tilewright.nn.hash_embedding import HashEmbedding, HashEmbeddingBag, Sharde
 from tilewright.nn.linear import Linear, LinearAct
 from tilewright.nn.linear_cross_entropy import LinearCrossEntropyLoss
 from tilewright.nn.loss import CrossEntropyLoss
+from tilewright.nn.mapped_embedding import MappedEmbedding, MappedEmbeddingBag
 from tilewright.nn.mixed_precision import MixedPrecision
 from tilewright.nn.norm import GroupNorm, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d, LayerNorm, RMSNorm
 from tilewright.nn.parallel import data_parallel
@@ -114,6 +115,8 @@ __all__ = [
     "LinearCrossEntropyLoss",
     "LinearCrossEntropyOptions",
     "LogSoftmax",
+    "MappedEmbedding",
+    "MappedEmbeddingBag",
     "MaxPool1d",
     "MaxPool2d",
     "MaxPool3d",

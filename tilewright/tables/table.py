@@ -35,6 +35,12 @@ class Exported(NamedTuple):
     rows: Tensor
 
 
+def as_keys(keys: Tensor) -> Tensor:
+    if not isinstance(keys, Tensor) or keys.dtype not in (torch.int64, torch.int32, torch.uint64):
+        raise TypeError(f"Keys must be an int64 or int32 tensor, not {getattr(keys, 'dtype', type(keys).__name__)}")
+    return keys.view(torch.int64) if keys.dtype == torch.uint64 else keys.long()
+
+
 class _Entry:
     """An entry of the state dict as an attribute, which torch's `get_model_state_dict` requires of each."""
 
@@ -195,12 +201,10 @@ class KeyedTable(torch.nn.Module):
         return evict(self.store, self.shard, limits, self._may_be_read_by_graphs())
 
     def checked_keys(self, keys: Tensor, any_device: bool = False) -> Tensor:
-        if not isinstance(keys, Tensor) or keys.dtype not in (torch.int64, torch.int32, torch.uint64):
-            raise TypeError(f"Keys must be an int64 or int32 tensor, not {getattr(keys, 'dtype', type(keys).__name__)}")
-        device = self.store.rows.device
+        keys, device = as_keys(keys), self.store.rows.device
         if keys.device != device and not any_device:
             raise RuntimeError(f"The keys are on {keys.device}, and the table is on {device}")
-        return (keys.view(torch.int64) if keys.dtype == torch.uint64 else keys).to(device, torch.int64)
+        return keys.to(device)
 
     def check_weight(self) -> None:
         """`torch.func.functional_call` and its like put another tensor in its place, without asking."""

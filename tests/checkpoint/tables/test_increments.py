@@ -241,3 +241,19 @@ def test_a_table_stays_equal_to_a_dict(tmp_path, seed):
             checkpoint.load(table, optimizer)
             reference = stored[checkpoint.path].copy()
         reference.check(table)
+
+
+@pytest.mark.parametrize("changed", [3, 150])
+def test_a_long_chain_compacts_itself(tmp_path, changed):
+    model, optimizer = trained()
+    model(torch.arange(400))
+    checkpoint = saved(tmp_path, model, optimizer)
+    full = sum(file.stat().st_size for file in checkpoint.path.glob("tables*"))
+    for turn in range(24):
+        model.table.insert(torch.randperm(400)[:changed], torch.randn(changed, model.table.embedding_dim))
+        model.table.evict(max_keys=len(model.table) - 1)
+        checkpoint.save(model, optimizer, incremental=True)
+        files = list(checkpoint.path.glob("tables*"))
+        assert len(files) <= 16 and sum(file.stat().st_size for file in files) < 4 * full
+        if turn % 5 == 3:
+            assert_holds(checkpoint, model, optimizer)

@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from tilewright.checkpoint.arguments import Request
 from tilewright.checkpoint.contents import Contents, Opaque
+from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.planning.following import REMEDY
 from tilewright.checkpoint.planning.optimizers import OptimizerPlan, OptimizerPlanner
 from tilewright.checkpoint.planning.transforms import Step
@@ -16,6 +17,7 @@ from tilewright.checkpoint.planning.weights import WeightsPlan, plan_weights
 from tilewright.checkpoint.ranks import Ranks
 from tilewright.checkpoint.rng import Generators
 from tilewright.checkpoint.rules.suggestions import hint
+from tilewright.checkpoint.tables.entries import Keyed
 from tilewright.checkpoint.tensors import identity, local_tensor
 
 
@@ -29,6 +31,8 @@ class LoadPlan:
 
 
 def plan_load(contents: Contents, request: Request, ranks: Ranks) -> LoadPlan:
+    if any(type(entry) is Keyed for entry in contents.weights.values()):
+        raise CheckpointError("This is an export for serving, which no model loads. Open it with tw.nn.MappedEmbedding")
     weights = plan_weights(contents, request)
     _check_meta(request, weights)
     optimizers = OptimizerPlanner(contents, request, weights).plan()

@@ -160,7 +160,8 @@ class _Reader:
     def _keyed(self, name: str, record: dict[str, Any], dtype: torch.dtype) -> Keyed:
         """A hash table, or one of its moments."""
         width, records = record.get("width"), record["parts"]
-        if not (type(width) is int and width > 0 and dtype.is_floating_point and type(records) is list and records):
+        is_known = dtype.is_floating_point or (dtype == torch.uint8 and "table" not in record)
+        if not (type(width) is int and width > 0 and is_known and type(records) is list and records):
             raise ValueError(f"the table {name!r} lacks a valid width, dtype or list of parts")
         row = RowType((width,), dtype)
         if "table" not in record:

@@ -45,7 +45,7 @@ class TableCapture:
 
     def table(self) -> Table:
         facts, waiting = self._facts, self._waiting
-        sheets = {ROWS: self._rows(self._weight), USAGE: Rows.of(self._keys, self._usage)}
+        sheets = {ROWS: self.rows(), USAGE: Rows.of(self._keys, self._usage)}
         if "waiting_keys" in waiting:
             usage = torch.stack([waiting["waiting_counts"], waiting["waiting_last_used"]], 1)
             sheets[WAITING] = Rows.of(waiting["waiting_keys"], usage.cpu())
@@ -57,8 +57,14 @@ class TableCapture:
         return Table(sheets[ROWS].row, self._parts(sheets), lambda: facts)
 
     def moments(self) -> dict[str, Keyed]:
-        moments = {name: self._rows(tensor) for name, tensor in self._moments.items()}
-        return {name: Keyed(rows.row, self._parts({ROWS: rows})) for name, rows in moments.items()}
+        return {name: self.keyed(self._rows(tensor)) for name, tensor in self._moments.items()}
+
+    def rows(self) -> Rows:
+        return self._rows(self._weight)
+
+    def keyed(self, rows: Rows) -> Keyed:
+        """An entry of nothing but `rows`, one for each key."""
+        return Keyed(rows.row, self._parts({ROWS: rows}))
 
     def _rows(self, source: Tensor) -> Rows:
         rows = Rows.of(self._keys, source, self._positions)

@@ -19,6 +19,11 @@ from tilewright.checkpoint.storage.reading import read_checkpoint
 from tilewright.checkpoint.tables.entries import Keyed
 from tilewright.checkpoint.tables.rows import Layer, Rows, distinct, equal_rows, resolve
 
+# Beyond this, all layers but the first are merged into the new one.
+_MOST_LAYERS = 8
+# The rows that the layers may hold for each one in use. Beyond it, the sheet is written whole.
+_MOST_STORED = 3
+
 
 def stored_tables(folder: Path) -> dict[Address, Keyed]:
     """The tables and moments in `folder`, by address. There are none if it has no checkpoint that can be read."""
@@ -33,7 +38,12 @@ def layers_for(rows: Rows, earlier: Sequence[Layer]) -> list[Layer]:
     """Layers that add up to `rows`: those of `earlier` that are still of use, and a new one if anything differs."""
     if earlier:
         with contextlib.suppress(CheckpointError):
-            return _extended(rows, earlier)
+            layers = _extended(rows, earlier)
+            if len(layers) > _MOST_LAYERS:
+                layers = _extended(rows, layers[:1])
+            if sum(layer.keys.shape[0] for layer in layers) <= _MOST_STORED * len(rows.keys):
+                _verify_files(layers)
+                return layers
     return [rows.layer()] if len(rows.keys) else []
 
 
@@ -46,7 +56,6 @@ def _extended(rows: Rows, earlier: Sequence[Layer]) -> list[Layer]:
         return layers_for(rows, ())
     first = min(in_use)
     kept = [layer for n, layer in enumerate(earlier) if n in in_use or (n > first and layer.removed.nbytes)]
-    _verify_files(kept)
     is_unchanged = torch.zeros_like(is_stored).masked_scatter_(is_stored, is_equal)
     is_gone = torch.ones_like(stored.keys, dtype=torch.bool).index_fill_(0, places, False)
     new = rows.where(~is_unchanged).layer(stored.keys[is_gone])

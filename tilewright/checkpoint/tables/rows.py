@@ -74,7 +74,7 @@ class Rows(Values):
         step = max(1, _SLAB_BYTES // self.row.nbytes)
         return (slice(start, start + step) for start in range(0, len(self.keys), step))
 
-    def take(self, index: slice) -> Tensor:
+    def take(self, index: slice | Tensor) -> Tensor:
         """A copy on the CPU."""
         origins, positions = self.origins[index], self._positions[index]
         if len(self._sources) == 1:
