@@ -11,7 +11,7 @@ from tilewright.compiler.expr import Expr, Tile, binary, reads
 from tilewright.compiler.ir import Block, Operation, Value, unsupported
 from tilewright.compiler.lower import dot
 from tilewright.compiler.lower.context import Context, handles
-from tilewright.compiler.lower.waiting import Wait, is_waiting_loop
+from tilewright.compiler.lower.waiting import Wait
 
 
 def _new_places(context: Context, values: Sequence[Value]) -> list[Expr]:
@@ -125,7 +125,7 @@ def _while(context: Context, op: Operation) -> None:
     writer, (test,), (body,) = context.writer, *op.regions
     entering = [_initial_place(context, initial, op) for initial in op.operands]
     leaving = _new_places(context, op.results)
-    wait = Wait(context, op) if context.is_foreign and is_waiting_loop(op, context.module) else None
+    wait = Wait(context, op) if context.is_foreign else None
     watchers = context.watchers
     context.watchers = [*watchers, wait.see] if wait else watchers
     with context.buffers.temporary(), writer.block("for (;;)"):

@@ -7,17 +7,9 @@ from tilewright.compiler.buffers import long_axes
 from tilewright.compiler.expr import const, convert, index
 from tilewright.compiler.ir import BARRIERS, Operation
 from tilewright.compiler.lower.context import Context, handles
-from tilewright.compiler.lower.waiting import FORGET_MEMORY
 
 
-@handles(*BARRIERS)
-def _barrier(context: Context, op: Operation) -> None:
-    """A foreign program may wait at one for what another stores."""
-    if context.is_foreign:
-        context.writer.line(FORGET_MEMORY)
-
-
-@handles("llvm.intr.assume")
+@handles(*BARRIERS, "llvm.intr.assume")
 def _ignore(context: Context, op: Operation) -> None:
     pass
 
