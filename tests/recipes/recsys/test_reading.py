@@ -92,6 +92,12 @@ def test_row_numbers_are_no_users_and_times_are_no_ratings(tmp_path, template):
         read(tmp_path, log_of(template))
 
 
+def test_the_label_of_a_click_log_is_no_user(tmp_path):
+    content = "".join(f"{n % 2}\t{n % 7}\t{n % 5}\t{n * 100}\t68fd1e64\t80e26c9b\n" for n in range(40))
+    with pytest.raises(DataError, match="label of a click log"):
+        read(tmp_path, content)
+
+
 @pytest.mark.parametrize(("template", "last"), [("A{n},B{i},{r},881250949", 5), ("shop{r},B{i},{n}", 99)])
 def test_the_first_three_columns_are_read_if_no_other_could_hold_ratings(tmp_path, template, last):
     rows = read(tmp_path, log_of(template))

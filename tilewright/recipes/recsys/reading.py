@@ -23,6 +23,8 @@ from tilewright.tables.strings import digest_of
 # A scale from 0 to 10 has this many steps.
 _FEW_VALUES = 11
 _EARLIEST_TIMESTAMP = 1e8
+# User, item, rating and time.
+_MOST_USUAL_COLUMNS = 4
 _TOO_WIDE = "; quote a field that holds the delimiter, or give --columns as numbers if the header lacks a name"
 # Different long numbers all become `9.78006E+12`.
 _ROUNDED_ID = re.compile(r"\d[.,]\d{1,5}E\+[1-9]\d")
@@ -110,6 +112,9 @@ def _require_likely_roles(ratings: Ratings, example: list[str]) -> None:
     """The first three columns are doubted only if another one could hold ratings, or if the third holds times."""
     could_rate = [(value := value_of(each)) is not None and value < _EARLIEST_TIMESTAMP for each in example]
     users, items, values = (len(each.unique()) for each in (ratings.users, ratings.items, ratings.values))
+    is_binary = torch.isin(ratings.users, torch.tensor([key_of(each) for each in ("0", "1", "-1")])).all()
+    if is_binary and len(example) > _MOST_USUAL_COLUMNS:
+        raise DataError(f"column 1 looks like the label of a click log, such as Criteo's, and not like users; {CHOOSE}")
     if any(could_rate[3:]) and users == len(ratings.users) > 2 * _FEW_VALUES:
         raise DataError(f"no user in column 1 occurs twice, so it may hold row numbers; {CHOOSE}")
     has_rival = (could_rate[0] and users <= _FEW_VALUES) or (could_rate[1] and items <= _FEW_VALUES)
