@@ -146,10 +146,21 @@ def write_qualified(out_ptr):
     tl.store(out_ptr, qualified_scale())
 
 
+def scale_in_a_closure():
+    one = tl.constexpr(1)
+
+    @triton.jit
+    def scale():
+        return SCALE * one
+
+    return scale
+
+
 @pytest.mark.parametrize(
     ("kernel", "more"),
-    [(write_bare, []), (write_qualified, []), (write_result, [bare_scale]), (write_result, [qualified_scale])],
-    ids=["bare", "qualified", "bare in an argument", "qualified in an argument"],
+    [(write_bare, []), (write_qualified, [])]
+    + [(write_result, [each]) for each in (bare_scale, qualified_scale, scale_in_a_closure())],
+    ids=["bare", "qualified", "bare in an argument", "qualified in an argument", "in a closure"],
 )
 def test_a_changed_global_is_used_or_refused(monkeypatch, kernel, more):
     kernel[(1,)](out := torch.zeros(1), *more)

@@ -1,5 +1,6 @@
 """What `enable` changes, for how long, and for which tensors."""
 
+import importlib.metadata
 import subprocess
 import sys
 import threading
@@ -141,6 +142,8 @@ def test_two_programs():
     [([], "2 failed"), (["--triton-cpu"], "2 passed"), (["--triton-cpu=checked"], "1 failed, 1 passed")],
 )
 def test_the_pytest_option(tmp_path, options, outcome):
+    if not any(importlib.metadata.distributions(name="tilewright")):
+        pytest.skip("the option comes with the installed package")
     (tmp_path / "test_fill.py").write_text(SUITE)
     command = [sys.executable, "-m", "pytest", *options, "test_fill.py"]
     assert outcome in subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout

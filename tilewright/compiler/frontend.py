@@ -88,8 +88,9 @@ class Reading(NamedTuple):
 def readings_of(kernel: Kernel) -> list[Reading]:
     found, functions = [], [kernel]
     for function in functions:
-        scope = function.get_capture_scope()
-        for reading in filter(None, (_resolve(node, scope) for node in ast.walk(function.parse()))):
+        # The second may be a copy, in which a changed global would not show.
+        scopes = function.__globals__, function.get_capture_scope()
+        for reading in filter(None, (_resolve(node, *scopes) for node in ast.walk(function.parse()))):
             found.append(reading)
             if _is_users_function(value := _unwrapped(reading.value)) and value not in functions:
                 functions.append(value)
@@ -113,10 +114,11 @@ def _globals_read(kernel: Kernel) -> list[Any]:
     ]
 
 
-def _resolve(node: ast.AST, scope: Mapping[str, Any]) -> Reading | None:
-    if isinstance(node, ast.Name) and node.id in scope:
-        return Reading(scope, node.id, scope[node.id])
-    if isinstance(node, ast.Attribute) and (owner := _resolve(node.value, scope)):
+def _resolve(node: ast.AST, module: Mapping[str, Any], captured: Mapping[str, Any]) -> Reading | None:
+    if isinstance(node, ast.Name) and node.id in captured:
+        value = captured[node.id]
+        return Reading(module if module.get(node.id) is value else captured, node.id, value)
+    if isinstance(node, ast.Attribute) and (owner := _resolve(node.value, module, captured)):
         if isinstance(owner.value, ModuleType | type):
             holders = getattr(owner.value, "__mro__", [owner.value])
             if names := next((vars(each) for each in holders if node.attr in vars(each)), None):
