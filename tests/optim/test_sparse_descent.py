@@ -208,3 +208,13 @@ def test_adam_refuses_a_sparse_gradient():
     with pytest.raises(RuntimeError, match="sparse gradients"):
         optimizer.step()
     assert not optimizer.state
+
+
+def test_a_rowwise_adagrad_takes_the_means_of_torchs_sums():
+    theirs = torch.optim.Adagrad([weight := torch.randn(5, 4, requires_grad=True)])
+    weight.grad = torch.randn(5, 4)
+    theirs.step()
+    (ours := tw.optim.SparseAdagrad([weight], rowwise=True)).load_state_dict(theirs.state_dict())
+    ours.step()
+    assert ours.state[weight].keys() == {"step", "row_sum"}
+    assert_close(ours.state[weight]["row_sum"], 2 * weight.grad.square().mean(1, keepdim=True))

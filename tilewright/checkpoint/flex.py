@@ -230,7 +230,9 @@ class FlexCheckpoint:
 
         def capture() -> Contents:
             background.wait()
-            return contents_for_serving(self.path, LiveModel(model), Selection(only, skip), dtype, ranks.count)
+            return contents_for_serving(
+                self.path, LiveModel(model), Selection(only, skip), dtype, ranks.count, incremental
+            )
 
         with interrupts.held():
             write_checkpoint(self.path, ranks.agree(capture), ranks, incremental)

@@ -22,11 +22,15 @@ class MappedEmbedding(torch.nn.Module):
     With `verify`, opening and refreshing read all the files once, to compare their checksums.
     """
 
+    _like: Tensor
+
     def __init__(self, path: str | os.PathLike[str], name: str | None = None, *, verify: bool = True) -> None:
         super().__init__()
         self.path, self.verify = Path(path).expanduser().absolute(), verify
         self._table = open_served(self.path, name, verify)
         self.name, self.embedding_dim = self._table.name, self._table.width
+        # It has no elements, and only follows the casts of the model.
+        self.register_buffer("_like", torch.empty(0, dtype=self._table.dtype), persistent=False)
 
     def __len__(self) -> int:
         return len(self._table.rows.keys)
@@ -56,7 +60,10 @@ class MappedEmbedding(torch.nn.Module):
 
     @disable_dynamo
     def forward(self, input: Tensor) -> Tensor:
-        return _rows_of(self._table, as_keys(input)).view(*input.shape, self.embedding_dim)
+        return self._rows_of(self._table, as_keys(input)).view(*input.shape, self.embedding_dim)
+
+    def _rows_of(self, table: Served, keys: Tensor) -> Tensor:
+        return table.read(keys.flatten().contiguous().cpu(), self._like.dtype).to(keys.device)
 
     def extra_repr(self) -> str:
         return f"{str(self.path)!r}, {self.name!r}, dim={self.embedding_dim}, keys={len(self)}"
@@ -86,7 +93,7 @@ class MappedEmbeddingBag(MappedEmbedding):
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
         table, keys = self._table, as_keys(input)
         # Row 0 stands for padding, and each key has a row of its own after it.
-        rows = _rows_of(table, torch.cat([keys.new_zeros(1), keys.flatten()]))
+        rows = self._rows_of(table, torch.cat([keys.new_zeros(1), keys.flatten()]))
         numbers = torch.arange(1, len(rows), device=keys.device).view(keys.shape)
         return ops.embedding_bag(
             numbers if table.padding_key is None else numbers.masked_fill_(keys == table.padding_key, 0),
@@ -97,7 +104,3 @@ class MappedEmbeddingBag(MappedEmbedding):
             include_last_offset=self.include_last_offset,
             padding_idx=None if table.padding_key is None else 0,
         )
-
-
-def _rows_of(table: Served, keys: Tensor) -> Tensor:
-    return table.read(keys.flatten().contiguous().cpu()).to(keys.device)

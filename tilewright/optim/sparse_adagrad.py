@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from tilewright.common.state_names import FTRL_STATE, ROW_SUM, SUM
+from tilewright.common.state_names import FTRL_STATE, ROW_SUM, SUM, state_shape
 from tilewright.ops.descent import adagrad_rows_, ftrl_rows_
 from tilewright.optim.row_update import RowUpdate
 from tilewright.optim.sparse import SparseOptimizer
@@ -41,6 +41,14 @@ class SparseAdagrad(SparseOptimizer):
 
     def _initial_state(self, group: dict[str, Any]) -> dict[str, float]:
         return {ROW_SUM if group["rowwise"] else SUM: group["initial_accumulator_value"]}
+
+    def _accept_state(self, param: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
+        """Torch's Adagrad has a sum for each element, and no `rowwise`."""
+        super()._accept_state(param, state, group)
+        if group.get("rowwise", self.defaults["rowwise"]) and SUM in state:
+            sums = state.pop(SUM)
+            means = sums.flatten(1).mean(1) if sums.ndim > 1 else sums
+            state[ROW_SUM] = means.reshape(state_shape(ROW_SUM, param.shape))
 
     def _update_rows(self, group: dict[str, Any], update: RowUpdate) -> None:
         rate = float(group["lr"]) / (1 + (update.step - 1) * group["lr_decay"])

@@ -257,3 +257,16 @@ def test_a_long_chain_compacts_itself(tmp_path, changed):
         assert len(files) <= 16 and sum(file.stat().st_size for file in files) < 4 * full
         if turn % 5 == 3:
             assert_holds(checkpoint, model, optimizer)
+
+
+def test_a_quiet_table_does_not_keep_the_old_rows_of_a_busy_one(tmp_path):
+    tables, loaded = (torch.nn.ModuleList([tw.nn.HashEmbedding(32) for _ in range(8)]) for _ in range(2))
+    checkpoint, sizes = FlexCheckpoint(tmp_path), []
+    for quiet in tables[1:]:
+        tables[0].insert(torch.arange(1000), torch.randn(1000, 32))
+        quiet.insert(torch.arange(1), torch.randn(1, 32))
+        checkpoint.save(tables, incremental=True)
+        sizes.append(sum(file.stat().st_size for file in tmp_path.glob("tables*")))
+    assert max(sizes) < 3 * sizes[0]
+    checkpoint.load(loaded)
+    assert_identical(loaded.state_dict(), tables.state_dict())

@@ -43,6 +43,7 @@ def test_an_export_has_only_keys_and_rows_and_serves_what_the_table_would(tmp_pa
         torch.testing.assert_close(served(keys), table(keys), rtol=0, atol=0)
     for twin in (copy.deepcopy(served), pickle.loads(pickle.dumps(served)), torch.compile(served, backend="eager")):
         assert torch.equal(twin(QUERIES), table(QUERIES))
+    torch.testing.assert_close(served.half()(QUERIES), table(QUERIES).half(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
@@ -132,6 +133,8 @@ def test_several_tables_are_served_by_name(tmp_path):
     for name in (None, "head"):
         with pytest.raises(CheckpointError, match="'users', 'owners', 'new'"):
             tw.nn.MappedEmbedding(tmp_path, name)
+    with pytest.raises(CheckpointError, match="would lose its table 'owners'"):
+        exported(tmp_path, model, only="users", incremental=True)
     assert tw.nn.MappedEmbedding(exported(tmp_path, model, only="users")).name == "users"
 
 

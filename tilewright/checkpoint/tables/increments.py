@@ -7,31 +7,60 @@ builds on a file that is damaged.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
 
 from tilewright.checkpoint.contents import Address
 from tilewright.checkpoint.errors import CheckpointError
-from tilewright.checkpoint.storage.mapped import Stored
+from tilewright.checkpoint.storage.mapped import MappedFile, Stored
 from tilewright.checkpoint.storage.reading import read_checkpoint
-from tilewright.checkpoint.tables.entries import Keyed
+from tilewright.checkpoint.tables.entries import Keyed, Part
 from tilewright.checkpoint.tables.rows import Layer, Rows, distinct, equal_rows, resolve
 
 # Beyond this, all layers but the first are merged into the new one.
 _MOST_LAYERS = 8
-# The rows that the layers may hold for each one in use. Beyond it, the sheet is written whole.
+# How many times as much as is in use a sheet or a file may hold, before what is in use is written anew.
 _MOST_STORED = 3
 
 
 def stored_tables(folder: Path) -> dict[Address, Keyed]:
-    """The tables and moments in `folder`, by address. There are none if it has no checkpoint that can be read."""
+    """What can be built on of the tables and moments in `folder`. Nothing, if it has no readable checkpoint."""
     try:
         entries = read_checkpoint(folder).by_address()
     except CheckpointError:
         return {}
-    return {address: entry for address, entry in entries.items() if isinstance(entry, Keyed)}
+    tables = {address: entry for address, entry in entries.items() if isinstance(entry, Keyed)}
+    wasteful = _mostly_unused_files(set(tables.values()))
+
+    def worth_keeping(part: Part) -> Part:
+        sheets = {
+            name: list(itertools.takewhile(lambda layer: wasteful.isdisjoint(_files_of([layer])), layers))
+            for name, layers in part.sheets.items()
+        }
+        return part._replace(sheets=sheets)
+
+    return {
+        address: Keyed(entry.row, [part and worth_keeping(part) for part in entry.parts])
+        for address, entry in tables.items()
+    }
+
+
+def _mostly_unused_files(tables: Iterable[Keyed]) -> set[MappedFile]:
+    """A file holds the layers of all sheets of one save, and any one of them keeps it on the disk."""
+    used: Counter[MappedFile] = Counter()
+    sheets = (layers for table in tables for part in table.parts if part for layers in part.sheets.values())
+    for values in (values for layers in sheets for layer in layers for values in layer):
+        if isinstance(values, Stored):
+            used[values.file] += values.nbytes
+    return {file for file, nbytes in used.items() if file.size - file.data_start > _MOST_STORED * nbytes}
+
+
+def _files_of(layers: Sequence[Layer]) -> set[MappedFile]:
+    return {values.file for layer in layers for values in layer if isinstance(values, Stored)}
 
 
 def layers_for(rows: Rows, earlier: Sequence[Layer]) -> list[Layer]:
@@ -64,5 +93,5 @@ def _extended(rows: Rows, earlier: Sequence[Layer]) -> list[Layer]:
 
 def _verify_files(layers: Sequence[Layer]) -> None:
     """Checks every byte of these layers' files, since the new checkpoint keeps each file whole."""
-    for file in {values.file for layer in layers for values in layer if isinstance(values, Stored)}:
+    for file in _files_of(layers):
         Stored((file.size - file.data_start,), torch.uint8, file, 0).read()

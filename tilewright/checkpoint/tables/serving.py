@@ -41,17 +41,17 @@ class Served(NamedTuple):
     def width(self) -> int:
         return self.rows.shape[1] - (SCALE_BYTES if self.rows.dtype == torch.uint8 else 0)
 
-    def read(self, keys: Tensor) -> Tensor:
+    def read(self, keys: Tensor, dtype: torch.dtype) -> Tensor:
         """The rows of flat keys on the CPU, and zeros for a key that has none."""
         is_known, places = self.rows.find(keys)
-        found = decoded(self.rows.take(places), self.dtype)
+        found = decoded(self.rows.take(places), dtype)
         return (
             found if len(found) == len(keys) else found.new_zeros(len(keys), self.width).index_put_([is_known], found)
         )
 
 
 def contents_for_serving(
-    path: Path, model: LiveModel, selection: Selection, dtype: torch.dtype | None, ranks: int
+    path: Path, model: LiveModel, selection: Selection, dtype: torch.dtype | None, ranks: int, incremental: bool
 ) -> Contents:
     if dtype is not None and dtype not in ENCODINGS:
         raise CheckpointError(f"dtype must be torch.float32, float16, bfloat16 or int8, not {dtype!r}")
@@ -59,8 +59,11 @@ def contents_for_serving(
         raise refusal("Nothing was exported", problems)
     if not (tables := {key: table for key, table in model.tables.items() if key in selection}):
         raise CheckpointError("Nothing was exported: the model has no hash table, or none is selected")
-    if holds_checkpoint(path) and not ((path / MANIFEST).exists() and _descriptions(read_checkpoint(path))):
-        raise CheckpointError(f"{path} holds a checkpoint, which an export would replace. Choose another folder")
+    if holds_checkpoint(path):
+        if not (present := (path / MANIFEST).exists() and _descriptions(read_checkpoint(path))):
+            raise CheckpointError(f"{path} holds a checkpoint, which an export would replace. Choose another folder")
+        if incremental and (lost := [key for key in present if key not in tables]):
+            raise CheckpointError(f"{path} would lose its table {lost[0]!r}. Select it too, or leave out incremental")
     entries: dict[int, Entry] = {}
     for key, table in tables.items():
         if table.placement.ranks > ranks:
