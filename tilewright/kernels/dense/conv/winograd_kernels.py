@@ -269,9 +269,9 @@ def winograd_weight_grad_kernel(
                     m += (accumulate(zeros, 0, math.cdiv(count, SIDE), _load_squares, source, PRECISION),)
                 rows = ((split * 4 + down) * width + panel * SIDE + offs) * 3 * depth
                 ptrs, taps = partials_ptr + rows[:, None] + (source_panel * SIDE + offs)[None, :], _at_taps(*m)
-                mask = in_m[:, None] & in_n[None, :]
+                mask, is_begun = in_m[:, None] & in_n[None, :], offs < tl.where(first > begin, width - panel * SIDE, 0)
                 for column in tl.static_range(3):
-                    so_far = tl.load(ptrs + column * depth, mask & (first > begin), other=0)
+                    so_far = tl.load(ptrs + column * depth, is_begun[:, None] & in_n[None, :], other=0)
                     tl.store(ptrs + column * depth, so_far + taps[column], mask)
 
 
