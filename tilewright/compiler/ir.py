@@ -59,6 +59,10 @@ class Operation:
     def result(self) -> Value:
         return self.results[0]
 
+    @property
+    def is_volatile(self) -> bool:
+        return self.attributes.get("isVolatile") == "true"
+
     def integer(self, name: str) -> int:
         return int(self.attributes[name].split(":")[0])
 

@@ -76,12 +76,16 @@ class HashEmbedding(HashLookup):
         return ops.embedding(rows, weight, self._padding_row(), sparse=sparse)
 
 
+def check_bag_mode(mode: str) -> None:
+    if mode not in ("sum", "mean", "max"):
+        raise ValueError(f"mode has to be one of sum, mean or max, not {mode!r}")
+
+
 class HashEmbeddingBag(HashLookup):
     """`EmbeddingBag` over the rows of a `HashEmbedding`. Padding is left out of a bag; a key with no row is zeros."""
 
     def __init__(self, dim: int, *, mode: str = "mean", include_last_offset: bool = False, **options: Any) -> None:
-        if mode not in ("sum", "mean", "max"):
-            raise ValueError(f"mode has to be one of sum, mean or max, not {mode!r}")
+        check_bag_mode(mode)
         super().__init__(dim, **options)
         self.mode, self.include_last_offset = mode, include_last_offset
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tilewright import ops
 from tilewright.checkpoint.tables.serving import Served, open_served
+from tilewright.nn.hash_embedding import check_bag_mode
 from tilewright.runtime.torch_private import disable_dynamo
 from tilewright.tables.table import as_keys
 
@@ -81,8 +82,8 @@ class MappedEmbeddingBag(MappedEmbedding):
         include_last_offset: bool | None = None,
         verify: bool = True,
     ) -> None:
-        if mode not in (None, "sum", "mean", "max"):
-            raise ValueError(f"mode has to be one of sum, mean or max, not {mode!r}")
+        if mode is not None:
+            check_bag_mode(mode)
         super().__init__(path, name, verify=verify)
         self.mode = mode or self._table.mode
         self.include_last_offset = (

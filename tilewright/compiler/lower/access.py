@@ -42,7 +42,7 @@ from tilewright.compiler.lower.loans import end_loans, span_of
 from tilewright.compiler.lower.obstacles import note_access
 from tilewright.compiler.lower.policy import is_costly
 from tilewright.compiler.lower.streams import distance_ahead, distance_for_registers
-from tilewright.compiler.lower.waiting import FORGET_MEMORY, is_volatile
+from tilewright.compiler.lower.waiting import FORGET_MEMORY
 
 _LONG_EXPRESSION = 10
 _SHORT_ROW = 256
@@ -58,7 +58,7 @@ def _load(context: Context, op: Operation) -> None:
     register = elements.register(element)
     given = [context.exprs[operand] for operand in op.operands]
     pointer, mask, other = given + [TRUE, const(0, register)][len(given) - 1 :]
-    if is_volatile(op):
+    if op.is_volatile:
         context.writer.line(FORGET_MEMORY)
     access = Access(pointer, mask, shape, element)
     if context.is_foreign:

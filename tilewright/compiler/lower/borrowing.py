@@ -24,7 +24,7 @@ def while_needed(load: Operation) -> list[Operation] | None:
     """The operations from the load to its last use, or None if those are not known."""
     assert load.block is not None
     users = _all_users(load.result)
-    if not users or load.attributes.get("isVolatile") == "true":
+    if not users or load.is_volatile:
         return None
     operations = load.block.operations
     enclosing = [_enclosing(user, load.block) for user in users]
@@ -36,7 +36,7 @@ def while_needed(load: Operation) -> list[Operation] | None:
 
 def hazards_in_launch(load: Operation, module: Module) -> set[Value] | None:
     """As `hazards`, for what it reads to stay as it is while any program runs."""
-    return None if load.attributes.get("isVolatile") == "true" else _stored_to(list(module.entry.walk()), load, module)
+    return None if load.is_volatile else _stored_to(list(module.entry.walk()), load, module)
 
 
 def may_follow_a_store(load: Operation, module: Module) -> bool:

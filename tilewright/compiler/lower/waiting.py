@@ -16,14 +16,10 @@ _NEVER_ENDS = (
 )
 
 
-def is_volatile(op: Operation) -> bool:
-    return op.attributes.get("isVolatile") == "true"
-
-
 def _polls(op: Operation, module: Module) -> bool:
     if op.name == "tt.call":
         return any(_polls(inner, module) for inner in module.functions[op.symbol("callee")].walk())
-    return op.name in (*_ATOMICS, *BARRIERS) or is_volatile(op)
+    return op.name in (*_ATOMICS, *BARRIERS) or op.is_volatile
 
 
 def is_waiting_loop(op: Operation, module: Module) -> bool:
