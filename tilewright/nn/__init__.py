@@ -64,6 +64,7 @@ from tilewright.nn.pooling import (
     Upsample,
 )
 from tilewright.nn.softmax import LogSoftmax, Softmax
+from tilewright.nn.table_collection import TableCollection
 from tilewright.ops.linear_cross_entropy_options import LinearCrossEntropyOptions
 from tilewright.tables.strings import string_keys
 
@@ -133,6 +134,7 @@ __all__ = [
     "Softmax",
     "Softplus",
     "SwiGLU",
+    "TableCollection",
     "Tanh",
     "Upsample",
     "convert",

@@ -36,7 +36,7 @@ class Slab(NamedTuple):
         return cls(name, lambda: (state["keys"], state[name]))
 
 
-class _Draft(NamedTuple):
+class Draft(NamedTuple):
     """What a change writes to and then installs: the store's own tensors, or copies that no reader has yet."""
 
     rows: Tensor
@@ -111,7 +111,7 @@ class Store:
         self.journal.commit(
             partial(protect_weight, weight, weakref.ref(self)),
             partial(self._assign, weight=weight, admission=admission),
-            partial(self._install, rows, moments, directory),
+            partial(self.install, rows, moments, directory),
             self._clear_reserved_rows,
         )
 
@@ -137,12 +137,12 @@ class Store:
         self, keys: Tensor, values: Tensor, counts: Tensor | int, last_used: int, along_with: Iterable[Step]
     ) -> Tensor:
         """Gives rows to distinct keys that have none, and returns their numbers."""
-        draft, places = self._with_room(len(keys), self.directory, copy=False)
+        draft, places = self.with_room(len(keys), self.directory, copy=False)
 
         def add() -> None:
             draft.rows.index_copy_(0, places, values)
             draft.directory.enter(keys, places, counts, last_used)
-            self._install(*draft)
+            self.install(*draft)
 
         self.journal.commit(add, *along_with)
         return places
@@ -154,13 +154,13 @@ class Store:
         new_keys = keys[is_new]
         directory = self.directory.copied_to(keys.device) if aside and len(new_keys) else self.directory
         overwrites = len(new_keys) < len(keys)
-        draft, new_places = self._with_room(len(new_keys), directory, copy=overwrites and (aside or self._is_lent()))
+        draft, new_places = self.with_room(len(new_keys), directory, copy=overwrites and (aside or self._is_lent()))
         places[is_new] = new_places
 
         def insert() -> None:
             draft.rows.index_copy_(0, places, values)
             draft.directory.enter(new_keys, new_places, 0, self.steps)
-            self._install(*draft)
+            self.install(*draft)
             self.admission.discard(keys)
 
         self.journal.commit(insert)
@@ -172,7 +172,7 @@ class Store:
             self.drop_gradients()
             for tensor in (draft.rows, *draft.moments.values()):
                 tensor.index_fill_(0, rows, 0)
-            self._install(*draft)
+            self.install(*draft)
 
         self.journal.commit(remove)
 
@@ -189,7 +189,7 @@ class Store:
     def take_back_loans(self) -> None:
         """Before a step writes to the rows."""
         if self._is_lent():
-            self.journal.commit(partial(self._install, *self._draft(self.directory, copy=True)))
+            self.journal.commit(partial(self.install, *self._draft(self.directory, copy=True)))
 
     def moments_for_step(self, names: Sequence[str]) -> list[Tensor]:
         """An optimizer's state, in the place of any other kind. It is zero for a new key."""
@@ -251,7 +251,7 @@ class Store:
             self.drop_gradients,
             *(target.zero_ for name, target in targets.items() if target is reusable.get(name)),
             *(partial(write, slab) for slab in slabs),
-            partial(self._install, targets["weight"], {name: targets[name] for name in moments}, directory),
+            partial(self.install, targets["weight"], {name: targets[name] for name in moments}, directory),
             partial(self._assign, **facts, admission=admission, optimizers=[]),
         )
 
@@ -269,7 +269,7 @@ class Store:
         own = (self.rows, *self.moments.values())
         return any(each is not None and each.data_ptr() == tensor.data_ptr() for each in lent for tensor in own)
 
-    def _with_room(self, count: int, directory: Directory, *, copy: bool) -> tuple[_Draft, Tensor]:
+    def with_room(self, count: int, directory: Directory, *, copy: bool) -> tuple[Draft, Tensor]:
         """A draft in which rows are reserved for new keys, and the numbers of those rows."""
         if self._process != os.getpid() and count and self.rows.is_cpu and self.rows.is_shared():
             raise RuntimeError(
@@ -279,15 +279,15 @@ class Store:
         directory, places = directory.grown(directory.capacity_for(count)).reserve(count)
         return self._draft(directory, copy=copy), places
 
-    def _draft(self, directory: Directory, *, copy: bool) -> _Draft:
+    def _draft(self, directory: Directory, *, copy: bool) -> Draft:
         """All is allocated before anything is replaced, so running out of memory loses nothing."""
         count = directory.keys.shape[0]
         if count == self.rows.shape[0] and not copy:
-            return _Draft(self.rows, self.moments, directory)
+            return Draft(self.rows, self.moments, directory)
         moments = {name: lengthened(tensor, count) for name, tensor in self.moments.items()}
-        return _Draft(lengthened(self.rows, count), moments, directory)
+        return Draft(lengthened(self.rows, count), moments, directory)
 
-    def _install(self, rows: Tensor, moments: dict[str, Tensor], directory: Directory) -> None:
+    def install(self, rows: Tensor, moments: dict[str, Tensor], directory: Directory) -> None:
         # Freeing a tensor lets other threads run, and a compiled lookup must not get one of each.
         replaced = self.rows, self.moments, self.directory
         if rows is not self.rows:
