@@ -380,7 +380,7 @@ def no_call_follows_one_that_was_cut_short(rank):
     table = tw.nn.ShardedHashEmbedding(DIM, process_group=dist.new_group())
     table(torch.arange(9))
     with pytest.raises(KeyboardInterrupt):
-        with mock.patch("tilewright.tables.shard.swap_rows", side_effect=KeyboardInterrupt):
+        with mock.patch("tilewright.tables.fetching.swap_parts", side_effect=KeyboardInterrupt):
             table(torch.arange(9))
     with pytest.raises(RuntimeError, match="was cut short"):
         table(torch.arange(9))

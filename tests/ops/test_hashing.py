@@ -1,7 +1,9 @@
 import pytest
 import torch
 
+from tilewright.kernels.tables import directories
 from tilewright.ops import hashing
+from tilewright.tables.directory import Directory
 
 EDGES = [0, -1, 1, 2**63 - 1, -(2**63), 2**32, -(2**32)]
 
@@ -39,7 +41,8 @@ def test_threads_that_insert_at_once_lose_no_key(device):
     with checked_mode(False):
         slots, keys, values = filled(torch.randperm(200_000), 2**18, device)
         usage = torch.zeros(len(keys) + 1, 2, dtype=torch.int64, device=device)
-        hashing.hash_touch_(slots, usage, keys[:5].repeat(40_000), None, 3, -1, None)
+        directory = Directory(keys, usage, slots, keys[:0])
+        directories.search([directory], keys[:5].repeat(40_000), [0, 200_000], steps=[3])
         assert torch.equal(hashing.hash_find(slots, keys, -1, None), values)
     assert usage[1:7].tolist() == [[40_000, 3]] * 5 + [[0, 0]]
 

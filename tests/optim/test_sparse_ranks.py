@@ -1,11 +1,12 @@
 import pytest
 import torch
-import torch.distributed as dist
 from torch.testing import assert_close
 
 import tilewright as tw
 from tests.optim.sparse_support import WIDTH
 from tests.ranks import run_ranks
+from tilewright.tables.lookup import locate
+from tilewright.tables.sharding import shard_table
 
 pytestmark = pytest.mark.slow
 
@@ -14,9 +15,14 @@ RANKS = 2
 BATCHES = [([0, 2, 2], [1]), ([2], None), (None, None), ([], None), (None, [1, 3]), ([0], [1])]
 
 
+def look_up_locally(table, keys):
+    """Without an exchange, so that the step alone must make the ranks agree."""
+    return table.read(*locate(table, keys), True)
+
+
 def tables_match_one_rank(rank, optimizer_class):
     shard, whole = (tw.nn.HashEmbedding(WIDTH, seed=0) for _ in range(2))
-    shard.shard_group = dist.group.WORLD
+    shard_table(shard)
     dense = [torch.nn.Parameter(torch.ones(3)) for _ in range(2)]
     optimizers = [optimizer_class([each.weight, other], 0.1) for each, other in zip((shard, whole), dense, strict=True)]
     for batch in BATCHES:
@@ -27,7 +33,7 @@ def tables_match_one_rank(rank, optimizer_class):
             optimizer.zero_grad()
             for keys in parts:
                 if keys is not None:
-                    table(torch.tensor(keys, dtype=torch.int64)).square().sum().backward()
+                    look_up_locally(table, torch.tensor(keys, dtype=torch.int64)).square().sum().backward()
             other.grad = torch.ones(3)
             norms.append(tw.optim.clip_grad_norm_([table.weight, other], 1.0))
             optimizer.step()
@@ -39,9 +45,9 @@ def tables_match_one_rank(rank, optimizer_class):
 
 def one_ranks_overflow_skips_the_step_on_all(rank, scaler, unscales):
     shard = tw.nn.HashEmbedding(WIDTH, seed=0)
-    shard.shard_group = dist.group.WORLD
+    shard_table(shard)
     optimizer = tw.optim.SparseAdam(shard.parameters())
-    scaler.scale(shard(torch.tensor([rank])).sum() * (torch.inf if rank else 1)).backward()
+    scaler.scale(look_up_locally(shard, torch.tensor([rank])).sum() * (torch.inf if rank else 1)).backward()
     before = shard.export()
     if unscales:
         scaler.unscale_(optimizer)

@@ -45,7 +45,7 @@ def interrupted(action, line, twice=False, handler=ctrl_c):
         return trace
 
     def again(frame, event, _):
-        if event == "call" and frame.f_code.co_name == "_finish":
+        if event == "call" and frame.f_code.co_name == "finish":
             raise KeyboardInterrupt
 
     before = sys.gettrace()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any, Self
 
 import torch
@@ -12,29 +11,38 @@ from tilewright import ops
 from tilewright.runtime.torch_private import disable_dynamo
 from tilewright.tables.collectives import has_process_group
 from tilewright.tables.directory import PADDING_ROW
+from tilewright.tables.fetching import fetch
 from tilewright.tables.gradients import RowsWithoutGradient
 from tilewright.tables.graphs import note_tracing
-from tilewright.tables.lookup import locate, serve
+from tilewright.tables.lookup import Request, locate
 from tilewright.tables.sharding import shard_table
 from tilewright.tables.table import KeyedTable
 from tilewright.tables.watchers import watch_torch
 
 
 class HashLookup(KeyedTable):
-    """A table whose `_read` turns rows into a result."""
+    """A table whose `read` turns rows into a result."""
 
     def __new__(cls, *_: Any, **__: Any) -> Self:
         """Copies and unpickled tables come through here too."""
         watch_torch()
         return super().__new__(cls)
 
-    def _read(self, rows: Tensor, weight: Tensor, sparse: bool, *arguments: Any) -> Tensor:
+    def read(self, rows: Tensor, weight: Tensor, sparse: bool, *arguments: Any) -> Tensor:
         raise NotImplementedError
+
+    def leaves_graph(self) -> bool:
+        """Whether a lookup under `torch.compile` runs outside the graph."""
+        return self.training or self.shard is not None or self.store.journal.was_interrupted
+
+    def keys_to_look_up(self, keys: Tensor) -> Tensor:
+        self.check_weight()
+        return self.checked_keys(keys)
 
     def _look_up(self, keys: Tensor, *arguments: Any) -> Tensor:
         if not torch.compiler.is_compiling():
             return self._look_up_eagerly(keys, *arguments)
-        if self.training or self.shard is not None or self.store.journal.was_interrupted:
+        if self.leaves_graph():
             return self._look_up_outside_graph(keys, *arguments)
         if not torch.compiler.is_dynamo_compiling():
             # `torch.export` has put a tensor of its own in the parameter's place.
@@ -46,14 +54,13 @@ class HashLookup(KeyedTable):
         else:
             return self._look_up_outside_graph(keys, *arguments)
         rows = self.store.directory.find(self.checked_keys(keys), self.padding_key)
-        return self._read(rows, RowsWithoutGradient.apply(self.weight, values), False, *arguments)
+        return self.read(rows, RowsWithoutGradient.apply(self.weight, values), False, *arguments)
 
     def _look_up_eagerly(self, keys: Tensor, *arguments: Any) -> Tensor:
-        self.check_weight()
-        keys = self.checked_keys(keys)
+        keys = self.keys_to_look_up(keys)
         if self.shard is not None:
-            return self._read(*self.shard.locate(keys, self.training, partial(serve, self)), True, *arguments)
-        return self.store.journal.run(lambda: self._read(*locate(self, keys), True, *arguments))
+            return self.read(*fetch([Request(self, keys)])[0], True, *arguments)
+        return self.store.journal.run(lambda: self.read(*locate(self, keys), True, *arguments))
 
     _look_up_outside_graph = disable_dynamo(_look_up_eagerly)
 
@@ -72,7 +79,7 @@ class HashEmbedding(HashLookup):
     def forward(self, input: Tensor) -> Tensor:
         return self._look_up(input)
 
-    def _read(self, rows: Tensor, weight: Tensor, sparse: bool, *arguments: Any) -> Tensor:
+    def read(self, rows: Tensor, weight: Tensor, sparse: bool, *arguments: Any) -> Tensor:
         return ops.embedding(rows, weight, self._padding_row(), sparse=sparse)
 
 
@@ -95,7 +102,7 @@ class HashEmbeddingBag(HashLookup):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"
 
-    def _read(self, rows: Tensor, weight: Tensor, sparse: bool, *arguments: Any) -> Tensor:
+    def read(self, rows: Tensor, weight: Tensor, sparse: bool, *arguments: Any) -> Tensor:
         offsets, per_sample_weights = arguments
         return ops.embedding_bag(
             rows,
@@ -115,13 +122,16 @@ class _ShardsItself(HashLookup):
         if has_process_group():
             shard_table(self, process_group)
 
-    def _look_up(self, keys: Tensor, *arguments: Any) -> Tensor:
+    def leaves_graph(self) -> bool:
+        return super().leaves_graph() or has_process_group()
+
+    def keys_to_look_up(self, keys: Tensor) -> Tensor:
         if self.shard is None and has_process_group():
             raise RuntimeError(
                 f"The {type(self).__name__} was made before init_process_group(), so it is not sharded. "
                 "Make it afterwards, or pass its model to tw.nn.data_parallel"
             )
-        return super()._look_up(keys, *arguments)
+        return super().keys_to_look_up(keys)
 
 
 class ShardedHashEmbedding(_ShardsItself, HashEmbedding):

@@ -112,12 +112,12 @@ def _checked_ids(input: Tensor, offsets: Tensor | None, weight: Tensor, closed: 
     return input if input.dtype in ID_DTYPES else input.to(dtype)
 
 
-def _offsets_error(offsets: Tensor, count: int) -> RuntimeError | None:
+def offsets_error(function: str, offsets: Tensor, count: int) -> RuntimeError | None:
     previous = 0
     for place, offset in enumerate(offsets.tolist()):
         if not previous <= offset <= (count if place else 0):
             return RuntimeError(
-                f"embedding_bag: offsets must rise from 0 to at most the input's length {count}, "
+                f"{function}: offsets must rise from 0 to at most the input's length {count}, "
                 f"but offsets[{place}] is {offset}"
             )
         previous = offset
@@ -140,7 +140,7 @@ def _run(
     try:
         return kernels.embedding_bag(weight, sample_weights, Bags(ids, offsets, closed), mode, padding)
     except KernelAssertionError:
-        error = None if offsets is None else _offsets_error(offsets, ids.numel())
+        error = None if offsets is None else offsets_error("embedding_bag", offsets, ids.numel())
         raise error or id_error("embedding_bag", ids, weight.shape[0]) from None
 
 

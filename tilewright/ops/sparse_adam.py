@@ -1,28 +1,19 @@
-"""The operators under sparse Adam and its variants. Each updates the touched rows of one table in place.
-
-`step_tensor` and `lr_tensor`, when given, replace their numbers. Each id's summed gradient is multiplied by
-`grad_factor`. `row_keys` replaces the row numbers as the seed of stochastic rounding.
-"""
+"""One step of sparse Adam on one table, as a public operator."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from tilewright.common.errors import KernelAssertionError
 from tilewright.common.tensors import is_expanded
-from tilewright.kernels.shared.segments import id_error
 from tilewright.kernels.tables import adam
-from tilewright.kernels.tables.rows import salt_of
+from tilewright.kernels.tables.rows import Updates
 from tilewright.kernels.tiling.sizes import accumulator_dtype
 from tilewright.ops.checks import check_floats, device_mismatch, is_integer
 from tilewright.ops.library import define
+from tilewright.ops.row_updates import adam_step
 
 _NAME = "sparse_adam_"
 
@@ -54,13 +45,12 @@ def sparse_adam_(
         lr = torch.ones((), dtype=torch.float64, device="cpu") * lr
     beta1, beta2 = betas
     with torch.no_grad():
-        adam_rows_(
+        _sparse_adam(
             weight,
             exp_avg,
             exp_avg_sq,
             ids,
             grads,
-            None,
             *((step, 0) if isinstance(step, Tensor) else (None, step)),
             *((lr, 0.0) if isinstance(lr, Tensor) else (None, lr)),
             beta1,
@@ -118,14 +108,11 @@ def _number(name: str, tensor: Tensor | None, number: float) -> float:
 
 
 def _run(
-    formula: Any,
-    rate_factor: Callable[[int, float, float], float],
     weight: Tensor,
     exp_avg: Tensor,
     exp_avg_sq: Tensor,
     ids: Tensor,
     grads: Tensor,
-    row_keys: Tensor | None,
     step_tensor: Tensor | None,
     step: int,
     lr_tensor: Tensor | None,
@@ -136,9 +123,8 @@ def _run(
     weight_decay: float,
     grad_factor: float,
 ) -> None:
+    """`step_tensor` and `lr_tensor`, when given, replace their numbers."""
     _check_tensors(weight, exp_avg, exp_avg_sq, ids, grads)
-    if row_keys is not None and (row_keys.shape != weight.shape[:1] or row_keys.dtype != torch.int64):
-        raise RuntimeError(f"{_NAME}: row_keys must hold an int64 for each of the {len(weight)} rows")
     count, lr = _number("step", step_tensor, step), _number("lr", lr_tensor, lr)
     _check_settings(count, lr, (beta1, beta2), eps, weight_decay)
     if not grads.numel():
@@ -147,42 +133,26 @@ def _run(
     if weight.numel():
         _check_writable(tables)
     torch.autograd.graph.increment_version(tables)
-    rate, shrink = lr * rate_factor(int(count), beta1, beta2), 1 - lr * weight_decay
-    numbers = adam.Step(salt_of(int(count)), grad_factor, shrink, rate, eps, beta1, 1 - beta1, beta2, 1 - beta2)
-    if ids.ndim != 1 or grads.ndim != 2:
-        ids, grads = ids.reshape(-1), grads.reshape(ids.numel(), -1)
-    with reshaped_for_writing(tables, (weight.shape[0], grads.shape[1])) as flat_tables:
-        try:
-            adam.update_rows(formula, flat_tables, ids, grads, row_keys, numbers)
-        except KernelAssertionError:
-            raise id_error(ids, len(weight)) from None
+    numbers = adam_step(int(count), grad_factor, lr, beta1, beta2, eps, weight_decay)
+    ids, grads = ids.reshape(-1), grads.reshape(ids.numel(), -1)
+    rows, means, squares = matrices = [each.reshape(weight.shape[0], grads.shape[1]) for each in tables]
+    updates = Updates([rows], [[means], [squares]], [ids], [grads], None, [int(count)], [numbers])
+    adam.update_rows(adam.sparse_adam, updates)
+    write_back(tables, matrices)
 
 
-@contextmanager
-def reshaped_for_writing(tensors: Sequence[Tensor], shape: tuple[int, ...]) -> Iterator[list[Tensor]]:
-    """Views, or where strides allow none, copies that are written back."""
-    reshaped = [tensor if tensor.shape == shape else tensor.reshape(shape) for tensor in tensors]
-    yield reshaped
+def write_back(tensors: Sequence[Tensor], reshaped: Sequence[Tensor]) -> None:
+    """Where the strides allowed no view, what was written is a copy."""
     for tensor, written in zip(tensors, reshaped, strict=True):
         if written.data_ptr() != tensor.data_ptr():
             tensor.copy_(written.view(tensor.shape))
 
 
-def _bias_correction(step: int, beta1: float, beta2: float) -> float:
-    return math.sqrt(1 - beta2**step) / (1 - beta1**step)
-
-
-def _define(name: str, formula: Any, rate_factor: Callable[[int, float, float], float]) -> Any:
-    return define(
-        f"{name}(Tensor(a!) weight, Tensor(b!) exp_avg, Tensor(c!) exp_avg_sq, Tensor ids, Tensor grads, "
-        "Tensor? row_keys, Tensor? step_tensor, SymInt step, Tensor? lr_tensor, float lr, float beta1, float beta2, "
-        "float eps, float weight_decay, float grad_factor) -> ()",
-        run=partial(_run, formula, rate_factor),
-        fake=lambda *_: None,
-        reads_back=True,
-    )
-
-
-adam_rows_ = _define("sparse_adam_", adam.sparse_adam, _bias_correction)
-async_adam_rows_ = _define("sparse_adam_async_", adam.async_adam, _bias_correction)
-async_rmsprop_rows_ = _define("sparse_rmsprop_async_", adam.async_rmsprop, lambda *_: 1.0)
+_sparse_adam = define(
+    "sparse_adam_(Tensor(a!) weight, Tensor(b!) exp_avg, Tensor(c!) exp_avg_sq, Tensor ids, Tensor grads, "
+    "Tensor? step_tensor, SymInt step, Tensor? lr_tensor, float lr, float beta1, float beta2, float eps, "
+    "float weight_decay, float grad_factor) -> ()",
+    run=_run,
+    fake=lambda *_: None,
+    reads_back=True,
+)

@@ -11,17 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.common.errors import KernelAssertionError
 from tilewright.common.tensors import is_distributed
 from tilewright.kernels.dense.clipping import dense_norm_parts, finish_norm, scale, sparse_norm_parts
 from tilewright.kernels.shared.batches import passes
-from tilewright.kernels.shared.segments import id_error
+from tilewright.kernels.shared.touched import Touched
 from tilewright.ops.checks import FLOAT_DTYPES
 from tilewright.optim.fused import local_tensors
 from tilewright.optim.sparse_gradients import check_layout, ids_and_rows, shard_group_of
 from tilewright.runtime.torch_private import disable_dynamo
 from tilewright.tables.collectives import gather_rows
-from tilewright.tables.exchange import Purpose
+from tilewright.tables.notices import Purpose
 from tilewright.tables.table import tables_by_weight
 from tilewright.tables.watchers import collect_gradients
 
@@ -104,14 +103,10 @@ def _share_of(grad: Any) -> tuple[Tensor, Groups]:
 def _norm_parts(grads: Sequence[Tensor], groups: Groups, order: float, device: torch.device) -> list[Tensor]:
     dense = local_tensors([grad for grad in grads if not grad.is_sparse and grad.numel()])
     parts = [part for members in passes(dense) for part in dense_norm_parts([dense[i] for i in members], order)]
-    for grad in grads:
-        if grad.is_sparse and grad._values().numel():
-            ids, rows = ids_and_rows(grad)
-            table_rows = math.prod(grad.shape[: grad.sparse_dim()])
-            try:
-                parts.append(sparse_norm_parts(ids, rows, table_rows, order))
-            except KernelAssertionError:
-                raise id_error(ids, table_rows) from None
+    for sparse in _sparse_by_kind(grads):
+        ids, rows = zip(*map(ids_and_rows, sparse), strict=True)
+        table_rows = [math.prod(grad.shape[: grad.sparse_dim()]) for grad in sparse]
+        parts.append(sparse_norm_parts(Touched(ids, [each.reshape(len(each), -1) for each in rows], table_rows), order))
     for group in groups:
         # Gathered and not reduced, since a reduction may drop NaN and need not give each rank the same bits.
         own, _, _ = finish_norm(_together(parts, device), order, math.inf, torch.float32)
@@ -129,11 +124,22 @@ def _scale(grads: Sequence[Tensor], factor: Tensor) -> None:
     torch.autograd.graph.increment_version(dense)
     for members in passes(dense):
         scale([(dense[i],) for i in members], factor.to(dense[members[0]].device))
-    for grad in grads:
-        if grad.is_sparse and (rows := grad._values()).numel():
-            # Not in place: these rows may be the incoming gradient itself, and those of another table too.
-            scaled = rows.new_empty(rows.shape)
-            scale([(scaled, rows)], factor.to(rows.device))
+    for sparse in _sparse_by_kind(grads):
+        # Not in place: these rows may be the incoming gradient itself, and those of another table too.
+        rows = [grad._values() for grad in sparse]
+        scaled = torch.cat([each.reshape(-1) for each in rows])
+        scale([(scaled,)], factor.to(scaled.device))
+        for grad, old, new in zip(sparse, rows, scaled.split([each.numel() for each in rows]), strict=True):
             grad.data = torch.sparse_coo_tensor(
-                grad._indices(), scaled, grad.shape, check_invariants=False, is_coalesced=grad.is_coalesced()
-            )
+                grad._indices(), new.view(old.shape), grad.shape, check_invariants=False,
+                is_coalesced=grad.is_coalesced(),
+            )  # fmt: skip
+
+
+def _sparse_by_kind(grads: Sequence[Tensor]) -> Iterable[list[Tensor]]:
+    """The sparse ones that have values, in groups that can share a launch."""
+    by_kind: dict[tuple[Any, ...], list[Tensor]] = {}
+    for grad in grads:
+        if grad.is_sparse and grad._values().numel():
+            by_kind.setdefault((grad.dtype, grad.device), []).append(grad)
+    return by_kind.values()

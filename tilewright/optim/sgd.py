@@ -8,17 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.ops.descent import sgd_rows_
 from tilewright.ops.optim import sgd_
+from tilewright.ops.row_updates import sgd_rows_
 from tilewright.optim.fused import FusedOptimizer, local_tensors, tensor_and_number
-from tilewright.optim.row_update import rows_to_update
+from tilewright.optim.row_update import RowUpdates
 from tilewright.optim.wide_state import widened, zero_state
+from tilewright.tables.journal import run_together
+from tilewright.tables.protection import unprotected
 from tilewright.tables.store import Store
 from tilewright.tables.table import tables_by_weight
 
 
 def _is_sparse(param: Tensor) -> bool:
-    return param.grad is not None and param.grad.is_sparse
+    with unprotected():
+        return param.grad is not None and param.grad.is_sparse
 
 
 def _stores_of(params: list[Tensor]) -> dict[int, Store]:
@@ -48,25 +51,24 @@ class SGD(FusedOptimizer, torch.optim.SGD):
             rate = (
                 float(group["lr"]) * (-1 if group["maximize"] else 1) / (1 if grad_scale is None else float(grad_scale))
             )
-            for param in () if self.skipped_last_step else sparse:
-                if (store := stores.get(id(param))) is None:
-                    self._update_rows(param, None, rate)
-                else:
-                    store.journal.run(self._update_rows, param, store, rate)
+            if not self.skipped_last_step:
+                with unprotected():
+                    run_together([store.journal for store in stores.values()], self._update_rows, sparse, stores, rate)
         if dense:
             self._update_all_rows(group, dense, grad_scale, found_inf)
 
-    def _update_rows(self, param: Tensor, store: Store | None, rate: float) -> None:
-        step = 0
-        if store is not None:
-            store.take_back_loans()
-            step = store.steps
-        elif param.itemsize == 2:
-            # Stochastic rounding needs another salt in each step.
-            step = self.state[param]["step"] = int(self.state[param].get("step", 0)) + 1
-        with rows_to_update(param, store, [], step, 1.0) as update:
-            if update is not None:
-                sgd_rows_(*update[:-1], [rate])
+    def _update_rows(self, params: list[Tensor], stores: dict[int, Store], rate: float) -> None:
+        updates = RowUpdates()
+        for param in params:
+            step = 0
+            if (store := stores.get(id(param))) is not None:
+                store.take_back_loans()
+                step = store.steps
+            elif param.itemsize == 2:
+                # Stochastic rounding needs another salt in each step.
+                step = self.state[param]["step"] = int(self.state[param].get("step", 0)) + 1
+            updates.add(param, store, [], step)
+        updates.apply(sgd_rows_, lambda _: [rate])
 
     def _accept_state(self, param: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
         super()._accept_state(param, state, group)

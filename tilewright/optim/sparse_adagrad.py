@@ -8,14 +8,13 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from tilewright.common.state_names import FTRL_STATE, ROW_SUM, SUM, state_shape
-from tilewright.ops.descent import adagrad_rows_, ftrl_rows_
-from tilewright.optim.row_update import RowUpdate
+from tilewright.ops.row_updates import adagrad_rows_, ftrl_rows_, rowwise_adagrad_rows_
 from tilewright.optim.sparse import SparseOptimizer
 
 
-def _left_out_of_sums(group: dict[str, Any], update: RowUpdate) -> float:
+def _left_out_of_sums(group: dict[str, Any], are_hashed: bool) -> float:
     """A hash table's sums start at zero, where a plain table's start at the initial value."""
-    return 0.0 if update.row_keys is None else group["initial_accumulator_value"]
+    return group["initial_accumulator_value"] if are_hashed else 0.0
 
 
 class SparseAdagrad(SparseOptimizer):
@@ -50,10 +49,11 @@ class SparseAdagrad(SparseOptimizer):
             means = sums.flatten(1).mean(1) if sums.ndim > 1 else sums
             state[ROW_SUM] = means.reshape(state_shape(ROW_SUM, param.shape))
 
-    def _update_rows(self, group: dict[str, Any], update: RowUpdate) -> None:
-        rate = float(group["lr"]) / (1 + (update.step - 1) * group["lr_decay"])
-        shrink, initial = 1 - rate * group["weight_decay"], _left_out_of_sums(group, update)
-        adagrad_rows_(*update[:-1], [update.grad_factor, shrink, rate, group["eps"], initial])
+    def _row_operator(self, group: dict[str, Any]) -> Any:
+        return rowwise_adagrad_rows_ if group["rowwise"] else adagrad_rows_
+
+    def _settings(self, group: dict[str, Any], are_hashed: bool) -> list[Any]:
+        return [group["lr_decay"], group["weight_decay"], group["eps"], _left_out_of_sums(group, are_hashed)]
 
 
 class SparseFtrl(SparseOptimizer):
@@ -76,7 +76,8 @@ class SparseFtrl(SparseOptimizer):
     def _initial_state(self, group: dict[str, Any]) -> dict[str, float]:
         return dict(zip(FTRL_STATE, (group["initial_accumulator_value"], 0.0), strict=True))
 
-    def _update_rows(self, group: dict[str, Any], update: RowUpdate) -> None:
-        rate = float(group["lr"])
-        threshold, damping = rate * group["l1"], group["beta"] + rate * group["l2"]
-        ftrl_rows_(*update[:-1], [update.grad_factor, rate, threshold, damping, _left_out_of_sums(group, update)])
+    def _row_operator(self, group: dict[str, Any]) -> Any:
+        return ftrl_rows_
+
+    def _settings(self, group: dict[str, Any], are_hashed: bool) -> list[Any]:
+        return [group["l1"], group["l2"], group["beta"], _left_out_of_sums(group, are_hashed)]

@@ -9,27 +9,24 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from tilewright.common.state_names import MOMENTS
-from tilewright.ops.sparse_adam import adam_rows_, async_adam_rows_, async_rmsprop_rows_
+from tilewright.ops.row_updates import adam_rows_, async_adam_rows_, async_rmsprop_rows_
 from tilewright.optim.adam import AdamUpdate
-from tilewright.optim.fused import tensor_and_number
-from tilewright.optim.row_update import RowUpdate
 from tilewright.optim.sparse import SparseOptimizer
 
 _AS_ADAMW = {"amsgrad": False, "decoupled_weight_decay": True, "fused": None}
 
 
 class _AdamOnRows(SparseOptimizer, AdamUpdate):
-    def _row_operator(self, group: dict[str, Any]) -> Any:
-        raise NotImplementedError
-
     def _initial_state(self, group: dict[str, Any]) -> dict[str, float]:
         return dict.fromkeys(MOMENTS, 0.0)
 
-    def _update_rows(self, group: dict[str, Any], update: RowUpdate) -> None:
-        weight, moments, ids, grads, row_keys, step, grad_factor = update
-        numbers = map(float, (*group["betas"], group["eps"], group["weight_decay"]))
-        rate = tensor_and_number(group["lr"])
-        self._row_operator(group)(weight, *moments, ids, grads, row_keys, None, step, *rate, *numbers, grad_factor)
+    def _settings(self, group: dict[str, Any], are_hashed: bool) -> list[Any]:
+        return [*group["betas"], group["eps"], group["weight_decay"]]
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        super()._check_group(group)
+        if not all(0 <= beta < 1 for beta in group.get("betas", ())):
+            raise ValueError(f"Invalid betas value: {group['betas']}")
 
     def _update_dense(self, group: dict[str, Any], params: list[Tensor], unscale: float) -> None:
         self._update(group | _AS_ADAMW, params, getattr(self, "grad_scale", None), None)

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilewright.tables.collectives import largest_of_ranks
+from tilewright.tables.notices import Note, Purpose
+from tilewright.tables.protection import unprotected
+from tilewright.tables.shard import Shard, by_exchange
 from tilewright.tables.table import KeyedTable
+from tilewright.tables.watchers import refuse_gradients_that_stayed_scaled
 
 
 class Gradient(IntEnum):
@@ -21,8 +25,7 @@ class Gradient(IntEnum):
     PRESENT = 2
 
     @classmethod
-    def of(cls, param: Tensor) -> Gradient:
-        grad = param.grad
+    def of(cls, grad: Tensor | None) -> Gradient:
         return cls.MISSING if grad is None else cls.EMPTY if grad.is_sparse and not grad._nnz() else cls.PRESENT
 
 
@@ -43,19 +46,24 @@ def ids_and_rows(grad: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def agree_across_shards(
-    params: Sequence[Tensor], tables: Mapping[int, KeyedTable], overflowed: bool
+    optimizer: torch.optim.Optimizer, params: Sequence[Tensor], tables: Mapping[int, KeyedTable], overflowed: bool
 ) -> tuple[dict[int, Gradient], bool]:
     """The most that any rank has of each sharded table's gradient, by `id(param)`, and whether any rank overflowed."""
-    by_group: dict[Any, list[Tensor]] = {}
-    for param in params:
-        if (group := shard_group_of(param, tables)) is not None:
-            by_group.setdefault(group, []).append(param)
+    shards = [table.shard for param in params if (table := tables.get(id(param))) is not None and table.shard]
     agreed = {}
-    for group, members in by_group.items():
-        votes = torch.tensor([int(overflowed), *map(int, map(Gradient.of, members))], device=members[0].device)
-        overflowed, *found = largest_of_ranks(votes, group).tolist()
-        agreed.update({id(param): Gradient(most) for param, most in zip(members, found, strict=True)})
-    return agreed, bool(overflowed)
+    for members in by_exchange(shards):
+        notices = members[0].meet(Purpose.OPTIMIZER_STEP, notes=partial(_votes, members, overflowed))
+        for shard in members:
+            notes = [notice.note_on(shard.number) for notice in notices]
+            agreed[id(shard.store.weight)] = Gradient(max(note.amount for note in notes))
+            overflowed = overflowed or any(note.overflowed for note in notes)
+    refuse_gradients_that_stayed_scaled(optimizer, shards)
+    return agreed, overflowed
+
+
+def _votes(shards: Sequence[Shard], overflowed: bool) -> dict[int, Note]:
+    with unprotected():
+        return {shard.number: Note(Gradient.of(shard.store.weight.grad), overflowed) for shard in shards}
 
 
 def shard_group_of(param: Tensor, tables: Mapping[int, KeyedTable]) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +31,22 @@ def allocation(
     if shape and isinstance(shape[0], Length):
         return lambda length: make((length, *shape[1:]), strides, dtype), shape[0].multiples[1].number
     return make, (shape, strides, dtype)
+
+
+def new_matrices(
+    leading: Sequence[Sequence[int]], widths: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> list[Tensor]:
+    """Contiguous tensors with these leading and last sizes, each with memory of its own."""
+    make: Callable[..., Tensor] = torch_private.empty_strided_cpu
+    if device.type != "cpu" or torch_private.is_deterministic():
+        make = functools.partial(_empty_strided, device)
+    most = HUGE_PAGE // dtype.itemsize
+    return [
+        make((sizes[0], width), (width, 1), dtype)
+        if len(sizes) == 1 and sizes[0] * width < most
+        else in_huge_pages(torch.empty((*sizes, width), dtype=dtype, device=device))
+        for sizes, width in zip(leading, widths, strict=True)
+    ]
 
 
 def _empty_strided(device: torch.device, shape: Sizes, strides: Sizes, dtype: torch.dtype) -> Tensor:

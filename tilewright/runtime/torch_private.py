@@ -121,6 +121,8 @@ def forget_what_triton_can_do() -> None:
 
 # Sees each tensor that is allocated, in backward passes too, where a `TorchFunctionMode` is off.
 TorchDispatchMode: Any = _bind("torch.utils._python_dispatch:TorchDispatchMode")
+# How many such modes are on. A launch that goes through no operator would be hidden from them.
+dispatch_modes = _bind("torch._C:_len_torch_dispatch_stack")
 # An autograd kernel is made of these two. `torch.library.register_autograd` makes one too, but it more than doubles
 # the cost of a small call, and lets `jvp` return zeros.
 AutoDispatchBelowAutograd = _bind("torch._C:_AutoDispatchBelowAutograd")
@@ -209,6 +211,8 @@ empty_strided_cpu = _bind(
 )
 # `torch.are_deterministic_algorithms_enabled` wraps it in a Python function, and each call of an operator asks.
 is_deterministic = _bind("torch._C:_get_deterministic_algorithms", otherwise=torch.are_deterministic_algorithms_enabled)
+# One launch for many tensors.
+zero_all, divide_all = _bind("torch:_foreach_zero_"), _bind("torch:_foreach_div_")
 # False for the batch of gradients in a vectorised backward pass.
 has_storage = _bind("torch._C:_has_storage")
 # The tensor that this one is a view of, or None.

@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 import math
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -83,6 +83,47 @@ def swap_rows(tensors: Sequence[Tensor], sent: list[int], expected: list[int], g
     for result, part in zip(results, received.split(widths, 1), strict=True):
         flat_bytes(result).view(part.shape).copy_(part)
     return results
+
+
+class Part(NamedTuple):
+    """Of a message. Rank r gets the next `sent[r]` elements of the flat `values`, and sends `expected[r]`."""
+
+    values: Tensor
+    sent: Sequence[int]
+    expected: Sequence[int]
+
+
+def swap_parts(parts: Sequence[Part], group: Any) -> list[Tensor]:
+    """One message. What arrives of each part is in the order of the ranks."""
+    device = parts[0].values.device
+    sent = [[count * part.values.itemsize for count in part.sent] for part in parts]
+    expected = [[count * part.values.itemsize for count in part.expected] for part in parts]
+    pieces = [flat_bytes(part.values).split_with_sizes(sizes) for part, sizes in zip(parts, sent, strict=True)]
+    message = torch.cat([piece for of_rank in zip(*pieces, strict=True) for piece in of_rank])
+    message = message.to(sending_device(group, device))
+    received = message.new_empty(sum(map(sum, expected)))
+    totals = ([sum(of_rank) for of_rank in zip(*sizes, strict=True)] for sizes in (expected, sent))
+    dist.all_to_all_single(received, message, *totals, group=group)
+    arrived = received.split_with_sizes([size for of_rank in zip(*expected, strict=True) for size in of_rank])
+    results = [part.values.new_empty(sum(part.expected)) for part in parts]
+    for number, result in enumerate(results):
+        flat_bytes(result).copy_(torch.cat(arrived[number :: len(parts)]))
+    return results
+
+
+def start_swap(part: Part, group: Any) -> Callable[[], Tensor]:
+    """Returns at once, with a function that waits for what arrives."""
+    values, size = part.values, part.values.itemsize
+    message = flat_bytes(values).to(sending_device(group, values.device))
+    received = message.new_empty(sum(part.expected) * size)
+    sizes = ([count * size for count in counts] for counts in (part.expected, part.sent))
+    work = dist.all_to_all_single(received, message, *sizes, group=group, async_op=True)
+
+    def wait() -> Tensor:
+        work.wait()
+        return received.to(values.device).view(values.dtype) if len(received) else values[:0]
+
+    return wait
 
 
 def gather_rows(tensors: Sequence[Tensor], group: Any) -> tuple[list[Tensor], list[int]]:

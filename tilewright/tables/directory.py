@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tilewright.kernels.tiling.sizes import power_of_two
-from tilewright.ops.hashing import hash_find, hash_insert_, hash_rehash, hash_touch_
+from tilewright.ops.hashing import hash_find, hash_insert_, hash_rehash
 from tilewright.runtime.pages import in_huge_pages
 
 # No key has either of these rows, and they stay zero.
@@ -27,7 +27,7 @@ _SLOTS_A_KEY = 3
 class Directory:
     """`keys` and `usage` have an entry for each row. `free` lists the rows that have no key.
 
-    Only `touch` and `enter` write. The other changes return a new directory, so that one assignment makes them.
+    Only `enter` and the kernels of a lookup write. Other changes return a new directory, to be assigned.
     """
 
     keys: Tensor
@@ -55,10 +55,6 @@ class Directory:
     def find(self, keys: Tensor, padding_key: int | None = None) -> Tensor:
         return hash_find(self.slots, keys, UNKNOWN_ROW, padding_key)
 
-    def touch(self, keys: Tensor, occurrences: Tensor | None, step: int, padding_key: int | None = None) -> Tensor:
-        """Like `find`, and counts the keys that have a row."""
-        return hash_touch_(self.slots, self.usage, keys, occurrences, step, UNKNOWN_ROW, padding_key)
-
     def reserve(self, count: int) -> tuple[Directory, Tensor]:
         """Rows for `enter`, and the directory in which they are no longer free. There must be room."""
         return Directory(self.keys, self.usage, self.slots, self.free[count:]), self.free[:count]
@@ -67,8 +63,7 @@ class Directory:
         """Gives reserved rows to distinct keys that have none. Repeating this changes nothing."""
         self.keys.index_copy_(0, rows, keys)
         self.usage[rows, COUNT], self.usage[rows, LAST_USED] = counts, last_used
-        # A key that is there already gets the value 0, which an insert passes over.
-        hash_insert_(self.slots, keys, rows - hash_find(self.slots, keys, 0, None))
+        hash_insert_(self.slots, keys, rows)
 
     def capacity_for(self, new_keys: int) -> int:
         needed = len(self) + new_keys

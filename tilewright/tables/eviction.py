@@ -10,7 +10,8 @@ from torch import Tensor
 from tilewright.kernels.tiling.sizes import accumulator_dtype
 from tilewright.tables.collectives import gather_rows
 from tilewright.tables.directory import COUNT, LAST_USED, Directory
-from tilewright.tables.exchange import Purpose, SharedError
+from tilewright.tables.exchange import SharedError
+from tilewright.tables.notices import Purpose
 from tilewright.tables.settings import checked_integer, checked_size
 from tilewright.tables.shard import Shard
 from tilewright.tables.store import Store

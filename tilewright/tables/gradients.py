@@ -66,14 +66,17 @@ class RowsOf(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None, None]:
         if grad is None:
             return None, None, None, None
-        accumulator = ctx.next_functions[0][0]
-        ctx.store.journal.run(_announce, ctx.store, ctx.removals, accumulator)
         indices, values = grad._indices(), grad._values()
         if ctx.has_unknown:
             kept = (indices[0] >= RESERVED_ROWS).nonzero().view(-1)
             indices, values = indices[:, kept], values.index_select(0, kept)
-        noted_shape = input_metadata(accumulator)[0].shape
-        return torch.sparse_coo_tensor(indices, values, noted_shape, check_invariants=False), None, None, None
+        return gradient_of(ctx.store, ctx.removals, ctx.next_functions[0][0], indices, values), None, None, None
+
+
+def gradient_of(store: Store, removals: int, accumulator: Any, indices: Tensor, values: Tensor) -> Tensor:
+    """What a node must return for the weight, whose node is `accumulator`. `removals` was counted at the lookup."""
+    store.journal.run(_announce, store, removals, accumulator)
+    return torch.sparse_coo_tensor(indices, values, input_metadata(accumulator)[0].shape, check_invariants=False)
 
 
 def _announce(store: Store, removals: int, accumulator: Any) -> None:

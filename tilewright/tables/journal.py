@@ -10,6 +10,7 @@ import os
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -21,6 +22,26 @@ T = TypeVar("T")
 Step = Callable[[], object]
 
 _POLL_SECONDS = 1e-4
+_LOCK: Any = type(threading.RLock())
+
+
+class _Change:
+    """Steps that one or several journals must finish. Until it `is_committed`, not all of them may know of it."""
+
+    def __init__(self, steps: Sequence[Step] = ()) -> None:
+        self.steps, self.is_committed = deque(steps), False
+        # Whether steps are left that no thread is working on.
+        self.was_interrupted = False
+        self.lock = threading.RLock()
+
+    def finish(self) -> None:
+        with self.lock:
+            while self.is_committed and self.steps:
+                outside_inference_mode(step := self.steps[0])
+                # A signal handler may have finished the change meanwhile.
+                if self.steps and self.steps[0] is step:
+                    self.steps.popleft()
+            self.was_interrupted = False
 
 
 class Journal:
@@ -28,37 +49,29 @@ class Journal:
     _accumulation: tuple[int, weakref.ref[Step]] | None
 
     def __init__(self) -> None:
-        # Whether steps are left that no thread is working on.
-        self.was_interrupted = False
-        # The steps of the change that is under way, and how many are done.
-        self._steps: tuple[Sequence[Step], int] = (), 0
+        self._change = _Change()
         self._unlock()
         _journals.add(self)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Journal, ()
 
+    @property
+    def was_interrupted(self) -> bool:
+        return self._change.was_interrupted
+
     def run(self, work: Callable[..., T], *arguments: Any) -> T:
         """Calls `work` on a whole table that no other thread is using."""
         if self._accumulation is not None:
             self.end_accumulation()
         with self._lock:
-            while (accumulation := self._accumulation) is not None and accumulation[1]() is not None:
-                time.sleep(_POLL_SECONDS)
-            if self._steps[0]:
-                self._finish()
+            if self._accumulation is not None or self._change.steps:
+                self._settle()
             return work(*arguments)
 
     def commit(self, *steps: Step) -> None:
         """Call this within `run`. The steps themselves must not call `run`."""
-        try:
-            self._steps = steps, 0
-            self._finish()
-        except BaseException:
-            # If this is interrupted too, the next `run` takes over.
-            self.was_interrupted = self._steps[0] is steps
-            self._finish()
-            raise
+        commit_together([self], steps)
 
     def begin_accumulation(self) -> None:
         """Call this within `run`. Keeps other threads out while autograd adds to the weight's gradient.
@@ -76,16 +89,53 @@ class Journal:
         if (accumulation := self._accumulation) is not None and accumulation[0] == threading.get_ident():
             self._accumulation = None
 
-    def _finish(self) -> None:
-        steps, done = self._steps
-        for number in range(done, len(steps)):
-            outside_inference_mode(steps[number])
-            self._steps = steps, number + 1
-        self.was_interrupted, self._steps = False, ((), 0)
+    def _settle(self) -> None:
+        while (accumulation := self._accumulation) is not None and accumulation[1]() is not None:
+            time.sleep(_POLL_SECONDS)
+        if self._change.steps:
+            self._change.finish()
 
     def _unlock(self) -> None:
-        self._lock = threading.RLock()
+        self._lock, self._change.lock = threading.RLock(), threading.RLock()
         self._accumulation = None
+
+
+def run_together(journals: Sequence[Journal], work: Callable[..., T], *arguments: Any) -> T:
+    """`run` for several tables at once. All threads lock them in one order."""
+    for journal in journals:
+        if journal._accumulation is not None:
+            journal.end_accumulation()
+    held: list[Any] = []
+    # Both loops run in C, where no signal handler comes between taking a lock and noting it.
+    releases = map(_LOCK.release, held)
+    try:
+        try:
+            held.extend(filter(_LOCK.acquire, sorted([journal._lock for journal in journals], key=id)))
+            for journal in journals:
+                if journal._accumulation is not None or journal._change.steps:
+                    journal._settle()
+            return work(*arguments)
+        finally:
+            any(releases)
+    finally:
+        any(releases)
+
+
+def commit_together(journals: Sequence[Journal], steps: Sequence[Step]) -> None:
+    """One change of several tables. Call this within `run_together`."""
+    change = _Change(steps)
+    try:
+        for journal in journals:
+            journal._change = change
+        change.is_committed = True
+        change.finish()
+    except BaseException:
+        # If this is interrupted too, the next `run` takes over.
+        change.was_interrupted = change.is_committed
+        if not change.is_committed:
+            change.steps.clear()
+        change.finish()
+        raise
 
 
 def outside_inference_mode(work: Callable[..., T], *arguments: Any) -> T:

@@ -15,9 +15,10 @@ from torch import Tensor
 
 from tilewright.common.state_names import state_shape
 from tilewright.kernels.tiling.sizes import accumulator_dtype
+from tilewright.runtime.torch_private import zero_all
 from tilewright.tables.admission import Admission
 from tilewright.tables.directory import COUNT, LAST_USED, RESERVED_ROWS, UNKNOWN_ROW, Directory, filled, lengthened
-from tilewright.tables.journal import Journal, Step, outside_inference_mode
+from tilewright.tables.journal import Journal, outside_inference_mode
 from tilewright.tables.protection import plain_alias, protect_weight, unprotected
 from tilewright.tables.replay import RecentLookups
 from tilewright.tables.state import BLOOM, WAITING
@@ -112,7 +113,7 @@ class Store:
             partial(protect_weight, weight, weakref.ref(self)),
             partial(self._assign, weight=weight, admission=admission),
             partial(self.install, rows, moments, directory),
-            self._clear_reserved_rows,
+            partial(clear_reserved_rows, [self]),
         )
 
     def write_weight(self, write: Callable[[], T]) -> T:
@@ -132,20 +133,6 @@ class Store:
         loans = [(threading.get_ident(), weakref.ref(each)) for each in (rows, *moments.values())]
         self._loans = [loan for loan in self._loans if loan[1]() is not None] + loans
         return rows, moments
-
-    def add(
-        self, keys: Tensor, values: Tensor, counts: Tensor | int, last_used: int, along_with: Iterable[Step]
-    ) -> Tensor:
-        """Gives rows to distinct keys that have none, and returns their numbers."""
-        draft, places = self.with_room(len(keys), self.directory, copy=False)
-
-        def add() -> None:
-            draft.rows.index_copy_(0, places, values)
-            draft.directory.enter(keys, places, counts, last_used)
-            self.install(*draft)
-
-        self.journal.commit(add, *along_with)
-        return places
 
     def insert(self, keys: Tensor, values: Tensor, aside: bool) -> None:
         """Sets the rows of distinct keys, whether or not they have any."""
@@ -211,7 +198,6 @@ class Store:
         self.steps += not skipped
         self.has_new_gradient = False
         self.recent.clear()
-        self._clear_reserved_rows()
 
     def state(self, only: str | None = None) -> dict[str, Tensor]:
         """A copy of everything, with keys ascending. With `only`, other large tensors may be left out."""
@@ -297,9 +283,10 @@ class Store:
         self.rows, self.moments, self.directory = rows, moments, directory
         del replaced
 
-    def _clear_reserved_rows(self) -> None:
-        """A dense gradient, the mark of another rank's overflow, or `to_empty` may have filled them."""
-        self.rows[:RESERVED_ROWS].zero_()
+
+def clear_reserved_rows(stores: Iterable[Store]) -> None:
+    """A dense gradient, the mark of another rank's overflow, or `to_empty` may have filled them."""
+    zero_all([store.rows[:RESERVED_ROWS] for store in stores])
 
 
 def fit_gradient(grad: Tensor | None, rows: Tensor) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,9 +12,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from tilewright.runtime.torch_private import calling_scaler, disable_dynamo
-from tilewright.tables.exchange import Purpose
-from tilewright.tables.shard import Shard
+from tilewright.tables.journal import run_together
+from tilewright.tables.notices import Purpose
+from tilewright.tables.shard import Shard, by_exchange
 from tilewright.tables.state_dicts import add_wrapper_name
+from tilewright.tables.store import Store, clear_reserved_rows
 from tilewright.tables.table import KeyedTable, tables_by_weight
 
 
@@ -29,12 +31,9 @@ def watch_torch() -> None:
 def collect_gradients(parameters: Any, purpose: Purpose) -> None:
     """Collective. A rank whose backward pass reached no table takes what the others have for it."""
     given = {id(each) for each in parameters}
-    first_of_group: dict[int, Shard] = {}
-    for shard in sorted(_shards(), key=lambda each: each.number):
-        if id(shard.store.weight) in given and shard.store.weight.requires_grad:
-            first_of_group.setdefault(id(shard.exchange), shard)
-    for shard in first_of_group.values():
-        shard.meet(purpose)
+    shards = [each for each in _shards() if id(each.store.weight) in given and each.store.weight.requires_grad]
+    for first, *_ in by_exchange(shards):
+        first.meet(purpose)
 
 
 def _shards() -> list[Shard]:
@@ -81,13 +80,14 @@ def _refuse_state_by_row(optimizer: torch.optim.Optimizer) -> None:
 def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if not getattr(optimizer, "follows_tables", False):
         _refuse_state_by_row(optimizer)
-    if _shards():
-        collect_gradients((table.weight for table, _group in _tables_of(optimizer)), Purpose.OPTIMIZER_STEP)
-        _refuse_gradients_that_stayed_scaled(optimizer)
+    if not getattr(optimizer, "meets_other_ranks", False) and _shards():
+        tables = [table for table, _group in _tables_of(optimizer)]
+        collect_gradients([table.weight for table in tables], Purpose.OPTIMIZER_STEP)
+        refuse_gradients_that_stayed_scaled(optimizer, [table.shard for table in tables if table.shard is not None])
 
 
-def _refuse_gradients_that_stayed_scaled(optimizer: torch.optim.Optimizer) -> None:
-    exchanges = {table.shard.exchange for table, _group in _tables_of(optimizer) if table.shard is not None}
+def refuse_gradients_that_stayed_scaled(optimizer: torch.optim.Optimizer, shards: Iterable[Shard]) -> None:
+    exchanges = {shard.exchange for shard in shards}
     was_late = any(each.was_late for each in exchanges)
     for exchange in exchanges:
         exchange.was_late = False
@@ -101,10 +101,20 @@ def _refuse_gradients_that_stayed_scaled(optimizer: torch.optim.Optimizer) -> No
 
 @disable_dynamo
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    stepped = [table.store for table, _group in _tables_of(optimizer)]
-    for store in stepped:
-        store.journal.run(store.end_step, getattr(optimizer, "skipped_last_step", False))
-    for shard in _shards():
+    if not (tables := tables_by_weight()):
+        return
+    params = (param for group in optimizer.param_groups for param in group["params"])
+    if stepped := [tables[id(param)].store for param in params if id(param) in tables]:
+        run_together(
+            [store.journal for store in stepped], _end_step, stepped, getattr(optimizer, "skipped_last_step", False)
+        )
+    for table in tables.values():
         # No optimizer may ever step a frozen table, which would keep its checkpointed lookups for good.
-        if shard.store in stepped or not shard.store.weight.requires_grad:
+        if (shard := table.shard) is not None and (shard.store in stepped or not shard.store.weight.requires_grad):
             shard.end_step()
+
+
+def _end_step(stores: list[Store], skipped: bool) -> None:
+    clear_reserved_rows(stores)
+    for store in stores:
+        store.end_step(skipped)

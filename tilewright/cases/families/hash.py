@@ -11,39 +11,42 @@ from torch import Tensor
 from tilewright import nn
 from tilewright.cases.case import BFLOAT16, FLOAT32
 from tilewright.cases.declaration import Operator, benchmark
-from tilewright.cases.lookups import IDS, ROWS, WIDTH, Problem
+from tilewright.cases.lookups import IDS, ROWS, SPREAD, WIDTH, Problem
 from tilewright.cases.maker import Maker
 from tilewright.cases.workload import EAGER, OURS, Call, Contender, Workload
+from tilewright.kernels.tables import directories
 from tilewright.kernels.tiling.sizes import power_of_two
 from tilewright.ops import hashing
+from tilewright.tables.directory import UNKNOWN_ROW, Directory
 
 _ABSENT, _PADDING, _STEP, _SEED, _HASHES = -1, 0, 7, 12345, 3
 _WORD = 2**64
-# Odd, so that distinct numbers give distinct keys, spread over all 64 bits.
-_SPREAD = 0x61C8864680B583EB
 
 
 def _keys(make: Maker, stored: int, sought: int) -> list[Tensor]:
     """Distinct keys of both signs, and keys to look for, of which about half are among them."""
-    pool = (torch.arange(2 * stored, device=make.device) - stored) * _SPREAD
+    pool = (torch.arange(2 * stored, device=make.device) - stored) * SPREAD
     return [pool[::2].clone(), pool[make.randint(2 * stored, sought)]]
 
 
 def _through_table(stored: Tensor, sought: Tensor) -> Tensor:
     """Each sought key's row, twice, and then the count and the step of each row."""
-    slots, usage = stored.new_zeros(power_of_two(len(stored)), 2), stored.new_zeros(len(stored) + 1, 2)
-    hashing.hash_insert_(slots, stored, torch.arange(1, len(stored) + 1, device=stored.device))
-    slots = hashing.hash_rehash(slots, 4 * len(slots))
-    found = hashing.hash_find(slots, sought, _ABSENT, _PADDING)
-    touched = hashing.hash_touch_(slots, usage, sought, torch.full_like(sought, 3), _STEP, _ABSENT, _PADDING)
-    return torch.cat([found, touched, *usage[1:].unbind(1)]).float()
+    slots, rows = stored.new_zeros(power_of_two(len(stored)), 2), torch.arange(2, len(stored) + 2, device=stored.device)
+    hashing.hash_insert_(slots, stored, rows)
+    slots, usage = hashing.hash_rehash(slots, 4 * len(slots)), stored.new_zeros(len(stored) + 2, 2)
+    found, directory = (
+        hashing.hash_find(slots, sought, UNKNOWN_ROW, _PADDING),
+        Directory(stored, usage, slots, rows[:0]),
+    )
+    touched = directories.search([directory], sought, [0, len(sought)], [_PADDING], [_STEP], torch.full_like(sought, 3))
+    return torch.cat([found, touched, *usage[2:].unbind(1)]).float()
 
 
 def _through_sorting(stored: Tensor, sought: Tensor) -> Tensor:
     ordered, rows = stored.sort()
     places = torch.searchsorted(ordered, sought).clamp(max=len(stored) - 1)
-    found = torch.where(sought == _PADDING, 0, torch.where(ordered[places] == sought, rows[places] + 1, _ABSENT))
-    counts = found.clamp(min=0).bincount(minlength=len(stored) + 1)[1:]
+    found = torch.where(sought == _PADDING, 0, torch.where(ordered[places] == sought, rows[places] + 2, UNKNOWN_ROW))
+    counts = found.bincount(minlength=len(stored) + 2)[2:]
     return torch.cat([found, found, 3 * counts, _STEP * (counts > 0)]).float()
 
 
@@ -64,7 +67,8 @@ def _draw(state: int, number: int) -> int:
 
 def _bloom(_: Tensor, keys: Tensor) -> Tensor:
     counters = torch.zeros(101, dtype=torch.int32, device=keys.device)
-    return torch.cat([hashing.bloom_add_(counters, keys, torch.full_like(keys, 2), _HASHES), counters]).float()
+    estimates = directories.bloom_add([counters], [_HASHES], keys, [0, len(keys)], torch.full_like(keys, 2))
+    return torch.cat([estimates, counters]).float()
 
 
 def _bloom_in_python(_: Tensor, keys: Tensor) -> Tensor:
@@ -74,7 +78,8 @@ def _bloom_in_python(_: Tensor, keys: Tensor) -> Tensor:
 
 
 def _rows(keys: Tensor, like: Tensor) -> Tensor:
-    return hashing.initial_rows(keys, len(like), _SEED, 0.5, like.dtype)
+    table = nn.HashEmbedding(len(like), capacity=0, seed=_SEED, init_std=0.5, device=like.device, dtype=like.dtype)
+    return table.requires_grad_(False)(keys)
 
 
 def _rows_in_python(keys: Tensor, like: Tensor) -> Tensor:
@@ -95,8 +100,8 @@ def _lookup(is_zipf: bool, training: bool, make: Maker) -> Workload:
 
     def hashed() -> Call:
         table = nn.HashEmbedding(WIDTH, capacity=ROWS, device=make.device, dtype=make.dtype)
-        table.insert(torch.arange(ROWS) * _SPREAD, problem.table())
-        return in_turn(table.train(training).requires_grad_(training), problem.batches * _SPREAD)
+        table.insert(torch.arange(ROWS) * SPREAD, problem.table())
+        return in_turn(table.train(training).requires_grad_(training), problem.batches * SPREAD)
 
     def plain() -> Call:
         return in_turn(torch.nn.Embedding.from_pretrained(problem.table(), not training, sparse=True), problem.batches)
@@ -104,9 +109,11 @@ def _lookup(is_zipf: bool, training: bool, make: Maker) -> Workload:
     return Workload([Contender(OURS, hashed), Contender(EAGER, plain)], bytes_moved=2 * problem.grads.nbytes)
 
 
-_declare = partial(Operator, derivatives=0)
+_declare = partial(Operator, derivatives=0, is_traceable=False)
 TABLE, SEARCH = _declare(_through_table, _through_sorting, _keys), _declare(_find_stored, _find_stored, _keys)
-NEW_ROWS = _declare(_rows, _rows_in_python, lambda make, count, width: [_keys(make, count, 1)[0], make.randn(width)])
+NEW_ROWS = _declare(
+    _rows, _rows_in_python, lambda make, count, width: [_keys(make, count, 1)[0], make.randn(width)], reads_values=True
+)
 
 CASES = [
     TABLE.small("hash-odd", 100, 77),

@@ -6,7 +6,6 @@ the backward pass before it.
 
 from __future__ import annotations
 
-import importlib
 import itertools
 from collections.abc import Callable
 from functools import partial
@@ -18,10 +17,10 @@ from torch import Tensor
 import tilewright as tw
 from tilewright.cases.case import ALL_DTYPES, BFLOAT16, FLOAT32, Case
 from tilewright.cases.declaration import Operator, benchmark
-from tilewright.cases.lookups import IDS, ROWS, WIDTH, Problem
+from tilewright.cases.lookups import IDS, ROWS, WIDTH, Problem, fbgemm_tables, rowwise_adagrad_step
 from tilewright.cases.maker import Maker
 from tilewright.cases.sparse_gradients import dense_gradient, table_and_gradient, with_gradient
-from tilewright.cases.workload import EAGER, OURS, BenchError, Call, Contender, Workload
+from tilewright.cases.workload import EAGER, OURS, Call, Contender, Workload
 
 # A large eps keeps the step from hanging on the sign of a sum near zero.
 _LR, _BETAS, _EPS, _DECAY = 0.1, (0.9, 0.99), 0.1, 0.1
@@ -103,34 +102,14 @@ def _training(library: Any, problem: Problem) -> Call:
 
 def _fbgemm_training(problem: Problem) -> Call:
     """Bags of one id. FBGEMM updates its table during the backward pass."""
-    if not problem.grads.is_cpu or problem.grads.dtype != torch.float32:
-        raise BenchError("FBGEMM is compared only on a CPU in float32")
-    try:
-        fbgemm = importlib.import_module("fbgemm_gpu.split_table_batched_embeddings_ops_training")
-    except (ImportError, OSError, AttributeError) as error:
-        raise BenchError(f"fbgemm_gpu does not load with this torch: {error}") from None
-    table = fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
-        [(problem.rows, WIDTH, fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU)],
-        optimizer=fbgemm.OptimType.EXACT_ROWWISE_ADAGRAD,
-        learning_rate=_LR,
-        eps=_TIMED_EPS,
-        device="cpu",
-    )
-    weight = table.split_embedding_weights()[0].copy_(problem.table())
+    table, (weight,) = fbgemm_tables([problem.table()], _LR, _TIMED_EPS)
     offsets = torch.arange(len(problem.grads) + 1)
     return _in_turn(lambda ids: table(ids, offsets).backward(problem.grads), problem.batches, weight)
 
 
 def _rowwise_adagrad(problem: Problem) -> Call:
-    """What FBGEMM computes."""
     weight, squares = problem.table(), problem.grads.new_zeros(problem.rows, 1)
-
-    def step(ids: Tensor) -> None:
-        rows, which = ids.unique(return_inverse=True)
-        grad = weight.new_zeros(len(rows), WIDTH).index_add_(0, which, problem.grads)
-        squares[rows] += grad.square().mean(1, keepdim=True)
-        weight[rows] -= _LR * grad / (squares[rows].sqrt() + _TIMED_EPS)
-
+    step = partial(rowwise_adagrad_step, weight, squares, grads=problem.grads, lr=_LR, eps=_TIMED_EPS)
     return _in_turn(step, problem.batches, weight)
 
 

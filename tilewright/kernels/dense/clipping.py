@@ -6,23 +6,21 @@ overflow, and so that the order of a table's rows all but never reaches the roun
 
 from collections.abc import Sequence
 from math import inf
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from tilewright.kernels.shared import math
 from tilewright.kernels.shared.batches import Slot, batches, find_slot
-from tilewright.kernels.shared.segments import (
-    segment_range,
-    sort_into_segments,
-    split_program,
-    sum_segments,
-)
+from tilewright.kernels.shared.catalog import read
 from tilewright.kernels.shared.strided import count_tiles, load_tile, locate
+from tilewright.kernels.shared.touched import Touched, find_work, sum_rows
 from tilewright.runtime.executor import planned
 from tilewright.runtime.plan import Plan
-from tilewright.runtime.spec import Scalar, Spec, Varying
+from tilewright.runtime.spec import Scalar, Spec
 
 _ORDERS = {1.0: "1", 2.0: "2", inf: "inf"}
 _PARTS_BLOCK = 1024
@@ -75,18 +73,21 @@ def dense_norm_parts_kernel(
     tl.store(parts_ptr + tl.program_id(0), _join_tile(parts, ORDER))
 
 
+class Norm(NamedTuple):
+    parts: Any
+    order: Any
+
+
 @triton.jit
-def sparse_norm_parts_kernel(
-    parts_ptr, segments, addends, width, order: tl.float64, ORDER: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, STEPS: tl.constexpr,
-):  # fmt: skip
-    share, columns = split_program(width, BLOCK_COLUMNS)
-    start, stop = segment_range(segments, share, STEPS * BLOCK_ROWS)
-    parts = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float64)
-    for first in range(start, stop, BLOCK_ROWS):
-        _, _, total = sum_segments(segments, addends, width, first, stop, columns, BLOCK_ROWS)
+def sparse_norm_parts_kernel(job, G: tl.constexpr, TILE: tl.constexpr, NORM: tl.constexpr, ORDER: tl.constexpr):
+    ROWS: tl.constexpr = TILE.rows
+    COLUMNS: tl.constexpr = TILE.columns
+    work = find_work(job, G, TILE)
+    parts, order = tl.zeros((ROWS, COLUMNS), tl.float64), read(work.entry, NORM.order)
+    for first in range(work.start, work.stop, ROWS):
+        _, _, total = sum_rows(work, first, work.columns, TILE)
         parts = _join(parts, _as_parts(total, order, ORDER), ORDER)
-    tl.store(parts_ptr + tl.program_id(0), _join_tile(parts, ORDER))
+    tl.store(read(work.entry, NORM.parts) + tl.program_id(0), _join_tile(parts, ORDER))
 
 
 @triton.jit
@@ -116,17 +117,15 @@ def scale_kernel(
     slots, sizes, layout, factor_ptr,
     INDEX: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, STEPS: tl.constexpr,
 ):  # fmt: skip
-    """A slot is a tensor to scale in place, or a destination and its source."""
     starts, size, _, share = find_slot(slots, sizes, INDEX, STEPS * BLOCK_ROWS * BLOCK_COLUMNS)
     dtype: tl.constexpr = tl.float64 if starts[0].dtype.element_ty == tl.float64 else tl.float32
-    source: tl.constexpr = len(starts) - 1
     factor = tl.load(factor_ptr).to(dtype)
-    if source == 0 and factor == 1:
+    if factor == 1:
         return
     first = share * STEPS
     for step in range(tl.minimum(STEPS, count_tiles(size, layout, INDEX, BLOCK_ROWS, BLOCK_COLUMNS) - first)):
         ptrs, masks = locate(starts, size, layout, first + step, BLOCK_ROWS, BLOCK_COLUMNS)
-        tl.store(ptrs[0], load_tile(ptrs[source], masks[source], dtype) * factor, masks[0])
+        tl.store(ptrs[0], load_tile(ptrs[0], masks[0], dtype) * factor, masks[0])
 
 
 def _order_arguments(order: float) -> dict[str, float | str]:
@@ -143,12 +142,11 @@ def dense_norm_parts(plan: Plan, tensors: Sequence[Spec], order: float) -> tuple
     return tuple(found)
 
 
-@planned
-def sparse_norm_parts(plan: Plan, ids: Varying, rows: Varying, table_rows: int, order: float) -> Spec:
-    """The rows of a repeated id are summed first. `rows` is not empty."""
-    programs, arguments = sort_into_segments(plan, ids, plan.reshape(rows, (ids.shape[0], -1)), table_rows)
-    parts = plan.empty((programs,), torch.float64)
-    plan.launch(sparse_norm_parts_kernel, (programs,), parts_ptr=parts, **arguments, **_order_arguments(order))
+def sparse_norm_parts(touched: Touched, order: float) -> Tensor:
+    """The rows of a repeated id are summed first."""
+    parts = torch.empty(touched.programs, dtype=torch.float64, device=touched.device)
+    groups = {"NORM": Norm(parts, [order] * touched.tables)}
+    touched.visit((sparse_norm_parts_kernel,), groups, ORDER=_ORDERS.get(order, "other"))
     return parts
 
 

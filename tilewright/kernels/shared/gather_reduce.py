@@ -212,15 +212,24 @@ def _store(results, row, width, column, reduction):
         tl.store(results.first + rows, reduction.first, is_first)
 
 
+@triton.jit
+def _program_after(first_program):
+    """A kernel that serves many tables calls those below with a part of its own grid."""
+    program = tl.program_id(0)
+    if first_program is not None:
+        program = program - first_program
+    return program
+
+
 @triton.jit(do_not_specialize=_COUNTS)
 def reduce_pieces_kernel(
     table_ptr, table_rows, layout, height, offsets_ptr, offset_count, bag_count, entries, nnz, padding,
     first_bags_ptr, pieces, shares,
-    MODE: tl.constexpr, TILE: tl.constexpr, MULTIPLES_OF_8: tl.constexpr,
+    MODE: tl.constexpr, TILE: tl.constexpr, MULTIPLES_OF_8: tl.constexpr, first_program=None,
 ):  # fmt: skip
     """Find the first bag that each share owns, and reduce the shares that are pieces. One more share ends the bags."""
     FLOAT: tl.constexpr = pieces.value.dtype.element_ty
-    bags, program = Rows(offsets_ptr, offset_count, bag_count, nnz), tl.program_id(0)
+    bags, program = Rows(offsets_ptr, offset_count, bag_count, nnz), _program_after(first_program)
     share, column = (program % (shares + 1)).to(tl.int64), (program // (shares + 1)).to(tl.int64) * TILE.columns
     first_bag = rows_before(bags, share * TILE.share)
     tl.store(first_bags_ptr + share, first_bag, column == 0)
@@ -236,12 +245,12 @@ def reduce_pieces_kernel(
 def reduce_bags_kernel(
     table_ptr, table_rows, layout, height, offsets_ptr, offset_count, bag_count, entries, nnz, padding,
     first_bags_ptr, pieces, shares, results, addend, alpha: tl.float64, beta: tl.float64, CHECKS_OFFSETS: tl.constexpr,
-    MODE: tl.constexpr, TILE: tl.constexpr, MULTIPLES_OF_8: tl.constexpr,
+    MODE: tl.constexpr, TILE: tl.constexpr, MULTIPLES_OF_8: tl.constexpr, first_program=None,
 ):  # fmt: skip
     COLUMNS: tl.constexpr = TILE.columns
     RUN: tl.constexpr = _STEPS_IN_A_RUN * TILE.ids
     FLOAT: tl.constexpr = pieces.value.dtype.element_ty
-    bags, program = Rows(offsets_ptr, offset_count, bag_count, nnz), tl.program_id(0)
+    bags, program = Rows(offsets_ptr, offset_count, bag_count, nnz), _program_after(first_program)
     share, column = (program % shares).to(tl.int64), (program // shares).to(tl.int64) * COLUMNS
     columns = column + tl.arange(0, COLUMNS)
     for bag in range(tl.load(first_bags_ptr + share), tl.load(first_bags_ptr + share + 1)):

@@ -75,6 +75,26 @@ def probe(slots_ptr, slot_count, keys, wanted, WIDE: tl.constexpr):
     return values
 
 
+@triton.jit
+def claim(slots_ptr, slot_count, keys, values):
+    """Gives distinct keys their distinct values. A key is absent or has its value, so no slot's key need be read.
+
+    One with the value 0 is left out.
+    """
+    homes = home_slot(keys, slot_count)
+    homeless = values != 0
+    probes = tl.full((), 0, tl.int64)
+    while (tl.max(homeless.to(tl.int32)) != 0) & (probes < slot_count):
+        # Compare-and-swap takes no mask, so a lane that is done swaps 0 for 0.
+        slots = (homes + tl.where(homeless, probes, 0)) & (slot_count - 1)
+        empty = tl.zeros_like(values)
+        before = tl.atomic_cas(slots_ptr + 2 * slots + 1, empty, tl.where(homeless, values, empty), sem="relaxed")
+        tl.store(slots_ptr + 2 * slots, keys, homeless & (before == 0))
+        homeless = homeless & (before != 0) & (before != values)
+        probes += 1
+    tl.device_assert(homeless == 0, "the hash table is full")
+
+
 class KeyTile(NamedTuple):
     """All `keys` of a program probe until the last is done, so a larger tile wastes more lanes."""
 

@@ -23,7 +23,7 @@ from tilewright.runtime.targets import Target
 # A segment of this many rows is long. No two pieces then start within one window of as many positions.
 WINDOW = tl.constexpr(8)
 _SHORTEST_PIECE_BITS = 7
-_ID_BLOCK = 1024
+ID_BLOCK = 1024
 # On a CPU, torch sorts this many integers by radix, which is so much faster that it pays to pad a quarter as many.
 _RADIX_SORT_SIZE = 32768
 
@@ -35,6 +35,7 @@ class Segments(NamedTuple):
     starts: Spec
     distinct: Spec
     pieces: Spec
+    piece_stride: int
     piece_bits: int
 
 
@@ -101,7 +102,7 @@ def split_program(width, BLOCK_COLUMNS: tl.constexpr):
 def sum_pieces_kernel(segments, addends, width, numbers_ptr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr):
     """A program sums the piece that starts in its window, if one does. The last piece takes the remainder too."""
     piece_bits = segments.piece_bits
-    window, columns = split_program(width, BLOCK_COLUMNS)
+    window, columns = split_program(segments.piece_stride, BLOCK_COLUMNS)
     segment = tl.load(numbers_ptr + window * WINDOW + (WINDOW - 1))
     if segment < tl.load(segments.distinct):
         start, stop = tl.load(segments.starts + segment), tl.load(segments.starts + segment + 1)
@@ -113,7 +114,7 @@ def sum_pieces_kernel(segments, addends, width, numbers_ptr, BLOCK_ROWS: tl.cons
             for first in range(start + offset, end, BLOCK_ROWS):
                 places = first + tl.arange(0, BLOCK_ROWS)
                 total += _load_rows(addends, places, places < end, columns, width)
-            tl.store(segments.pieces + window * width + columns, tl.sum(total, 0), columns < width)
+            tl.store(segments.pieces + window * segments.piece_stride + columns, tl.sum(total, 0), columns < width)
 
 
 @triton.jit
@@ -138,7 +139,7 @@ def sum_segments(segments, addends, width, first, stop, columns, BLOCK_ROWS: tl.
     for piece in range(tl.max(pieces)):
         windows = (starts + (tl.cast(piece, tl.int64) << segments.piece_bits)) // WINDOW
         mask = (piece < pieces)[:, None] & (columns < width)[None, :]
-        total += tl.load(segments.pieces + windows[:, None] * width + columns[None, :], mask, 0)
+        total += tl.load(segments.pieces + windows[:, None] * segments.piece_stride + columns[None, :], mask, 0)
     return ids, lengths, total
 
 
@@ -181,7 +182,7 @@ def segment_tile(target: Target, width: int) -> SegmentTile:
     return SegmentTile(rows, columns, steps=1, piece_rows=rows)
 
 
-def length_to_sort(count: int, like: Spec | Tensor) -> int:
+def length_to_sort(count: int, like: Plan | Spec | Tensor) -> int:
     """To how many `count` integers should be padded before they are sorted on the device of `like`."""
     return max(count, _RADIX_SORT_SIZE) if count >= _RADIX_SORT_SIZE // 4 and like.device.type == "cpu" else count
 
@@ -190,6 +191,38 @@ def _sort_and_number(keys: Tensor, in_order: Tensor, order: Tensor, numbers: Ten
     torch.sort(keys, stable=True, out=(in_order, order))
     numbers[:1].zero_()
     torch.cumsum(in_order[1:] != in_order[:-1], 0, out=numbers[1:])
+
+
+class Sorted(NamedTuple):
+    """Sorted keys, the position that each came from, and the number of its segment. Then as in `Segments`."""
+
+    ids: Spec
+    order: Spec
+    numbers: Spec
+    starts: Spec
+    distinct: Spec
+
+
+def empty_keys(plan: Plan, count: int, are_narrow: bool) -> Spec:
+    """After `count` ids comes at least one key that is unused. The narrowest type sorts fastest."""
+    return plan.empty((length_to_sort(count + 1, plan),), torch.int32 if are_narrow else torch.int64)
+
+
+def sort_keys(plan: Plan, keys: Spec, count: int) -> Sorted:
+    sizes = (len(keys), len(keys), count + 1, 1)
+    found = Sorted(plan.empty_like(keys), *(plan.empty((size,), torch.int64) for size in sizes))
+    plan.glue(_sort_and_number, keys, found.ids, found.order, found.numbers)
+    plan.launch(
+        segment_starts_kernel, (cdiv(count + 1, ID_BLOCK),),
+        starts_ptr=found.starts, distinct_ptr=found.distinct, numbers_ptr=found.numbers, count=count + 1,
+        BLOCK=ID_BLOCK,
+    )  # fmt: skip
+    return found
+
+
+def piece_bits(count: int) -> int:
+    """Pieces of about the root of the count keep both their own sums and the sum over them short."""
+    return max(_SHORTEST_PIECE_BITS, count.bit_length() // 2)
 
 
 def sort_into_segments(
@@ -206,25 +239,17 @@ def sort_into_segments(
     See `sum_by_id`. There must be at least one id and one column. The number of ids may be a `Length`.
     """
     count, width = len(ids), rows.shape[1]
-    # After the ids comes at least one key that is unused. The narrowest type sorts fastest.
-    padded, narrow = length_to_sort(count + 1, ids), torch.int32 if table_rows < 2**31 else torch.int64
-    keys, in_order = plan.empty((padded,), narrow), plan.empty((padded,), narrow)
-    order, numbers, starts, distinct = (plan.empty((size,), torch.int64) for size in (padded, padded, count + 1, 1))
+    keys = empty_keys(plan, count, table_rows < 2**31)
     plan.launch(
-        sort_keys_kernel, (cdiv(padded, _ID_BLOCK),),
-        keys_ptr=keys, ids_ptr=ids, stride=ids.stride(0), count=ids.exact_numel(), padded=padded, limit=table_rows,
-        skipped=skipped_id or 0, SKIPS=skipped_id is not None, BLOCK=_ID_BLOCK, debug=True, sanitize_overflow=False,
+        sort_keys_kernel, (cdiv(len(keys), ID_BLOCK),),
+        keys_ptr=keys, ids_ptr=ids, stride=ids.stride(0), count=ids.exact_numel(), padded=len(keys), limit=table_rows,
+        skipped=skipped_id or 0, SKIPS=skipped_id is not None, BLOCK=ID_BLOCK, debug=True, sanitize_overflow=False,
     )  # fmt: skip
-    plan.glue(_sort_and_number, keys, in_order, order, numbers)
-    plan.launch(
-        segment_starts_kernel, (cdiv(count + 1, _ID_BLOCK),),
-        starts_ptr=starts, distinct_ptr=distinct, numbers_ptr=numbers, count=count + 1, BLOCK=_ID_BLOCK,
-    )  # fmt: skip
+    in_order, order, numbers, starts, distinct = sort_keys(plan, keys, count)
 
     tile, windows = segment_tile(plan.target, width), count // WINDOW.value
     blocks, pieces = cdiv(width, tile.columns), plan.empty((max(windows, 1), width), accumulator_dtype(rows.dtype))
-    # Pieces of about the root of the count keep both their own sums and the sum over them short.
-    segments = Segments(in_order, starts, distinct, pieces, max(_SHORTEST_PIECE_BITS, count.bit_length() // 2))
+    segments = Segments(in_order, starts, distinct, pieces, width, piece_bits(count))
     sources, scales = (None if each is None else plan.contiguous(each) for each in (sources, scales))
     addends = Addends(order, rows, rows.stride(0), rows.stride(1), sources, scales)
     common = dict(segments=segments, addends=addends, width=width, BLOCK_COLUMNS=tile.columns, num_warps=tile.num_warps)

@@ -20,8 +20,8 @@ from tilewright.runtime.plan import Plan
 from tilewright.runtime.spec import Spec
 from tilewright.runtime.targets import Target
 
-_LOCATE_BLOCK = 128
-_LONG_BAG = 64
+LOCATE_BLOCK = 128
+LONG_BAG = 64
 
 
 @triton.jit
@@ -36,15 +36,19 @@ def _search(offsets_ptr, positions, first, choices):
     return bags
 
 
+@triton.jit
+def bags_of_block(offsets_ptr, offset_count, start, BLOCK: tl.constexpr):
+    """Two searches for the block's ends leave a short one for each position."""
+    ends = _search(offsets_ptr, start + tl.arange(0, 2) * (BLOCK - 1), 0, offset_count)
+    first = tl.min(ends)
+    return _search(offsets_ptr, start + tl.arange(0, BLOCK), first, tl.max(ends) - first + 1)
+
+
 @triton.jit(do_not_specialize=["count", "offset_count", "bag_count"])
 def locate_kernel(offsets_ptr, sizes_ptr, bags_ptr, shares_ptr, count, offset_count, bag_count, BLOCK: tl.constexpr):
     """Each position's bag, or -1 beyond the last one, and its share of that bag's mean."""
     start = tl.program_id(0).to(tl.int64) * BLOCK
-    positions = start + tl.arange(0, BLOCK)
-    # Two searches for the block's ends leave a short one for each position.
-    ends = _search(offsets_ptr, start + tl.arange(0, 2) * (BLOCK - 1), 0, offset_count)
-    first = tl.min(ends)
-    bags = _search(offsets_ptr, positions, first, tl.max(ends) - first + 1)
+    positions, bags = start + tl.arange(0, BLOCK), bags_of_block(offsets_ptr, offset_count, start, BLOCK)
     tl.store(bags_ptr + positions, tl.where(bags < bag_count, bags, -1), positions < count)
     if shares_ptr is not None:
         FLOAT: tl.constexpr = shares_ptr.dtype.element_ty
@@ -94,7 +98,7 @@ def embedding_bag(
     yield out, argmax, (sizes := plan.empty((number,), torch.int64))
     entries = Entries(plan.contiguous(bags.ids), None if sample_weights is None else plan.contiguous(sample_weights))
     results = Reduction(out, sizes, argmax if mode == "max" else None)
-    tile = bag_tile(plan.target, width, bags.ids.numel() >= _LONG_BAG * number)
+    tile = bag_tile(plan.target, width, bags.ids.numel() >= LONG_BAG * number)
     tables, offsets = table.unsqueeze(0), _offsets(plan, bags)
     reduce_bags(plan, tables, offsets, entries, results, tile, mode=mode, padding=padding, checks_offsets=True)
 
@@ -111,7 +115,7 @@ def locate(plan: Plan, bags: Bags, sizes: Spec | None, dtype: torch.dtype) -> tu
         offsets = _offsets(plan, bags)
         plan.launch(
             locate_kernel,
-            (cdiv(count, _LOCATE_BLOCK),),
+            (cdiv(count, LOCATE_BLOCK),),
             offsets_ptr=offsets,
             sizes_ptr=sizes,
             bags_ptr=owners,
@@ -119,7 +123,7 @@ def locate(plan: Plan, bags: Bags, sizes: Spec | None, dtype: torch.dtype) -> tu
             count=count,
             offset_count=len(offsets),
             bag_count=bags.number,
-            BLOCK=_LOCATE_BLOCK,
+            BLOCK=LOCATE_BLOCK,
         )
     return owners, shares
 

@@ -15,6 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewright.compiler import frontend
 from tilewright.runtime.gpu import TensorStandIn
+from tilewright.runtime.reach import reach_of
 
 _ALIGNMENT = 16
 # On AMD, Triton specialises for tensors that 32-bit offsets can cover.
@@ -83,7 +84,8 @@ def _kind(value: Any) -> Any:
 
 def _without_tensors(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return TensorStandIn(value.dtype, value.data_ptr() % _ALIGNMENT, value.untyped_storage().nbytes())
+        largest = max(each.untyped_storage().nbytes() for each in (value, *reach_of(value)))
+        return TensorStandIn(value.dtype, value.data_ptr() % _ALIGNMENT, largest)
     if isinstance(value, TensorDescriptor):
         value = copy.copy(value)
         value.base = _without_tensors(value.base)

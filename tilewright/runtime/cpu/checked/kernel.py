@@ -18,6 +18,7 @@ from tilewright.runtime.cpu import support
 from tilewright.runtime.cpu.checked.layout import Fault, lay_out
 from tilewright.runtime.cpu.checked.report import Argument, Report
 from tilewright.runtime.cpu.compiled import OUT_OF_MEMORY, CompiledKernel
+from tilewright.runtime.reach import reach_of
 
 
 @functools.cache
@@ -54,14 +55,17 @@ class CheckedKernel(CompiledKernel):
         packed = self.packed(grid, slots, threads, self._are_disjoint(tensors))
         # A program may wait for those before it, which a GPU starts first.
         order, fault = np.arange(math.prod(grid)) if self._wait else _shuffled(math.prod(grid)), Fault()
-        storages, shadows = lay_out(tensors, self._usages)
+        reached = [each for tensor in tensors for each in reach_of(tensor)]
+        usages = [*self._usages, *(Usage(each.itemsize, is_stored=True) for each in reached)]
+        names = [*self._tensor_names(), *["a tensor that is reached by its address"] * len(reached)]
+        storages, shadows = lay_out(tensors := [*tensors, *reached], usages)
         failure = _checker().run_checked(
             packed, order.ctypes.data, storages, len(storages), shadows, len(shadows), self._signal, ctypes.byref(fault)
         )
         if fault.kind:
             arguments = [
                 Argument(name, tensor.data_ptr(), range(storage.first, storage.stop))
-                for name, tensor, storage in zip(self._tensor_names(), tensors, storages, strict=True)
+                for name, tensor, storage in zip(names, tensors, storages, strict=True)
             ]
             what, line = Report(fault, self._checks, arguments, grid, order).describe(self._checks[failure - 1])
             raise MemoryFaultError(f"{what} (in the kernel {self.name}, at {line})")
