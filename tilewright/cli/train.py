@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import typer
 
-from tilewright.cli.train_command import add_recipe
+from tilewright.cli.train_command import Alternative, add_recipe
 from tilewright.cli.train_output import Wording
 from tilewright.recipes.mnist.settings import MnistSettings
 from tilewright.recipes.pointcloud.settings import PointCloudSettings
+from tilewright.recipes.recsys.click_log.recognition import asks_for_click_log
+from tilewright.recipes.recsys.click_log.settings import ClickLogSettings
 from tilewright.recipes.recsys.settings import RecsysSettings
 from tilewright.recipes.transformer.settings import TransformerSettings
 
@@ -27,14 +29,31 @@ add_recipe(
 add_recipe(
     app,
     RecsysSettings,
-    "Train a click or rating model on hash tables. Reports its test AUC and speed.",
-    Wording(samples="interactions", metrics={"auc": ("Test AUC", ".4f")}, data_metavar="FILE"),
-    data="A text file of user, item, and rating or click. Left out: generated clicks.",
-    seed="Fixes the 80/20 split, the first weights and the order of batches.",
-    dim="Factors for each user and item.",
+    "Train a recommender on hash tables: a factorisation on ratings, or a DLRM on a click log. "
+    "Reports its test AUC and speed.",
+    Wording(
+        samples="interactions",
+        metrics={"auc": ("Test AUC", ".4f"), "log_loss": ("Test log loss", ".4f")},
+        data_metavar="FILE",
+    ),
+    Alternative(ClickLogSettings, "a click log", "--label", asks_for_click_log),
+    data="A text file of user, item, and rating or click; or a click log of many columns, such as Criteo's or Avazu's. "
+    "Left out: generated clicks.",
+    seed="Fixes the test set, the first weights and the order of batches.",
+    dim="Factors for each user and item, or for each id of a click log.",
     threshold="The least rating that counts as positive. Left out: 4, or 1 if all are 0 or 1.",
     columns="The columns to read, by name or by number from 1. Left out: found by the header, or the first three.",
-    decimal="The ratings' decimal mark; the other then sets thousands apart. Needed where 1,234 is ambiguous.",
+    decimal="The numbers' decimal mark; the other then sets thousands apart. Needed where 1,234 is ambiguous.",
+    label="Click log: the column of 0 and 1, by name or by number from 1. Left out: found from the file.",
+    dense="Click log: all columns of amounts, as in price,age or I1-I13 or 2-14. Left out: found from the file.",
+    categorical="Click log: all columns of ids, each of which gets a table. Left out: found from the file.",
+    ignore="Click log: columns to leave out.",
+    shuffle_buffer="Click log: the rows that are held in memory and shuffled together.",
+    bottom_mlp="Click log: the hidden layers over the dense columns.",
+    top_mlp="Click log: the hidden layers over the interactions.",
+    optimizer="Click log: the tables' optimizer. The layers are trained by Adam, at --lr.",
+    table_lr="Click log: the tables' first learning rate.",
+    l1="Click log: the L1 penalty of --optimizer ftrl, which makes elements of rows exactly zero.",
 )
 
 add_recipe(

@@ -10,6 +10,7 @@ import torch
 from tilewright.recipes.mnist.recipe import MnistRecipe
 from tilewright.recipes.pointcloud.recipe import PointCloudRecipe
 from tilewright.recipes.recipe import Recipe
+from tilewright.recipes.recsys.click_log.recipe import ClickLogRecipe
 from tilewright.recipes.recsys.recipe import RecsysRecipe
 from tilewright.recipes.transformer.recipe import TransformerRecipe
 
@@ -17,6 +18,7 @@ from tilewright.recipes.transformer.recipe import TransformerRecipe
 RECIPES: dict[str, Callable[[Any, torch.device], Recipe]] = {
     "mnist": MnistRecipe,
     "recsys": RecsysRecipe,
+    "dlrm": ClickLogRecipe,
     "transformer": TransformerRecipe,
     "pointcloud": PointCloudRecipe,
 }

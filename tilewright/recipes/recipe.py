@@ -59,6 +59,8 @@ class Recipe(ABC):
     data_description: str | None = None
     # False for a model that breaks the graph by design, as a hash table does.
     compiles_whole = True
+    # For samples that are streamed: an epoch takes them so many at a time, in order, and shuffles only among those.
+    shuffle_window: int | None = None
 
     @abstractmethod
     def model(self) -> torch.nn.Module:

@@ -41,11 +41,11 @@ class Table:
         lines = read_lines(path)
         start = list(itertools.islice(lines, _SAMPLE_LINES))
         self.delimiter = _delimiter_of(start)
-        rows = _split(itertools.chain(start, lines), self.delimiter)
+        rows = split_rows(itertools.chain(start, lines), self.delimiter)
         self.sample = list(itertools.islice(rows, _SAMPLE_LINES))
         self.width = mode([len(row.fields) for row in reversed(self.sample) if len(row.fields) >= 3] or [3])
         self._rows = itertools.chain(self.sample, rows)
-        self._skipped: list[int] = []
+        self._skipped = SkippedLines()
 
     def body(self, first_line: int, header: list[str] | None) -> Iterator[Row]:
         """The rows from `first_line` on, without comments and repeats of the header. It can be read once."""
@@ -54,15 +54,31 @@ class Table:
             if row.fields == header and not has_met_header:
                 has_met_header = True
             elif row.line < first_line or row.is_comment or row.fields == header:
-                self._skipped.append(row.line)
+                self._skipped.add(row.line)
             else:
                 yield row
 
     def remarks(self) -> list[str]:
         """What `body` left out."""
-        if not (count := len(self._skipped)):
+        return self._skipped.remarks()
+
+
+class SkippedLines:
+    """Counts the lines that are no rows, and keeps the numbers of the first few."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._first: list[int] = []
+
+    def add(self, line: int) -> None:
+        self._count += 1
+        if self._count <= _LINES_NAMED:
+            self._first.append(line)
+
+    def remarks(self) -> list[str]:
+        if not (count := self._count):
             return []
-        lines = ", ".join(map(str, self._skipped[:_LINES_NAMED]))
+        lines = ", ".join(map(str, self._first))
         more = f" and {count - _LINES_NAMED:,} more" if count > _LINES_NAMED else ""
         return [f"skipped as a title, comment or repeated header: line{'s' * (count > 1)} {lines}{more}"]
 
@@ -70,8 +86,14 @@ class Table:
 @contextlib.contextmanager
 def open_table(path: Path) -> Iterator[Table]:
     """An error in the block gets the file's name."""
-    try:
+    with naming_file(path):
         yield Table(path)
+
+
+@contextlib.contextmanager
+def naming_file(path: Path) -> Iterator[None]:
+    try:
+        yield
     except (DataError, UnicodeError) as error:
         raise DataError(f"{path}: {error}") from None
 
@@ -80,7 +102,7 @@ def _delimiter_of(lines: list[str]) -> str:
     """The one that gives rows of three or more fields with a value among them. `csv.Sniffer` fails below a title."""
     if not any(map(str.strip, lines)):
         raise DataError("it is empty")
-    trials = {each: [_weight(row.fields) for row in _split(lines, each, is_trial=True)] for each in _DELIMITERS}
+    trials = {each: [_weight(row.fields) for row in split_rows(lines, each, is_trial=True)] for each in _DELIMITERS}
     scores = {each: fmean(weights or [0]) for each, weights in trials.items()}
     if not any(scores.values()):
         start = next(filter(None, map(str.strip, lines)))[:60]
@@ -97,21 +119,22 @@ def _weight(fields: list[str]) -> int:
     return 1 if not any(map(_VALUE.fullmatch, fields)) else 3 if is_nested else 5
 
 
-def _split(lines: Iterable[str], delimiter: str, *, is_trial: bool = False) -> Iterator[Row]:
+def split_rows(lines: Iterable[str], delimiter: str, *, first_line: int = 1, is_trial: bool = False) -> Iterator[Row]:
     """A trial ends quietly where a quote is left open."""
     if delimiter == "::":
         lines, delimiter = (line.replace("::", "\x1f") for line in lines), "\x1f"
     elif delimiter == " ":
         lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
     reader = csv.reader(itertools.chain(lines, [_END]), delimiter=delimiter, skipinitialspace=True)
-    line = 1
+    line = first_line
     try:
         for raw in reader:
-            if reader.line_num > line and not is_trial and _spans_rows(raw, delimiter):
+            next_line = first_line + reader.line_num
+            if next_line > line + 1 and not is_trial and _spans_rows(raw, delimiter):
                 raise csv.Error("a quote is left open, and takes in the rows below")
             if any(fields := list(map(str.strip, raw))):
                 yield Row(line, fields)
-            line = reader.line_num + 1
+            line = next_line
     except csv.Error as error:
         if is_trial:
             return

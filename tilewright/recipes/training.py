@@ -52,7 +52,7 @@ class _Run:
         self._rank = rank
         self._device = device
         self._listener = listener
-        self._schedule = Schedule(settings, len(recipe.train), device)
+        self._schedule = Schedule(settings, len(recipe.train), device, recipe.shuffle_window)
         self._checkpoint = RunCheckpoint(settings.checkpoint, settings, recipe.train) if settings.checkpoint else None
         torch.manual_seed(settings.seed)
         self._model = recipe.model()

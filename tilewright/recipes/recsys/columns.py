@@ -11,7 +11,11 @@ from tilewright.recipes.recsys.values import value_of
 from tilewright.recipes.table import Row, Table
 
 ROLES = ("user", "item", "rating")
-CHOOSE = "choose the columns with --columns USER,ITEM,RATING, by name or by number from 1"
+CHOOSE = (
+    "choose the columns with --columns USER,ITEM,RATING, by name or by number from 1, or a click log's with --label"
+)
+# User, item, rating and time.
+MOST_USUAL_COLUMNS = 4
 # For each role, the groups of names that stand for it, best first. Two names from one group are ambiguous.
 _ITEMS = "i movie product book anime song track business article video game recipe ad film"
 _RATINGS = "label click clicked isclick target score stars overall bookrating userrating like liked rate"
@@ -56,9 +60,9 @@ def find_columns(table: Table, wanted: Sequence[str] | None) -> Columns:
 
 def _columns_named(fields: list[str], role: int, wanted: Sequence[str] | None) -> list[int]:
     """Names are compared without case, punctuation or a `:type`. Of `user` and `user_id`, the id wins."""
-    names = [_plain(each) for each in fields]
+    names = [plain_name(each) for each in fields]
     if wanted:
-        return [index for index, name in enumerate(names) if name == _plain(wanted[role])]
+        return [index for index, name in enumerate(names) if name == plain_name(wanted[role])]
     stems = [name.removesuffix("id") if name + "id" not in names else None for name in names]
     for group in map(str.split, _NAMES[role]):
         if found := [index for index, stem in enumerate(stems) if stem in group]:
@@ -66,7 +70,7 @@ def _columns_named(fields: list[str], role: int, wanted: Sequence[str] | None) -
     return []
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return re.sub(r"[\W_]", "", name.partition(":")[0].casefold())
 
 

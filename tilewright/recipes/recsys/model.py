@@ -7,8 +7,8 @@ from torch import Tensor
 
 from tilewright.nn import HashEmbedding
 from tilewright.ops.checks import autocast, autocast_dtype
+from tilewright.recipes.recsys.vocabulary import Vocabulary
 from tilewright.recipes.settings import Engine
-from tilewright.runtime.torch_private import disable_dynamo
 
 _INIT_STD = 0.01
 
@@ -23,8 +23,8 @@ class Factorisation(torch.nn.Module):
         super().__init__()
         tables = [HashEmbedding(1 + dim, init_std=_INIT_STD, device=keys.device) for keys in known]
         on_torch = engine == Engine.TORCH
-        self.users = _Vocabulary(tables[0], known[0]) if on_torch else tables[0]
-        self.items = _Vocabulary(tables[1], known[1]) if on_torch else tables[1]
+        self.users = Vocabulary(tables[0], known[0]) if on_torch else tables[0]
+        self.items = Vocabulary(tables[1], known[1]) if on_torch else tables[1]
         self.bias = torch.nn.Parameter(torch.zeros(1, device=known[0].device))
 
     def forward(self, users: Tensor, items: Tensor) -> tuple[Tensor, Tensor]:
@@ -35,22 +35,3 @@ class Factorisation(torch.nn.Module):
         agreement = (autocast(tastes, dtype) * autocast(traits, dtype)).sum(1, dtype=tastes.dtype)
         logits = self.bias + of_users[:, 0] + of_items[:, 0] + agreement
         return logits, (tastes.square() + traits.square()).sum(1)
-
-
-class _Vocabulary(torch.nn.Module):
-    """Torch's embedding over a fixed set of keys, with the rows that `table` gives them. Other keys read zeros."""
-
-    keys: Tensor
-
-    def __init__(self, table: HashEmbedding, keys: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("keys", keys.unique())
-        with torch.no_grad():
-            rows = torch.nn.functional.pad(table(self.keys), (0, 0, 1, 0))
-        self.embedding = torch.nn.Embedding.from_pretrained(rows, freeze=False, padding_idx=0, sparse=True)
-
-    # A compiled graph cannot give a sparse gradient.
-    @disable_dynamo
-    def forward(self, keys: Tensor) -> Tensor:
-        places = torch.searchsorted(self.keys, keys).clamp(max=len(self.keys) - 1)
-        return self.embedding(torch.where(self.keys[places] == keys, places + 1, 0))

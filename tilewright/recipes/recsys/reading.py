@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import operator
-import re
 from array import array
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,20 +13,16 @@ from typing import NamedTuple
 import torch
 
 from tilewright.recipes.errors import DataError
-from tilewright.recipes.recsys.columns import CHOOSE, Columns, find_columns
+from tilewright.recipes.recsys.columns import CHOOSE, MOST_USUAL_COLUMNS, Columns, find_columns
 from tilewright.recipes.recsys.settings import DecimalMark
-from tilewright.recipes.recsys.values import checked_value, require_plain_marks, value_of
+from tilewright.recipes.recsys.values import checked_id, checked_value, require_plain_marks, value_of
 from tilewright.recipes.table import Table, open_table
 from tilewright.tables.strings import digest_of
 
 # A scale from 0 to 10 has this many steps.
 _FEW_VALUES = 11
 _EARLIEST_TIMESTAMP = 1e8
-# User, item, rating and time.
-_MOST_USUAL_COLUMNS = 4
 _TOO_WIDE = "; quote a field that holds the delimiter, or give --columns as numbers if the header lacks a name"
-# Different long numbers all become `9.78006E+12`.
-_ROUNDED_ID = re.compile(r"\d[.,]\d{1,5}E\+[1-9]\d")
 
 
 class Ratings(NamedTuple):
@@ -40,11 +35,8 @@ class Ratings(NamedTuple):
 
 
 def key_of(name: str) -> int:
-    """An int64 that is the same in every process. An id is text, so `007` is not `7`, and no text is an id too."""
-    # Pandas and spreadsheets write integers so, once a column has held a gap.
-    if name.endswith(".0") and name[:-2].isdecimal():
-        name = name[:-2]
-    return int.from_bytes(digest_of(name), "little", signed=True)
+    """An int64 that is the same in every process."""
+    return int.from_bytes(digest_of(checked_id(name)), "little", signed=True)
 
 
 def read_ratings(path: Path, wanted: Sequence[str] | None = None, decimal: DecimalMark | None = None) -> Ratings:
@@ -59,7 +51,7 @@ def read_ratings(path: Path, wanted: Sequence[str] | None = None, decimal: Decim
 
 def _collect(table: Table, columns: Columns, decimal: DecimalMark | None) -> Ratings:
     users, items, values = array("q"), array("q"), array("d")
-    key, value = functools.cache(_checked_key), functools.cache(functools.partial(checked_value, decimal=decimal))
+    key, value = functools.cache(key_of), functools.cache(functools.partial(checked_value, decimal=decimal))
     first_lines: dict[str, int] = {}
     pick = operator.itemgetter(*columns.indices)
     # Spaces leave no trace of an empty field, so there a short row may have shifted.
@@ -89,14 +81,6 @@ def _collect(table: Table, columns: Columns, decimal: DecimalMark | None) -> Rat
     return ratings
 
 
-def _checked_key(name: str) -> int:
-    if "\n" in name:
-        raise DataError("a quote is left open, or an id has a line break")
-    if _ROUNDED_ID.fullmatch(name):
-        raise DataError(f"a spreadsheet has rounded the id {name}; export the ids again, as text")
-    return key_of(name)
-
-
 def _lacks_an_id(ratings: Ratings) -> torch.Tensor:
     return (ratings.users == key_of("")) | (ratings.items == key_of(""))
 
@@ -113,7 +97,7 @@ def _require_likely_roles(ratings: Ratings, example: list[str]) -> None:
     could_rate = [(value := value_of(each)) is not None and value < _EARLIEST_TIMESTAMP for each in example]
     users, items, values = (len(each.unique()) for each in (ratings.users, ratings.items, ratings.values))
     is_binary = torch.isin(ratings.users, torch.tensor([key_of(each) for each in ("0", "1", "-1")])).all()
-    if is_binary and len(example) > _MOST_USUAL_COLUMNS:
+    if is_binary and len(example) > MOST_USUAL_COLUMNS:
         raise DataError(f"column 1 looks like the label of a click log, such as Criteo's, and not like users; {CHOOSE}")
     if any(could_rate[3:]) and users == len(ratings.users) > 2 * _FEW_VALUES:
         raise DataError(f"no user in column 1 occurs twice, so it may hold row numbers; {CHOOSE}")

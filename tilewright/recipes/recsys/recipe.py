@@ -55,9 +55,13 @@ class RecsysRecipe(Recipe):
         return torch.stack([forward(users, items)[0], labels], 1)
 
     def metrics(self, observations: torch.Tensor) -> dict[str, float]:
-        if not observations.isfinite().all():
-            raise TrainingError(f"the model's scores are not finite; try an --lr below {self._settings.lr:g}")
+        require_finite(observations, self._settings.lr)
         return {"auc": auc(*observations.unbind(1))}
+
+
+def require_finite(scores: torch.Tensor, lr: float) -> None:
+    if not scores.isfinite().all():
+        raise TrainingError(f"the model's scores are not finite; try an --lr below {lr:g}")
 
 
 def auc(scores: torch.Tensor, labels: torch.Tensor) -> float:
