@@ -58,6 +58,10 @@ def find_columns(table: Table, wanted: Sequence[str] | None) -> Columns:
     return _by_position(table, (0, 1, 2), assumed=True)
 
 
+def names_every_role(header: list[str]) -> bool:
+    return all(_columns_named(header, role, None) for role in range(len(ROLES)))
+
+
 def _columns_named(fields: list[str], role: int, wanted: Sequence[str] | None) -> list[int]:
     """Names are compared without case, punctuation or a `:type`. Of `user` and `user_id`, the id wins."""
     names = [plain_name(each) for each in fields]

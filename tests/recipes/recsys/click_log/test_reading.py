@@ -140,6 +140,11 @@ def test_unclear_or_wrong_columns_are_refused(written, options, message):
         read(written(GENERAL), **options)
 
 
+def test_a_header_may_have_names_that_read_as_numbers(written):
+    layout = layout_of(written("No,label,7\na,0,0.5\nb,1,1.5\n"))
+    assert layout == "label = column 2 'label'; 1 dense = column 3 '7'; 1 categorical = column 1 'No'"
+
+
 def test_ids_are_text_of_any_length(written):
     names = ["7", "007", "7.0", " 7 ", "", "Köln", "Ko\u0308ln", "x" * 16, "x" * 100, "x" * 99 + "y", '"a, ""b""\nc"']
     _, keys, _ = read(written("label,name,note\n" + "".join(f'1,{each},12" disc\n' for each in names)), ignore="note")
@@ -195,6 +200,7 @@ def test_a_bad_file_is_named_with_its_fault(written, message):
         ("{c},{u},{i},{n},x", "", True),
         ("{u},{i},{n},{c},x", "a,b,c,click,d\n", True),
         ("{c},{u},{i},{n},x", "click,user,item,c,d\n", False),
+        ("{u},{i},4,{c},x", "user,item,score,click,d\n", False),
         ("{u},{i},{c},881250949,x", "kunde,ware,label,zeit,text\n", False),
         ("{sorted_user},{i},4,881250949,x", "", False),
         ("{c},{u},{i}", "", False),

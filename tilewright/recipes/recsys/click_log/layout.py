@@ -54,7 +54,7 @@ class Layout:
 
 def find_layout(preview: Preview, settings: ClickLogSettings) -> Layout:
     if not preview.rows:
-        raise DataError("it holds no rows with a label")
+        raise DataError("it holds no rows with a label of 0 or 1")
     named = _named_columns(preview, settings)
     taken = set(itertools.chain(*named.values()))
     label = _label_of(preview, named.get("label"), taken)

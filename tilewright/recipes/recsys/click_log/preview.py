@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Sequence
 
@@ -99,17 +100,24 @@ class Preview:
 def _start_of(table: Table) -> tuple[Row | None, int]:
     """The header, and the first line below it. A title fills few fields, and a row has a number: its label."""
     header = None
-    for row in table.sample:
+    for row, below in itertools.zip_longest(table.sample, table.sample[1:]):
         filled = list(filter(None, row.fields))
         has_number = any(value_of(each) is not None for each in filled)
         is_full = len(filled) > table.width / 2
         if row.is_comment:
             continue
-        if _counts_columns(row.fields) or (is_full and not has_number and _outranks(row, header, table.width)):
+        has_names = is_full and (not has_number or _names_a_label(row, below))
+        if _counts_columns(row.fields) or (has_names and _outranks(row, header, table.width)):
             header = row
-        elif has_number and (is_full or header or value_of(row.fields[0]) in (0, 1)):
+        elif has_number and not has_names and (is_full or header or value_of(row.fields[0]) in (0, 1)):
             return header, header.line + 1 if header else row.line
     return header, table.sample[-1].line + 1
+
+
+def _names_a_label(row: Row, below: Row | None) -> bool:
+    """Then it is a header, even if other names, such as `7` or `No`, read as numbers."""
+    pairs = zip(row.fields, below.fields if below else [], strict=False)
+    return any(plain_name(name) in _LABEL_NAMES and value_of(field) in (0, 1) for name, field in pairs)
 
 
 def _outranks(row: Row, header: Row | None, width: int) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from tilewright.recipes.errors import DataError
 from tilewright.recipes.recsys.click_log.preview import Preview
 from tilewright.recipes.recsys.click_log.settings import COLUMN_OPTIONS
-from tilewright.recipes.recsys.columns import MOST_USUAL_COLUMNS, find_columns
+from tilewright.recipes.recsys.columns import MOST_USUAL_COLUMNS, find_columns, names_every_role
 from tilewright.recipes.recsys.values import value_of
 from tilewright.recipes.table import Table, open_table
 
@@ -36,6 +36,8 @@ def _is_click_log(table: Table) -> bool:
         return False
     if preview.is_criteo or preview.is_avazu:
         return True
+    if preview.names and names_every_role(preview.names):
+        return False
     labels = [column for column in preview.named_as_labels() if preview.holds_labels(column)]
     # The first users of a sorted file of ratings may be 0 and 1 too.
     first = [value_of(each) or 0 for each in preview.values(0)]
@@ -45,7 +47,7 @@ def _is_click_log(table: Table) -> bool:
 
 
 def _reads_as_ratings(table: Table, labels: list[int]) -> bool:
-    """So it does if the header names a user and an item, or if the label stands where a rating would."""
+    """So it does if a comment names its columns, or if the label stands where a rating would."""
     try:
         columns = find_columns(table, None)
     except DataError:
