@@ -10,7 +10,6 @@ import os
 import threading
 import time
 import weakref
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -29,18 +28,17 @@ class _Change:
     """Steps that one or several journals must finish. Until it `is_committed`, not all of them may know of it."""
 
     def __init__(self, steps: Sequence[Step] = ()) -> None:
-        self.steps, self.is_committed = deque(steps), False
+        self.steps, self.is_committed = tuple(steps), False
         # Whether steps are left that no thread is working on.
         self.was_interrupted = False
         self.lock = threading.RLock()
 
     def finish(self) -> None:
         with self.lock:
-            while self.is_committed and self.steps:
-                outside_inference_mode(step := self.steps[0])
-                # A signal handler may have finished the change meanwhile.
-                if self.steps and self.steps[0] is step:
-                    self.steps.popleft()
+            # A signal handler may finish the change at any point, after which this has no step left to take.
+            while self.is_committed and (steps := self.steps):
+                outside_inference_mode(steps[0])
+                self.steps = steps[1:] if self.steps is steps else ()
             self.was_interrupted = False
 
 
@@ -133,7 +131,7 @@ def commit_together(journals: Sequence[Journal], steps: Sequence[Step]) -> None:
         # If this is interrupted too, the next `run` takes over.
         change.was_interrupted = change.is_committed
         if not change.is_committed:
-            change.steps.clear()
+            change.steps = ()
         change.finish()
         raise
 

@@ -128,7 +128,7 @@ def move_rows(sources: Sources, counts: Sequence[int], out: Any, device: torch.d
 def rows_differ(sources: Sources, picks: Slices, others: Tensor, places: Tensor) -> Tensor:
     """For each pick, whether that row differs from the one at its place in the flat `others`. Both are trusted."""
     tile, starts = lookup_tile(target_of(others.device), usual_width(sources.width)), picks.starts
-    counts, differs = sizes_of(starts), torch.empty_like(places, dtype=torch.uint8)
+    counts, differs = sizes_of(starts), torch.empty_like(places, dtype=torch.int8)
     programs = starts_of([-(-count // tile.rows) for count in counts])
     columns = _Moves(programs, counts, *sources, Slices(differs, starts), picks, Slices(places, starts), others=others)
     launch_over(
