@@ -292,12 +292,13 @@ def test_the_state_of_a_backward_pass():
 
     def hook(*_):
         passes.append(private.current_graph_task_id())
+        assert private.is_graph_kept() == (len(passes) == 1)
         assert private.node_number(private.current_node()) == number
         assert private.will_engine_execute_node(accumulator)
         private.queue_callback(lambda: order.append(x.grad[0].item()))
 
     y.grad_fn.register_prehook(hook)
-    y.backward()
+    y.backward(retain_graph=True)
     y.backward()
     assert len({-1, *passes}) == 3 and order == [1, 2]
     assert (private.current_graph_task_id(), private.current_node()) == (-1, None)

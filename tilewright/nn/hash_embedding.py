@@ -17,6 +17,7 @@ from tilewright.tables.graphs import note_tracing
 from tilewright.tables.lookup import locate, serve
 from tilewright.tables.sharding import shard_table
 from tilewright.tables.table import KeyedTable
+from tilewright.tables.tiered import TieredStore
 from tilewright.tables.watchers import watch_torch
 
 
@@ -34,7 +35,9 @@ class HashLookup(KeyedTable):
     def _look_up(self, keys: Tensor, *arguments: Any) -> Tensor:
         if not torch.compiler.is_compiling():
             return self._look_up_eagerly(keys, *arguments)
-        if self.training or self.shard is not None or self.store.journal.was_interrupted:
+        if self.hot_keys is not None and torch.compiler.is_exporting():
+            raise RuntimeError("torch.export cannot take a table with hot_keys. Load it into one without, or serve it")
+        if self.training or self.shard is not None or self.hot_keys is not None or self.store.journal.was_interrupted:
             return self._look_up_outside_graph(keys, *arguments)
         if not torch.compiler.is_dynamo_compiling():
             # `torch.export` has put a tensor of its own in the parameter's place.
@@ -53,7 +56,14 @@ class HashLookup(KeyedTable):
         keys = self.checked_keys(keys)
         if self.shard is not None:
             return self._read(*self.shard.locate(keys, self.training, partial(serve, self)), True, *arguments)
-        return self.store.journal.run(lambda: self._read(*locate(self, keys), True, *arguments))
+
+        def look_up() -> Tensor:
+            result = self._read(*locate(self, keys), True, *arguments)
+            if isinstance(self.store, TieredStore):
+                self.store.hold(keys, result)
+            return result
+
+        return self.store.journal.run(look_up)
 
     _look_up_outside_graph = disable_dynamo(_look_up_eagerly)
 
@@ -66,7 +76,8 @@ class HashEmbedding(HashLookup):
 
     A new row is drawn from `seed` and its key alone, with deviation `init_std`. A key reads zeros until it has been
     seen `min_count` times in training, as counted exactly or with `admission="bloom"`. `steps_to_live`, `min_norm` and
-    `max_keys` are the limits of `evict()`. The gradient is sparse.
+    `max_keys` are the limits of `evict()`. The gradient is sparse. With `hot_keys`, at most that many rows are on the
+    device, and the others are in host memory or, with `spill_to`, in files in a folder.
     """
 
     def forward(self, input: Tensor) -> Tensor:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from tilewright.common.state_names import TABLE_STATE
 from tilewright.runtime.torch_private import disable_dynamo
+from tilewright.tables.directory import COUNT, LAST_USED
+from tilewright.tables.listing import Listing, Slab
+from tilewright.tables.moves import bytes_a_row, slabs_of
 from tilewright.tables.table import KeyedTable
 
 # What DDP, `data_parallel`, `MixedPrecision` and `torch.compile` put before every name.
@@ -66,9 +70,24 @@ def _described(part: KeyedTable | Tensor | None) -> str:
 
 
 def _average_table(average: KeyedTable, table: KeyedTable, decay: float) -> None:
-    state = {name: tensor for name, tensor in table.state().items() if name not in TABLE_STATE}
-    old_keys, old_rows = average.export()
-    keys, rows = state["keys"].to(old_keys.device), state["weight"].to(old_rows)
-    is_known = torch.isin(keys, old_keys)
-    rows[is_known] = old_rows[torch.searchsorted(old_keys, keys[is_known])].lerp(rows[is_known], 1 - decay)
-    average.restore(state | {"weight": rows})
+    """By slabs, so that a table that spills to files never has to fit in memory."""
+    new, facts = table.store.journal.run(lambda: (Listing.of(table.store.tiers(lent=True)), table.store.facts()))
+    old = average.store.journal.run(lambda: Listing.of(average.store.tiers(lent=True)))
+
+    def blended(slab: slice) -> tuple[Tensor, Tensor]:
+        keys = new.keys[slab].to(old.keys.device)
+        rows = new.read("weight", slab).to(keys.device, average.store.rows.dtype)
+        if len(old.keys):
+            places = torch.searchsorted(old.keys, keys).clamp_(max=len(old.keys) - 1)
+            is_known = old.keys[places] == keys
+            rows[is_known] = old.read("weight", places[is_known]).lerp(rows[is_known], 1 - decay)
+        return keys, rows
+
+    slabs = [
+        Slab("weight", partial(blended, each)) for each in slabs_of(len(new.keys), bytes_a_row(average.store.rows))
+    ]
+    if average.hot_keys is None:
+        # Such a table is restored in place, over the rows that these read.
+        slabs = [slab.held() for slab in slabs]
+    state = facts | {"keys": new.keys, "counts": new.usage[:, COUNT], "last_used": new.usage[:, LAST_USED]}
+    average.prepare_restore(state, (), slabs)()

@@ -163,6 +163,8 @@ forward_ad_level: Callable[[], int] = (
 current_graph_task_id = _bind("torch._C:_current_graph_task_id")
 # Runs a function when the present backward pass ends, as DistributedDataParallel does.
 queue_callback = _bind("torch.autograd:Variable._execution_engine.queue_callback")
+# Whether the present backward pass retains its graph, whose rows a tiered table must then leave in place.
+is_graph_kept = _bind("torch._C:_autograd._get_current_graph_task_keep_graph")
 # The hooks on a tensor, or None. Nothing public tells whether ours is still among them.
 backward_hooks, set_backward_hooks = _reader("_backward_hooks"), _writer("_backward_hooks")
 # The shape that a leaf had when its node was made. A table that has grown since must still send that one.

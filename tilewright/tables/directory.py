@@ -18,7 +18,7 @@ UNKNOWN_ROW = 1
 RESERVED_ROWS = 2
 # The columns of `usage`. A row with no key has a negative count.
 COUNT, LAST_USED = 0, 1
-_FREE = -1
+FREE = -1
 # With more slots in use, the longest probe of a tile of keys grows fast.
 _SLOTS_A_KEY = 3
 
@@ -27,7 +27,7 @@ _SLOTS_A_KEY = 3
 class Directory:
     """`keys` and `usage` have an entry for each row. `free` lists the rows that have no key.
 
-    Only `touch` and `enter` write. The other changes return a new directory, so that one assignment makes them.
+    Only `touch`, `enter` and `link` write. The other changes return a new directory, which one assignment installs.
     """
 
     keys: Tensor
@@ -40,8 +40,8 @@ class Directory:
         rows = RESERVED_ROWS + capacity
         return cls(
             torch.zeros(rows, dtype=torch.int64, device=device),
-            filled((rows, 2), _FREE, torch.int64, device),
-            filled((power_of_two(_SLOTS_A_KEY * capacity), 2), 0, torch.int64, device),
+            filled((rows, 2), FREE, torch.int64, device),
+            filled((slot_count(capacity), 2), 0, torch.int64, device),
             torch.arange(RESERVED_ROWS, rows, device=device),
         )
 
@@ -65,8 +65,12 @@ class Directory:
 
     def enter(self, keys: Tensor, rows: Tensor, counts: Tensor | int, last_used: Tensor | int) -> None:
         """Gives reserved rows to distinct keys that have none. Repeating this changes nothing."""
-        self.keys.index_copy_(0, rows, keys)
         self.usage[rows, COUNT], self.usage[rows, LAST_USED] = counts, last_used
+        self.link(keys, rows)
+
+    def link(self, keys: Tensor, rows: Tensor) -> None:
+        """Like `enter`, and leaves the usage to the caller."""
+        self.keys.index_copy_(0, rows, keys)
         # A key that is there already gets the value 0, which an insert passes over.
         hash_insert_(self.slots, keys, rows - hash_find(self.slots, keys, 0, None))
 
@@ -81,8 +85,8 @@ class Directory:
         rows = RESERVED_ROWS + capacity
         return Directory(
             lengthened(self.keys, rows),
-            lengthened(self.usage, rows, _FREE),
-            hash_rehash(self.slots, power_of_two(_SLOTS_A_KEY * capacity)),
+            lengthened(self.usage, rows, FREE),
+            hash_rehash(self.slots, slot_count(capacity)),
             torch.cat([self.free, torch.arange(len(self.keys), rows, device=self.keys.device)]),
         )
 
@@ -90,7 +94,7 @@ class Directory:
         """Rebuilding the slots leaves no tombstones to slow a probe, or to hide a key from an insert."""
         if not len(rows):
             return self
-        usage = lengthened(self.usage, len(self.usage)).index_fill_(0, rows, _FREE)
+        usage = lengthened(self.usage, len(self.usage)).index_fill_(0, rows, FREE)
         slots = filled(self.slots.shape, 0, torch.int64, self.slots.device)
         smaller = Directory(self.keys, usage, slots, torch.cat([rows, self.free]))
         kept = smaller.rows_in_use()
@@ -107,6 +111,10 @@ class Directory:
         """The rows in use, with their keys ascending."""
         rows = self.rows_in_use()
         return rows[self.keys[rows].argsort()]
+
+
+def slot_count(capacity: int) -> int:
+    return power_of_two(_SLOTS_A_KEY * capacity)
 
 
 def filled(shape: tuple[int, ...], value: int, dtype: torch.dtype | None, device: Any) -> Tensor:

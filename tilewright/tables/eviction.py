@@ -9,8 +9,10 @@ from torch import Tensor
 
 from tilewright.kernels.tiling.sizes import accumulator_dtype
 from tilewright.tables.collectives import gather_rows
-from tilewright.tables.directory import COUNT, LAST_USED, Directory
+from tilewright.tables.directory import COUNT, LAST_USED
 from tilewright.tables.exchange import Purpose, SharedError
+from tilewright.tables.listing import Tier, joined
+from tilewright.tables.moves import bytes_a_row, slabs_of
 from tilewright.tables.settings import checked_integer, checked_size
 from tilewright.tables.shard import Shard
 from tilewright.tables.store import Store
@@ -49,16 +51,19 @@ def evict(store: Store, shard: Shard | None, limits: Limits, aside: bool) -> Ten
 def _evict(store: Store, shard: Shard | None, limits: Limits, aside: bool) -> Tensor:
     if shard is None:
         _refuse_pending(store.has_pending_gradient())
-    directory, rows = store.directory, store.directory.rows_in_use()
-    leaves = _idle_or_small(directory, store.rows, rows, store.steps, limits)
+    tiers = store.tiers()
+    in_use = [(tier, tier.directory.rows_in_use()) for tier in tiers]
+    keys = joined(tiers, [tier.directory.keys[rows] for tier, rows in in_use])
+    leaves = joined(tiers, [_idle_or_small(tier, rows, store.steps, limits) for tier, rows in in_use])
     if limits.max_keys is not None:
-        kept = rows[~leaves]
-        leaves[~leaves] = _beyond_limit(directory.keys[kept], directory.usage[kept], limits.max_keys, shard)
+        usage = joined(tiers, [tier.directory.usage[rows] for tier, rows in in_use])
+        leaves[~leaves] = _beyond_limit(keys[~leaves], usage[~leaves], limits.max_keys, shard)
     if limits.steps_to_live is not None:
         store.admission.forget(store.steps - limits.steps_to_live)
-    keys = directory.keys[rows[leaves]].sort().values
+    keys = keys[leaves].sort().values
     if len(keys):
-        store.remove(rows[leaves], aside)
+        flags = leaves.split([len(rows) for _, rows in in_use])
+        store.remove([rows[own.to(rows.device)] for (_, rows), own in zip(in_use, flags, strict=True)], aside)
     return keys
 
 
@@ -67,13 +72,18 @@ def _refuse_pending(is_pending: bool) -> None:
         raise SharedError("Cannot evict while gradients are pending. Call the optimizer's step() or zero_grad()")
 
 
-def _idle_or_small(directory: Directory, weight: Tensor, rows: Tensor, steps: int, limits: Limits) -> Tensor:
+def _idle_or_small(tier: Tier, rows: Tensor, steps: int, limits: Limits) -> Tensor:
     """A flag for each of `rows`."""
     leaves = torch.zeros_like(rows, dtype=torch.bool)
     if limits.steps_to_live is not None:
-        leaves |= directory.usage[rows, LAST_USED] <= steps - limits.steps_to_live
+        leaves |= tier.directory.usage[rows, LAST_USED] <= steps - limits.steps_to_live
     if limits.min_norm is not None:
-        norms = torch.linalg.vector_norm(weight, dim=1, dtype=accumulator_dtype(weight.dtype))
+        weight = tier.tensors["weight"]
+        # By slabs, since torch first widens all that it is given.
+        slabs = (weight[slab] for slab in slabs_of(len(weight), bytes_a_row(weight)))
+        norms = torch.cat(
+            [torch.linalg.vector_norm(each, dim=1, dtype=accumulator_dtype(each.dtype)) for each in slabs]
+        )
         leaves |= norms[rows] < limits.min_norm
     return leaves
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tilewright.ops.library import define
 from tilewright.runtime.torch_private import backward_hooks, current_graph_task_id, input_metadata, set_backward_hooks
+from tilewright.tables.appending import append_in_place, only_if_first, with_later_ones
 from tilewright.tables.directory import RESERVED_ROWS
 from tilewright.tables.store import Store, fit_gradient
 
@@ -26,10 +27,11 @@ class _Arrival:
     def __init__(self, store: Store) -> None:
         self._store = weakref.ref(store)
 
-    def __call__(self, grad: Tensor | None) -> None:
+    def __call__(self, grad: Tensor | None) -> Tensor | None:
         # A hook may not return a tensor of another shape.
         if (store := self._store()) is not None and grad is not None and grad.is_sparse:
             fit_gradient(grad, store.rows)
+        return None if grad is None else with_later_ones(grad)
 
 
 def watch_weight(store: Store) -> None:
@@ -73,7 +75,8 @@ class RowsOf(torch.autograd.Function):
             kept = (indices[0] >= RESERVED_ROWS).nonzero().view(-1)
             indices, values = indices[:, kept], values.index_select(0, kept)
         noted_shape = input_metadata(accumulator)[0].shape
-        return torch.sparse_coo_tensor(indices, values, noted_shape, check_invariants=False), None, None, None
+        grad = torch.sparse_coo_tensor(indices, values, noted_shape, check_invariants=False)
+        return only_if_first(accumulator, grad), None, None, None
 
 
 def _announce(store: Store, removals: int, accumulator: Any) -> None:
@@ -87,13 +90,15 @@ def _announce(store: Store, removals: int, accumulator: Any) -> None:
     by_pass.setdefault(current_graph_task_id(), removals)
 
 
-def _before_accumulation(store: Store, removals_by_pass: dict[int, int], grads: tuple[Tensor | None]) -> None:
+def _before_accumulation(store: Store, removals_by_pass: dict[int, int], grads: tuple[Tensor | None]) -> Any:
     refuse_after_removal(store, removals_by_pass.pop(current_graph_task_id(), store.removals))
     if grads[0] is not None:
         fit_gradient(grads[0], store.rows)
-        fit_gradient(store.weight.grad, store.rows)
+        fit_gradient(earlier := store.weight.grad, store.rows)
         store.has_new_gradient = True
         store.journal.begin_accumulation()
+        return append_in_place(earlier, grads[0])
+    return None
 
 
 def _refuse(grad: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from tilewright.tables.journal import outside_inference_mode
 from tilewright.tables.protection import unprotected
 from tilewright.tables.replay import Found, is_recomputing
 from tilewright.tables.table import KeyedTable
+from tilewright.tables.tiered import TieredStore
 
 
 def locate(table: KeyedTable, keys: Tensor, occurrences: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -20,6 +21,8 @@ def locate(table: KeyedTable, keys: Tensor, occurrences: Tensor | None = None) -
     Call this, and read the rows, within the journal's `run`. With `occurrences`, each key is counted that many times.
     """
     store = table.store
+    if isinstance(store, TieredStore):
+        store.make_resident(keys, table.padding_key, admits=table.training)
     found = store.recent.recall(keys) if table.training and is_recomputing() else None
     if found is None and (not table.training or is_recomputing()):
         found = Found(store.directory.find(keys, table.padding_key), True)

@@ -16,6 +16,7 @@ from tilewright.runtime.torch_private import (
     node_number,
     saved_tensors_hooks,
 )
+from tilewright.tables.directory import UNKNOWN_ROW
 
 _MOST_REMEMBERED = 256
 
@@ -65,6 +66,13 @@ class RecentLookups:
         if (found.has_unknown or self._entries) and (_is_in_function() or _is_under_hooks()):
             self._has_forgotten |= len(self._entries) == _MOST_REMEMBERED
             self._entries.append(_Entry(next_node_number(), _is_in_function(), keys, found))
+
+    def renumber(self, keys: Tensor, rows: Tensor) -> None:
+        """These keys may have moved between tiers, and now have `rows`. One that had no row still reads none."""
+        for number, entry in enumerate(list(self._entries)):
+            if torch.equal(entry.keys, keys):
+                moved = torch.where(entry.found.rows == UNKNOWN_ROW, UNKNOWN_ROW, rows)
+                self._entries[number] = entry._replace(found=entry.found._replace(rows=moved))
 
     def clear(self) -> None:
         self._entries.clear()

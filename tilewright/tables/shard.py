@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from functools import partial
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,7 +16,11 @@ from tilewright.tables.exchange import Exchange, Parcel, Purpose
 from tilewright.tables.gradients import RowsOf, refuse_after_removal
 from tilewright.tables.ownership import order_by_owner, owner_of
 from tilewright.tables.replay import RecentLookups, is_recomputing
+from tilewright.tables.shared_errors import raising_on_all_ranks
 from tilewright.tables.store import Store
+from tilewright.tables.tiered import TieredStore
+
+T = TypeVar("T")
 
 # From keys and how often each occurs, to their row numbers on this rank and a copy of those rows.
 Serve = Callable[[Tensor, Tensor], list[Tensor]]
@@ -25,6 +30,7 @@ class _Fetched(NamedTuple):
     """`values` is a small table: the reserved rows, then one for each distinct key. `places` has each key's row in it.
 
     `owners` and `rows` tell where the rows of the distinct keys came from, and `removals` until when that holds.
+    A tiered table has the keys for `rows`: an owner cannot know how long the graphs of other ranks need a row to stay.
     """
 
     places: Tensor
@@ -89,13 +95,17 @@ class Shard:
         return [weight.new_empty(0, dtype=torch.int64), weight[:0]]
 
     def accumulate(self, rows: Tensor, values: Tensor, *, overflowed: bool) -> None:
-        """Local. An overflow anywhere shows on every rank, so that a loss scaler skips the step on all or none."""
+        """An overflow anywhere shows on every rank, so that a loss scaler skips the step on all or none."""
         store = self.store
+        with torch.inference_mode(False), torch.enable_grad():
+            if isinstance(store, TieredStore):
+                rows, weight = self._on_all_ranks_or_none(store.journal.run, _resident_rows, store, rows)
+            else:
+                weight = store.journal.run(_all_rows, store)
         if overflowed:
             rows = torch.cat([rows, rows.new_full((1,), UNKNOWN_ROW)])
             values = torch.cat([values, values.new_full((1, values.shape[1]), torch.nan)])
         with torch.inference_mode(False), torch.enable_grad():
-            weight = store.journal.run(lambda: RowsOf.apply(store.weight, store, len(store.rows), False))
             weight.backward(torch.sparse_coo_tensor(rows[None], values, weight.shape, check_invariants=False))
 
     def end_step(self) -> None:
@@ -110,12 +120,29 @@ class Shard:
         order, sent = order_by_owner(owners, self.exchange.ranks)
         expected = self.meet(Purpose.TRAINING_LOOKUP if training else Purpose.EVAL_LOOKUP, sent)
         asked_keys, asked_occurrences = swap_rows([distinct[order], occurrences[order]], sent, expected, group)
-        rows, values = swap_rows(serve(asked_keys, asked_occurrences), expected, sent, group)
+        is_tiered = isinstance(self.store, TieredStore)
+        answer = partial(serve, asked_keys, asked_occurrences)
+        rows, values = swap_rows(self._on_all_ranks_or_none(answer) if is_tiered else answer(), expected, sent, group)
         places = torch.empty_like(order)
         own_places = torch.arange(RESERVED_ROWS, RESERVED_ROWS + len(rows), device=rows.device)
         places[order] = torch.where(rows < RESERVED_ROWS, rows, own_places)
         values = torch.cat([values.new_zeros(RESERVED_ROWS, values.shape[1]), values])
-        return _Fetched(places[which], values, owners[order], rows, self.store.removals)
+        return _Fetched(
+            places[which], values, owners[order], distinct[order] if is_tiered else rows, self.store.removals
+        )
+
+    def _on_all_ranks_or_none(self, work: Callable[..., T], *arguments: Any) -> T:
+        return raising_on_all_ranks(partial(work, *arguments), self.exchange.group, self.store.rows.device)
+
+
+def _all_rows(store: Store) -> Tensor:
+    return RowsOf.apply(store.weight, store, len(store.rows), False)
+
+
+def _resident_rows(store: TieredStore, keys: Tensor) -> tuple[Tensor, Tensor]:
+    store.make_resident(keys, None, admits=False)
+    store.hold(keys, weight := _all_rows(store))
+    return store.directory.find(keys), weight
 
 
 class _FetchedRows(torch.autograd.Function):

@@ -56,6 +56,7 @@ def _shared_options(table: KeyedTable, state: Mapping[str, Tensor]) -> dict[str,
     names = ("embedding_dim", "init_std", "padding_key", "min_count", "limits")
     bloom = (len(state["bloom_counters"]), int(state["bloom_hashes"])) if "bloom_counters" in state else None
     options = {name: getattr(table, name) for name in names} | {"dtype": table.weight.dtype, "Bloom filter": bloom}
+    options["hot_keys"] = None if table.hot_keys is None else "given"
     return {name: str(value) for name, value in options.items()}
 
 

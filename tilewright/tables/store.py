@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from multiprocessing.context import get_spawning_popen
 from typing import Any, NamedTuple, TypeVar
@@ -18,22 +18,12 @@ from tilewright.kernels.tiling.sizes import accumulator_dtype
 from tilewright.tables.admission import Admission
 from tilewright.tables.directory import COUNT, LAST_USED, RESERVED_ROWS, UNKNOWN_ROW, Directory, filled, lengthened
 from tilewright.tables.journal import Journal, Step, outside_inference_mode
+from tilewright.tables.listing import Listing, Slab, Tier
 from tilewright.tables.protection import plain_alias, protect_weight, unprotected
 from tilewright.tables.replay import RecentLookups
 from tilewright.tables.state import BLOOM, WAITING
 
 T = TypeVar("T")
-
-
-class Slab(NamedTuple):
-    """Some rows of the weight or a moment. `read` gives keys and their rows, as often as it is called."""
-
-    name: str
-    read: Callable[[], tuple[Tensor, Tensor]]
-
-    @classmethod
-    def of(cls, name: str, state: Mapping[str, Tensor]) -> Slab:
-        return cls(name, lambda: (state["keys"], state[name]))
 
 
 class Draft(NamedTuple):
@@ -76,14 +66,11 @@ class Store:
         """Pickling reads the tensors later, while other threads may go on."""
 
         def state() -> dict[str, Any]:
-            rows, moments = self.lend()
-            copies = {name: getattr(self, name).copied_to(rows.device) for name in ("directory", "admission")}
-            own = {"optimizers": [], "_loans": [], "_process": os.getpid()}
+            fields = self._pickled()
             if (process := get_spawning_popen()) is not None:
                 # A process that is being spawned opens the memory of the copies later, so they must last.
-                weakref.finalize(process, copies.clear)
-            fields = {name: getattr(self, name) for name in self.__slots__ if name != "__weakref__"}
-            return fields | copies | own | {"rows": rows, "moments": moments}
+                weakref.finalize(process, dict(fields).clear)
+            return fields
 
         return self.change(state)
 
@@ -109,6 +96,7 @@ class Store:
             moments = {name: tensor.to(rows.device) for name, tensor in moments.items()}
             self.recent.clear()
         self.journal.commit(
+            *self._following(rows),
             partial(protect_weight, weight, weakref.ref(self)),
             partial(self._assign, weight=weight, admission=admission),
             partial(self.install, rows, moments, directory),
@@ -132,6 +120,18 @@ class Store:
         loans = [(threading.get_ident(), weakref.ref(each)) for each in (rows, *moments.values())]
         self._loans = [loan for loan in self._loans if loan[1]() is not None] + loans
         return rows, moments
+
+    def key_count(self) -> int:
+        return len(self.directory)
+
+    def tiers(self, *, lent: bool = False) -> list[Tier]:
+        """Where the keys are. Unless they are `lent`, the rows hold only within this `run`."""
+        rows, moments = self.lend() if lent else (self.rows, self.moments)
+        return [Tier(self.directory, {"weight": rows, **moments})]
+
+    def scratch(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Memory on the CPU for as much as a copy of the table. It needs no `run`."""
+        return torch.empty(shape, dtype=dtype, device="cpu")
 
     def add(
         self, keys: Tensor, values: Tensor, counts: Tensor | int, last_used: int, along_with: Iterable[Step]
@@ -165,16 +165,9 @@ class Store:
 
         self.journal.commit(insert)
 
-    def remove(self, rows: Tensor, aside: bool) -> None:
-        draft = self._draft(self.directory.without(rows), copy=aside or self._is_lent())
-
-        def remove() -> None:
-            self.drop_gradients()
-            for tensor in (draft.rows, *draft.moments.values()):
-                tensor.index_fill_(0, rows, 0)
-            self.install(*draft)
-
-        self.journal.commit(remove)
+    def remove(self, rows: Sequence[Tensor], aside: bool) -> None:
+        """Takes their keys from some rows of each tier."""
+        self.journal.commit(self._removal(rows[0], aside))
 
     def drop_gradients(self) -> None:
         """Row numbers are about to change hands. Even a gradient that was applied could be accumulated into."""
@@ -194,13 +187,7 @@ class Store:
     def moments_for_step(self, names: Sequence[str]) -> list[Tensor]:
         """An optimizer's state, in the place of any other kind. It is zero for a new key."""
         self.take_back_loans()
-        dtype, shape, device = accumulator_dtype(self.rows.dtype), self.rows.shape, self.rows.device
-        self.moments = {
-            name: self.moments[name].to(dtype)
-            if name in self.moments
-            else filled(state_shape(name, shape), 0, dtype, device)
-            for name in names
-        }
+        self.moments = self._moments_named(names)
         return list(self.moments.values())
 
     def clear_moments(self) -> None:
@@ -213,22 +200,29 @@ class Store:
         self.recent.clear()
         self._clear_reserved_rows()
 
-    def state(self, only: str | None = None) -> dict[str, Tensor]:
-        """A copy of everything, with keys ascending. With `only`, other large tensors may be left out."""
-        rows, usage = self.directory.rows_by_key(), self.directory.usage
-        by_row = {"keys": self.directory.keys, "weight": self.rows, "counts": usage[:, COUNT]}
-        by_row |= {"last_used": usage[:, LAST_USED], **self.moments}
+    def state(self, only: Collection[str] | None = None) -> dict[str, Tensor]:
+        """A copy of everything, with keys ascending. The weight and the moments may be limited to `only` some."""
+        listing = Listing.of(self.tiers())
+        state = {"keys": listing.keys, "weight": self.rows, "counts": listing.usage[:, COUNT].clone()}
+        state |= {"last_used": listing.usage[:, LAST_USED].clone(), **self.moments}
+        for name in ("weight", *self.moments):
+            if only is None or name in only:
+                state[name] = listing.read(name)
+            else:
+                del state[name]
+        return state | self.facts()
+
+    def facts(self) -> dict[str, Tensor]:
+        """The part of the state that is not about keys with a row."""
         scalars = {"seed": torch.tensor(self.seed, device="cpu"), "steps": torch.tensor(self.steps, device="cpu")}
-        by_key = {name: tensor[rows] for name, tensor in by_row.items() if only in (None, name)}
-        return by_key | scalars | self.admission.state()
+        return scalars | self.admission.state()
 
     def restore(self, state: Mapping[str, Tensor], moments: Sequence[str], slabs: Iterable[Slab], aside: bool) -> None:
         """Replaces everything. The rows come from `slabs`, into the present memory if they fit and not `aside`."""
         device, count = self.rows.device, len(state["keys"])
         directory, places = Directory.empty(max(count, self.directory.capacity), device).reserve(count)
         directory.enter(state["keys"].to(device), places, state["counts"].to(device), state["last_used"].to(device))
-        admission = self._new_admission(device)
-        admission.restore({name: state[name].to(device) for name in (*WAITING, *BLOOM) if name in state})
+        restore_facts = self._restoring_facts(state)
         reusable = {} if aside or self._is_lent() else {"weight": self.rows, **self.moments}
         targets = {}
         for name in ("weight", *moments):
@@ -236,24 +230,50 @@ class Store:
             shape = state_shape(name, (len(directory.keys), self.rows.shape[1]))
             fits = name in reusable and (reusable[name].shape, reusable[name].dtype) == (shape, dtype)
             targets[name] = reusable[name] if fits else filled(shape, 0, dtype, device)
-
-        def write(slab: Slab) -> None:
-            target, (keys, values) = targets[slab.name], slab.read()
-            first = int(directory.find((keys := keys.to(device))[:1]).sum())
-            # The keys got their rows in order, and a slab is mostly a run of them.
-            if first >= RESERVED_ROWS and torch.equal(directory.keys[first : RESERVED_ROWS + count][: len(keys)], keys):
-                target[first : first + len(keys)] = values
-            else:
-                target.index_copy_(0, directory.find(keys), values.to(device, target.dtype))
-
-        facts = {"seed": int(state["seed"]), "steps": int(state["steps"]), "has_new_gradient": False}
         self.journal.commit(
             self.drop_gradients,
             *(target.zero_ for name, target in targets.items() if target is reusable.get(name)),
-            *(partial(write, slab) for slab in slabs),
+            *(partial(slab.write, targets, directory) for slab in slabs),
             partial(self.install, targets["weight"], {name: targets[name] for name in moments}, directory),
-            partial(self._assign, **facts, admission=admission, optimizers=[]),
+            restore_facts,
         )
+
+    def _restoring_facts(self, state: Mapping[str, Tensor]) -> Step:
+        admission = self._new_admission(device := self.rows.device)
+        admission.restore({name: state[name].to(device) for name in (*WAITING, *BLOOM) if name in state})
+        facts = {"seed": int(state["seed"]), "steps": int(state["steps"]), "has_new_gradient": False}
+        return partial(self._assign, **facts, admission=admission, optimizers=[])
+
+    def _removal(self, rows: Tensor, aside: bool) -> Step:
+        draft = self._draft(self.directory.without(rows), copy=aside or self._is_lent())
+
+        def remove() -> None:
+            self.drop_gradients()
+            for tensor in (draft.rows, *draft.moments.values()):
+                tensor.index_fill_(0, rows, 0)
+            self.install(*draft)
+
+        return remove
+
+    def _moments_named(self, names: Sequence[str]) -> dict[str, Tensor]:
+        dtype, shape, device = accumulator_dtype(self.rows.dtype), self.rows.shape, self.rows.device
+        return {
+            name: self.moments[name].to(dtype)
+            if name in self.moments
+            else filled(state_shape(name, shape), 0, dtype, device)
+            for name in names
+        }
+
+    def _following(self, rows: Tensor) -> list[Step]:
+        """What else must change when `rows` become the weight."""
+        return []
+
+    def _pickled(self) -> dict[str, Any]:
+        rows, moments = self.lend()
+        fields = {name: getattr(self, name) for name in Store.__slots__ if name != "__weakref__"}
+        copies = {name: getattr(self, name).copied_to(rows.device) for name in ("directory", "admission")}
+        own = {"optimizers": [], "_loans": [], "_process": os.getpid()}
+        return fields | copies | own | {"rows": rows, "moments": moments}
 
     def _assign(self, **fields: Any) -> None:
         for name, value in fields.items():
@@ -271,13 +291,17 @@ class Store:
 
     def with_room(self, count: int, directory: Directory, *, copy: bool) -> tuple[Draft, Tensor]:
         """A draft in which rows are reserved for new keys, and the numbers of those rows."""
-        if self._process != os.getpid() and count and self.rows.is_cpu and self.rows.is_shared():
+        if count:
+            self._refuse_shared_rows()
+        directory, places = directory.grown(directory.capacity_for(count)).reserve(count)
+        return self._draft(directory, copy=copy), places
+
+    def _refuse_shared_rows(self) -> None:
+        if self._process != os.getpid() and self.rows.is_cpu and self.rows.is_shared():
             raise RuntimeError(
                 "This HashEmbedding shares its rows with other processes, which would give them to other keys. Make "
                 "the table in this process or deep-copy it, and train on several with tw.nn.data_parallel"
             )
-        directory, places = directory.grown(directory.capacity_for(count)).reserve(count)
-        return self._draft(directory, copy=copy), places
 
     def _draft(self, directory: Directory, *, copy: bool) -> Draft:
         """All is allocated before anything is replaced, so running out of memory loses nothing."""

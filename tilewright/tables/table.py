@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -18,14 +19,18 @@ from tilewright.tables.admission import new_admission
 from tilewright.tables.directory import RESERVED_ROWS, Directory, filled
 from tilewright.tables.eviction import Limits, evict
 from tilewright.tables.gradients import watch_weight
+from tilewright.tables.journal import outside_inference_mode
+from tilewright.tables.listing import Listing, Slab, joined
 from tilewright.tables.ownership import owner_of
 from tilewright.tables.protection import plain_alias, protected_state, unprotected
 from tilewright.tables.settings import INT64_MIN, checked_integer, checked_size
 from tilewright.tables.shard import Shard
+from tilewright.tables.spill import Spill
 from tilewright.tables.state import REQUIRED, problem_with, problem_with_keys
 from tilewright.tables.state_dicts import Placement, by_placement, owned_part, problem_with_memory
-from tilewright.tables.store import Slab, Store
+from tilewright.tables.store import Store
 from tilewright.tables.streaming import are_tables_left_out
+from tilewright.tables.tiered import TieredStore
 
 _tables: weakref.WeakValueDictionary[int, KeyedTable] = weakref.WeakValueDictionary()
 
@@ -51,7 +56,7 @@ class _Entry:
         if table is None:
             return self
         store = table.store
-        if store.rows.is_meta or self._name not in (state := store.journal.run(store.state, self._name)):
+        if store.rows.is_meta or self._name not in (state := store.journal.run(store.state, [self._name])):
             raise AttributeError(self._name)
         return state[self._name]
 
@@ -63,6 +68,7 @@ class KeyedTable(torch.nn.Module):
     collective, and the other methods cover this rank's keys.
     """
 
+    hot_keys: int | None = None
     counts, last_used, exp_avg, exp_avg_sq = _Entry(), _Entry(), _Entry(), _Entry()
     sum, row_sum, accumulator, linear = _Entry(), _Entry(), _Entry(), _Entry()
     waiting_keys, waiting_counts, waiting_last_used = _Entry(), _Entry(), _Entry()
@@ -89,6 +95,8 @@ class KeyedTable(torch.nn.Module):
         steps_to_live: int | None = None,
         min_norm: float | None = None,
         max_keys: int | None = None,
+        hot_keys: int | None = None,
+        spill_to: str | os.PathLike[str] | None = None,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -106,18 +114,28 @@ class KeyedTable(torch.nn.Module):
         seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
         # An unsigned seed, as torch gives, is kept as the int64 with its bits.
         seed = (checked_integer("seed", seed, INT64_MIN, 2**64 - 1) - INT64_MIN) % 2**64 + INT64_MIN
-        rows = RESERVED_ROWS + checked_integer("capacity", capacity, 0)
+        capacity = checked_integer("capacity", capacity, 0)
+        new_store: Callable[..., Store] = Store
+        self.hot_keys = None if hot_keys is None else checked_integer("hot_keys", hot_keys, 1)
+        if self.hot_keys is not None:
+            spill = Spill.to("cpu" if spill_to is None else spill_to)
+            new_store, capacity = (
+                partial(TieredStore, hot_keys=self.hot_keys, spill=spill),
+                min(capacity, self.hot_keys),
+            )
+        elif spill_to is not None:
+            raise ValueError("spill_to needs hot_keys, the number of rows that stay on the device")
         counter = partial(new_admission, self.min_count, bloom if admission == "bloom" else None)
         with torch.inference_mode(False):
-            self.weight = torch.nn.Parameter(filled((rows, self.embedding_dim), 0, dtype, device))
-            self.store = Store(self.weight, seed, counter)
+            self.weight = torch.nn.Parameter(filled((RESERVED_ROWS + capacity, self.embedding_dim), 0, dtype, device))
+            self.store = new_store(self.weight, seed, counter)
         self.shard: Shard | None = None
         self.shard_group: Any = None
         watch_weight(self.store)
 
     def __len__(self) -> int:
         """The number of keys that have a row."""
-        return len(self.directory)
+        return self.store.journal.run(self.store.key_count)
 
     def __bool__(self) -> bool:
         # Torch and users ask `if module:`, and an empty table is still a module.
@@ -147,7 +165,7 @@ class KeyedTable(torch.nn.Module):
 
     @property
     def capacity(self) -> int:
-        """How many keys fit before the table grows."""
+        """How many keys fit on the device before the table grows there."""
         return self.directory.capacity
 
     @property
@@ -160,7 +178,12 @@ class KeyedTable(torch.nn.Module):
 
     def keys(self) -> Tensor:
         """The keys that have a row, ascending."""
-        return self.store.journal.run(lambda: self.row_keys[self.directory.rows_in_use()]).sort().values
+
+        def unordered() -> Tensor:
+            tiers = self.store.tiers()
+            return joined(tiers, [tier.directory.keys[tier.directory.rows_in_use()] for tier in tiers])
+
+        return self.store.journal.run(unordered).sort().values
 
     def owns(self, keys: Tensor) -> Tensor:
         """For each int64 key, whether this rank is the one to hold it."""
@@ -171,8 +194,8 @@ class KeyedTable(torch.nn.Module):
         """The keys, ascending, and a copy of their rows."""
 
         def export() -> Exported:
-            rows = self.directory.rows_by_key()
-            return Exported(self.row_keys[rows], self.store.rows[rows])
+            listing = Listing.of(self.store.tiers())
+            return Exported(listing.keys, listing.read("weight"))
 
         return self.store.journal.run(export)
 
@@ -229,13 +252,26 @@ class KeyedTable(torch.nn.Module):
         """Replace everything by a `state` that `problem_with` accepts."""
         plain = {name: plain_alias(tensor) for name, tensor in state.items()}
         moments = [name for name in TABLE_STATE if name in plain]
-        self.restore_by_slabs(plain, moments, [Slab.of(name, plain) for name in ("weight", *moments)])
+        self.prepare_restore(plain, moments, [Slab.of(name, plain) for name in ("weight", *moments)])()
 
-    def restore_by_slabs(self, state: Mapping[str, Tensor], moments: Sequence[str], slabs: Iterable[Slab]) -> None:
-        """Like `restore`, with the weight and the `moments` in `slabs`."""
-        if self.store.rows.is_meta:
-            self._follow_weight()
-        self.store.change(self.store.restore, state, moments, slabs, self._may_be_read_by_graphs())
+    def prepare_restore(
+        self, state: Mapping[str, Tensor], moments: Sequence[str], slabs: Iterable[Slab]
+    ) -> Callable[[], None]:
+        """Returns a `restore` with the weight and the `moments` in `slabs`. If the disk lacks room, this raises."""
+        store = self.store
+        if isinstance(store, TieredStore):
+            write = partial(
+                store.restore_from, state, outside_inference_mode(store.cold_tier_for, state, moments, slabs)
+            )
+        else:
+            write = partial(store.restore, state, moments, slabs, self._may_be_read_by_graphs())
+
+        def restore() -> None:
+            if store.rows.is_meta:
+                self._follow_weight()
+            store.change(write)
+
+        return restore
 
     def become_shard(self, shard: Shard) -> None:
         self.shard, self.shard_group = shard, shard.exchange.group
@@ -247,8 +283,10 @@ class KeyedTable(torch.nn.Module):
 
     def extra_repr(self) -> str:
         options = {"padding_key": self.padding_key, "min_count": self.min_count or None, **vars(self.limits)}
+        if isinstance(self.store, TieredStore):
+            options |= {"hot_keys": self.hot_keys, "spill_to": repr(str(self.store.spill))}
         given = (f"{name}={value}" for name, value in options.items() if value is not None)
-        return ", ".join([str(self.embedding_dim), f"keys={len(self.directory)}", *given])
+        return ", ".join([str(self.embedding_dim), f"keys={len(self)}", *given])
 
     def _may_be_read_by_graphs(self) -> bool:
         return not self.training and self.shard is None and graphs.may_be_running()

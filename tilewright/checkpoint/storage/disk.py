@@ -10,20 +10,17 @@ import itertools
 import mmap
 import os
 import stat
-import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from tilewright.checkpoint.errors import CheckpointError
+from tilewright.common.mapping import map_descriptor
 
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 _SYNC_FILE_RANGE_WRITE = 2
 
 _libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
 @contextlib.contextmanager
@@ -49,17 +46,8 @@ def reading(path: Path) -> Iterator[BinaryIO]:
 
 
 def map_file(file: BinaryIO, size: int) -> memoryview:
-    """A copy-on-write mapping that lasts as long as any view of it.
-
-    Python's `mmap` would keep a file descriptor open, and torch's would reserve swap for the whole file.
-    """
-    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_NORESERVE
-    address = _libc.mmap(None, size, access, flags, file.fileno(), 0)
-    if address == ctypes.c_void_p(-1).value:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    memory = (ctypes.c_ubyte * size).from_address(address)
-    weakref.finalize(memory, _libc.munmap, address, size).atexit = False
-    return memoryview(memory).cast("B")
+    """A copy-on-write mapping that lasts as long as any view of it."""
+    return map_descriptor(file.fileno(), size, mmap.MAP_PRIVATE | _MAP_NORESERVE)
 
 
 def write_all(descriptor: int, data: bytes | bytearray | memoryview) -> None:

@@ -7,10 +7,12 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from tilewright.checkpoint.boxes import Shape
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.tables.entries import BLOOM, ROWS, USAGE, WAITING, Facts, Keyed, Part, Table
-from tilewright.checkpoint.tables.rows import Rows
+from tilewright.checkpoint.tables.rows import Rows, RowType
 from tilewright.tables.directory import COUNT, LAST_USED
+from tilewright.tables.listing import Listing
 from tilewright.tables.state import SCALARS, problem_with
 from tilewright.tables.table import KeyedTable
 
@@ -21,20 +23,21 @@ class TableCapture:
     def __init__(self, key: str, table: KeyedTable, snapshot: bool) -> None:
         if table.weight.is_meta:
             raise CheckpointError(f"{key!r} is on the meta device, and has no values to save")
-        self._placement, self._snapshot = table.placement, snapshot
+        self._store, self._placement, self._snapshot = table.store, table.placement, snapshot
         table.store.journal.run(self._take, table)
         if problem := self._problem(table):
             raise CheckpointError(f"The table {key!r} was not saved, since it would not load: {problem}")
 
     def _take(self, table: KeyedTable) -> None:
-        store, positions = table.store, table.directory.rows_by_key()
-        self._keys, self._usage = table.row_keys[positions].cpu(), table.directory.usage[positions].cpu()
-        self._positions = positions.cpu()
-        self._weight, self._moments = store.lend()
+        store = table.store
+        keys, usage, origins, positions, self._sources = Listing.of(store.tiers(lent=True))
+        self._keys, self._usage, self._origins, self._positions = (
+            each.cpu() for each in (keys, usage, origins, positions)
+        )
         self._facts, self._waiting = Facts(store.seed, store.steps), store.admission.state()
 
     def _problem(self, table: KeyedTable) -> str | None:
-        by_row = {"weight": self._weight, **self._moments}
+        by_row = self._sources[0]
         state = {name: each.new_empty(len(self._keys), *each.shape[1:], device="meta") for name, each in by_row.items()}
         state |= {"keys": self._keys, "counts": self._usage[:, COUNT], "last_used": self._usage[:, LAST_USED]}
         state |= {name: torch.tensor(getattr(self._facts, name), device="cpu") for name in SCALARS} | self._waiting
@@ -57,18 +60,27 @@ class TableCapture:
         return Table(sheets[ROWS].row, self._parts(sheets), lambda: facts)
 
     def moments(self) -> dict[str, Keyed]:
-        return {name: self.keyed(self._rows(tensor)) for name, tensor in self._moments.items()}
+        return {name: self.keyed(self._rows(name)) for name in self._sources[0] if name != "weight"}
 
     def rows(self) -> Rows:
-        return self._rows(self._weight)
+        return self._rows("weight")
 
     def keyed(self, rows: Rows) -> Keyed:
         """An entry of nothing but `rows`, one for each key."""
         return Keyed(rows.row, self._parts({ROWS: rows}))
 
-    def _rows(self, source: Tensor) -> Rows:
-        rows = Rows.of(self._keys, source, self._positions)
-        return rows.copied() if self._snapshot else rows
+    def allocate(self, shape: Shape, dtype: torch.dtype) -> Tensor:
+        """For a copy of the rows. That of a table which spills to files lies in such a file too."""
+        try:
+            return self._store.scratch(shape, dtype)
+        except OSError as error:
+            raise CheckpointError(f"There is no room for a copy of a table: {error.strerror}") from error
+
+    def _rows(self, name: str) -> Rows:
+        sources = {origin: tensors[name] for origin, tensors in enumerate(self._sources)}
+        row = RowType(tuple(sources[0].shape[1:]), sources[0].dtype)
+        rows = Rows(row, self._keys, self._origins, self._positions, sources)
+        return rows.copied(self.allocate) if self._snapshot else rows
 
     def _parts(self, sheets: Mapping[str, Rows]) -> list[Part | None]:
         index, count = self._placement

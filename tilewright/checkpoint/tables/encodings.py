@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tilewright.checkpoint.errors import CheckpointError
-from tilewright.checkpoint.tables.rows import Rows
+from tilewright.checkpoint.tables.rows import Allocate, Rows
 
 ENCODINGS = (torch.float32, torch.float16, torch.bfloat16, torch.int8)
 _LARGEST_CODE = 255
@@ -14,13 +14,13 @@ _LARGEST_CODE = 255
 SCALE_BYTES = 8
 
 
-def encoded(name: str, rows: Rows, dtype: torch.dtype | None) -> Rows:
+def encoded(name: str, rows: Rows, dtype: torch.dtype | None, allocate: Allocate) -> Rows:
     """A copy on the CPU, unless the rows have that dtype already."""
     if dtype in (None, rows.dtype):
         return rows
     count, width = rows.shape
     shape, stored = ((count, width + SCALE_BYTES), torch.uint8) if dtype == torch.int8 else (rows.shape, dtype)
-    result = torch.empty(shape, dtype=stored, device="cpu")
+    result = allocate(shape, stored)
     for slab in rows.slabs():
         values = rows.take(slab)
         result[slab] = _quantized(values.float()) if dtype == torch.int8 else values

@@ -15,8 +15,8 @@ from tilewright.checkpoint.planning.rewriting import unwrapped
 from tilewright.checkpoint.tables.entries import ROWS, Keyed, Table
 from tilewright.checkpoint.tables.rows import Rows
 from tilewright.common.state_names import TABLE_STATES, state_shape
+from tilewright.tables.listing import Slab
 from tilewright.tables.state import problem_with
-from tilewright.tables.store import Slab
 from tilewright.tables.table import KeyedTable
 
 
@@ -38,7 +38,7 @@ def table_writes(model: LiveModel, planned: LoadPlan) -> list[Callable[[], None]
 
 
 class _TableLoad:
-    """Making one reads the keys and verifies the rows, and changes nothing."""
+    """Making one reads the keys and verifies the rows, and changes nothing. `run` writes to the table."""
 
     def __init__(self, key: str, table: KeyedTable, saved: Table, moments: Mapping[str, Keyed]) -> None:
         self._table = table
@@ -47,16 +47,16 @@ class _TableLoad:
             self._weight, self._state = saved.state(owns, table.placement)
             self._moments = {name: moment.sheet(ROWS, owns) for name, moment in moments.items()}
             self._check()
-        except CheckpointError as error:
+            self.run = table.prepare_restore(self._state, self._state_names(), self._slabs())
+        except (CheckpointError, OSError) as error:
             raise CheckpointError(f"The table {key!r} cannot be loaded: {error}") from error
 
-    def run(self) -> None:
-        slabs = [
+    def _slabs(self) -> list[Slab]:
+        return [
             Slab(name, functools.partial(_read, rows, index))
             for name, rows in {"weight": self._weight, **self._moments}.items()
             for index in rows.slabs()
         ]
-        self._table.restore_by_slabs(self._state, self._state_names(), slabs)
 
     def _state_names(self) -> tuple[str, ...]:
         return next((group for group in TABLE_STATES if self._moments.keys() & set(group)), ())

@@ -14,6 +14,8 @@ from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.values import Held, Piece, Values, as_bytes
 
 Owns = Callable[[Tensor], Tensor]
+# Gives memory on the CPU.
+Allocate = Callable[[Shape, torch.dtype], Tensor]
 
 _SLAB_BYTES = 4 << 20
 _REMOVED = -1
@@ -61,8 +63,8 @@ class Rows(Values):
         keys, origins, positions = (each[numbers] for each in (self.keys, self.origins, self._positions))
         return Rows(self.row, keys, origins, positions, self._sources)
 
-    def copied(self) -> Rows:
-        copy = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+    def copied(self, allocate: Allocate) -> Rows:
+        copy = allocate(self.shape, self.dtype)
         for slab in self.slabs():
             copy[slab] = self.take(slab)
         return Rows.of(self.keys, copy)

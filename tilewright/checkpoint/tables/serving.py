@@ -70,7 +70,7 @@ def contents_for_serving(
             raise CheckpointError(f"The table {key!r} is sharded, so all its ranks must export it together")
         if id(table) not in entries:
             capture = TableCapture(key, table, snapshot=False)
-            entries[id(table)] = capture.keyed(encoded(key, capture.rows(), dtype))
+            entries[id(table)] = capture.keyed(encoded(key, capture.rows(), dtype, capture.allocate))
     described = {
         key: {"dtype": table.weight.dtype} | {name: getattr(table, name) for name in _OPTIONS if hasattr(table, name)}
         for key, table in tables.items()

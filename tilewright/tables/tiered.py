@@ -1,0 +1,264 @@
+"""A store that keeps a bounded number of rows on its device, and the others in a cold tier."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.common.state_names import state_shape
+from tilewright.kernels.tiling.sizes import accumulator_dtype
+from tilewright.tables.admission import Admission
+from tilewright.tables.cold import ColdTier, RowForm, forms_of
+from tilewright.tables.directory import UNKNOWN_ROW, Directory, filled
+from tilewright.tables.holds import Holds
+from tilewright.tables.journal import Step, outside_inference_mode
+from tilewright.tables.listing import Slab, Tier
+from tilewright.tables.moves import move_rows, zero_rows
+from tilewright.tables.protection import unprotected
+from tilewright.tables.replay import is_recomputing
+from tilewright.tables.residency import rows_to_demote
+from tilewright.tables.spill import Spill
+from tilewright.tables.store import Store
+
+
+@dataclass(frozen=True)
+class _PackedTier:
+    """A cold tier on its way into a copy of the table, which gets files of its own."""
+
+    keys: Tensor
+    usage: Tensor
+    rows: Tensor
+    tensors: Mapping[str, Tensor]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _PackedTier:
+        return self
+
+    def unpacked(self, spill: Spill) -> ColdTier:
+        return ColdTier.copy_of(spill, self.keys.cpu(), self.usage.cpu(), self.rows.cpu(), self.tensors)
+
+
+class TieredStore(Store):
+    """`rows`, `moments` and `directory` are the hot tier. The cold one has the same tensors, of the same dtypes.
+
+    A move between them changes nothing that a user can see, so each is a change of its own.
+    """
+
+    __slots__ = ("_cold", "_cold_loans", "_holds", "hot_keys", "spill")
+    _cold: ColdTier
+    _cold_loans: list[tuple[int, weakref.ref[Tensor]]]
+
+    def __init__(
+        self, weight: Tensor, seed: int, new_admission: Callable[[torch.device], Admission], hot_keys: int, spill: Spill
+    ) -> None:
+        super().__init__(weight, seed, new_admission)
+        self.hot_keys, self.spill, self._holds = hot_keys, spill, Holds()
+        self._own(ColdTier.empty(spill, forms_of({"weight": self.rows})))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_process": os.getpid()})
+        self._own(outside_inference_mode(state["_cold"].unpacked, self.spill))
+        if self.rows.is_cpu and self.rows.is_shared():
+            outside_inference_mode(self._copy_tensors)
+            with unprotected():
+                self.weight.data = self.rows
+
+    def make_resident(self, keys: Tensor, padding_key: int | None, admits: bool) -> None:
+        """Brings the known keys to the hot tier. If the lookup `admits`, leaves a free row for each of the others."""
+        outside_inference_mode(self._make_resident, keys, padding_key, admits and not is_recomputing())
+        if is_recomputing():
+            self.recent.renumber(keys, self.directory.find(keys, padding_key))
+
+    def hold(self, keys: Tensor, result: Tensor) -> None:
+        """Keeps the rows of `keys` in place until the backward pass of `result`, or until its graph is dropped."""
+        if result.grad_fn is not None:
+            self._holds.add(keys, result.grad_fn)
+
+    def peek(self, keys: Tensor) -> Tensor:
+        """A copy of the rows of flat keys, with zeros for a key that has none. Nothing is counted or moved."""
+        places, cold = self.directory.find(keys), self._cold_tier()
+        rows, missing = self.rows.index_select(0, places), (places == UNKNOWN_ROW).nonzero().view(-1)
+        move_rows(cold.tensors["weight"], cold.directory.find(keys[missing].cpu()), rows, missing)
+        return rows
+
+    def key_count(self) -> int:
+        return len(self.directory) + self._cold.length
+
+    def tiers(self, *, lent: bool = False) -> list[Tier]:
+        cold = self._cold_tier().tier
+        if lent:
+            cold = cold._replace(tensors={name: _alias(tensor) for name, tensor in cold.tensors.items()})
+            loans = [(threading.get_ident(), weakref.ref(each)) for each in cold.tensors.values()]
+            self._cold_loans = [loan for loan in self._cold_loans if loan[1]() is not None] + loans
+        return [*super().tiers(lent=lent), cold]
+
+    def scratch(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return self.spill.zeros(shape, dtype)
+
+    def insert(self, keys: Tensor, values: Tensor, aside: bool) -> None:
+        """Keys stay in their tiers, and new ones start cold."""
+        places = self.directory.find(keys)
+        hot, others = (places != UNKNOWN_ROW).nonzero().view(-1), (places == UNKNOWN_ROW).nonzero().view(-1)
+        self._refuse_shared_rows()
+        self.take_back_loans()
+        cold_keys = keys[others].cpu()
+        cold, rows, new = self._writable_cold_tier().with_rows_for(cold_keys)
+        cold, values = replace(cold, length=cold.length + len(new)), values.contiguous()
+
+        def insert() -> None:
+            move_rows(values, hot, self.rows, places[hot])
+            cold.write(rows, {"weight": values}, others)
+            for name in self.moments:
+                zero_rows(cold.tensors[name], rows[new])
+            cold.directory.enter(cold_keys[new], rows[new], 0, self.steps)
+            self._cold = cold
+            self.admission.discard(keys)
+
+        self.journal.commit(insert)
+
+    def remove(self, rows: Sequence[Tensor], aside: bool) -> None:
+        cold = self._cold_tier().without(rows[1])
+        removal = self._removal(rows[0], aside=False)
+        self.journal.commit(removal, partial(cold.retire, rows[1]), partial(self._assign, _cold=cold))
+
+    def moments_for_step(self, names: Sequence[str]) -> list[Tensor]:
+        forms = self._forms(names)
+        if forms != forms_of(self._cold.tensors):
+            cold, moments = self._cold_tier().reformed(forms), self._moments_named(names)
+            self.journal.commit(partial(self._assign, moments=moments, _cold=cold))
+        return super().moments_for_step(names)
+
+    def clear_moments(self) -> None:
+        cold = self._cold_tier().reformed(self._forms(()))
+        self.journal.commit(super().clear_moments, partial(self._assign, _cold=cold))
+
+    def cold_tier_for(self, state: Mapping[str, Tensor], moments: Sequence[str], slabs: Iterable[Slab]) -> ColdTier:
+        """The first half of a load, which changes nothing. All keys start cold."""
+        usage = torch.stack([state["counts"], state["last_used"]], 1).cpu()
+        cold = ColdTier.of_keys(self.spill, self._forms(moments), state["keys"].cpu(), usage)
+        for slab in slabs:
+            slab.write(cold.tensors, cold.directory)
+        return cold
+
+    def restore_from(self, state: Mapping[str, Tensor], cold: ColdTier) -> None:
+        """The second half."""
+        directory = Directory.empty(self.directory.capacity, self.rows.device)
+        hot = {
+            name: filled((len(self.rows), form.width), 0, form.dtype, self.rows.device)
+            for name, form in forms_of(cold.tensors).items()
+        }
+        self.journal.commit(
+            self.drop_gradients,
+            partial(self.install, hot.pop("weight"), hot, directory),
+            self._restoring_facts(state),
+            partial(self._own, cold),
+        )
+
+    def _following(self, rows: Tensor) -> list[Step]:
+        if rows.is_meta or self.rows.is_meta:
+            moments = self.moments if rows.is_meta else {}
+            return [partial(self._own, ColdTier.empty(self.spill, forms_of({"weight": rows, **moments})))]
+        try:
+            cold = self._cold_tier().reformed(forms_of({"weight": rows, **self.moments}))
+        except BaseException:
+            # Torch has cast the weight already, and the two tiers must not differ.
+            with unprotected():
+                self.weight.data = self.rows
+                if (grad := self.weight.grad) is not None:
+                    self.weight.grad = grad.to(self.rows)
+            raise
+        return [partial(self._assign, _cold=cold)]
+
+    def _pickled(self) -> dict[str, Any]:
+        directory, tensors = self.tiers(lent=True)[1]
+        rows, state = directory.rows_in_use(), super()._pickled()
+        # A spawned process would share the memory of the hot rows, which change hands all the time.
+        hot = {"rows": self.rows.clone(), "moments": {name: each.clone() for name, each in self.moments.items()}}
+        cold = _PackedTier(directory.keys[rows], directory.usage[rows], rows, tensors)
+        return state | hot | {"hot_keys": self.hot_keys, "spill": self.spill, "_holds": self._holds, "_cold": cold}
+
+    def _make_resident(self, keys: Tensor, padding_key: int | None, admits: bool) -> None:
+        self._refuse_shared_rows()
+        rows = self.directory.find(keys, padding_key).view(-1)
+        missing = keys.reshape(-1)[rows == UNKNOWN_ROW].unique().cpu()
+        if not len(missing):
+            return
+        cold_rows = self._cold_tier().directory.find(missing)
+        known = missing[cold_rows != UNKNOWN_ROW]
+        self._make_room(len(missing if admits else known), rows)
+        if len(known):
+            self._promote(known)
+
+    def _make_room(self, count: int, batch_rows: Tensor) -> None:
+        if (capacity := min(self.directory.capacity_for(count), self.hot_keys)) > self.directory.capacity:
+            self.journal.commit(partial(self.install, *self._draft(self.directory.grown(capacity), copy=False)))
+        if count > len(self.directory.free):
+            held = self._holds.rows(self.directory, self.weight.grad)
+            self._demote(rows_to_demote(self.directory, self.steps, count, batch_rows, held))
+
+    def _demote(self, rows: Tensor) -> None:
+        self.take_back_loans()
+        keys, usage = self.directory.keys[rows].cpu(), self.directory.usage[rows].cpu()
+        cold, cold_rows, new = self._writable_cold_tier().with_rows_for(keys)
+        cold, directory = replace(cold, length=cold.length + len(keys)), self.directory.without(rows)
+        # These rows are out of use until the commit.
+        cold.write(cold_rows, {"weight": self.rows, **self.moments}, rows)
+
+        def demote() -> None:
+            cold.enter(keys[new], cold_rows[new])
+            cold.directory.usage[cold_rows] = usage
+            for moment in self.moments.values():
+                zero_rows(moment, rows)
+            self.directory, self._cold = directory, cold
+
+        self.journal.commit(demote)
+
+    def _promote(self, keys: Tensor) -> None:
+        cold, device = replace(self._cold, length=self._cold.length - len(keys)), self.rows.device
+        cold_rows = cold.directory.find(keys)
+        keys, usage = keys.to(device), cold.directory.usage[cold_rows].to(device)
+        directory, rows = self.directory.reserve(len(keys))
+
+        def promote() -> None:
+            for name, target in {"weight": self.rows, **self.moments}.items():
+                move_rows(cold.columns[name].tensor, cold_rows, target, rows)
+            directory.enter(keys, rows, *usage.unbind(1))
+            cold.retire(cold_rows)
+            self.directory, self._cold = directory, cold
+
+        self.journal.commit(promote)
+
+    def _forms(self, moments: Iterable[str]) -> dict[str, RowForm]:
+        dtype, shape = accumulator_dtype(self.rows.dtype), self.rows.shape
+        return forms_of({"weight": self.rows}) | {name: RowForm(state_shape(name, shape)[1], dtype) for name in moments}
+
+    def _cold_tier(self) -> ColdTier:
+        """A forked process first takes files of its own."""
+        if (guard := self._cold.guard).is_inherited:
+            guard.check_unwritten()
+            copy = outside_inference_mode(self._cold.copied)
+            guard.check_unwritten()
+            self.journal.commit(partial(self._own, copy))
+        return self._cold
+
+    def _writable_cold_tier(self) -> ColdTier:
+        cold = self._cold_tier()
+        if any(thread != threading.get_ident() and loan() is not None for thread, loan in self._cold_loans):
+            self.journal.commit(partial(self._own, cold.copied()))
+        return self._cold
+
+    def _own(self, cold: ColdTier) -> None:
+        """Installs a tier whose memory nobody else has."""
+        self._cold, self._cold_loans = cold, []
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    """With a storage of its own: to hand a tensor to another process, torch replaces the memory of its storage."""
+    return torch.from_numpy(tensor.view(torch.uint8).numpy()).view(tensor.dtype)
