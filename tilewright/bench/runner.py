@@ -17,7 +17,7 @@ from tilewright.bench.report import CaseReport, Cost, Measurement
 from tilewright.bench.timing import stopwatch_for, time_in_turn, time_slow_calls
 from tilewright.cases.case import Case
 from tilewright.cases.maker import Maker
-from tilewright.cases.workload import EAGER, OURS, PEERS, BenchError, Call, Contender, Workload
+from tilewright.cases.workload import OURS, PEERS, BenchError, Call, Contender, Workload
 from tilewright.common.dtypes import dtype_name
 from tilewright.recipes.devices import describe_hardware, make_current, versions
 
@@ -83,7 +83,7 @@ class Runner:
         """Its name, its results, and how far a contender's may be from them."""
         if workload.expected is not None:
             return "what is expected", workload.expected, 0.0
-        referee = next(each for each in workload.contenders if each.name == EAGER)
+        referee = next(each for each in workload.contenders if each.name == workload.referee)
         results = settled_results(referee.prepare(), workload.is_slow)
         return referee.label, results, tolerance_for(self._device, workload.precision or self._dtype)
 

@@ -17,6 +17,7 @@ from tilewright.kernels.shared.layout import memory_format
 OURS, EAGER, COMPILE = "tilewright", "eager", "compile"
 # Each peer, and the module that must be installed for it to run.
 PEERS = dict.fromkeys([EAGER, COMPILE, "chunked", "blockwise", "dcp", "float32", "ops"], "torch")
+PEERS |= dict.fromkeys(["untiered", "full-save"], "torch")
 PEERS |= {"fbgemm": "fbgemm_gpu", "spconv": "spconv"}
 IMAGE_LAYOUTS = {"NHWC": NHWC, "NCHW": NCHW}
 
@@ -54,9 +55,9 @@ class Workload:
 
     Work that has no ceiling is `counted` instead: an amount, and the unit of that amount a second.
 
-    Results must equal `expected` exactly. Without it, the first eager contender is the reference. `host_bound` work
-    is timed by the host's clock even on a GPU, because its cost is the call and not the kernel. With
-    `measures_memory`, each contender's extra peak memory is reported, beside the named sizes in `memory_landmarks`.
+    Results must equal `expected` exactly. Without it, the first contender named `referee` is the reference.
+    `host_bound` work is timed by the host's clock even on a GPU, because its cost is the call and not the kernel.
+    With `measures_memory`, each contender's extra peak memory is reported, beside the sizes in `memory_landmarks`.
     Work that `is_slow` takes seconds and changes no state, so it is called as few times as the figures allow.
     `precision` is the dtype whose tolerance applies, where the work does not compute in the run's.
     """
@@ -71,6 +72,7 @@ class Workload:
     precision: torch.dtype | None = None
     measures_memory: bool = False
     memory_landmarks: Mapping[str, int] = field(default_factory=dict)
+    referee: str = EAGER
 
 
 def call_of(function: Function, inputs: Sequence[Any], incoming: Tensor | None = None) -> Call:

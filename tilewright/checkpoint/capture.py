@@ -17,6 +17,7 @@ from tilewright.checkpoint.selection import Selection, idle_patterns
 from tilewright.checkpoint.storage.codec import freeze
 from tilewright.checkpoint.storage.shares import Shard
 from tilewright.checkpoint.tables.capturing import TableCapture
+from tilewright.checkpoint.tables.tracking import Tracker
 from tilewright.checkpoint.tensors import check_dense, local_box, local_tensor
 from tilewright.checkpoint.values import Held, Values, own_copy
 from tilewright.common.tensors import is_distributed
@@ -29,6 +30,7 @@ class Capture:
     model: LiveModel
     selection: Selection
     snapshot: bool
+    tracker: Tracker | None = None
     _tables: dict[int, TableCapture] = field(default_factory=dict)
 
     def contents(self, optimizers: Sequence[Optimizer], state: Mapping[str, Any], rng: bool, extra: Any) -> Contents:
@@ -61,9 +63,12 @@ class Capture:
             return self._table(key).table()
         return self._tensor(value, key) if is_plain_entry(key, value) else self._frozen(value, repr(key))
 
-    def _table(self, key: str) -> TableCapture:
+    def _table(self, key: str, with_moments: bool = False) -> TableCapture:
+        """Optimizers ask first."""
         if id(table := self.model.tables[key]) not in self._tables:
-            self._tables[id(table)] = TableCapture(key, table, self.snapshot)
+            self._tables[id(table)] = TableCapture(
+                key, table, self.tracker, snapshot=self.snapshot, with_moments=with_moments
+            )
         return self._tables[id(table)]
 
     def _optimizer(self, optimizer: Optimizer) -> OptimizerContents:
@@ -79,7 +84,7 @@ class Capture:
                     keys.append(key)
                     if own := optimizer.state.get(param):
                         state[key] = {name: self._state(value, key, name) for name, value in own.items()}
-                    if key in self.model.tables and (moments := self._table(key).moments()):
+                    if key in self.model.tables and (moments := self._table(key, with_moments=True).moments()):
                         state.setdefault(key, {}).update(moments)
             groups.append(Group(keys, self._frozen(options_of(group), f"group {len(groups)} of the {kind}")))
         return OptimizerContents(state, groups, kind)

@@ -37,7 +37,9 @@ from tilewright.checkpoint.ranks import Ranks
 from tilewright.checkpoint.rules.patterns import Patterns
 from tilewright.checkpoint.selection import Selection
 from tilewright.checkpoint.storage.writing import write_checkpoint
+from tilewright.checkpoint.tables.folders import check_folder_for_checkpoint
 from tilewright.checkpoint.tables.serving import contents_for_serving
+from tilewright.checkpoint.tables.tracking import Tracker
 
 
 class FlexCheckpoint:
@@ -90,25 +92,28 @@ class FlexCheckpoint:
     ) -> Future[None] | None:
         """Replace the checkpoint, atomically. With `blocking=False`, copy everything first and return a future.
 
-        With `incremental`, hash tables add only what differs from the checkpoint that is there.
+        With `incremental`, hash tables add only what differs from the checkpoint that is there. A folder that holds an
+        export for serving is refused.
         """
         ranks = self._ranks(model)
+        tracker = Tracker(self.path, incremental, ranks.count)
 
         def capture() -> tuple[Contents, set[str]]:
             background.wait()
+            check_folder_for_checkpoint(self.path)
             live = LiveModel(model)
-            capturing = Capture(live, Selection(only, skip), snapshot=not blocking)
+            capturing = Capture(live, Selection(only, skip), snapshot=not blocking, tracker=tracker)
             contents = capturing.contents(optimizer_list(optimizer), stateful_objects(state), rng, extra)
             return contents, live.rank_local_keys() if ranks.count > 1 else set()
 
         with interrupts.held():
             contents, may_differ = ranks.agree(capture)
             if blocking:
-                write_checkpoint(self.path, contents, ranks, incremental, may_differ)
+                write_checkpoint(self.path, contents, ranks, incremental, may_differ, tracker)
                 return None
             aside = ranks.aside()
             return background.start(
-                self.path, lambda: write_checkpoint(self.path, contents, aside, incremental, may_differ)
+                self.path, lambda: write_checkpoint(self.path, contents, aside, incremental, may_differ, tracker)
             )
 
     def load(
@@ -227,15 +232,14 @@ class FlexCheckpoint:
         that is there is added. A folder that holds a checkpoint is refused.
         """
         ranks = self._ranks(model)
+        tracker = Tracker(self.path, incremental, ranks.count)
 
         def capture() -> Contents:
             background.wait()
-            return contents_for_serving(
-                self.path, LiveModel(model), Selection(only, skip), dtype, ranks.count, incremental
-            )
+            return contents_for_serving(LiveModel(model), Selection(only, skip), dtype, tracker)
 
         with interrupts.held():
-            write_checkpoint(self.path, ranks.agree(capture), ranks, incremental)
+            write_checkpoint(self.path, ranks.agree(capture), ranks, incremental, tracker=tracker)
 
     def _ranks(self, model: Model, device: Device = None) -> Ranks:
         if not self._collective:

@@ -14,25 +14,23 @@ from torch import Tensor
 
 from tilewright.runtime.torch_private import current_graph_task_id, current_node
 
-# In the metadata of a weight's accumulator: for each running pass, its gradients after the first.
-_LATER = "later_gradients"
+# In the metadata of a weight's accumulator: for each running pass, the gradients of its lookups.
+_GRADIENTS = "gradients"
 
 
 def only_if_first(accumulator: Any, grad: Tensor) -> Tensor | None:
     """What a lookup gives to autograd. All but the first gradient of a pass are kept for `with_later_ones`."""
-    later, task = accumulator.metadata.setdefault(_LATER, {}), current_graph_task_id()
-    if task in later:
-        later[task].append(grad)
-        return None
-    later[task] = []
-    return grad
+    of_pass = accumulator.metadata.setdefault(_GRADIENTS, {}).setdefault(current_graph_task_id(), [])
+    of_pass.append(grad)
+    return grad if len(of_pass) == 1 else None
 
 
-def with_later_ones(grad: Tensor) -> Tensor | None:
-    """For a hook on the weight. None if the pass had no others."""
-    if not (later := current_node().metadata.get(_LATER, {}).pop(current_graph_task_id(), None)):
-        return None
-    return _appended([grad, *later]) if grad.is_sparse else grad + _appended(later)
+def with_later_ones(grad: Tensor) -> tuple[Tensor | None, bool]:
+    """For a hook on the weight: the whole gradient, if `grad` is not that, and whether lookups alone made it."""
+    first, *later = current_node().metadata.get(_GRADIENTS, {}).pop(current_graph_task_id(), [None])
+    if not later:
+        return None, grad is first
+    return _appended([grad, *later]) if grad.is_sparse else grad + _appended(later), grad is first
 
 
 def append_in_place(earlier: Tensor | None, grad: Tensor) -> tuple[Tensor] | None:

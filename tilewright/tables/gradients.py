@@ -28,10 +28,15 @@ class _Arrival:
         self._store = weakref.ref(store)
 
     def __call__(self, grad: Tensor | None) -> Tensor | None:
-        # A hook may not return a tensor of another shape.
-        if (store := self._store()) is not None and grad is not None and grad.is_sparse:
+        if (store := self._store()) is None or grad is None:
+            return None
+        if grad.is_sparse:
+            # A hook may not return a tensor of another shape.
             fit_gradient(grad, store.rows)
-        return None if grad is None else with_later_ones(grad)
+        whole, is_of_lookups = with_later_ones(grad)
+        if not is_of_lookups:
+            store.journal.run(store.changes.distrust)
+        return whole
 
 
 def watch_weight(store: Store) -> None:
@@ -55,31 +60,35 @@ def refuse_after_removal(store: Store, removals: int) -> None:
 
 
 class RowsOf(torch.autograd.Function):
-    """The first `count` rows of the table's weight, as a tensor that later growth leaves alone."""
+    """The first `count` rows of the table's weight, as a tensor that later growth leaves alone.
+
+    `was_counted` promises that the lookup has just noted the step beside each key that will get a gradient.
+    """
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, store: Store, count: int, has_unknown: bool) -> Tensor:
+    def forward(ctx: Any, weight: Tensor, store: Store, count: int, has_unknown: bool, was_counted: bool) -> Tensor:
+        ctx.counted_in = store.steps + 1 if was_counted else 0
         ctx.store, ctx.removals, ctx.has_unknown = store, store.removals, has_unknown
         ctx.set_materialize_grads(False)
         return store.rows.data[:count]
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None, None]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None, None, None]:
         if grad is None:
-            return None, None, None, None
+            return None, None, None, None, None
         accumulator = ctx.next_functions[0][0]
-        ctx.store.journal.run(_announce, ctx.store, ctx.removals, accumulator)
+        ctx.store.journal.run(_announce, ctx.store, ctx.removals, ctx.counted_in, accumulator)
         indices, values = grad._indices(), grad._values()
         if ctx.has_unknown:
             kept = (indices[0] >= RESERVED_ROWS).nonzero().view(-1)
             indices, values = indices[:, kept], values.index_select(0, kept)
         noted_shape = input_metadata(accumulator)[0].shape
         grad = torch.sparse_coo_tensor(indices, values, noted_shape, check_invariants=False)
-        return only_if_first(accumulator, grad), None, None, None
+        return only_if_first(accumulator, grad), None, None, None, None
 
 
-def _announce(store: Store, removals: int, accumulator: Any) -> None:
+def _announce(store: Store, removals: int, counted_in: int, accumulator: Any) -> None:
     """Another thread may grow the table or evict from it until `accumulator` runs, but not while it does."""
     refuse_after_removal(store, removals)
     if (by_pass := accumulator.metadata.get("removals")) is None:
@@ -87,12 +96,16 @@ def _announce(store: Store, removals: int, accumulator: Any) -> None:
         accumulator.register_hook(lambda *_: store.journal.end_accumulation())
         accumulator.register_prehook(partial(store.journal.run, _before_accumulation, store, by_pass))
         accumulator.metadata["removals"] = by_pass
-    by_pass.setdefault(current_graph_task_id(), removals)
+    first_removals, oldest = by_pass.get(task := current_graph_task_id(), (removals, counted_in))
+    by_pass[task] = first_removals, min(oldest, counted_in)
 
 
-def _before_accumulation(store: Store, removals_by_pass: dict[int, int], grads: tuple[Tensor | None]) -> Any:
-    refuse_after_removal(store, removals_by_pass.pop(current_graph_task_id(), store.removals))
+def _before_accumulation(store: Store, by_pass: dict[int, tuple[int, int]], grads: tuple[Tensor | None]) -> Any:
+    removals, counted_in = by_pass.pop(current_graph_task_id(), (store.removals, 0))
+    refuse_after_removal(store, removals)
     if grads[0] is not None:
+        if counted_in <= store.changes.latest_steps:
+            store.changes.note_gradient(store.directory, grads[0])
         fit_gradient(grads[0], store.rows)
         fit_gradient(earlier := store.weight.grad, store.rows)
         store.has_new_gradient = True

@@ -43,6 +43,10 @@ class Listing(NamedTuple):
         origins = joined(tiers, [torch.full_like(rows, n, dtype=torch.uint8) for n, rows in enumerate(chosen)])
         return cls(keys, usage.index_select(0, order), origins[order], positions, sources)
 
+    def on_cpu(self) -> Listing:
+        """All but the `sources`."""
+        return Listing(self.keys.cpu(), self.usage.cpu(), self.origins.cpu(), self.positions.cpu(), self.sources)
+
     def read(self, name: str, index: slice | Tensor = slice(None)) -> Tensor:
         """A copy of some keys' rows of the weight or a moment."""
         origins, positions, last = self.origins[index], self.positions[index], self.sources[-1][name]

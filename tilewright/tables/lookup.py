@@ -34,7 +34,8 @@ def locate(table: KeyedTable, keys: Tensor, occurrences: Tensor | None = None) -
             return found.rows, store.rows.data
     # A recomputation must save tensors of the same shapes, even if the table has grown since.
     last_row = (int(found.rows.max()) if keys.numel() else 0) if table.training else len(store.rows)
-    return found.rows, RowsOf.apply(store.weight, store, max(last_row + 1, RESERVED_ROWS), found.has_unknown)
+    count, was_counted = max(last_row + 1, RESERVED_ROWS), table.training and not is_recomputing()
+    return found.rows, RowsOf.apply(store.weight, store, count, found.has_unknown, was_counted)
 
 
 def serve(table: KeyedTable, keys: Tensor, occurrences: Tensor) -> list[Tensor]:

@@ -108,6 +108,8 @@ def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = getattr(function, "__name__", "").partition(".")[0]
     if name in ("__get__", "__set__"):
         attribute = getattr(function.__self__, "__name__", "")
+        if (attribute, name) == ("grad", "__set__") and args[1] is not None:
+            return _noting([args], lambda: function(*args))
         if attribute not in ("data", "T", "mT"):
             return function(*args)
         if name == "__set__":
@@ -120,7 +122,13 @@ def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if storages := [each for each in _keyed(targets) if each.role is Role.STORAGE]:
             if not (is_write and operation in ("add", "sub") and _adds_gradients(*operands[:2])):
                 raise RuntimeError(_NOT_BY_POSITION)
-            return _written(storages, lambda: function(*args, **kwargs))
+            pairs = zip(_listed(operands[0]), _listed(operands[1] if len(operands) > 1 else None), strict=False)
+            others = [
+                (target, addend)
+                for target, addend in pairs
+                if isinstance(target, KeyedTensor) and addend is not target.grad
+            ]
+            return _noting(others, lambda: _written(storages, lambda: function(*args, **kwargs)))
     origin = _blended_origin(operands, operation, is_write) if operation in _BLENDS else None
     result = function(*args, **kwargs)
     if not is_write and (source := next(_keyed(operands), None)) is not None:
@@ -170,6 +178,24 @@ def _adds_gradients(targets: Any, addends: Any = None) -> bool:
 def _written(storages: list[KeyedTensor], write: Callable[[], Any]) -> Any:
     store = storages[0].origin() if len(storages) == 1 else None
     return write() if store is None else store.write_weight(write)
+
+
+def _noting(gradients: list[Any], write: Callable[[], Any]) -> Any:
+    """Takes pairs of a tensor and a gradient that no lookup gave it. A table must tell its next save of those rows."""
+    if not gradients:
+        return write()
+    (target, grad), *rest = gradients
+    if not isinstance(target, KeyedTensor) or target.role is not Role.STORAGE or (store := target.origin()) is None:
+        return _noting(rest, write)
+
+    def note_and_write() -> Any:
+        if isinstance(grad, Tensor) and grad.shape == store.rows.shape:
+            store.changes.note_gradient(store.directory, grad)
+        else:
+            store.changes.forget()
+        return _noting(rest, write)
+
+    return store.journal.run(note_and_write)
 
 
 def _blended_origin(operands: list[Any], operation: str, in_place: bool) -> object:

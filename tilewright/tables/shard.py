@@ -136,7 +136,7 @@ class Shard:
 
 
 def _all_rows(store: Store) -> Tensor:
-    return RowsOf.apply(store.weight, store, len(store.rows), False)
+    return RowsOf.apply(store.weight, store, len(store.rows), False, False)
 
 
 def _resident_rows(store: TieredStore, keys: Tensor) -> tuple[Tensor, Tensor]:

@@ -49,6 +49,7 @@ def shard_table(table: KeyedTable, group: Any = None) -> None:
             state |= {name: weight.new_zeros(state_shape(name, weight.shape), dtype=dtype) for name in most["moments"]}
         table.restore(_merged(state, shard))
     store.seed, store.steps = summaries[0]["seed"], most["steps"]
+    store.journal.run(store.changes.forget)
     table.become_shard(shard)
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from tilewright.common.state_names import state_shape
 from tilewright.kernels.tiling.sizes import accumulator_dtype
 from tilewright.tables.admission import Admission
+from tilewright.tables.changes import ChangeLog
 from tilewright.tables.directory import COUNT, LAST_USED, RESERVED_ROWS, UNKNOWN_ROW, Directory, filled, lengthened
 from tilewright.tables.journal import Journal, Step, outside_inference_mode
 from tilewright.tables.listing import Listing, Slab, Tier
@@ -44,12 +45,23 @@ class Store:
 
     # With no `__dict__`, code that saves and puts back the attributes of a model cannot undo half of a change.
     __slots__ = (
-        *("journal", "recent", "seed", "steps", "removals", "has_new_gradient", "weight", "rows", "directory"),
+        *(
+            "journal",
+            "recent",
+            "changes",
+            "seed",
+            "steps",
+            "removals",
+            "has_new_gradient",
+            "weight",
+            "rows",
+            "directory",
+        ),
         *("moments", "admission", "optimizers", "_new_admission", "_process", "_loans", "__weakref__"),
     )
 
     def __init__(self, weight: Tensor, seed: int, new_admission: Callable[[torch.device], Admission]) -> None:
-        self.journal, self.recent = Journal(), RecentLookups()
+        self.journal, self.recent, self.changes = Journal(), RecentLookups(), ChangeLog()
         self.seed, self.steps, self.removals = seed, 0, 0
         self.has_new_gradient = False
         self.weight, self.rows = weight, plain_alias(weight)
@@ -87,6 +99,7 @@ class Store:
     def follow(self, weight: Tensor) -> None:
         """Takes over a weight that torch has cast, moved or given memory."""
         rows, directory, admission, moments = plain_alias(weight), self.directory, self.admission, self.moments
+        is_same = (rows.data_ptr(), rows.dtype) == (self.rows.data_ptr(), self.rows.dtype)
         if self.rows.is_meta and not rows.is_meta:
             directory, admission = Directory.empty(directory.capacity, rows.device), self._new_admission(rows.device)
             moments = {}
@@ -96,6 +109,7 @@ class Store:
             moments = {name: tensor.to(rows.device) for name, tensor in moments.items()}
             self.recent.clear()
         self.journal.commit(
+            *([] if is_same else [self.changes.forget]),
             *self._following(rows),
             partial(protect_weight, weight, weakref.ref(self)),
             partial(self._assign, weight=weight, admission=admission),
@@ -162,6 +176,7 @@ class Store:
             draft.directory.enter(new_keys, new_places, 0, self.steps)
             self.install(*draft)
             self.admission.discard(keys)
+            self.changes.note(keys)
 
         self.journal.commit(insert)
 
@@ -191,6 +206,8 @@ class Store:
         return list(self.moments.values())
 
     def clear_moments(self) -> None:
+        if self.moments:
+            self.changes.forget()
         self.moments = {}
 
     def end_step(self, skipped: bool) -> None:
@@ -242,13 +259,14 @@ class Store:
         admission = self._new_admission(device := self.rows.device)
         admission.restore({name: state[name].to(device) for name in (*WAITING, *BLOOM) if name in state})
         facts = {"seed": int(state["seed"]), "steps": int(state["steps"]), "has_new_gradient": False}
-        return partial(self._assign, **facts, admission=admission, optimizers=[])
+        return partial(self._assign, **facts, admission=admission, optimizers=[], changes=ChangeLog())
 
     def _removal(self, rows: Tensor, aside: bool) -> Step:
         draft = self._draft(self.directory.without(rows), copy=aside or self._is_lent())
 
         def remove() -> None:
             self.drop_gradients()
+            self.changes.note(draft.directory.keys[rows])
             for tensor in (draft.rows, *draft.moments.values()):
                 tensor.index_fill_(0, rows, 0)
             self.install(*draft)
@@ -257,12 +275,15 @@ class Store:
 
     def _moments_named(self, names: Sequence[str]) -> dict[str, Tensor]:
         dtype, shape, device = accumulator_dtype(self.rows.dtype), self.rows.shape, self.rows.device
-        return {
+        moments = {
             name: self.moments[name].to(dtype)
             if name in self.moments
             else filled(state_shape(name, shape), 0, dtype, device)
             for name in names
         }
+        if self.changes.marks and [*map(id, moments.values())] != [*map(id, self.moments.values())]:
+            self.changes.forget()
+        return moments
 
     def _following(self, rows: Tensor) -> list[Step]:
         """What else must change when `rows` become the weight."""

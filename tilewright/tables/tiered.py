@@ -120,13 +120,15 @@ class TieredStore(Store):
             cold.directory.enter(cold_keys[new], rows[new], 0, self.steps)
             self._cold = cold
             self.admission.discard(keys)
+            self.changes.note(keys)
 
         self.journal.commit(insert)
 
     def remove(self, rows: Sequence[Tensor], aside: bool) -> None:
         cold = self._cold_tier().without(rows[1])
         removal = self._removal(rows[0], aside=False)
-        self.journal.commit(removal, partial(cold.retire, rows[1]), partial(self._assign, _cold=cold))
+        note = partial(self.changes.note, cold.directory.keys[rows[1]])
+        self.journal.commit(removal, note, partial(cold.retire, rows[1]), partial(self._assign, _cold=cold))
 
     def moments_for_step(self, names: Sequence[str]) -> list[Tensor]:
         forms = self._forms(names)

@@ -198,7 +198,7 @@ def _exported_tables(model: LiveModel, weights: WeightsPlan, dtype: torch.dtype 
     exported: dict[Entry, Table] = {}
     for key, value in weights.values.items():
         if isinstance(original := unwrapped(value), Table):
-            live = _InDtype(TableCapture(key, model.tables[key], snapshot=False).table(), dtype or original.dtype)
+            live = _InDtype(TableCapture(key, model.tables[key]).table(), dtype or original.dtype)
             if len(live.parts) > 1:
                 raise CheckpointError(
                     f"The table {key!r} is sharded, and cannot be exported. Save a checkpoint, and give that to "

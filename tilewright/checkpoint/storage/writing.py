@@ -24,6 +24,7 @@ from tilewright.checkpoint.storage.streaming import ChunkSums, stream
 from tilewright.checkpoint.storage.transaction import Transaction
 from tilewright.checkpoint.tables.entries import Keyed
 from tilewright.checkpoint.tables.increments import stored_tables
+from tilewright.checkpoint.tables.tracking import Tracker
 from tilewright.checkpoint.tables.writing import TableRecords, joined
 from tilewright.checkpoint.values import Values
 
@@ -32,7 +33,12 @@ T = TypeVar("T")
 
 @interrupts.held()
 def write_checkpoint(
-    path: Path, contents: Contents, ranks: Ranks, incremental: bool = False, may_differ: Collection[str] = ()
+    path: Path,
+    contents: Contents,
+    ranks: Ranks,
+    incremental: bool = False,
+    may_differ: Collection[str] = (),
+    tracker: Tracker | None = None,
 ) -> None:
     """Every rank calls this. If it fails on one, all raise, and `path` keeps the checkpoint that it had.
 
@@ -61,7 +67,7 @@ def write_checkpoint(
     division = Division(offers)
     if ranks.count > 1:
         refuse_differences(on_all(lambda: replica_sums(held[0], offers, may_differ)))
-    share = _Share(path, ranks.index, incremental)
+    share = _Share(path, ranks.index, incremental, tracker)
     try:
         try:
             generation = on_first(lambda: transaction.begin(ranks.count))
@@ -72,6 +78,8 @@ def write_checkpoint(
             share.remove()
             raise
         on_first(commit)
+        if tracker:
+            tracker.confirm(held[0].entries, *written[ranks.index])
     finally:
         transaction.close()
 
@@ -84,15 +92,16 @@ def _reported(step: Callable[[], T], path: Path) -> T:
 class _Share:
     """The files of one rank."""
 
-    def __init__(self, folder: Path, rank: int, incremental: bool) -> None:
-        self._folder, self._rank, self._incremental = folder, rank, incremental
+    def __init__(self, folder: Path, rank: int, incremental: bool, tracker: Tracker | None) -> None:
+        self._folder, self._rank, self._incremental, self._tracker = folder, rank, incremental, tracker
         self._files: dict[str, dict[str, tuple[Values, Record]]] = {}
         self._created: list[Path] = []
 
     def write(self, holdings: Holdings, division: Division, generation: str) -> tuple[Record, dict[Address, Record]]:
         """Returns the manifest's records of the files, and of what is in them."""
         # Only now is the folder locked, so that what an increment builds on cannot be replaced before the commit.
-        tables = TableRecords(stored_tables(self._folder) if self._incremental and holdings.offer.tables else {})
+        earlier = stored_tables(self._folder) if self._incremental and holdings.offer.tables else {}
+        tables = TableRecords(earlier, self._tracker)
         records = {
             address: self._add(address, entry, tables)
             for address, entry in holdings.entries.items()

@@ -1,7 +1,7 @@
 """Finds what a save must add to the layers that are on the disk.
 
-Rows are compared with the stored ones, bit by bit. So nothing has to be remembered between saves, and a save never
-builds on a file that is damaged.
+Where nothing is known of the last save, all rows are compared with the stored ones, bit by bit, and no damaged file is
+built on.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -22,9 +22,12 @@ from tilewright.checkpoint.tables.entries import Keyed, Part
 from tilewright.checkpoint.tables.rows import Layer, Rows, distinct, equal_rows, resolve
 
 # Beyond this, all layers but the first are merged into the new one.
-_MOST_LAYERS = 8
+MOST_LAYERS = 8
 # How many times as much as is in use a sheet or a file may hold, before what is in use is written anew.
-_MOST_STORED = 3
+MOST_STORED = 3
+
+# The name of a file, and an offset in it.
+Place = tuple[str, int]
 
 
 def stored_tables(folder: Path) -> dict[Address, Keyed]:
@@ -38,7 +41,7 @@ def stored_tables(folder: Path) -> dict[Address, Keyed]:
 
     def worth_keeping(part: Part) -> Part:
         sheets = {
-            name: list(itertools.takewhile(lambda layer: wasteful.isdisjoint(_files_of([layer])), layers))
+            name: list(itertools.takewhile(lambda layer: wasteful.isdisjoint(files_of([layer])), layers))
             for name, layers in part.sheets.items()
         }
         return part._replace(sheets=sheets)
@@ -56,22 +59,28 @@ def _mostly_unused_files(tables: Iterable[Keyed]) -> set[MappedFile]:
     for values in (values for layers in sheets for layer in layers for values in layer):
         if isinstance(values, Stored):
             used[values.file] += values.nbytes
-    return {file for file, nbytes in used.items() if file.size - file.data_start > _MOST_STORED * nbytes}
+    return {file for file, nbytes in used.items() if file.size - file.data_start > MOST_STORED * nbytes}
 
 
-def _files_of(layers: Sequence[Layer]) -> set[MappedFile]:
+def files_of(layers: Sequence[Layer]) -> set[MappedFile]:
     return {values.file for layer in layers for values in layer if isinstance(values, Stored)}
 
 
-def layers_for(rows: Rows, earlier: Sequence[Layer]) -> list[Layer]:
+def place_of(layer: Layer) -> Place | None:
+    return (layer.keys.file.path.name, layer.keys.offset) if isinstance(layer.keys, Stored) else None
+
+
+def layers_for(rows: Rows, earlier: Sequence[Layer], sound_files: Collection[str] = ()) -> list[Layer]:
     """Layers that add up to `rows`: those of `earlier` that are still of use, and a new one if anything differs."""
     if earlier:
         with contextlib.suppress(CheckpointError):
             layers = _extended(rows, earlier)
-            if len(layers) > _MOST_LAYERS:
+            if len(layers) > MOST_LAYERS:
                 layers = _extended(rows, layers[:1])
-            if sum(layer.keys.shape[0] for layer in layers) <= _MOST_STORED * len(rows.keys):
-                _verify_files(layers)
+            if sum(layer.keys.shape[0] for layer in layers) <= MOST_STORED * len(rows.keys):
+                for file in files_of(layers):
+                    if file.path.name not in sound_files:
+                        verify_file(file)
                 return layers
     return [rows.layer()] if len(rows.keys) else []
 
@@ -91,7 +100,6 @@ def _extended(rows: Rows, earlier: Sequence[Layer]) -> list[Layer]:
     return [*kept, new] if new.keys.nbytes or new.removed.nbytes else kept
 
 
-def _verify_files(layers: Sequence[Layer]) -> None:
-    """Checks every byte of these layers' files, since the new checkpoint keeps each file whole."""
-    for file in _files_of(layers):
-        Stored((file.size - file.data_start,), torch.uint8, file, 0).read()
+def verify_file(file: MappedFile) -> None:
+    """Checks every byte, since a checkpoint that keeps a layer keeps its whole file."""
+    Stored((file.size - file.data_start,), torch.uint8, file, 0).read()

@@ -101,11 +101,16 @@ class Rows(Values):
         """Whether each of `keys` is here, and the numbers of those that are."""
         if torch.equal(self.keys, keys):
             return torch.ones_like(keys, dtype=torch.bool), _numbers(len(keys))
-        if not len(self.keys):
-            return torch.zeros_like(keys, dtype=torch.bool), keys[:0]
-        places = torch.searchsorted(self.keys, keys).clamp_(max=len(self.keys) - 1)
-        is_here = self.keys[places] == keys
-        return is_here, places[is_here]
+        return search(self.keys, keys)
+
+
+def search(ascending: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+    """Whether each of `keys` is among the `ascending` ones, and the positions of those that are."""
+    if not len(ascending):
+        return torch.zeros_like(keys, dtype=torch.bool), keys[:0]
+    places = torch.searchsorted(ascending, keys).clamp_(max=len(ascending) - 1)
+    is_here = ascending[places] == keys
+    return is_here, places[is_here]
 
 
 def resolve(row: RowType, parts: Sequence[Sequence[Layer]], owns: Owns | None = None) -> Rows:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,19 +11,18 @@ from torch import Tensor
 from tilewright.checkpoint.contents import Contents, Entry
 from tilewright.checkpoint.errors import CheckpointError, refusal
 from tilewright.checkpoint.live import LiveModel
-from tilewright.checkpoint.opening import holds_checkpoint
 from tilewright.checkpoint.selection import Selection, idle_patterns
 from tilewright.checkpoint.storage.codec import freeze
 from tilewright.checkpoint.storage.disk import reading
 from tilewright.checkpoint.storage.manifest import MANIFEST
 from tilewright.checkpoint.storage.reading import read_checkpoint
 from tilewright.checkpoint.tables.capturing import TableCapture
-from tilewright.checkpoint.tables.encodings import ENCODINGS, SCALE_BYTES, decoded, encoded
+from tilewright.checkpoint.tables.encodings import ENCODINGS, SCALE_BYTES, decoded
 from tilewright.checkpoint.tables.entries import ROWS, Keyed
+from tilewright.checkpoint.tables.folders import EXPORT_MARK, check_folder_for_export, descriptions
 from tilewright.checkpoint.tables.rows import Rows
+from tilewright.checkpoint.tables.tracking import Tracker
 
-# In the checkpoint's `extra`. It holds the fields of `Served` that the rows do not show, for each table.
-_MARK = "tables_for_serving"
 _OPTIONS = ("padding_key", "mode", "include_last_offset")
 
 
@@ -51,7 +50,7 @@ class Served(NamedTuple):
 
 
 def contents_for_serving(
-    path: Path, model: LiveModel, selection: Selection, dtype: torch.dtype | None, ranks: int, incremental: bool
+    model: LiveModel, selection: Selection, dtype: torch.dtype | None, tracker: Tracker
 ) -> Contents:
     if dtype is not None and dtype not in ENCODINGS:
         raise CheckpointError(f"dtype must be torch.float32, float16, bfloat16 or int8, not {dtype!r}")
@@ -59,24 +58,19 @@ def contents_for_serving(
         raise refusal("Nothing was exported", problems)
     if not (tables := {key: table for key, table in model.tables.items() if key in selection}):
         raise CheckpointError("Nothing was exported: the model has no hash table, or none is selected")
-    if holds_checkpoint(path):
-        if not (present := (path / MANIFEST).exists() and _descriptions(read_checkpoint(path))):
-            raise CheckpointError(f"{path} holds a checkpoint, which an export would replace. Choose another folder")
-        if incremental and (lost := [key for key in present if key not in tables]):
-            raise CheckpointError(f"{path} would lose its table {lost[0]!r}. Select it too, or leave out incremental")
+    check_folder_for_export(tracker.folder, tables, tracker.incremental)
     entries: dict[int, Entry] = {}
     for key, table in tables.items():
-        if table.placement.ranks > ranks:
+        if table.placement.ranks > tracker.ranks:
             raise CheckpointError(f"The table {key!r} is sharded, so all its ranks must export it together")
         if id(table) not in entries:
-            capture = TableCapture(key, table, snapshot=False)
-            entries[id(table)] = capture.keyed(encoded(key, capture.rows(), dtype, capture.allocate))
+            entries[id(table)] = TableCapture(key, table, tracker, encoding=dtype).served()
     described = {
         key: {"dtype": table.weight.dtype} | {name: getattr(table, name) for name in _OPTIONS if hasattr(table, name)}
         for key, table in tables.items()
     }
     weights = {key: entries[id(table)] for key, table in tables.items()}
-    return Contents("", weights, extra=freeze({_MARK: described}, "the tables' settings", snapshot=False))
+    return Contents("", weights, extra=freeze({EXPORT_MARK: described}, "the tables' settings", snapshot=False))
 
 
 def open_served(path: Path, name: str | None, verify: bool) -> Served:
@@ -95,13 +89,8 @@ def _manifest_in(path: Path) -> bytes:
         return file.read()
 
 
-def _descriptions(contents: Contents) -> dict[str, Any]:
-    extra = None if contents.extra is None else contents.extra.read(True)
-    return extra.get(_MARK, {}) if isinstance(extra, dict) else {}
-
-
 def _served(path: Path, contents: Contents, name: str | None) -> Served:
-    if not (described := _descriptions(contents)):
+    if not (described := descriptions(contents)):
         raise CheckpointError(f"{path} is a checkpoint, and no export for serving. Make one with export_tables")
     if name is None and len(described) == 1:
         (name,) = described

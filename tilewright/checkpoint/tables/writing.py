@@ -10,8 +10,10 @@ from tilewright.checkpoint.storage.checksums import SummedFile
 from tilewright.checkpoint.storage.manifest import Record, record_of
 from tilewright.checkpoint.storage.mapped import Stored
 from tilewright.checkpoint.tables.entries import Keyed, Table, row_type
+from tilewright.checkpoint.tables.extending import compacted
 from tilewright.checkpoint.tables.increments import layers_for
 from tilewright.checkpoint.tables.rows import Layer, resolve
+from tilewright.checkpoint.tables.tracking import Tracker
 from tilewright.checkpoint.values import Values
 from tilewright.common.dtypes import dtype_name
 
@@ -56,8 +58,9 @@ def joined(records: Sequence[Record]) -> Record:
 class TableRecords:
     """`earlier` are the entries to build on. `kept_files` has the records of their files that are still needed."""
 
-    def __init__(self, earlier: Mapping[Address, Keyed]) -> None:
+    def __init__(self, earlier: Mapping[Address, Keyed], tracker: Tracker | None) -> None:
         self._earlier = earlier
+        self._extended, self._sound_files = (tracker.extended, tracker.sound_files) if tracker else (set(), {})
         self.kept_files: Record = {}
 
     def record(self, address: Address, entry: Keyed, place: Callable[[str, Values], Record]) -> Record:
@@ -67,8 +70,11 @@ class TableRecords:
             if part is not None:
                 sheets = {}
                 for sheet, own in part.sheets.items():
-                    rows = resolve(row_type(sheet, entry.row), [own])
-                    layers = layers_for(rows, self._earlier_layers(address, entry, number, sheet))
+                    row, earlier = row_type(sheet, entry.row), self._earlier_layers(address, entry, number, sheet)
+                    if (entry, sheet) not in self._extended:
+                        layers = layers_for(resolve(row, [own]), earlier, self._sound_files)
+                    else:
+                        layers = compacted(row, part.length, own, earlier) or layers_for(resolve(row, [own]), ())
                     sheets[sheet] = [self._layer(f"{number}/{sheet}", layer, place) for layer in layers]
                 parts[number] = {"length": part.length, "sheets": sheets}
         record = {"dtype": dtype_name(entry.dtype), "width": entry.shape[1], "parts": parts}
