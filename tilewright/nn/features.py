@@ -25,9 +25,9 @@ from tilewright.runtime.torch_private import (
     has_call_hooks,
 )
 from tilewright.tables.directory import PADDING_ROW
+from tilewright.tables.gradients import Claim
 from tilewright.tables.lookup import Request
 from tilewright.tables.reading import Feature
-from tilewright.tables.store import Store
 
 BAGS = (torch.nn.EmbeddingBag, HashEmbeddingBag, MappedEmbeddingBag)
 _STOCK_FORWARDS = {kind.forward for kind in (Embedding, EmbeddingBag, HashEmbedding, HashEmbeddingBag)}
@@ -86,24 +86,23 @@ class Call(NamedTuple):
         return self.mode is None or self._has_regular_bags(rows)
 
     def plain_feature(self) -> Feature:
-        weight, padding = self.table._parameters["weight"], self.table.padding_idx
-        return self._feature(self.ids, weight, weight, None, False, -1 if padding is None else padding)
+        weight = self.table._parameters["weight"]
+        return self.feature(self.ids, weight, weight)
 
-    def keyed_feature(
-        self, ids: Tensor, weight: Tensor, rows: Tensor, store: Store | None, has_unknown: bool
+    def feature(
+        self, ids: Tensor, weight: Tensor, rows: Tensor, claim: Claim | None = None, has_unknown: bool = False
     ) -> Feature:
-        return self._feature(
-            ids, weight, rows, store, has_unknown, -1 if self.table.padding_key is None else PADDING_ROW
+        name, table, _, mode, _, offsets, weights = self
+        if isinstance(table, HashLookup):
+            padding = -1 if table.padding_key is None else PADDING_ROW
+        else:
+            padding = -1 if table.padding_idx is None else table.padding_idx
+        if mode is None:
+            return Feature(name, weight, rows, claim, has_unknown, padding, ids)
+        weights, closed = None if weights is None else weights.to(rows.dtype), table.include_last_offset
+        return Feature(
+            name, weight, rows, claim, has_unknown, padding, ids, offsets, weights, closed and offsets is not None
         )
-
-    def _feature(
-        self, ids: Tensor, weight: Tensor, rows: Tensor, store: Store | None, has_unknown: bool, padding: int
-    ) -> Feature:
-        if self.mode is None:
-            return Feature(self.name, weight, rows, store, has_unknown, padding, ids)
-        weights = None if self.sample_weights is None else self.sample_weights.to(rows.dtype)
-        closed = self.offsets is not None and self.table.include_last_offset
-        return Feature(self.name, weight, rows, store, has_unknown, padding, ids, self.offsets, weights, closed)
 
     def _has_regular_bags(self, rows: Tensor) -> bool:
         ids, offsets, weights = self.ids, self.offsets, self.sample_weights
@@ -131,8 +130,10 @@ class Call(NamedTuple):
 def as_call(name: str, tables: Mapping[str, Any], given: Any) -> Call:
     if (table := tables.get(name)) is None:
         raise KeyError(f"The TableCollection has no table {name!r}. It has {', '.join(map(repr, tables))}")
-    arguments = tuple(given) if isinstance(given, (tuple, list)) else (given,)
     mode = table.mode if isinstance(table, BAGS) else None
+    if not isinstance(given, (tuple, list)):
+        return Call(name, table, (given,), mode, given)
+    arguments = tuple(given)
     is_embedding = mode is None and isinstance(table, (torch.nn.Embedding, HashEmbedding, MappedEmbedding))
     if not 1 <= len(arguments) <= (1 if is_embedding else 3):
         wanted = (

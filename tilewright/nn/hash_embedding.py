@@ -17,6 +17,7 @@ from tilewright.tables.graphs import note_tracing
 from tilewright.tables.lookup import Request, locate
 from tilewright.tables.sharding import shard_table
 from tilewright.tables.table import KeyedTable
+from tilewright.tables.tiered import TieredStore
 from tilewright.tables.watchers import watch_torch
 
 
@@ -33,7 +34,13 @@ class HashLookup(KeyedTable):
 
     def leaves_graph(self) -> bool:
         """Whether a lookup under `torch.compile` runs outside the graph."""
-        return self.training or self.shard is not None or self.store.journal.was_interrupted
+        is_in_one_place = self.shard is None and self.hot_keys is None
+        return self.training or not is_in_one_place or self.store.journal.was_interrupted
+
+    def hold(self, keys: Tensor, result: Tensor) -> None:
+        """Call this in the journal's `run` in which the rows were read."""
+        if isinstance(self.store, TieredStore):
+            self.store.hold(keys, result)
 
     def keys_to_look_up(self, keys: Tensor) -> Tensor:
         self.check_weight()
@@ -42,6 +49,8 @@ class HashLookup(KeyedTable):
     def _look_up(self, keys: Tensor, *arguments: Any) -> Tensor:
         if not torch.compiler.is_compiling():
             return self._look_up_eagerly(keys, *arguments)
+        if self.hot_keys is not None and torch.compiler.is_exporting():
+            raise RuntimeError("torch.export cannot take a table with hot_keys. Load it into one without, or serve it")
         if self.leaves_graph():
             return self._look_up_outside_graph(keys, *arguments)
         if not torch.compiler.is_dynamo_compiling():
@@ -60,7 +69,12 @@ class HashLookup(KeyedTable):
         keys = self.keys_to_look_up(keys)
         if self.shard is not None:
             return self.read(*fetch([Request(self, keys)])[0], True, *arguments)
-        return self.store.journal.run(lambda: self.read(*locate(self, keys), True, *arguments))
+
+        def look_up() -> Tensor:
+            self.hold(keys, result := self.read(*locate(self, keys), True, *arguments))
+            return result
+
+        return self.store.journal.run(look_up)
 
     _look_up_outside_graph = disable_dynamo(_look_up_eagerly)
 
@@ -73,7 +87,8 @@ class HashEmbedding(HashLookup):
 
     A new row is drawn from `seed` and its key alone, with deviation `init_std`. A key reads zeros until it has been
     seen `min_count` times in training, as counted exactly or with `admission="bloom"`. `steps_to_live`, `min_norm` and
-    `max_keys` are the limits of `evict()`. The gradient is sparse.
+    `max_keys` are the limits of `evict()`. The gradient is sparse. With `hot_keys`, at most that many rows are on the
+    device, and the others are in host memory or, with `spill_to`, in files in a folder.
     """
 
     def forward(self, input: Tensor) -> Tensor:

@@ -14,9 +14,11 @@ from tilewright.nn.features import Call, as_call, can_share, is_stock
 from tilewright.nn.hash_embedding import HashLookup
 from tilewright.runtime.torch_private import disable_dynamo
 from tilewright.tables.fetching import Prefetcher, fetch
+from tilewright.tables.gradients import Claim
 from tilewright.tables.journal import run_together
 from tilewright.tables.lookup import locate_together
 from tilewright.tables.reading import Feature, read_together
+from tilewright.tables.replay import is_recomputing
 
 # Outside the modules, so that copies and pickles of those leave out messages that are under way.
 _prefetchers: weakref.WeakKeyDictionary[Module, dict[Any, Prefetcher]] = weakref.WeakKeyDictionary()
@@ -70,7 +72,7 @@ class TableCollection(torch.nn.ModuleDict):
             fetched = fetch([call.request() for call in together], self._prefetcher(place))
             for call, (rows, values) in zip(together, fetched, strict=True):
                 if call.is_regular():
-                    ready.append((call, call.keyed_feature(rows, values, values.detach(), None, False)))
+                    ready.append((call, call.feature(rows, values, values.detach())))
                 else:
                     results[call.name] = call.read_alone(rows, values)
         results |= run_together([call.table.store.journal for call in hashed], _locate_and_read, hashed, ready)
@@ -100,14 +102,21 @@ def _by_place(calls: Iterable[Call]) -> dict[Any, list[Call]]:
 
 
 def _locate_and_read(hashed: list[Call], ready: list[tuple[Call, Feature]]) -> dict[str, Tensor]:
+    located, is_first_run = [], not is_recomputing()
     for together in _by_place(hashed).values():
-        for call, found in zip(together, locate_together([call.request() for call in together]), strict=True):
+        requests = [call.request() for call in together]
+        for call, (rows, has_unknown) in zip(together, locate_together(requests), strict=True):
             store = call.table.store
-            ready.append((call, call.keyed_feature(found.rows, store.weight, store.rows, store, found.has_unknown)))
+            claim = Claim.on(store, is_first_run and call.table.training)
+            ready.append((call, call.feature(rows, store.weight, store.rows, claim, has_unknown)))
+        located += zip(together, requests, strict=True)
     groups: dict[Any, list[Feature]] = {}
     for call, feature in ready:
         groups.setdefault((call.mode, call.is_sparse, feature.rows.dtype, feature.rows.device), []).append(feature)
     results: dict[str, Tensor] = {}
     for (mode, is_sparse, *_), features in groups.items():
         results |= read_together(features, mode, is_sparse)
+    for call, request in located:
+        if call.table.hot_keys is not None:
+            call.table.hold(request.keys, results[call.name])
     return results

@@ -76,6 +76,12 @@ class SparseOptimizer(FusedOptimizer):
         return any(each.dtype == torch.float16 or shard_group_of(each, tables) is not None for each in self._params())
 
     @disable_dynamo
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        # Each read of a hash table's `grad` would otherwise pass through the guard on its weight.
+        with unprotected():
+            super().zero_grad(set_to_none)
+
+    @disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. `closure` is called first, and its result returned."""
         loss = loss_from(closure)

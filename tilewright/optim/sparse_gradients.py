@@ -37,8 +37,8 @@ def check_layout(caller: str, grad: Tensor) -> None:
 def ids_and_rows(grad: Tensor) -> tuple[Tensor, Tensor]:
     """Uncoalesced. Several sparse dimensions are numbered as one, and an index outside its own gives the id -1."""
     indices, rows = grad._indices(), grad._values()
-    if len(indices) == 1:
-        return indices[0], rows
+    if indices.shape[0] == 1:
+        return indices.squeeze(0), rows
     ids = indices.new_zeros(len(rows))
     for size, index in zip(grad.shape, indices, strict=False):
         ids = torch.where((ids >= 0) & (index >= 0) & (index < size), ids * size + index, -1)

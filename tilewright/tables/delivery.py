@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,12 +14,14 @@ from tilewright.kernels.tables import directories
 from tilewright.runtime.torch_private import divide_all
 from tilewright.tables.collectives import Part, swap_parts
 from tilewright.tables.directory import UNKNOWN_ROW
-from tilewright.tables.gradients import RowsOf
+from tilewright.tables.gradients import Claim, RowsOf
 from tilewright.tables.grouping import repeated, stable_order
 from tilewright.tables.journal import run_together
 from tilewright.tables.notices import Note, Notice
 from tilewright.tables.ownership import owner_of
+from tilewright.tables.shared_errors import failing_together
 from tilewright.tables.store import Store
+from tilewright.tables.tiered import TieredStore
 from tilewright.tables.wire import WORD, Layout, as_words, words_in_row
 
 
@@ -80,7 +83,9 @@ def deliver(outgoing: Outgoing | None, notices: Sequence[Notice], stores: Mappin
         by_device.setdefault(each[0].rows.device, []).append(_Gradient(*each))
     with torch.inference_mode(False), torch.enable_grad():
         for gradients in by_device.values():
-            torch.autograd.backward(*run_together([each.store.journal for each in gradients], _by_row, gradients))
+            own_stores = [each.store for each in gradients]
+            find = partial(run_together, [store.journal for store in own_stores], _by_row, gradients)
+            torch.autograd.backward(*failing_together(find, own_stores, group))
 
 
 class _Gradient(NamedTuple):
@@ -94,14 +99,19 @@ def _by_row(gradients: Sequence[_Gradient]) -> tuple[list[Tensor], list[Tensor]]
     """The weights of tables on one device, and their sparse gradients."""
     stores, counts = [each.store for each in gradients], [len(each.keys) for each in gradients]
     keys = torch.cat([each.keys for each in gradients]).to(stores[0].rows.device)
+    for store, own in zip(stores, keys.split_with_sizes(counts), strict=True):
+        if isinstance(store, TieredStore):
+            store.make_resident(own, None, admits=False)
     found = directories.search([store.directory for store in stores], keys, starts_of(counts))
     weights, grads = [], []
-    for (store, _, values, overflowed), rows in zip(gradients, found.split_with_sizes(counts), strict=True):
+    for (store, own_keys, values, overflowed), rows in zip(gradients, found.split_with_sizes(counts), strict=True):
         values = values.to(rows.device)
         if overflowed:
             # It shows on every rank, so that a loss scaler skips the step on all or none.
             rows = torch.cat([rows, rows.new_full((1,), UNKNOWN_ROW)])
             values = torch.cat([values, values.new_full((1, values.shape[1]), torch.nan)])
-        weights.append(weight := RowsOf.apply(store.weight, store, len(store.rows), False))
+        weights.append(weight := RowsOf.apply(store.weight, Claim.on(store, False), len(store.rows), False))
+        if isinstance(store, TieredStore):
+            store.hold(own_keys, weight)
         grads.append(torch.sparse_coo_tensor(rows[None], values, weight.shape, check_invariants=False))
     return weights, grads

@@ -19,13 +19,10 @@ from tilewright.runtime.torch_private import queue_callback
 from tilewright.tables.collectives import swap_numbers
 from tilewright.tables.delivery import Outgoing, Parcel, deliver
 from tilewright.tables.notices import Note, Notice, Purpose, out_of_step, packed_notes
+from tilewright.tables.shared_errors import SharedError
 from tilewright.tables.store import Store
 
 T = TypeVar("T")
-
-
-class SharedError(RuntimeError):
-    """All ranks raise this at the same point, so they stay in step."""
 
 
 class Recipient(Protocol):

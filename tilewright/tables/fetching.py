@@ -7,6 +7,7 @@ used, a step has changed some and a lookup may admit others. So the owners compa
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +26,7 @@ from tilewright.tables.notices import Notice, Purpose
 from tilewright.tables.ownership import owner_of
 from tilewright.tables.replay import is_recomputing
 from tilewright.tables.shard import Shard
+from tilewright.tables.shared_errors import failing_together
 from tilewright.tables.wire import Layout, as_words, pack_rows, words_in_row
 
 # The places of a notice's amounts. The last three are -1 from a rank that has no part in prefetching.
@@ -215,7 +217,8 @@ def _meet(
 def _answer(
     question: _Question, asked: _Asked, is_stale: Tensor | None, sent: list[int], expected: list[int]
 ) -> list[Part]:
-    kinds, words = asked.batch.within_journals(asked.answer, is_stale, sum(sent))
+    answer, tables = partial(asked.batch.within_journals, asked.answer, is_stale, sum(sent)), asked.batch.tables
+    kinds, words = failing_together(answer, [table.store for table in tables], tables[0].shard_group)
     return [Part(kinds, asked.layout.by_rank, question.layout.by_rank), Part(words, sent, expected)]
 
 

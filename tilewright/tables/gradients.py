@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import weakref
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilewright.ops.library import define
 from tilewright.runtime.torch_private import backward_hooks, current_graph_task_id, input_metadata, set_backward_hooks
+from tilewright.tables.appending import append_in_place, only_if_first, with_later_ones
 from tilewright.tables.directory import RESERVED_ROWS
+from tilewright.tables.protection import unprotected
 from tilewright.tables.store import Store, fit_gradient
 
 
@@ -26,10 +28,16 @@ class _Arrival:
     def __init__(self, store: Store) -> None:
         self._store = weakref.ref(store)
 
-    def __call__(self, grad: Tensor | None) -> None:
-        # A hook may not return a tensor of another shape.
-        if (store := self._store()) is not None and grad is not None and grad.is_sparse:
+    def __call__(self, grad: Tensor | None) -> Tensor | None:
+        if (store := self._store()) is None or grad is None:
+            return None
+        if grad.is_sparse:
+            # A hook may not return a tensor of another shape.
             fit_gradient(grad, store.rows)
+        whole, is_of_lookups = with_later_ones(grad)
+        if not is_of_lookups:
+            store.journal.run(store.changes.distrust)
+        return whole
 
 
 def watch_weight(store: Store) -> None:
@@ -52,14 +60,33 @@ def refuse_after_removal(store: Store, removals: int) -> None:
         )
 
 
+class Claim(NamedTuple):
+    """What a lookup must remember for its gradient: what the store counted as `removals`, and the step that it noted
+    beside each key, or 0."""
+
+    store: Store
+    removals: int
+    counted_in: int
+
+    @classmethod
+    def on(cls, store: Store, was_counted: bool) -> Claim:
+        return cls(store, store.removals, store.steps + 1 if was_counted else 0)
+
+    def gradient(self, accumulator: Any, indices: Tensor, values: Tensor) -> Tensor | None:
+        """What the lookup's node returns for the weight, whose node is `accumulator`."""
+        self.store.journal.run(_announce, self, accumulator)
+        grad = torch.sparse_coo_tensor(indices, values, input_metadata(accumulator)[0].shape, check_invariants=False)
+        return only_if_first(accumulator, grad)
+
+
 class RowsOf(torch.autograd.Function):
     """The first `count` rows of the table's weight, as a tensor that later growth leaves alone."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, store: Store, count: int, has_unknown: bool) -> Tensor:
-        ctx.store, ctx.removals, ctx.has_unknown = store, store.removals, has_unknown
+    def forward(ctx: Any, weight: Tensor, claim: Claim, count: int, has_unknown: bool) -> Tensor:
+        ctx.claim, ctx.has_unknown = claim, has_unknown
         ctx.set_materialize_grads(False)
-        return store.rows.data[:count]
+        return claim.store.rows.data[:count]
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -70,33 +97,36 @@ class RowsOf(torch.autograd.Function):
         if ctx.has_unknown:
             kept = (indices[0] >= RESERVED_ROWS).nonzero().view(-1)
             indices, values = indices[:, kept], values.index_select(0, kept)
-        return gradient_of(ctx.store, ctx.removals, ctx.next_functions[0][0], indices, values), None, None, None
+        return ctx.claim.gradient(ctx.next_functions[0][0], indices, values), None, None, None
 
 
-def gradient_of(store: Store, removals: int, accumulator: Any, indices: Tensor, values: Tensor) -> Tensor:
-    """What a node must return for the weight, whose node is `accumulator`. `removals` was counted at the lookup."""
-    store.journal.run(_announce, store, removals, accumulator)
-    return torch.sparse_coo_tensor(indices, values, input_metadata(accumulator)[0].shape, check_invariants=False)
-
-
-def _announce(store: Store, removals: int, accumulator: Any) -> None:
+def _announce(claim: Claim, accumulator: Any) -> None:
     """Another thread may grow the table or evict from it until `accumulator` runs, but not while it does."""
+    store, removals, counted_in = claim
     refuse_after_removal(store, removals)
     if (by_pass := accumulator.metadata.get("removals")) is None:
         by_pass = {}
         accumulator.register_hook(lambda *_: store.journal.end_accumulation())
         accumulator.register_prehook(partial(store.journal.run, _before_accumulation, store, by_pass))
         accumulator.metadata["removals"] = by_pass
-    by_pass.setdefault(current_graph_task_id(), removals)
+    first_removals, oldest = by_pass.get(task := current_graph_task_id(), (removals, counted_in))
+    by_pass[task] = first_removals, min(oldest, counted_in)
 
 
-def _before_accumulation(store: Store, removals_by_pass: dict[int, int], grads: tuple[Tensor | None]) -> None:
-    refuse_after_removal(store, removals_by_pass.pop(current_graph_task_id(), store.removals))
+def _before_accumulation(store: Store, by_pass: dict[int, tuple[int, int]], grads: tuple[Tensor | None]) -> Any:
+    removals, counted_in = by_pass.pop(current_graph_task_id(), (store.removals, 0))
+    refuse_after_removal(store, removals)
     if grads[0] is not None:
+        if counted_in <= store.changes.latest_steps:
+            store.changes.note_gradient(store.directory, grads[0])
         fit_gradient(grads[0], store.rows)
-        fit_gradient(store.weight.grad, store.rows)
+        with unprotected():
+            earlier = store.weight.grad
+        fit_gradient(earlier, store.rows)
         store.has_new_gradient = True
         store.journal.begin_accumulation()
+        return append_in_place(earlier, grads[0])
+    return None
 
 
 def _refuse(grad: Tensor) -> Tensor:

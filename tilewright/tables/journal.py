@@ -35,10 +35,11 @@ class _Change:
 
     def finish(self) -> None:
         with self.lock:
-            # A signal handler may finish the change at any point, after which this has no step left to take.
-            while self.is_committed and (steps := self.steps):
-                outside_inference_mode(steps[0])
-                self.steps = steps[1:] if self.steps is steps else ()
+            # If a signal handler finishes the change meanwhile, the rest is repeated in order, which does no harm.
+            steps = self.steps if self.is_committed else ()
+            for number, step in enumerate(steps, 1):
+                outside_inference_mode(step)
+                self.steps = steps[number:]
             self.was_interrupted = False
 
 

@@ -15,12 +15,13 @@ from torch import Tensor
 from tilewright.kernels.shared.catalog import sizes_of, starts_of
 from tilewright.kernels.tables import directories
 from tilewright.tables.directory import RESERVED_ROWS, UNKNOWN_ROW
-from tilewright.tables.gradients import RowsOf
+from tilewright.tables.gradients import Claim, RowsOf
 from tilewright.tables.grouping import Distinct, distinct_keys, end_to_end
 from tilewright.tables.journal import Step, commit_together, outside_inference_mode
 from tilewright.tables.protection import unprotected
 from tilewright.tables.replay import Found, is_recomputing
 from tilewright.tables.table import KeyedTable
+from tilewright.tables.tiered import TieredStore
 
 
 class Request(NamedTuple):
@@ -37,7 +38,7 @@ def locate(table: KeyedTable, keys: Tensor) -> tuple[Tensor, Tensor]:
     Call this, and read the rows, within the journal's `run`.
     """
     store = table.store
-    if table.training:
+    if table.training or table.hot_keys is not None:
         (found,) = locate_together([Request(table, keys)])
     else:
         found = Found(store.directory.find(keys, table.padding_key), True)
@@ -46,7 +47,8 @@ def locate(table: KeyedTable, keys: Tensor) -> tuple[Tensor, Tensor]:
             return found.rows, store.rows.data
     # A recomputation must save tensors of the same shapes, even if the table has grown since.
     last_row = (int(found.rows.max()) if keys.numel() else 0) if table.training else len(store.rows)
-    return found.rows, RowsOf.apply(store.weight, store, max(last_row + 1, RESERVED_ROWS), found.has_unknown)
+    claim = Claim.on(store, table.training and not is_recomputing())
+    return found.rows, RowsOf.apply(store.weight, claim, max(last_row + 1, RESERVED_ROWS), found.has_unknown)
 
 
 def locate_together(requests: Sequence[Request]) -> list[Found]:
@@ -54,6 +56,8 @@ def locate_together(requests: Sequence[Request]) -> list[Found]:
     found: dict[int, Found] = {}
     only_read, rounds, turns = [], list[list[int]](), dict[int, int]()
     recomputing = is_recomputing()
+    if tiered := [request for request in requests if request.table.hot_keys is not None]:
+        _make_resident(tiered)
     for number, (table, keys, _) in enumerate(requests):
         if table.training and recomputing and (recalled := table.store.recent.recall(keys)) is not None:
             found[number] = recalled
@@ -82,6 +86,18 @@ def find_together(requests: Sequence[Request]) -> list[Tensor]:
     starts, padding_keys = starts_of(map(Tensor.numel, keys)), [table.padding_key for table in tables]
     rows = directories.search([table.store.directory for table in tables], end_to_end(keys), starts, padding_keys)
     return _shaped_like(keys, rows)
+
+
+def _make_resident(requests: Sequence[Request]) -> None:
+    by_table: dict[KeyedTable, list[Tensor]] = {}
+    for table, keys, _ in requests:
+        by_table.setdefault(table, []).append(keys)
+    for table, batches in by_table.items():
+        store = table.store
+        assert isinstance(store, TieredStore)
+        store.make_resident(end_to_end(batches), table.padding_key, admits=table.training and not is_recomputing())
+        for keys in batches if is_recomputing() else ():
+            store.recent.renumber(keys, store.directory.find(keys, table.padding_key))
 
 
 def _shaped_like(keys: Sequence[Tensor], rows: Tensor) -> list[Tensor]:

@@ -6,7 +6,7 @@ Each result, and each table's gradient, is what `ops.embedding` or `ops.embeddin
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -21,24 +21,24 @@ from tilewright.kernels.tiling.sizes import accumulator_dtype
 from tilewright.ops.embedding import id_error
 from tilewright.ops.embedding_bag import offsets_error
 from tilewright.runtime.pages import new_matrices
+from tilewright.runtime.torch_private import is_graph_kept, tensor_version, will_engine_execute_node
 from tilewright.tables.directory import RESERVED_ROWS
-from tilewright.tables.gradients import gradient_of
+from tilewright.tables.gradients import Claim
 from tilewright.tables.grouping import end_to_end, repeated
 from tilewright.tables.settings import INT64_MAX
-from tilewright.tables.store import Store
 
 
 class Feature(NamedTuple):
     """`ids` name `rows`, which is the memory of `weight`. `padding` is the id that gets no gradient, or -1.
 
-    The reserved rows of a hash table get none either, if it `has_unknown` keys. `closed` offsets have the end of the
-    last bag too.
+    A hash table has a `claim`, and its reserved rows get none either if it `has_unknown` keys. `closed` offsets have
+    the end of the last bag too.
     """
 
     name: str
     weight: Tensor
     rows: Tensor
-    store: Store | None
+    claim: Claim | None
     has_unknown: bool
     padding: int
     ids: Tensor
@@ -66,11 +66,11 @@ class _Reading:
     def __init__(self, by_table: list[list[Feature]], mode: str | None, is_sparse: bool) -> None:
         self.by_table, self.mode, self.is_sparse = by_table, mode, is_sparse
         self.features = features = [feature for each in by_table for feature in each]
-        self.removals = [0 if each[0].store is None else each[0].store.removals for each in by_table]
         self.counts = [feature.ids.numel() for feature in features]
         self.ids = Slices(end_to_end([feature.ids for feature in features]).long(), starts_of(self.counts))
         self.tables = Sources.of([feature.rows for feature in features])
         self.argmax: Slices | None = None
+        self.versions: list[tuple[Tensor, int]] = []
 
     def forward(self) -> list[Tensor]:
         like, widths = self.features[0].rows, self.tables.width
@@ -87,40 +87,31 @@ class _Reading:
         """A feature whose table needs no gradient has none among `grads`."""
         like = self.features[0].rows
         ids, counts, columns = self._positions_with_gradient(has_grad := [grad is not None for grad in grads])
-        spans = starts_of(map(len, self.by_table))
-        firsts, widths = [self.tables.width[start] for start in spans[:-1]], self.tables.width
-        totals = [sum(counts[start:stop]) for start, stop in pairwise(spans)]
+        widths, totals, is_used = self.tables.width, counts, has_grad
+        spans = [] if len(self.by_table) == len(counts) else list(pairwise(starts_of(map(len, self.by_table))))
+        if spans:
+            widths, totals = [widths[start] for start, _ in spans], [sum(counts[start:stop]) for start, stop in spans]
+            is_used = [any(has_grad[start:stop]) for start, stop in spans]
         # A dense gradient is rounded only once it is summed.
         dtype = like.dtype if self.is_sparse else accumulator_dtype(like.dtype)
-        values = new_matrices([(total,) for total in totals], firsts, dtype, like.device)
-        parts = values
-        if len(values) < len(counts):
-            tables = zip(values, spans, spans[1:], strict=False)
-            parts = [part for each, start, stop in tables for part in each.split_with_sizes(counts[start:stop])]
-        move_rows(self._as_sources(grads, widths), counts, parts, like.device, **columns)
-        is_used = [any(has_grad[start:stop]) for start, stop in pairwise(spans)]
+        parts = values = new_matrices([(total,) for total in totals], widths, dtype, like.device)
+        if spans:
+            tables = zip(values, spans, strict=True)
+            parts = [part for each, (start, stop) in tables for part in each.split_with_sizes(counts[start:stop])]
+        move_rows(self._as_sources(grads), counts, parts, like.device, **columns)
+        firsts = [each[0] for each in self.by_table]
         if not self.is_sparse:
-            dense = sums_of_rows(
-                [each[0].rows.shape for each in self.by_table], like.dtype, ids.split_with_sizes(totals), values
-            )
+            dense = sums_of_rows([each.rows.shape for each in firsts], like.dtype, ids.split_with_sizes(totals), values)
             return [each if used else None for each, used in zip(dense, is_used, strict=True)]
-        found: list[Tensor | None] = []
-        for number, indices in enumerate(ids.unsqueeze(0).split_with_sizes(totals, 1)):
-            _, _, rows, store, *_ = self.by_table[number][0]
-            if not is_used[number]:
-                found.append(None)
-            elif store is None:
-                found.append(torch.sparse_coo_tensor(indices, values[number], rows.shape, check_invariants=False))
-            else:
-                found.append(gradient_of(store, self.removals[number], accumulators[number], indices, values[number]))
-        return found
+        by_table = zip(firsts, accumulators, ids.unsqueeze(0).split_with_sizes(totals, 1), values, strict=False)
+        return [_sparse_gradient(*each) if used else None for each, used in zip(by_table, is_used, strict=True)]
 
     def sample_weight_gradients(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
         """For the features that have such weights. One whose weights need no gradient has none among `grads`."""
         counts = [0 if grad is None else count for grad, count in zip(grads, self.counts, strict=True)]
         found = self.features[0].rows.new_empty(sum(counts)).split_with_sizes(counts)
         bags, owners = self.bags._replace(id_count=counts), locate_many(self.bags, None)[0]
-        weight_gradients(self.tables, self._as_sources(grads, self.tables.width), bags, owners, found)
+        weight_gradients(self.tables, self._as_sources(grads), bags, owners, found)
         return [
             None if grad is None else each.view(feature.ids.shape)
             for feature, grad, each in zip(self.features, grads, found, strict=True)
@@ -177,12 +168,12 @@ class _Reading:
         columns = {name: Slices(each, starts) for name, each in by_position.items()}
         return ids.index_select(0, kept) if drops else ids.clone(), counts, columns | {"argmax": self.argmax}
 
-    def _as_sources(self, grads: Sequence[Tensor | None], widths: Sequence[int]) -> Sources:
+    def _as_sources(self, grads: Sequence[Tensor | None]) -> Sources:
         """Nothing is read for a feature without a gradient, so its table stands in."""
         return Sources.of(
             [
                 feature.rows if grad is None else grad if grad.ndim == 2 else grad.reshape(-1, width)
-                for feature, grad, width in zip(self.features, grads, widths, strict=True)
+                for feature, grad, width in zip(self.features, grads, self.tables.width, strict=True)
             ]
         )
 
@@ -196,6 +187,12 @@ class _Reading:
         raise AssertionError("A kernel refused ids and offsets that are all in range")
 
 
+def _sparse_gradient(feature: Feature, accumulator: Any, indices: Tensor, values: Tensor) -> Tensor | None:
+    if feature.claim is None:
+        return torch.sparse_coo_tensor(indices, values, feature.rows.shape, check_invariants=False)
+    return feature.claim.gradient(accumulator, indices, values)
+
+
 def _offsets(features: Sequence[Feature], like: Tensor) -> list[Tensor]:
     """Each row of 2-D ids is a bag."""
     if not (shapes := [feature.ids.shape for feature in features if feature.offsets is None]):
@@ -206,38 +203,65 @@ def _offsets(features: Sequence[Feature], like: Tensor) -> list[Tensor]:
 
 
 class _Read(torch.autograd.Function):
-    """Its inputs are the weight of each table, and then the sample weights of the features that have them."""
+    """Its inputs are the weight of each table, and then the sample weights of the features that have them.
+
+    As if each result had a node of its own, each may have a backward pass of its own. `waiting` numbers those that have
+    not had theirs.
+    """
 
     @staticmethod
     def forward(ctx: Any, reading: _Reading, *inputs: Tensor) -> tuple[Tensor, ...]:
-        results, features, tables = reading.forward(), reading.features, reading.by_table
-        needs = iter(ctx.needs_input_grad[1:])
-        ctx.trains_table = [need for each, need in zip(tables, needs, strict=False) for _ in each]
-        ctx.trains_weights = [each.sample_weights is not None and next(needs) for each in features]
-        ctx.reading = reading
+        results, features, needs = reading.forward(), reading.features, iter(ctx.needs_input_grad[1:])
+        trains_table = [need for each, need in zip(reading.by_table, needs, strict=False) for _ in each]
+        ctx.trains_weights = trains_weights = [each.sample_weights is not None and next(needs) for each in features]
+        ctx.reading, ctx.waiting = reading, {n for n in range(len(results)) if trains_table[n] or trains_weights[n]}
         ctx.set_materialize_grads(False)
-        if any(ctx.trains_weights):
-            # Only to be told if a table changes before the backward pass reads it again.
-            trained = zip(features, ctx.trains_weights, strict=True)
-            ctx.save_for_backward(*[each.weight for each, trains in trained if trains and each.store is None])
-        if not all(ctx.trains_table):
-            uses = zip(results, ctx.trains_table, ctx.trains_weights, strict=True)
-            ctx.mark_non_differentiable(*[result for result, *trains in uses if not any(trains)])
+        # The gradient of sample weights reads the table again.
+        plain = [each.weight for each in compress(features, trains_weights) if each.claim is None]
+        reading.versions = [(weight, tensor_version(weight)) for weight in plain]
+        if len(ctx.waiting) < len(results):
+            ctx.mark_non_differentiable(*[each for number, each in enumerate(results) if number not in ctx.waiting])
         return tuple(results)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        reading = ctx.reading
         found: list[Tensor | None] = [None] * (len(ctx.needs_input_grad) - 1)
+        if not (reached := {number for number, grad in enumerate(grads) if grad is not None}):
+            return None, *found
+        reading = _take_reading(ctx, reached)
         tables = len(reading.by_table)
-        if any(ctx.trains_weights):
-            _ = ctx.saved_tensors
+        if any(ctx.trains_weights[number] for number in reached):
+            if any(tensor_version(weight) != version for weight, version in reading.versions):
+                raise RuntimeError("A table was modified by an inplace operation before its weights' backward pass")
             found[tables:] = reading.sample_weight_gradients(_only(grads, ctx.trains_weights))
-        if any(ctx.trains_table):
-            accumulators = [node for node, _ in ctx.next_functions]
-            found[:tables] = reading.table_gradients(_only(grads, ctx.trains_table), accumulators)
+        accumulators = [node for node, _ in ctx.next_functions[:tables]]
+        if any(is_wanted := list(map(_is_wanted, accumulators))):
+            by_feature = [wanted for wanted, each in zip(is_wanted, reading.by_table, strict=True) for _ in each]
+            found[:tables] = reading.table_gradients(_only(grads, by_feature), accumulators)
         return None, *found
+
+
+def _take_reading(ctx: Any, reached: set[int]) -> _Reading:
+    if not reached <= ctx.waiting:
+        raise RuntimeError(
+            "Trying to backward through a result of a TableCollection a second time. Pass retain_graph=True the first"
+        )
+    reading = ctx.reading
+    if not is_graph_kept():
+        ctx.waiting -= reached
+        if not ctx.waiting:
+            ctx.reading = None
+    return reading
+
+
+def _is_wanted(node: Any) -> bool:
+    """Whether this backward pass has a use for the gradient that would go to `node`."""
+    try:
+        return node is not None and will_engine_execute_node(node)
+    except RuntimeError:
+        # Torch refuses the question about a leaf whose gradient `torch.autograd.grad` is to return.
+        return True
 
 
 def _only(grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Tensor | None]:

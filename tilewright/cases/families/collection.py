@@ -89,11 +89,13 @@ class _Log:
 
 
 def _training(log: _Log, look_up: Callable[[Any], Sequence[Tensor]], optimizer: Any) -> Callable[[Any], None]:
-    grads = log.grads.unbind(1)
+    grads, graph = log.grads.unbind(1), []
 
     def step(batch: Any) -> None:
         optimizer.zero_grad()
-        torch.autograd.backward(look_up(batch), grads)
+        torch.autograd.backward(results := look_up(batch), grads)
+        # As the `loss` of a training loop does, until the next is computed.
+        graph[:] = [each.grad_fn for each in results]
         optimizer.step()
 
     return step

@@ -14,6 +14,8 @@ from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.values import Held, Piece, Values, as_bytes
 
 Owns = Callable[[Tensor], Tensor]
+# Gives memory on the CPU.
+Allocate = Callable[[Shape, torch.dtype], Tensor]
 
 _SLAB_BYTES = 4 << 20
 _REMOVED = -1
@@ -61,8 +63,8 @@ class Rows(Values):
         keys, origins, positions = (each[numbers] for each in (self.keys, self.origins, self._positions))
         return Rows(self.row, keys, origins, positions, self._sources)
 
-    def copied(self) -> Rows:
-        copy = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+    def copied(self, allocate: Allocate) -> Rows:
+        copy = allocate(self.shape, self.dtype)
         for slab in self.slabs():
             copy[slab] = self.take(slab)
         return Rows.of(self.keys, copy)
@@ -99,11 +101,16 @@ class Rows(Values):
         """Whether each of `keys` is here, and the numbers of those that are."""
         if torch.equal(self.keys, keys):
             return torch.ones_like(keys, dtype=torch.bool), _numbers(len(keys))
-        if not len(self.keys):
-            return torch.zeros_like(keys, dtype=torch.bool), keys[:0]
-        places = torch.searchsorted(self.keys, keys).clamp_(max=len(self.keys) - 1)
-        is_here = self.keys[places] == keys
-        return is_here, places[is_here]
+        return search(self.keys, keys)
+
+
+def search(ascending: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+    """Whether each of `keys` is among the `ascending` ones, and the positions of those that are."""
+    if not len(ascending):
+        return torch.zeros_like(keys, dtype=torch.bool), keys[:0]
+    places = torch.searchsorted(ascending, keys).clamp_(max=len(ascending) - 1)
+    is_here = ascending[places] == keys
+    return is_here, places[is_here]
 
 
 def resolve(row: RowType, parts: Sequence[Sequence[Layer]], owns: Owns | None = None) -> Rows:
