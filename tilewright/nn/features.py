@@ -17,6 +17,7 @@ from tilewright.nn.hash_embedding import HashEmbedding, HashEmbeddingBag, HashLo
 from tilewright.nn.mapped_embedding import MappedEmbedding, MappedEmbeddingBag
 from tilewright.ops.checks import FLOAT_DTYPES, autocast_dtype
 from tilewright.ops.embedding import ID_DTYPES
+from tilewright.ops.embedding_bag import MODES, MOST_IDS_FOR_MAX
 from tilewright.runtime.torch_private import (
     are_functorch_transforms_active,
     dispatch_modes,
@@ -32,7 +33,7 @@ from tilewright.tables.reading import Feature
 BAGS = (torch.nn.EmbeddingBag, HashEmbeddingBag, MappedEmbeddingBag)
 _STOCK_FORWARDS = {kind.forward for kind in (Embedding, EmbeddingBag, HashEmbedding, HashEmbeddingBag)}
 _PLAIN = (Tensor, Parameter)
-_MOST_IDS_FOR_MAX = 2**31
+_KEY_DTYPES: tuple[torch.dtype, ...] = (*ID_DTYPES, torch.uint64)
 
 
 def can_share() -> bool:
@@ -76,7 +77,7 @@ class Call(NamedTuple):
         """For a stock table: whether its options and these arguments are of the usual kinds."""
         table, ids = self.table, self.ids
         if isinstance(table, HashLookup):
-            rows, id_dtypes = table.store.rows, (*ID_DTYPES, torch.uint64)
+            rows, id_dtypes = table.store.rows, _KEY_DTYPES
         else:
             rows, id_dtypes = table._parameters.get("weight"), ID_DTYPES
             if table.max_norm is not None or table.scale_grad_by_freq or not _is_matrix(rows, table.padding_idx):
@@ -106,7 +107,7 @@ class Call(NamedTuple):
 
     def _has_regular_bags(self, rows: Tensor) -> bool:
         ids, offsets, weights = self.ids, self.offsets, self.sample_weights
-        if self.mode not in ("sum", "mean", "max") or ids.numel() >= _MOST_IDS_FOR_MAX:
+        if self.mode not in MODES or ids.numel() >= MOST_IDS_FOR_MAX:
             return False
         if weights is not None:
             # Under autocast, weights that a layer computed are 16-bit while the table stays as it is.

@@ -56,7 +56,7 @@ class TableCollection(torch.nn.ModuleDict):
 
     def _look_up(self, calls: list[Call]) -> dict[str, Tensor]:
         results: dict[str, Tensor] = {}
-        plain, hashed, sharded = [], [], []
+        plain, hashed, sharded = list[Call](), list[Call](), list[Call]()
         shares = can_share()
         for call in calls:
             if not (shares and is_stock(call.table)):
@@ -102,7 +102,7 @@ def _by_place(calls: Iterable[Call]) -> dict[Any, list[Call]]:
 
 
 def _locate_and_read(hashed: list[Call], ready: list[tuple[Call, Feature]]) -> dict[str, Tensor]:
-    located, is_first_run = [], not is_recomputing()
+    located, is_first_run = list[tuple[Call, Request]](), not is_recomputing()
     for together in _by_place(hashed).values():
         requests = [call.request() for call in together]
         for call, (rows, has_unknown) in zip(together, locate_together(requests), strict=True):

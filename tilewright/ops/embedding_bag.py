@@ -28,9 +28,9 @@ from tilewright.ops.embedding import (
 from tilewright.ops.library import define
 from tilewright.runtime.executor import planned
 
-_MODES = ("sum", "mean", "max")
+MODES = ("sum", "mean", "max")
 # The position of each maximum is kept in 32 bits.
-_MOST_IDS_FOR_MAX = 2**31
+MOST_IDS_FOR_MAX = 2**31
 _locate, _gather = planned(kernels.locate), planned(gather)
 
 
@@ -52,8 +52,8 @@ def embedding_bag(
     check_floats("embedding_bag", weight=weight)
     if weight.dim() != 2:
         raise ValueError(f"embedding_bag: weight must be 2-D, but has shape {list(weight.shape)}")
-    if mode not in _MODES:
-        raise ValueError(f"embedding_bag: mode must be one of {', '.join(_MODES)}, not {mode!r}")
+    if mode not in MODES:
+        raise ValueError(f"embedding_bag: mode must be one of {', '.join(MODES)}, not {mode!r}")
     if mode == "max" and scale_grad_by_freq:
         raise ValueError("embedding_bag: mode 'max' does not support scale_grad_by_freq")
     if per_sample_weights is not None:
@@ -135,7 +135,7 @@ def _run(
     by_frequency: bool,
     sparse: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if mode == "max" and ids.numel() >= _MOST_IDS_FOR_MAX:
+    if mode == "max" and ids.numel() >= MOST_IDS_FOR_MAX:
         raise NotImplementedError(f"embedding_bag: mode 'max' takes fewer than 2^31 ids a call, but got {ids.numel()}")
     try:
         return kernels.embedding_bag(weight, sample_weights, Bags(ids, offsets, closed), mode, padding)

@@ -170,7 +170,8 @@ class SparseOptimizer(FusedOptimizer):
         if store is not None:
             if not state:
                 store.clear_moments()
-            if store.optimizers != [own := weakref.ref(self)]:
+            own: weakref.ref[torch.optim.Optimizer] = weakref.ref(self)
+            if store.optimizers != [own]:
                 store.optimizers = [*(each for each in store.optimizers if each() not in (None, self)), own]
             row_moments = store.moments_for_step(list(initial))
             state.setdefault("step", 0)

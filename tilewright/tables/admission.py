@@ -63,7 +63,7 @@ class ExactCounts(Admission):
         rows = directories.search(waiting, keys, starts, (), steps, occurrences, totals)
         waits = totals < absent.spread([each.min_count for each in admissions])
         is_new = waits & (rows == UNKNOWN_ROW)
-        rooms = [each._with_room(count) for each, count in zip(admissions, absent.count(is_new), strict=True)]
+        rooms = [each._with_room(count) for each, count in zip(admissions, absent.tally(is_new), strict=True)]
         rows.masked_scatter_(is_new, torch.cat([free for _, free in rooms]))
         # Removing rows costs a pass over all of them, so those of admitted keys stay, with a count of 0, until needed.
         counts = totals * waits

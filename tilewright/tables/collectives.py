@@ -102,8 +102,8 @@ def swap_parts(parts: Sequence[Part], group: Any) -> list[Tensor]:
     message = torch.cat([piece for of_rank in zip(*pieces, strict=True) for piece in of_rank])
     message = message.to(sending_device(group, device))
     received = message.new_empty(sum(map(sum, expected)))
-    totals = ([sum(of_rank) for of_rank in zip(*sizes, strict=True)] for sizes in (expected, sent))
-    dist.all_to_all_single(received, message, *totals, group=group)
+    expected_bytes, sent_bytes = ([sum(of_rank) for of_rank in zip(*sizes, strict=True)] for sizes in (expected, sent))
+    dist.all_to_all_single(received, message, expected_bytes, sent_bytes, group=group)
     arrived = received.split_with_sizes([size for of_rank in zip(*expected, strict=True) for size in of_rank])
     results = [part.values.new_empty(sum(part.expected)) for part in parts]
     for number, result in enumerate(results):
@@ -116,8 +116,8 @@ def start_swap(part: Part, group: Any) -> Callable[[], Tensor]:
     values, size = part.values, part.values.itemsize
     message = flat_bytes(values).to(sending_device(group, values.device))
     received = message.new_empty(sum(part.expected) * size)
-    sizes = ([count * size for count in counts] for counts in (part.expected, part.sent))
-    work = dist.all_to_all_single(received, message, *sizes, group=group, async_op=True)
+    expected, sent = ([count * size for count in counts] for counts in (part.expected, part.sent))
+    work: Any = dist.all_to_all_single(received, message, expected, sent, group=group, async_op=True)
 
     def wait() -> Tensor:
         work.wait()

@@ -86,16 +86,16 @@ def _parcels(arrivals: Sequence[_Arrived]) -> Iterator[Parcel]:
     which = (all_rows + first_keys - RESERVED_ROWS)[kept]
     # A sum in 16 bits would round or overflow, so those rows are left for the optimizer to add.
     if values[0].itemsize == 2:
-        picks, values = kept - first_rows[kept], [each.contiguous() for each in values]
+        picks, matrices = kept - first_rows[kept], [each.contiguous() for each in values]
         ends = torch.searchsorted(kept, kept.new_tensor(starts_of(counts)))
     else:
         shapes = [(RESERVED_ROWS + len(each), like.shape[1]) for each, like in zip(keys, values, strict=True)]
-        values = sums_of_rows(shapes, values[0].dtype, rows, values)
+        matrices = sums_of_rows(shapes, values[0].dtype, rows, values)
         row_of_key = all_rows.new_zeros(key_starts[-1]).index_put_([which], all_rows[kept])
         picks = row_of_key[which := row_of_key.nonzero().view(-1)]
         ends = torch.searchsorted(which, which.new_tensor(key_starts))
     sizes = sizes_of(ends.tolist())
-    return map(Parcel, tables, torch.cat(keys)[which].split_with_sizes(sizes), values, picks.split_with_sizes(sizes))
+    return map(Parcel, tables, torch.cat(keys)[which].split_with_sizes(sizes), matrices, picks.split_with_sizes(sizes))
 
 
 def _refuse_returned_gradient(accumulator: Any) -> None:

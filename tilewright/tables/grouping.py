@@ -32,7 +32,7 @@ class Distinct(NamedTuple):
         """For each key, the number of its group."""
         return self.keys.new_tensor(numbers)[self.groups]
 
-    def count(self, flags: Tensor) -> list[int]:
+    def tally(self, flags: Tensor) -> list[int]:
         """For each group, how many of its keys are flagged."""
         return self.keys.new_zeros(len(self.starts) - 1).index_add_(0, self.groups, flags.long()).tolist()
 
@@ -62,8 +62,8 @@ def stable_order(values: Tensor) -> Tensor:
 
 def repeated(numbers: Sequence[int] | Sequence[Sequence[int]], counts: Sequence[int], like: Tensor) -> Tensor:
     """Each number, or row of them, as often as its count says."""
-    as_tensors = (torch.tensor(each, dtype=torch.int64, device=like.device) for each in (numbers, counts))
-    return torch.repeat_interleave(*as_tensors, dim=0, output_size=sum(counts))
+    values, repeats = (torch.tensor(each, dtype=torch.int64, device=like.device) for each in (numbers, counts))
+    return values.repeat_interleave(repeats, dim=0, output_size=sum(counts))
 
 
 def end_to_end(tensors: Sequence[Tensor]) -> Tensor:

@@ -119,7 +119,7 @@ def _count_and_admit(requests: Sequence[Request]) -> list[Found]:
     stores, padding_keys = [table.store for table in tables], [table.padding_key for table in tables]
     steps = [store.steps + 1 for store in stores]
     rows = directories.search([store.directory for store in stores], keys, starts, padding_keys, steps, occurrences)
-    left_out = set()
+    left_out: set[KeyedTable] = set()
     if len(positions := (rows == UNKNOWN_ROW).nonzero().view(-1)):
         groups = torch.bucketize(positions, positions.new_tensor(starts[1:]), right=True)
         seen = None if occurrences is None else occurrences[positions]
@@ -140,7 +140,7 @@ def _admit(tables: Sequence[KeyedTable], absent: Distinct, steps: list[int]) -> 
     is_admitted, admitted = None, counts
     if any(table.min_count > 1 for table in tables):
         is_admitted = totals >= absent.spread([table.min_count for table in tables])
-        admitted = absent.count(is_admitted)
+        admitted = absent.tally(is_admitted)
     rooms = [store.with_room(n, store.directory, copy=False) for store, n in zip(stores, admitted, strict=True)]
     drafts, places = [draft for draft, _ in rooms], torch.cat([free for _, free in rooms])
     if is_admitted is not None:
@@ -162,10 +162,10 @@ def _admit(tables: Sequence[KeyedTable], absent: Distinct, steps: list[int]) -> 
 
 def _totals(tables: Sequence[KeyedTable], absent: Distinct, steps: list[int]) -> tuple[Tensor, list[Step]]:
     """See `Admission.count_together`. The tables of each kind of admission are neighbours."""
-    totals, counting, first = [], [], 0
-    for kind, members in itertools.groupby((table.store.admission for table in tables), type):
+    totals, counting, first = [], list[Step](), 0
+    for _, members in itertools.groupby((table.store.admission for table in tables), type):
         stop = first + len(admissions := list(members))
-        own_totals, own_steps = kind.count_together(admissions, absent.part(first, stop), steps[first:stop])
+        own_totals, own_steps = admissions[0].count_together(admissions, absent.part(first, stop), steps[first:stop])
         totals.append(own_totals)
         counting, first = counting + own_steps, stop
     return torch.cat(totals), counting

@@ -89,7 +89,7 @@ class _Log:
 
 
 def _training(log: _Log, look_up: Callable[[Any], Sequence[Tensor]], optimizer: Any) -> Callable[[Any], None]:
-    grads, graph = log.grads.unbind(1), []
+    grads, graph = log.grads.unbind(1), list[Any]()
 
     def step(batch: Any) -> None:
         optimizer.zero_grad()

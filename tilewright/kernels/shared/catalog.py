@@ -1,7 +1,7 @@
 """Work on any number of tensors of any sizes in one launch, which reads their addresses from a catalog.
 
-A catalog has an entry for each piece of work. It is given as a named tuple of columns, and the kernel gets a tuple of
-the same type that says how to `read` each. Unlike the slots of batches.py, it is copied to the device in each call, so
+A catalog has an entry for each piece of work. Its columns are given in named tuples, and the kernel gets tuples of
+the same types that say how to `read` each. Unlike the slots of batches.py, it is copied to the device in each call, so
 no CUDA graph can capture it. In return, neither the number of entries nor their sizes make a new kernel.
 """
 
@@ -151,7 +151,8 @@ class _Packing:
         self.reached += tensors
         self.words.fromlist(addresses)
         dtype = tensors[0].dtype
-        is_aligned = self._gives_hints and dtype.is_floating_point and math.gcd(*addresses) % ALIGNMENT == 0
+        # Runs of int64 are ids, which start anywhere. A hint would only make more variants.
+        is_aligned = self._gives_hints and dtype != torch.int64 and math.gcd(*addresses) % ALIGNMENT == 0
         return _column(position, dtype, is_aligned)
 
 
@@ -164,14 +165,18 @@ def _column(position: int, kind: str | torch.dtype, is_aligned: bool) -> Any:
     return wrapped
 
 
-def launch_over(kernel: Any, columns: Any, device: torch.device, **constants: Any) -> None:
-    """Calls `kernel(catalog, C, **constants)`. `columns.first_program` has one more number: the end of the grid."""
-    if programs := columns.first_program[-1]:
-        count = len(columns.first_program) - 1
-        words, (described,) = make_catalog([columns], count, device)
-        _launch(kernel, rounded_up(programs), words, count, described, tuple(constants.items()))
+def launch_over(kernel: Any, groups: dict[str, Any], device: torch.device, **constants: Any) -> None:
+    """Calls `kernel(catalog, **groups, **constants)`, with how to read each group of columns.
+
+    The group `C` has the column `first_program`, with one more number than there are entries: the end of the grid.
+    """
+    starts = groups["C"].first_program
+    if starts[-1]:
+        words, described = make_catalog(groups.values(), len(starts) - 1, device)
+        named = (*zip(groups, described, strict=True), *constants.items())
+        _launch(kernel, rounded_up(starts[-1]), words, len(starts) - 1, named)
 
 
 @planned
-def _launch(plan: Plan, kernel: Any, programs: int, words: Spec, count: int, described: Any, constants: Any) -> None:
-    plan.launch(kernel, (programs,), catalog=Catalog(words, count), C=described, **dict(constants))
+def _launch(plan: Plan, kernel: Any, programs: int, words: Spec, count: int, named: Any) -> None:
+    plan.launch(kernel, (programs,), catalog=Catalog(words, count), **dict(named))

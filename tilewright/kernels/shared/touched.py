@@ -43,6 +43,7 @@ from tilewright.kernels.shared.segments import (
 from tilewright.kernels.tiling.sizes import accumulator_dtype, cdiv
 from tilewright.runtime.executor import planned
 from tilewright.runtime.plan import Plan
+from tilewright.runtime.reach import set_reach
 from tilewright.runtime.spec import Scalar, Spec
 
 
@@ -200,8 +201,9 @@ class Touched:
         groups = {"G": self._columns, **groups}
         words, described = make_catalog(groups.values(), self.tables, self.device)
         named = (*zip(groups, described, strict=True), *constants.items())
+        set_reach(id_words := words.detach(), self._ids)
         try:
-            _visit(kernels, words, named, self._sizes, self._columns.first_id[-1], self.tile)
+            _visit(kernels, words, id_words, named, self._sizes, self._columns.first_id[-1], self.tile)
         except KernelAssertionError:
             pairs = zip(self._ids, self._table_rows, strict=True)
             raise next(id_error(ids, rows) for ids, rows in pairs if ((ids < 0) | (ids >= rows)).any()) from None
@@ -209,13 +211,23 @@ class Touched:
 
 @planned
 def _visit(
-    plan: Plan, kernels: tuple[Any, ...], words: Spec, named: Any, sizes: _Sizes, limit: Scalar, tile: SegmentTile
+    plan: Plan,
+    kernels: tuple[Any, ...],
+    words: Spec,
+    id_words: Spec,
+    named: Any,
+    sizes: _Sizes,
+    limit: Scalar,
+    tile: SegmentTile,
 ) -> None:
+    """`id_words` is the same catalog, for a launch that reaches only the ids."""
     catalog, constants = Catalog(words, sizes.tables), dict(named)
+    of_ids = constants["G"]._replace(width=None, rows=None, row_stride=None, column_stride=None)
     keys = empty_keys(plan, sizes.ids, sizes.are_narrow)
     plan.launch(
         number_ids_kernel, (cdiv(len(keys), ID_BLOCK) + sizes.tables - 1,),
-        catalog=catalog, G=constants["G"], keys_ptr=keys, padded=len(keys), limit=limit, BLOCK=ID_BLOCK, **ASSERTING,
+        catalog=Catalog(id_words, sizes.tables), G=of_ids, keys_ptr=keys, padded=len(keys), limit=limit, BLOCK=ID_BLOCK,
+        **ASSERTING,
     )  # fmt: skip
     found, windows = sort_keys(plan, keys, sizes.ids), sizes.ids // WINDOW.value
     pieces = plan.empty((max(windows, 1), sizes.widest), sizes.dtype)

@@ -150,7 +150,7 @@ def _launch(kernel: Any, keys: Tensor, spans: Sequence[tuple[int, int]], columns
     constants = {"BLOCK": tile.keys, "num_warps": tile.num_warps} | constants
     (starts, counts), block = zip(*spans, strict=True), constants["BLOCK"]
     programs = starts_of([-(-count // block) for count in counts])
-    launch_over(kernel, Keys(programs, starts, counts, keys, **columns), keys.device, **constants)
+    launch_over(kernel, {"C": Keys(programs, starts, counts, keys, **columns)}, keys.device, **constants)
 
 
 def _slots(directories: Sequence[Any]) -> dict[str, Any]:
@@ -186,7 +186,10 @@ def enter(
     directories: Sequence[Any], keys: Tensor, starts: Sequence[int], rows: Tensor, counts: Tensor, steps: Sequence[int]
 ) -> None:
     """Gives distinct keys their rows and counts. A key is absent or has that row, so this can be repeated."""
-    columns = {"usage": [each.usage for each in directories], "row_keys": [each.keys for each in directories]}
+    columns: dict[str, Any] = {
+        "usage": [each.usage for each in directories],
+        "row_keys": [each.keys for each in directories],
+    }
     columns |= {"rows": rows, "amounts": counts, "step": steps, **_slots(directories)}
     _launch(enter_kernel, keys, _spans(starts), columns, **ASSERTING)
 

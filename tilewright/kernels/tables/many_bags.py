@@ -18,7 +18,7 @@ from tilewright.kernels.shared.catalog import (
     starts_of,
     target_of,
 )
-from tilewright.kernels.shared.gather import RowLayout, load_rows, lookup_tile
+from tilewright.kernels.shared.gather import load_rows, lookup_tile
 from tilewright.kernels.shared.gather_reduce import (
     Entries,
     Reduction,
@@ -27,7 +27,7 @@ from tilewright.kernels.shared.gather_reduce import (
     reduce_pieces_kernel,
 )
 from tilewright.kernels.tables.embedding_bag import LOCATE_BLOCK, LONG_BAG, bag_tile, bags_of_block
-from tilewright.kernels.tables.moves import Sources, usual_width
+from tilewright.kernels.tables.moves import Sources, layout_of, usual_width
 from tilewright.kernels.tiling.sizes import accumulator_dtype
 
 
@@ -47,35 +47,41 @@ class ManyBags(NamedTuple):
     sizes: Slices
 
 
-_Reducing = NamedTuple(  # type: ignore[misc]
-    "_Reducing",
-    [
-        (name, Any)
-        for name in (
-            *("first_program", *Sources._fields, *ManyBags._fields, "out", "argmax"),
-            *("shares", "first_bags", "piece_values", "piece_sizes", "piece_argmax", "piece_firsts"),
-        )
-    ],
-)
+class _Reducing(NamedTuple):
+    """The results, and then the scratch of gather_reduce.py."""
+
+    first_program: Any
+    out: Any
+    argmax: Any
+    shares: Any
+    first_bags: Any
+    piece_values: Any
+    piece_sizes: Any
+    piece_argmax: Any
+    piece_firsts: Any
 
 
 @triton.jit
-def reduce_many_kernel(catalog, C: tl.constexpr, MODE: tl.constexpr, TILE: tl.constexpr):
+def reduce_many_kernel(
+    catalog, C: tl.constexpr, TABLES: tl.constexpr, BAGS: tl.constexpr, MODE: tl.constexpr, TILE: tl.constexpr
+):
     """Without `out`, this is the first of the two launches of gather_reduce.py."""
     entry, part = find_entry(catalog, C.first_program, tl.program_id(0))
-    width, shares, bag_count = read(entry, C.width), read(entry, C.shares), read(entry, C.bag_count)
-    layout = StackLayout(width, tl.full((), 0, tl.int64), read(entry, C.row_stride), read(entry, C.column_stride))
-    if C.weights is not None:
-        entries = Entries(read(entry, C.ids), read(entry, C.weights), None)
+    width, shares, bag_count = read(entry, TABLES.width), read(entry, C.shares), read(entry, BAGS.bag_count)
+    layout = StackLayout(
+        width, tl.full((), 0, tl.int64), read(entry, TABLES.row_stride), read(entry, TABLES.column_stride)
+    )
+    if BAGS.weights is not None:
+        entries = Entries(read(entry, BAGS.ids), read(entry, BAGS.weights), None)
     else:
-        entries = Entries(read(entry, C.ids), None, None)
+        entries = Entries(read(entry, BAGS.ids), None, None)
     values, sizes = read(entry, C.piece_values), read(entry, C.piece_sizes)
     if MODE == "max":
         pieces = Reduction(values, sizes, read(entry, C.piece_argmax), read(entry, C.piece_firsts))
     else:
         pieces = Reduction(values, sizes, None, None)
-    table_ptr, table_rows, offsets_ptr = read(entry, C.start), read(entry, C.rows), read(entry, C.offsets)
-    offset_count, nnz, padding = read(entry, C.offset_count), read(entry, C.id_count), read(entry, C.padding)
+    table_ptr, table_rows, offsets_ptr = read(entry, TABLES.start), read(entry, TABLES.rows), read(entry, BAGS.offsets)
+    offset_count, nnz, padding = read(entry, BAGS.offset_count), read(entry, BAGS.id_count), read(entry, BAGS.padding)
     first_bags_ptr, blocks = read(entry, C.first_bags), math.cdiv(width, TILE.columns)
     if C.out is None:
         if part < (shares + 1) * blocks:
@@ -85,9 +91,9 @@ def reduce_many_kernel(catalog, C: tl.constexpr, MODE: tl.constexpr, TILE: tl.co
             )  # fmt: skip
     else:
         if MODE == "max":
-            results = Reduction(read(entry, C.out), read(entry, C.sizes), read(entry, C.argmax), None)
+            results = Reduction(read(entry, C.out), read(entry, BAGS.sizes), read(entry, C.argmax), None)
         else:
-            results = Reduction(read(entry, C.out), read(entry, C.sizes), None, None)
+            results = Reduction(read(entry, C.out), read(entry, BAGS.sizes), None, None)
         if part < shares * blocks:
             reduce_bags_kernel(
                 table_ptr, table_rows, layout, bag_count, offsets_ptr, offset_count, bag_count, entries, nnz, padding,
@@ -107,31 +113,34 @@ def reduce_many(tables: Sources, bags: ManyBags, mode: str, out: Sequence[Tensor
     def scratch(starts: list[int], dtype: torch.dtype) -> Slices:
         return Slices(torch.empty(starts[-1], dtype=dtype, device=device), starts)
 
-    pieces = [scratch(by_element, accumulator_dtype(out[0].dtype)), scratch(by_share, torch.int64)]
-    maxima = [scratch(by_element, torch.int32), scratch(by_share, torch.int32)] if mode == "max" else [None, None]
-    shared = (shares, scratch(by_share, torch.int64), *pieces, *maxima)
+    values, sizes = scratch(by_element, accumulator_dtype(out[0].dtype)), scratch(by_share, torch.int64)
+    maxima = (scratch(by_element, torch.int32), scratch(by_share, torch.int32)) if mode == "max" else (None, None)
+    shared = (shares, scratch(by_share, torch.int64), values, sizes, *maxima)
     blocks = [-(-width // tile.columns) for width in tables.width]
     for results, extra, launch_mode in (((None, None), 1, mode.replace("mean", "sum")), ((out, argmax), 0, mode)):
         programs = starts_of([(each + extra) * across for each, across in zip(shares, blocks, strict=True)])
-        columns = _Reducing(programs, *tables, *bags, *results, *shared)
-        launch_over(reduce_many_kernel, columns, device, MODE=launch_mode, TILE=tile, num_warps=tile.warps, **ASSERTING)
+        groups = {"C": _Reducing(programs, *results, *shared), "TABLES": tables, "BAGS": bags}
+        launch_over(reduce_many_kernel, groups, device, MODE=launch_mode, TILE=tile, num_warps=tile.warps, **ASSERTING)
 
 
-_Locating = NamedTuple(  # type: ignore[misc]
-    "_Locating", [(name, Any) for name in ("first_program", *ManyBags._fields, "owners", "shares")]
-)
+class _ByPosition(NamedTuple):
+    """Each id's bag, and a number that is computed for it."""
+
+    first_program: Any
+    owners: Any
+    out: Any
 
 
 @triton.jit
-def locate_many_kernel(catalog, C: tl.constexpr, BLOCK: tl.constexpr):
+def locate_many_kernel(catalog, C: tl.constexpr, BAGS: tl.constexpr, BLOCK: tl.constexpr):
     entry, part = find_entry(catalog, C.first_program, tl.program_id(0))
     positions = part * BLOCK + tl.arange(0, BLOCK)
-    bags = bags_of_block(read(entry, C.offsets), read(entry, C.offset_count), part * BLOCK, BLOCK)
-    present, is_in_bag = positions < read(entry, C.id_count), bags < read(entry, C.bag_count)
+    bags = bags_of_block(read(entry, BAGS.offsets), read(entry, BAGS.offset_count), part * BLOCK, BLOCK)
+    present, is_in_bag = positions < read(entry, BAGS.id_count), bags < read(entry, BAGS.bag_count)
     tl.store(read(entry, C.owners) + positions, tl.where(is_in_bag, bags, -1), present)
-    if C.shares is not None:
-        shares_ptr = read(entry, C.shares)
-        sizes = tl.maximum(tl.load(read(entry, C.sizes) + bags, is_in_bag, 1), 1).to(shares_ptr.dtype.element_ty)
+    if C.out is not None:
+        shares_ptr = read(entry, C.out)
+        sizes = tl.maximum(tl.load(read(entry, BAGS.sizes) + bags, is_in_bag, 1), 1).to(shares_ptr.dtype.element_ty)
         tl.store(shares_ptr + positions, math.divide(tl.zeros_like(sizes) + 1, sizes), present)
 
 
@@ -140,56 +149,38 @@ def locate_many(bags: ManyBags, share_dtype: torch.dtype | None) -> tuple[Tensor
     ids, starts = bags.ids
     owners, shares = torch.empty_like(ids), None if share_dtype is None else torch.empty_like(ids, dtype=share_dtype)
     programs = starts_of([-(-count // LOCATE_BLOCK) for count in bags.id_count])
-    columns = _Locating(programs, *bags, Slices(owners, starts), None if shares is None else Slices(shares, starts))
-    launch_over(locate_many_kernel, columns, ids.device, BLOCK=LOCATE_BLOCK)
+    columns = _ByPosition(programs, Slices(owners, starts), None if shares is None else Slices(shares, starts))
+    launch_over(locate_many_kernel, {"C": columns, "BAGS": bags}, ids.device, BLOCK=LOCATE_BLOCK)
     return owners, shares
 
 
-class _Dots(NamedTuple):
-    first_program: Any
-    count: Any
-    ids: Any
-    padding: Any
-    owners: Any
-    out: Any
-    width: Any
-    table: Any
-    table_row_stride: Any
-    table_column_stride: Any
-    grad: Any
-    grad_row_stride: Any
-    grad_column_stride: Any
-
-
 @triton.jit
-def weight_gradients_kernel(catalog, C: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr):
+def weight_gradients_kernel(
+    catalog, C: tl.constexpr, TABLES: tl.constexpr, GRADS: tl.constexpr, BAGS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
+):  # fmt: skip
     entry, part = find_entry(catalog, C.first_program, tl.program_id(0))
-    positions, width = part * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS), read(entry, C.width)
-    present, table_ptr, grad_ptr = positions < read(entry, C.count), read(entry, C.table), read(entry, C.grad)
-    table_layout = RowLayout(width, read(entry, C.table_row_stride), read(entry, C.table_column_stride))
-    grad_layout = RowLayout(width, read(entry, C.grad_row_stride), read(entry, C.grad_column_stride))
-    owners, ids = (
-        tl.load(read(entry, C.owners) + positions, present, -1),
-        tl.load(read(entry, C.ids) + positions, present, 0),
-    )
-    counts = (owners >= 0) & (ids != read(entry, C.padding))
+    positions = part * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    present = positions < read(entry, BAGS.id_count)
+    table_ptr, table_layout = read(entry, TABLES.start), layout_of(entry, TABLES)
+    grad_ptr, grad_layout = read(entry, GRADS.start), layout_of(entry, GRADS)
+    owners = tl.load(read(entry, C.owners) + positions, present, -1)
+    ids = tl.load(read(entry, BAGS.ids) + positions, present, 0)
+    is_used = (owners >= 0) & (ids != read(entry, BAGS.padding))
     total = math.widen(tl.zeros([BLOCK_ROWS], table_ptr.dtype.element_ty))
-    for start in range(0, width, BLOCK_COLUMNS):
+    for start in range(0, table_layout.width, BLOCK_COLUMNS):
         columns = start + tl.arange(0, BLOCK_COLUMNS).to(tl.int64)
-        grad = math.widen(load_rows(grad_ptr, grad_layout, owners, counts, columns))
-        total += tl.sum(math.widen(load_rows(table_ptr, table_layout, ids, counts, columns)) * grad, 1)
+        grad = math.widen(load_rows(grad_ptr, grad_layout, owners, is_used, columns))
+        total += tl.sum(math.widen(load_rows(table_ptr, table_layout, ids, is_used, columns)) * grad, 1)
     tl.store(read(entry, C.out) + positions, total, present)
 
 
 def weight_gradients(tables: Sources, grads: Sources, bags: ManyBags, owners: Tensor, out: Sequence[Tensor]) -> None:
     """Of the ids' weights. The forward pass has checked the ids."""
     tile = lookup_tile(target_of(owners.device), usual_width(tables.width))
-    columns = _Dots(
-        starts_of([-(-count // tile.rows) for count in bags.id_count]), bags.id_count, bags.ids, bags.padding,
-        Slices(owners, bags.ids.starts), out, tables.width, tables.start, tables.row_stride, tables.column_stride,
-        grads.start, grads.row_stride, grads.column_stride,
-    )  # fmt: skip
+    programs = starts_of([-(-count // tile.rows) for count in bags.id_count])
+    columns = _ByPosition(programs, Slices(owners, bags.ids.starts), out)
     launch_over(
-        weight_gradients_kernel, columns, owners.device,
+        weight_gradients_kernel, {"C": columns, "TABLES": tables, "GRADS": grads, "BAGS": bags}, owners.device,
         BLOCK_ROWS=tile.rows, BLOCK_COLUMNS=tile.columns, num_warps=tile.warps,
     )  # fmt: skip

@@ -43,14 +43,14 @@ class Sources(NamedTuple):
         return cls(flat, [len(flat)] * len(widths), Extents(widths), ones, ones)
 
 
+@triton.jit
+def layout_of(entry, SOURCES: tl.constexpr):
+    return RowLayout(read(entry, SOURCES.width), read(entry, SOURCES.row_stride), read(entry, SOURCES.column_stride))
+
+
 class _Moves(NamedTuple):
     first_program: Any
     count: Any
-    start: Any
-    rows: Any
-    width: Any
-    row_stride: Any
-    column_stride: Any
     out: Any
     picks: Any = None
     places: Any = None
@@ -61,18 +61,20 @@ class _Moves(NamedTuple):
 
 
 @triton.jit
-def move_rows_kernel(catalog, C: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr):
+def move_rows_kernel(
+    catalog, C: tl.constexpr, SOURCES: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr
+):
     entry, part = find_entry(catalog, C.first_program, tl.program_id(0))
-    width = read(entry, C.width)
-    layout = RowLayout(width, read(entry, C.row_stride), read(entry, C.column_stride))
+    width = read(entry, SOURCES.width)
+    layout = layout_of(entry, SOURCES)
     blocks = math.cdiv(width, BLOCK_COLUMNS)
     numbers = part // blocks * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     columns = part % blocks * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
     present = numbers < read(entry, C.count)
     picks, found = numbers, present
     if C.picks is not None:
-        picks, found = load_ids(read(entry, C.picks), numbers, present, read(entry, C.rows))
-    values = load_rows(read(entry, C.start), layout, picks, found, columns)
+        picks, found = load_ids(read(entry, C.picks), numbers, present, read(entry, SOURCES.rows))
+    values = load_rows(read(entry, SOURCES.start), layout, picks, found, columns)
     if C.scales is not None:
         values = math.widen(values) * tl.load(read(entry, C.scales) + numbers, present, 0)[:, None]
     if C.argmax is not None:
@@ -87,10 +89,12 @@ def move_rows_kernel(catalog, C: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_C
 
 
 @triton.jit
-def rows_differ_kernel(catalog, C: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr):
+def rows_differ_kernel(
+    catalog, C: tl.constexpr, SOURCES: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr
+):
     entry, part = find_entry(catalog, C.first_program, tl.program_id(0))
-    width, numbers = read(entry, C.width), part * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    layout = RowLayout(width, read(entry, C.row_stride), read(entry, C.column_stride))
+    width, numbers = read(entry, SOURCES.width), part * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    layout = layout_of(entry, SOURCES)
     present = numbers < read(entry, C.count)
     picks, places = (
         tl.load(read(entry, C.picks) + numbers, present, 0),
@@ -99,7 +103,7 @@ def rows_differ_kernel(catalog, C: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK
     differs = tl.zeros((BLOCK_ROWS,), tl.int32)
     for start in range(0, width, BLOCK_COLUMNS):
         columns = start + tl.arange(0, BLOCK_COLUMNS)
-        own = load_rows(read(entry, C.start), layout, picks, present, columns)
+        own = load_rows(read(entry, SOURCES.start), layout, picks, present, columns)
         other = load_rows(read(entry, C.others), RowLayout(width, 1, 1), places, present, columns)
         differs |= tl.max((own != other).to(tl.int32), 1)
     tl.store(read(entry, C.out) + numbers, differs, present)
@@ -120,7 +124,7 @@ def move_rows(sources: Sources, counts: Sequence[int], out: Any, device: torch.d
     sizes = zip(counts, sources.width, strict=True)
     programs = starts_of([-(-count // tile.rows) * -(-width // tile.columns) for count, width in sizes])
     launch_over(
-        move_rows_kernel, _Moves(programs, counts, *sources, out, **columns), device,
+        move_rows_kernel, {"C": _Moves(programs, counts, out, **columns), "SOURCES": sources}, device,
         BLOCK_ROWS=tile.rows, BLOCK_COLUMNS=tile.columns, num_warps=tile.warps, **ASSERTING,
     )  # fmt: skip
 
@@ -130,9 +134,9 @@ def rows_differ(sources: Sources, picks: Slices, others: Tensor, places: Tensor)
     tile, starts = lookup_tile(target_of(others.device), usual_width(sources.width)), picks.starts
     counts, differs = sizes_of(starts), torch.empty_like(places, dtype=torch.int8)
     programs = starts_of([-(-count // tile.rows) for count in counts])
-    columns = _Moves(programs, counts, *sources, Slices(differs, starts), picks, Slices(places, starts), others=others)
+    columns = _Moves(programs, counts, Slices(differs, starts), picks, Slices(places, starts), others=others)
     launch_over(
-        rows_differ_kernel, columns, others.device, BLOCK_ROWS=tile.rows, BLOCK_COLUMNS=tile.columns,
-        num_warps=tile.warps,
+        rows_differ_kernel, {"C": columns, "SOURCES": sources}, others.device,
+        BLOCK_ROWS=tile.rows, BLOCK_COLUMNS=tile.columns, num_warps=tile.warps,
     )  # fmt: skip
     return differs.view(torch.bool)
