@@ -11,6 +11,7 @@ from tests.tables.many_tables import Looped, assert_same_tables, batch_for, mixe
 from tilewright.checkpoint import FlexCheckpoint
 from tilewright.runtime.launch import checked_mode, observing
 
+IDS = torch.arange(4)
 OPTIMIZERS = {
     "adam": lambda params: tw.optim.SparseAdam(params, lr=0.1),
     "async": lambda params: tw.optim.SparseAdamAsync(params, lr=0.1),
@@ -25,7 +26,7 @@ OPTIMIZERS = {
     [*((name, torch.float32) for name in OPTIMIZERS), ("adam", torch.bfloat16), ("rowwise", torch.float64)],
 )
 def test_training_gives_the_bits_of_a_module_dict(device, optimizer, dtype):
-    ours, theirs = twins(lambda: mixed_tables(), device, dtype)
+    ours, theirs = twins(mixed_tables, device, dtype)
     optimizers = [OPTIMIZERS[optimizer](model.parameters()) for model in (ours, theirs)]
     for step in range(4):
         batch = batch_for(ours, step, device, dtype)
@@ -82,6 +83,72 @@ def test_plain_tables_against_torch_in_float64(device, sparse, dtype):
     exact = results(Looped(tables(torch.nn)).to(device, torch.float64), torch.float64)
     for found, expected in zip(results(ours, dtype), exact, strict=True):
         assert (found.double() - expected).abs().max() <= 2 * torch.finfo(dtype).eps * expected.abs().max()
+
+
+@pytest.mark.parametrize("folder", [False, True])
+def test_tiered_tables_give_the_bits_of_plain_ones(device, folder, tmp_path):
+    ours = tw.nn.TableCollection(mixed_tables(False, hot_keys=45, spill_to=tmp_path if folder else "cpu")).to(device)
+    theirs = tw.nn.TableCollection(mixed_tables(False)).to(device)
+    optimizers = [tw.optim.SparseAdam(model.parameters(), lr=0.1) for model in (ours, theirs)]
+    for step in range(6):
+        batch = batch_for(ours, step, device, first_id=25 * (step % 3))
+        found, expected = (train_step(*each, batch) for each in zip((ours, theirs), optimizers, strict=True))
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert len(ours["shared"]) > 45
+    assert_same_tables(ours, theirs)
+
+
+def test_a_tiered_table_holds_its_rows_until_its_own_backward_pass():
+    tables = tw.nn.TableCollection({name: tw.nn.HashEmbedding(4, hot_keys=6) for name in "ab"})
+    found = tables(dict.fromkeys("ab", IDS))
+    found["a"].sum().backward()
+    with pytest.raises(RuntimeError, match="hot_keys"):
+        tables({"b": IDS + 10})
+
+
+def test_a_second_backward_pass_needs_the_graph_retained():
+    tables = tw.nn.TableCollection({name: tw.nn.HashEmbedding(4) for name in "ab"})
+    loss = tables(dict.fromkeys("ab", IDS))["a"].sum()
+    loss.backward(retain_graph=True)
+    loss.backward()
+    assert tables["a"].weight.grad.to_dense().unique().tolist() == [0, 2]
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
+
+
+def test_only_the_gradients_that_are_asked_for_are_made():
+    tables = tw.nn.TableCollection({name: tw.nn.HashEmbedding(4) for name in "ab"})
+    found = tables(dict.fromkeys("ab", IDS))
+    (grad,) = torch.autograd.grad(sum(each.sum() for each in found.values()), tables["a"].weight)
+    assert grad.to_dense().sum() == 16
+    assert sorted(bool(node.metadata) for node, _ in found["a"].grad_fn.next_functions) == [False, True]
+
+
+def test_a_table_must_not_change_before_its_weights_get_their_gradient():
+    tables = tw.nn.TableCollection({"bag": tw.nn.EmbeddingBag(9, 4, mode="sum")})
+    loss = tables({"bag": (IDS, IDS, torch.ones(4, requires_grad=True))})["bag"].sum()
+    with torch.no_grad():
+        tables["bag"].weight.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        torch.sgn,
+        lambda x: (torch.complex(x.detach(), x).conj() * (1 + 2j)).real,
+        lambda x: torch.nn.functional.embedding(IDS[:2], x, sparse=True),
+        lambda x: x.t().contiguous().cumsum(0),
+    ],
+    ids=["lazily zero", "lazily negated", "sparse", "transposed"],
+)
+def test_incoming_gradients_of_any_form(use):
+    ours = tw.nn.TableCollection({"a": tw.nn.Embedding(9, 4)})
+    use(ours({"a": IDS})["a"]).sum().backward()
+    rows = ours["a"].weight[:4].detach().requires_grad_()
+    use(rows).sum().backward()
+    assert torch.equal(ours["a"].weight.grad[:4], rows.grad.to_dense())
 
 
 def test_long_bags_and_frequent_ids(device):
@@ -232,9 +299,6 @@ def test_weights_that_a_layer_computed_under_autocast(device):
             result = model({"bag": (ids, None, weights)})["bag"]
         found.append((result, *torch.autograd.grad(result.square().sum(), weights)))
     torch.testing.assert_close(*found)
-
-
-IDS = torch.arange(4)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 from unittest import mock
 
 import pytest
@@ -106,6 +107,19 @@ def prefetching_changes_no_result(rank):
     assert_same_tables(ours, theirs)
 
 
+def tiers_change_no_result(rank):
+    ours, theirs = (tw.nn.TableCollection(mixed_tables(False, **options)) for options in ({"hot_keys": 24}, {}))
+    tw.nn.data_parallel(ours), tw.nn.data_parallel(theirs)
+    optimizers = adam(ours), adam(theirs)
+    batches = [batch_for(ours, RANKS * step + rank, first_id=30 * (step % 4)) for step in range(8)]
+    for batch, following in itertools.pairwise(batches):
+        ours.prefetch(following)
+        found, expected = (train_step(*each, batch) for each in zip((ours, theirs), optimizers, strict=True))
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert len(ours["shared"]) > 24
+    assert_same_tables(ours, theirs)
+
+
 def only_changed_rows_are_sent_again(rank):
     tables = tw.nn.TableCollection({"a": tw.nn.ShardedHashEmbedding(4)})
     keys, optimizer = torch.arange(100), adam(tables)
@@ -142,6 +156,7 @@ def run_all(rank):
     equals_a_module_dict_in_any_dtypes(rank)
     a_step_takes_six_collectives(rank)
     prefetching_changes_no_result(rank)
+    tiers_change_no_result(rank)
     only_changed_rows_are_sent_again(rank)
     checkpointing_and_unused_features(rank)
     ranks_with_other_features_are_told(rank)

@@ -351,6 +351,20 @@ def test_views():
     assert private.view_base(square) is None and square.data_ptr() == x.data_ptr()
 
 
+def test_writes_to_many_tensors_count_as_versions():
+    tensors = [torch.ones(2), torch.ones(3, dtype=torch.float64)]
+    private.divide_all(tensors, 4)
+    assert torch.cat(tensors).tolist() == [0.25] * 5
+    private.zero_all(tensors)
+    assert not torch.cat(tensors).any() and private.tensor_version(tensors[0]) > private.tensor_version(torch.ones(1))
+
+
+def test_dispatch_modes_are_counted():
+    with FlopCounterMode(display=False):
+        assert private.dispatch_modes() == 1
+    assert private.dispatch_modes() == 0
+
+
 def test_sparse_nested_and_quantized_tensors():
     rows, columns = torch.tensor([0, 0, 2]), torch.tensor([1, 3, 0])
     offsets = private.rows_to_offsets(rows, 3)

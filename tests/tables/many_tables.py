@@ -43,13 +43,13 @@ def twins(make, device="cpu", dtype=torch.float32):
     return models
 
 
-def batch_for(tables, seed, device="cpu", dtype=torch.float32):
+def batch_for(tables, seed, device="cpu", dtype=torch.float32, first_id=0):
     """Ids of several shapes and dtypes. The names `square` and `weighted` get 2-D bags and weights."""
     generator, batch = torch.Generator().manual_seed(seed), {}
     for number, (name, table) in enumerate(tables.items()):
-        ids = torch.randint(40, (24, 2), generator=generator, dtype=torch.int32 if number % 3 else torch.int64).to(
-            device
-        )
+        ids = torch.randint(
+            first_id, first_id + 40, (24, 2), generator=generator, dtype=torch.int32 if number % 3 else torch.int64
+        ).to(device)
         if not hasattr(table, "mode") or name == "square":
             batch[name] = ids if number % 2 or name == "square" else ids[:, 0]
             continue

@@ -130,6 +130,23 @@ def test_a_signal_handler_that_reads_the_table_finds_it_whole(name):
     assert line > 20
 
 
+@pytest.mark.parametrize("twice", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_collection_admits_keys_to_all_its_tables_or_to_none(twice):
+    original = tw.nn.TableCollection({"all": trained()[0], "frequent": trained(min_count=2)[0]})
+    batch = dict.fromkeys(original, NEW)
+    (finished := copy.deepcopy(original))(batch)
+    outcomes, seen = [list(map(contents, each.values())) for each in (original, finished)], set()
+    for line in itertools.count():
+        tables = copy.deepcopy(original)
+        if (error := interrupted(lambda: tables(batch), line, twice)) is None:  # noqa: B023
+            break
+        assert all(map(is_free_for_other_threads, tables.values())), error
+        seen.add(outcomes.index(list(map(contents, tables.values()))))
+        for table in tables.values():
+            assert_whole(table)
+    assert seen == {0, 1}
+
+
 def test_a_first_training_step_leaves_a_table_that_saves_and_trains(tmp_path):
     for line in itertools.count():
         table = new_table()

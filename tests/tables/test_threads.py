@@ -5,6 +5,7 @@ import pickle
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -53,6 +54,21 @@ def test_backward_passes_lose_no_gradient_while_the_table_grows():
         together(*(lambda own=own, t=table: [t(keys).sum().backward() for keys in own] for own in work))
         _, counts = torch.cat([torch.cat(own) for own in work]).unique(return_counts=True)
         assert table.weight.grad.to_dense()[table.directory.rows_by_key(), 0].tolist() == counts.tolist()
+
+
+def test_collections_that_hold_the_same_tables_in_any_order_lose_no_gradient():
+    tables, work = {name: new_table() for name in "abc"}, [batches(12) for _ in range(3)]
+
+    def train(names, own):
+        collection = tw.nn.TableCollection(tables)
+        for keys in own:
+            sum(collection(dict.fromkeys(names, keys)).values()).sum().backward()
+
+    together(*(partial(train, *each) for each in zip(("abc", "cba", "bca"), work, strict=True)))
+    _, counts = torch.cat([torch.cat(own) for own in work]).unique(return_counts=True)
+    for table in tables.values():
+        assert table.weight.grad.to_dense()[table.directory.rows_by_key(), 0].tolist() == counts.tolist()
+        assert_whole(table)
 
 
 def test_another_thread_grows_the_table_just_before_a_gradient_arrives():

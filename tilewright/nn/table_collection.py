@@ -16,7 +16,7 @@ from tilewright.runtime.torch_private import disable_dynamo
 from tilewright.tables.fetching import Prefetcher, fetch
 from tilewright.tables.gradients import Claim
 from tilewright.tables.journal import run_together
-from tilewright.tables.lookup import locate_together
+from tilewright.tables.lookup import Request, locate_together
 from tilewright.tables.reading import Feature, read_together
 from tilewright.tables.replay import is_recomputing
 

@@ -172,7 +172,7 @@ class _Reading:
         """Nothing is read for a feature without a gradient, so its table stands in."""
         return Sources.of(
             [
-                feature.rows if grad is None else grad if grad.ndim == 2 else grad.reshape(-1, width)
+                feature.rows if grad is None else _as_matrix(grad, width)
                 for feature, grad, width in zip(self.features, grads, self.tables.width, strict=True)
             ]
         )
@@ -185,6 +185,13 @@ class _Reading:
             if ((feature.ids < 0) | (feature.ids >= rows)).any():
                 return id_error(name, feature.ids, rows)
         raise AssertionError("A kernel refused ids and offsets that are all in range")
+
+
+def _as_matrix(grad: Tensor, width: int) -> Tensor:
+    """A kernel reads it by its address, and autograd may hand over one that is sparse, lazily negated or lazily zero."""
+    if grad.layout is not torch.strided or grad.is_neg() or not grad.data_ptr():
+        grad = torch.empty(grad.shape, dtype=grad.dtype, device=grad.device).copy_(grad.to_dense())
+    return grad if grad.ndim == 2 else grad.reshape(-1, width)
 
 
 def _sparse_gradient(feature: Feature, accumulator: Any, indices: Tensor, values: Tensor) -> Tensor | None:
