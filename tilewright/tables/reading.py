@@ -188,7 +188,7 @@ class _Reading:
 
 
 def _as_matrix(grad: Tensor, width: int) -> Tensor:
-    """A kernel reads it by its address, and autograd may hand over one that is sparse, lazily negated or lazily zero."""
+    """A kernel reads it by its address, but it may come sparse, lazily negated or lazily zero."""
     if grad.layout is not torch.strided or grad.is_neg() or not grad.data_ptr():
         grad = torch.empty(grad.shape, dtype=grad.dtype, device=grad.device).copy_(grad.to_dense())
     return grad if grad.ndim == 2 else grad.reshape(-1, width)
