@@ -47,7 +47,9 @@ def assert_same(tiered, plain):
     assert len(tiered) == len(plain) and len(tiered.weight) <= RESERVED_ROWS + tiered.hot_keys
     assert (tiered.weight.data_ptr(), tiered.weight.shape) == (store.rows.data_ptr(), store.rows.shape)
     assert not any(moment[store.directory.free].any() for moment in store.moments.values())
-    for directory, _ in store.tiers():
+    cold = store._cold
+    assert sorted(cold.in_use()[2].tolist()) == (~cold.is_vacant).nonzero().view(-1).tolist()[RESERVED_ROWS:]
+    for directory, *_ in store.tiers():
         rows = directory.rows_in_use()
         assert torch.equal(directory.find(directory.keys[rows]), rows) and not torch.isin(rows, directory.free).any()
         assert len(directory) == int(directory.slots[:, 1].count_nonzero())

@@ -52,7 +52,7 @@ class Mark:
     def listing(self, tiers: Sequence[Tier], noted: Tensor) -> Listing:
         """Of the keys that were used since, or are among the `noted`."""
         chosen = []
-        for directory, _ in tiers:
+        for directory in (tier.directory for tier in tiers):
             is_chosen = directory.usage[:, LAST_USED] > self.steps
             is_chosen[directory.find(noted.to(is_chosen.device))] = True
             rows = is_chosen.nonzero().view(-1)

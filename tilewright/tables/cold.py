@@ -10,10 +10,17 @@ import torch
 from torch import Tensor
 
 from tilewright.ops.hashing import hash_insert_
-from tilewright.tables.directory import COUNT, FREE, RESERVED_ROWS, UNKNOWN_ROW, Directory, slot_count
+from tilewright.tables.directory import COUNT, FREE, RESERVED_ROWS, UNKNOWN_ROW, Directory, lengthened
 from tilewright.tables.listing import Tier
-from tilewright.tables.moves import bytes_a_row, move_rows, slabs_of
+from tilewright.tables.moves import move_rows, put_rows
 from tilewright.tables.spill import Column, ForkGuard, Spill
+
+_CPU = torch.device("cpu")
+# Few of a batch's keys are sought here, so memory counts for more than the length of a probe.
+_SLOTS_A_KEY = 1.5
+_GROWTH = 1.25
+# With this many places for each row in a file, a sweep finds about every second one vacant.
+_PLACES_A_ROW = 4 / 3
 
 
 class RowForm(NamedTuple):
@@ -27,48 +34,45 @@ def forms_of(tensors: Mapping[str, Tensor]) -> dict[str, RowForm]:
 
 @dataclass(frozen=True, eq=False)
 class ColdTier:
-    """A key that turns hot keeps its row here, out of use, so a move never has to delete from the slots.
+    """A key that turns hot keeps its row in the `directory`, out of use, so a move never deletes from the slots.
 
-    `length` counts the keys that are in use. Only `write`, `enter` and `retire` write. The other changes allocate and
-    return a new tier, so that a full disk harms nothing.
+    The values of a row that is in use are at `places[row]` in the `columns`. Rows that arrive fill the vacant places
+    from the `cursor` on, in a sweep. If each went back to where it was, it would cost the disk a page for each column.
+
+    `length` counts the keys in use. The methods that return a tier only allocate, so that a full disk harms nothing.
     """
 
     spill: Spill
-    directory: Directory
-    columns: Mapping[str, Column]
-    length: int
     guard: ForkGuard
+    directory: Directory
+    places: Tensor
+    columns: Mapping[str, Column]
+    is_vacant: Tensor
+    length: int
+    cursor: int = 0
 
     @classmethod
-    def empty(cls, spill: Spill, forms: Mapping[str, RowForm], capacity: int = 0) -> ColdTier:
-        rows = RESERVED_ROWS + capacity
-        directory = Directory(
-            spill.zeros((rows,), torch.int64),
-            spill.zeros((rows, 2), torch.int64).fill_(FREE),
-            spill.zeros((slot_count(capacity), 2), torch.int64),
-            torch.arange(RESERVED_ROWS, rows, out=spill.zeros((capacity,), torch.int64), device="cpu"),
-        )
-        columns = {name: spill.column((rows, form.width), form.dtype) for name, form in forms.items()}
-        return cls(spill, directory, columns, 0, ForkGuard(spill))
+    def empty(cls, spill: Spill, forms: Mapping[str, RowForm]) -> ColdTier:
+        nothing = torch.empty(0, 2, dtype=torch.int64, device=_CPU)
+        return cls.of_keys(spill, forms, nothing[:, 0], nothing)
 
     @classmethod
     def of_keys(cls, spill: Spill, forms: Mapping[str, RowForm], keys: Tensor, usage: Tensor) -> ColdTier:
-        """The keys get rows of zeros, in their order."""
-        tier = cls.empty(spill, forms, len(keys))
-        directory, rows = tier.directory.reserve(len(keys))
-        directory.keys[RESERVED_ROWS:], directory.usage[RESERVED_ROWS:] = keys, usage
-        hash_insert_(directory.slots, keys, rows)
-        return replace(tier, directory=directory, length=len(keys))
+        """The keys get rows in their order, with zeros at the places of the same numbers."""
+        count = RESERVED_ROWS + len(keys)
+        columns = {name: spill.column((count, form.width), form.dtype) for name, form in forms.items()}
+        directory = Directory.of_keys(keys, usage, len(keys), _SLOTS_A_KEY)
+        places, is_vacant = torch.arange(count, device=_CPU), torch.zeros(count, dtype=torch.bool, device=_CPU)
+        return cls(spill, ForkGuard(spill), directory, places, columns, is_vacant, len(keys))
 
     @classmethod
     def copy_of(
-        cls, spill: Spill, keys: Tensor, usage: Tensor, rows: Tensor, tensors: Mapping[str, Tensor]
+        cls, spill: Spill, keys: Tensor, usage: Tensor, places: Tensor, tensors: Mapping[str, Tensor]
     ) -> ColdTier:
-        """`keys` have these `rows` in `tensors`."""
-        tier = cls.of_keys(spill, forms_of(tensors), keys, usage)
-        places = torch.arange(RESERVED_ROWS, RESERVED_ROWS + len(keys), device="cpu")
-        for name, target in tier.tensors.items():
-            move_rows(tensors[name], rows, target, places)
+        """`keys` have their values at these `places` in `tensors`."""
+        places, order = places.sort()
+        tier = cls.of_keys(spill, forms_of(tensors), keys[order], usage[order])
+        tier.write(tier.places[RESERVED_ROWS:], tensors, places)
         return tier
 
     @property
@@ -77,12 +81,16 @@ class ColdTier:
 
     @property
     def tier(self) -> Tier:
-        return Tier(self.directory, self.tensors)
+        return Tier(self.directory, self.tensors, self.places)
+
+    def in_use(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Copies of the keys, their usage and their places."""
+        rows = self.directory.rows_in_use()
+        return self.directory.keys[rows], self.directory.usage[rows], self.places[rows]
 
     def copied(self) -> ColdTier:
         """Keys may get other rows."""
-        rows = self.directory.rows_in_use()
-        return self.copy_of(self.spill, self.directory.keys[rows], self.directory.usage[rows], rows, self.tensors)
+        return self.copy_of(self.spill, *self.in_use(), self.tensors)
 
     def reformed(self, forms: Mapping[str, RowForm]) -> ColdTier:
         """With these tensors. One that it has is cast, and a new one is zero."""
@@ -92,56 +100,66 @@ class ColdTier:
             if old is not None and old.tensor.dtype == form.dtype:
                 columns[name] = old
             else:
-                columns[name] = self.spill.column((len(self.directory.keys), form.width), form.dtype)
+                columns[name] = self.spill.column((len(self.is_vacant), form.width), form.dtype)
                 if old is not None:
                     columns[name].tensor.copy_(old.tensor)
         return replace(self, columns=columns)
 
     def with_rows_for(self, keys: Tensor) -> tuple[ColdTier, Tensor, Tensor]:
         """A tier that has a row for each of these distinct keys, those rows, and the positions of the new keys."""
-        rows = self.directory.find(keys)
+        directory, places, rows = self.directory, self.places, self.directory.find(keys)
         new = (rows == UNKNOWN_ROW).nonzero().view(-1)
-        tier = self if len(new) <= len(self.directory.free) else self._grown(len(self.directory) + len(new))
-        directory, reserved = tier.directory.reserve(len(new))
-        return replace(tier, directory=directory), rows.index_copy_(0, new, reserved), new
+        if len(new) > len(directory.free):
+            capacity = max(len(directory) + len(new), int(_GROWTH * directory.capacity))
+            directory, places = directory.grown(capacity, _SLOTS_A_KEY), lengthened(places, RESERVED_ROWS + capacity)
+        directory, reserved = directory.reserve(len(new))
+        return replace(self, directory=directory, places=places), rows.index_copy_(0, new, reserved), new
 
-    def write(self, rows: Tensor, sources: Mapping[str, Tensor], source_rows: Tensor) -> None:
+    def with_places_for(self, count: int) -> tuple[ColdTier, Tensor]:
+        """A tier that counts so many more keys, and ascending vacant places for them."""
+        columns, is_vacant, cursor, length = self.columns, self.is_vacant, self.cursor, self.length + count
+        needed = RESERVED_ROWS + (length if self.spill.folder is None else int(_PLACES_A_ROW * length))
+        if needed > len(is_vacant):
+            size = max(needed, int(len(is_vacant) * _GROWTH))
+            columns = {name: self.spill.lengthened(column, size) for name, column in columns.items()}
+            is_vacant = lengthened(is_vacant, size, True)
+        places, cursor = _sweep(is_vacant, cursor, count)
+        return replace(self, columns=columns, is_vacant=is_vacant, cursor=cursor, length=length), places
+
+    def write(self, places: Tensor, sources: Mapping[str, Tensor], source_rows: Tensor) -> None:
+        """To ascending vacant places, so nothing changes until they are settled."""
         self.guard.before_write()
         for name, source in sources.items():
-            move_rows(source, source_rows, self.columns[name].tensor, rows)
+            self.spill.write(self.columns[name], places, source, source_rows)
 
-    def enter(self, keys: Tensor, rows: Tensor) -> None:
-        """Gives reserved rows to new keys, which are not yet in use. Repeating this changes nothing."""
+    def overwrite(self, name: str, rows: Tensor, source: Tensor, source_rows: Tensor) -> None:
         self.guard.before_write()
-        self.directory.link(keys, rows)
+        move_rows(source, source_rows, self.columns[name].tensor, self.places[rows])
+
+    def settle(self, rows: Tensor, places: Tensor, usage: Tensor) -> None:
+        """Puts rows into use, once their keys are linked to them."""
+        self.places.numpy()[rows.numpy()], self.is_vacant.numpy()[places.numpy()] = places.numpy(), False
+        put_rows(self.directory.usage, rows, usage)
 
     def retire(self, rows: Tensor) -> None:
-        self.guard.before_write()
         self.directory.usage.numpy()[rows.numpy(), COUNT] = FREE
+        self.is_vacant.numpy()[self.places.numpy()[rows.numpy()]] = True
 
     def without(self, rows: Tensor) -> ColdTier:
         """Also frees the rows that hot keys kept. The result holds once `retire` has been called on `rows`."""
-        old, spill = self.directory, self.spill
+        old = self.directory
         stays = (old.usage[:, COUNT] >= 0).index_fill_(0, rows, False)
-        kept, unused = stays.nonzero().view(-1), (~stays).nonzero().view(-1)[RESERVED_ROWS:]
-        slots, free = spill.zeros(old.slots.shape, torch.int64), spill.zeros(unused.shape, torch.int64).copy_(unused)
-        hash_insert_(slots, old.keys[kept], kept)
+        kept, free = stays.nonzero().view(-1), (~stays).nonzero().view(-1)[RESERVED_ROWS:]
+        hash_insert_(slots := torch.zeros_like(old.slots), old.keys[kept], kept)
         return replace(self, directory=Directory(old.keys, old.usage, slots, free), length=len(kept))
 
-    def _grown(self, needed: int) -> ColdTier:
-        old, spill = self.directory, self.spill
-        # A file grows without being copied, so it can afford small steps.
-        capacity = max(needed, 2 * old.capacity if spill.folder is None else old.capacity + old.capacity // 4)
-        rows, had = RESERVED_ROWS + capacity, len(old.keys)
-        keys, usage = spill.zeros((rows,), torch.int64), spill.zeros((rows, 2), torch.int64)
-        keys[:had], usage[:had], usage[had:] = old.keys, old.usage, FREE
-        free = spill.zeros((len(old.free) + rows - had,), torch.int64)
-        free[: len(old.free)] = old.free
-        torch.arange(had, rows, out=free[len(old.free) :], device="cpu")
-        slots = old.slots
-        if slot_count(capacity) > len(slots):
-            slots = spill.zeros((slot_count(capacity), 2), torch.int64)
-            for slab in slabs_of(len(old.slots), bytes_a_row(slots)):
-                hash_insert_(slots, *old.slots[slab].t().contiguous())
-        columns = {name: spill.lengthened(column, rows) for name, column in self.columns.items()}
-        return replace(self, directory=Directory(keys, usage, slots, free), columns=columns)
+
+def _sweep(is_vacant: Tensor, cursor: int, count: int) -> tuple[Tensor, int]:
+    """The next `count` vacant places, ascending, and the cursor after them. There must be so many."""
+    found, reach = is_vacant.new_empty(0, dtype=torch.int64), 3 * count
+    while len(found) < count:
+        ahead, beyond_end = is_vacant[cursor : cursor + reach], max(0, cursor + reach - len(is_vacant))
+        found = torch.cat([ahead.nonzero() + cursor, is_vacant[: min(beyond_end, cursor)].nonzero()]).view(-1)[:count]
+        reach *= 4
+    wrapped = int((found < cursor).count_nonzero())
+    return found.roll(wrapped), int(found[-1]) + 1 if count else cursor

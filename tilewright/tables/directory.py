@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,14 +37,22 @@ class Directory:
     free: Tensor
 
     @classmethod
-    def empty(cls, capacity: int, device: torch.device) -> Directory:
+    def empty(cls, capacity: int, device: torch.device, slots_a_key: float = _SLOTS_A_KEY) -> Directory:
         rows = RESERVED_ROWS + capacity
         return cls(
             torch.zeros(rows, dtype=torch.int64, device=device),
             filled((rows, 2), FREE, torch.int64, device),
-            filled((slot_count(capacity), 2), 0, torch.int64, device),
+            filled((_slot_count(capacity, slots_a_key), 2), 0, torch.int64, device),
             torch.arange(RESERVED_ROWS, rows, device=device),
         )
+
+    @classmethod
+    def of_keys(cls, keys: Tensor, usage: Tensor, capacity: int, slots_a_key: float = _SLOTS_A_KEY) -> Directory:
+        """Distinct keys get the first rows, in their order."""
+        empty, used = cls.empty(capacity, keys.device, slots_a_key), slice(RESERVED_ROWS, RESERVED_ROWS + len(keys))
+        empty.keys[used], empty.usage[used] = keys, usage
+        hash_insert_(empty.slots, empty.keys[used], empty.free[: len(keys)])
+        return cls(empty.keys, empty.usage, empty.slots, empty.free[len(keys) :].clone())
 
     def __len__(self) -> int:
         return self.capacity - self.free.shape[0]
@@ -78,7 +87,7 @@ class Directory:
         needed = len(self) + new_keys
         return self.capacity if needed <= self.capacity else max(needed, 2 * self.capacity)
 
-    def grown(self, capacity: int) -> Directory:
+    def grown(self, capacity: int, slots_a_key: float = _SLOTS_A_KEY) -> Directory:
         """Keys keep their rows."""
         if capacity <= self.capacity:
             return self
@@ -86,7 +95,7 @@ class Directory:
         return Directory(
             lengthened(self.keys, rows),
             lengthened(self.usage, rows, FREE),
-            hash_rehash(self.slots, slot_count(capacity)),
+            hash_rehash(self.slots, _slot_count(capacity, slots_a_key)),
             torch.cat([self.free, torch.arange(len(self.keys), rows, device=self.keys.device)]),
         )
 
@@ -98,7 +107,7 @@ class Directory:
         slots = filled(self.slots.shape, 0, torch.int64, self.slots.device)
         smaller = Directory(self.keys, usage, slots, torch.cat([rows, self.free]))
         kept = smaller.rows_in_use()
-        hash_insert_(slots, self.keys[kept], kept)
+        hash_insert_(slots, self.keys.index_select(0, kept), kept)
         return smaller
 
     def copied_to(self, device: torch.device) -> Directory:
@@ -113,8 +122,8 @@ class Directory:
         return rows[self.keys[rows].argsort()]
 
 
-def slot_count(capacity: int) -> int:
-    return power_of_two(_SLOTS_A_KEY * capacity)
+def _slot_count(capacity: int, slots_a_key: float) -> int:
+    return power_of_two(math.ceil(slots_a_key * capacity))
 
 
 def filled(shape: tuple[int, ...], value: int, dtype: torch.dtype | None, device: Any) -> Tensor:

@@ -84,7 +84,7 @@ def _idle_or_small(tier: Tier, rows: Tensor, steps: int, limits: Limits) -> Tens
         norms = torch.cat(
             [torch.linalg.vector_norm(each, dim=1, dtype=accumulator_dtype(each.dtype)) for each in slabs]
         )
-        leaves |= norms[rows] < limits.min_norm
+        leaves |= norms[tier.positions(rows)] < limits.min_norm
     return leaves
 
 

@@ -17,6 +17,11 @@ class Tier(NamedTuple):
 
     directory: Directory
     tensors: Mapping[str, Tensor]
+    places: Tensor | None = None
+
+    def positions(self, rows: Tensor) -> Tensor:
+        """Where in the `tensors` these rows of the directory are."""
+        return rows if self.places is None else self.places[rows]
 
 
 class Listing(NamedTuple):
@@ -35,7 +40,8 @@ class Listing(NamedTuple):
         keys, order = joined(
             tiers, [tier.directory.keys[rows] for tier, rows in zip(tiers, chosen, strict=True)]
         ).sort()
-        positions, sources = joined(tiers, chosen)[order], [tier.tensors for tier in tiers]
+        positions = joined(tiers, [tier.positions(rows) for tier, rows in zip(tiers, chosen, strict=True)])[order]
+        sources = [tier.tensors for tier in tiers]
         if len(tiers) == 1:
             usage = tiers[0].directory.usage.index_select(0, positions)
             return cls(keys, usage, keys.new_zeros(()).expand(len(keys)), positions, sources)

@@ -37,6 +37,21 @@ def move_rows(source: Tensor, source_rows: Tensor, target: Tensor, target_rows: 
             target.index_copy_(0, target_rows[slab], source.index_select(0, source_rows[slab]).to(target.device))
 
 
+def put_rows(target: Tensor, rows: Tensor, values: Tensor) -> None:
+    if target.is_cpu:
+        _whole_rows(target)[rows.numpy()] = _whole_rows(values)
+    else:
+        target.index_copy_(0, rows, values)
+
+
+def ascending_distinct(numbers: Tensor) -> Tensor:
+    """`unique`, for integers on the CPU. Numpy sorts a few thousand ten times faster."""
+    ordered = np.sort(numbers.numpy())
+    is_first = np.ones(len(ordered), bool)
+    is_first[1:] = ordered[1:] != ordered[:-1]
+    return torch.from_numpy(ordered[is_first])
+
+
 def zero_rows(target: Tensor, rows: Tensor) -> None:
     if target.is_cpu:
         whole_rows = _whole_rows(target)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from tilewright.tables.directory import COUNT, LAST_USED, RESERVED_ROWS, Directory
+from tilewright.tables.directory import RESERVED_ROWS, Directory
 
 # Making room costs a pass over the whole tier, so this share of it leaves at once.
 _SHARE_THAT_LEAVES = 0.25
@@ -23,21 +24,24 @@ def rows_to_demote(
     directory: Directory, steps: int, missing: int, batch_rows: Tensor, held_rows: Iterable[Tensor]
 ) -> Tensor:
     """Ascending, and enough to leave room for `missing` more keys. `directory` has its full capacity."""
-    counts, last_used = directory.usage[:, COUNT], directory.usage[:, LAST_USED]
-    may_leave = counts >= 0
-    for rows in (batch_rows, *held_rows):
-        may_leave[rows] = False
-    candidates, lacking = may_leave.nonzero().view(-1), missing - len(directory.free)
-    if len(candidates) < lacking:
+    counts, last_used = directory.usage.unbind(1)
+    # A row that must stay, or that has no key, is worth more than any other.
+    worth = (counts + 1).float() / (steps + _PATIENCE - last_used).clamp_(min=_PATIENCE)
+    for rows in (directory.free, torch.arange(RESERVED_ROWS, device=worth.device), batch_rows, *held_rows):
+        worth.index_fill_(0, rows, torch.inf)
+    movable, lacking = int((worth < torch.inf).count_nonzero()), missing - len(directory.free)
+    if movable < lacking:
         own = int((batch_rows.unique() >= RESERVED_ROWS).sum())
-        raise _too_many(directory.capacity, own + missing, len(directory) - len(candidates) - own)
-    count = max(lacking, int(directory.capacity * _SHARE_THAT_LEAVES))
-    if count >= len(candidates):
-        return candidates
-    worth = ((counts + 1) / ((steps - last_used).clamp_(min=0) + _PATIENCE))[candidates]
-    leaves = torch.zeros_like(candidates, dtype=torch.bool)
-    leaves[worth.topk(count, largest=False, sorted=False).indices] = True
-    return candidates[leaves]
+        raise _too_many(directory.capacity, own + missing, len(directory) - movable - own)
+    return _least(worth, min(max(lacking, int(directory.capacity * _SHARE_THAT_LEAVES)), movable))
+
+
+def _least(values: Tensor, count: int) -> Tensor:
+    """The ascending positions of the `count` least."""
+    if values.is_cpu:
+        # Several times faster than `topk`.
+        return torch.from_numpy(np.sort(np.argpartition(values.numpy(), count - 1)[:count]))
+    return values.topk(count, largest=False, sorted=False).indices.sort().values
 
 
 def _too_many(hot_keys: int, distinct: int, held: int) -> HotTierFullError:

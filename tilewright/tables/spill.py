@@ -16,7 +16,11 @@ import torch
 from torch import Tensor
 
 from tilewright.common.mapping import map_descriptor
+from tilewright.common.tensors import flat_bytes
 from tilewright.tables.directory import filled, lengthened
+from tilewright.tables.moves import bytes_a_row, move_rows
+
+_BLOCK_BYTES = 1 << 20
 
 
 class _OpenFile:
@@ -62,14 +66,32 @@ class Spill:
             self.folder.mkdir(parents=True, exist_ok=True)
             return _mapped(_OpenFile(tempfile.TemporaryFile(buffering=0, dir=self.folder)), shape, dtype)
 
-    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return self.column(shape, dtype).tensor
-
     def lengthened(self, column: Column, rows: int) -> Column:
         if column.file is None:
             return Column(lengthened(column.tensor, rows))
         with self._explained():
             return _mapped(column.file, (rows, *column.tensor.shape[1:]), column.tensor.dtype)
+
+    def write(self, column: Column, places: Tensor, source: Tensor, source_rows: Tensor) -> None:
+        """Copies rows to ascending places that lie close together.
+
+        A file is written by blocks, each with the rows between the places as they were. Through the mapping, every page
+        that the system has written out since would fault, which takes many times as long.
+        """
+        if column.file is None:
+            move_rows(source, source_rows, column.tensor, places)
+            return
+        row_bytes = bytes_a_row(column.tensor)
+        buffer = column.tensor.new_empty(max(1, _BLOCK_BYTES // row_bytes), column.tensor.shape[1])
+        counts = (places // len(buffer)).unique_consecutive(return_counts=True)[1].tolist()
+        for own, rows in zip(places.split(counts), source_rows.split(counts), strict=True):
+            first, stop = int(own[0]), int(own[-1]) + 1
+            block = buffer[: stop - first]
+            if len(own) < len(block):
+                block.copy_(column.tensor[first:stop])
+            move_rows(source, rows, block, own - first)
+            with self._explained():
+                _write_at(column.file.descriptor, flat_bytes(block).numpy().data, first * row_bytes)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -80,6 +102,12 @@ class Spill:
                 error.errno,
                 f"A HashEmbedding cannot keep its rows in {self.folder}: {error.strerror}. The table has lost nothing",
             ) from error
+
+
+def _write_at(descriptor: int, data: memoryview, offset: int) -> None:
+    while data:
+        written = os.pwrite(descriptor, data, offset)
+        data, offset = data[written:], offset + written
 
 
 def _mapped(file: _OpenFile, shape: Sequence[int], dtype: torch.dtype) -> Column:

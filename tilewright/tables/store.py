@@ -237,8 +237,8 @@ class Store:
     def restore(self, state: Mapping[str, Tensor], moments: Sequence[str], slabs: Iterable[Slab], aside: bool) -> None:
         """Replaces everything. The rows come from `slabs`, into the present memory if they fit and not `aside`."""
         device, count = self.rows.device, len(state["keys"])
-        directory, places = Directory.empty(max(count, self.directory.capacity), device).reserve(count)
-        directory.enter(state["keys"].to(device), places, state["counts"].to(device), state["last_used"].to(device))
+        usage = torch.stack([state["counts"], state["last_used"]], 1)
+        directory = Directory.of_keys(state["keys"].to(device), usage, max(count, self.directory.capacity))
         restore_facts = self._restoring_facts(state)
         reusable = {} if aside or self._is_lent() else {"weight": self.rows, **self.moments}
         targets = {}

@@ -21,7 +21,7 @@ from tilewright.tables.directory import UNKNOWN_ROW, Directory, filled
 from tilewright.tables.holds import Holds
 from tilewright.tables.journal import Step, outside_inference_mode
 from tilewright.tables.listing import Slab, Tier
-from tilewright.tables.moves import move_rows, zero_rows
+from tilewright.tables.moves import ascending_distinct, move_rows, put_rows, zero_rows
 from tilewright.tables.protection import unprotected
 from tilewright.tables.replay import is_recomputing
 from tilewright.tables.residency import rows_to_demote
@@ -35,14 +35,14 @@ class _PackedTier:
 
     keys: Tensor
     usage: Tensor
-    rows: Tensor
+    places: Tensor
     tensors: Mapping[str, Tensor]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _PackedTier:
         return self
 
     def unpacked(self, spill: Spill) -> ColdTier:
-        return ColdTier.copy_of(spill, self.keys.cpu(), self.usage.cpu(), self.rows.cpu(), self.tensors)
+        return ColdTier.copy_of(spill, self.keys.cpu(), self.usage.cpu(), self.places.cpu(), self.tensors)
 
 
 class TieredStore(Store):
@@ -85,7 +85,7 @@ class TieredStore(Store):
         """A copy of the rows of flat keys, with zeros for a key that has none. Nothing is counted or moved."""
         places, cold = self.directory.find(keys), self._cold_tier()
         rows, missing = self.rows.index_select(0, places), (places == UNKNOWN_ROW).nonzero().view(-1)
-        move_rows(cold.tensors["weight"], cold.directory.find(keys[missing].cpu()), rows, missing)
+        move_rows(cold.tensors["weight"], cold.places[cold.directory.find(keys[missing].cpu())], rows, missing)
         return rows
 
     def key_count(self) -> int:
@@ -100,7 +100,7 @@ class TieredStore(Store):
         return [*super().tiers(lent=lent), cold]
 
     def scratch(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return self.spill.zeros(shape, dtype)
+        return self.spill.column(shape, dtype).tensor
 
     def insert(self, keys: Tensor, values: Tensor, aside: bool) -> None:
         """Keys stay in their tiers, and new ones start cold."""
@@ -110,14 +110,18 @@ class TieredStore(Store):
         self.take_back_loans()
         cold_keys = keys[others].cpu()
         cold, rows, new = self._writable_cold_tier().with_rows_for(cold_keys)
-        cold, values = replace(cold, length=cold.length + len(new)), values.contiguous()
+        (cold, new_places), values = cold.with_places_for(len(new)), values.contiguous()
+        usage = new.new_tensor([0, self.steps]).repeat(len(new), 1)
+        zeros = {name: cold.tensors[name].new_zeros(1, each.shape[1]) for name, each in self.moments.items()}
+        cold.write(new_places, zeros, torch.zeros_like(new))
+        cold.write(new_places, {"weight": values}, others.cpu()[new])
+        known = torch.ones_like(rows, dtype=torch.bool).index_fill_(0, new, False)
 
         def insert() -> None:
             move_rows(values, hot, self.rows, places[hot])
-            cold.write(rows, {"weight": values}, others)
-            for name in self.moments:
-                zero_rows(cold.tensors[name], rows[new])
-            cold.directory.enter(cold_keys[new], rows[new], 0, self.steps)
+            cold.overwrite("weight", rows[known], values, others.cpu()[known])
+            cold.directory.link(cold_keys[new], rows[new])
+            cold.settle(rows[new], new_places, usage)
             self._cold = cold
             self.admission.discard(keys)
             self.changes.note(keys)
@@ -179,24 +183,26 @@ class TieredStore(Store):
         return [partial(self._assign, _cold=cold)]
 
     def _pickled(self) -> dict[str, Any]:
-        directory, tensors = self.tiers(lent=True)[1]
-        rows, state = directory.rows_in_use(), super()._pickled()
+        tensors, state = self.tiers(lent=True)[1].tensors, super()._pickled()
         # A spawned process would share the memory of the hot rows, which change hands all the time.
         hot = {"rows": self.rows.clone(), "moments": {name: each.clone() for name, each in self.moments.items()}}
-        cold = _PackedTier(directory.keys[rows], directory.usage[rows], rows, tensors)
+        cold = _PackedTier(*self._cold.in_use(), tensors)
         return state | hot | {"hot_keys": self.hot_keys, "spill": self.spill, "_holds": self._holds, "_cold": cold}
 
     def _make_resident(self, keys: Tensor, padding_key: int | None, admits: bool) -> None:
         self._refuse_shared_rows()
         rows = self.directory.find(keys, padding_key).view(-1)
-        missing = keys.reshape(-1)[rows == UNKNOWN_ROW].unique().cpu()
+        missing = keys.reshape(-1).index_select(0, (rows == UNKNOWN_ROW).nonzero().view(-1)).cpu()
         if not len(missing):
             return
-        cold_rows = self._cold_tier().directory.find(missing)
-        known = missing[cold_rows != UNKNOWN_ROW]
+        missing, cold = ascending_distinct(missing), self._cold_tier()
+        cold_rows = ascending_distinct(cold.directory.find(missing))
+        cold_rows = cold_rows[int(cold_rows[0] == UNKNOWN_ROW) :]
+        known = cold.directory.keys.index_select(0, cold_rows)
         self._make_room(len(missing if admits else known), rows)
         if len(known):
-            self._promote(known)
+            # Making room may have copied the cold tier, which renumbers it.
+            self._promote(known, cold_rows if self._cold.guard is cold.guard else self._cold.directory.find(known))
 
     def _make_room(self, count: int, batch_rows: Tensor) -> None:
         if (capacity := min(self.directory.capacity_for(count), self.hot_keys)) > self.directory.capacity:
@@ -207,31 +213,30 @@ class TieredStore(Store):
 
     def _demote(self, rows: Tensor) -> None:
         self.take_back_loans()
-        keys, usage = self.directory.keys[rows].cpu(), self.directory.usage[rows].cpu()
+        keys, usage = (each.index_select(0, rows).cpu() for each in (self.directory.keys, self.directory.usage))
         cold, cold_rows, new = self._writable_cold_tier().with_rows_for(keys)
-        cold, directory = replace(cold, length=cold.length + len(keys)), self.directory.without(rows)
-        # These rows are out of use until the commit.
-        cold.write(cold_rows, {"weight": self.rows, **self.moments}, rows)
+        (cold, places), directory = cold.with_places_for(len(keys)), self.directory.without(rows)
+        cold.write(places, {"weight": self.rows, **self.moments}, rows)
 
         def demote() -> None:
-            cold.enter(keys[new], cold_rows[new])
-            cold.directory.usage[cold_rows] = usage
+            cold.directory.link(keys[new], cold_rows[new])
+            cold.settle(cold_rows, places, usage)
             for moment in self.moments.values():
                 zero_rows(moment, rows)
             self.directory, self._cold = directory, cold
 
         self.journal.commit(demote)
 
-    def _promote(self, keys: Tensor) -> None:
+    def _promote(self, keys: Tensor, cold_rows: Tensor) -> None:
         cold, device = replace(self._cold, length=self._cold.length - len(keys)), self.rows.device
-        cold_rows = cold.directory.find(keys)
-        keys, usage = keys.to(device), cold.directory.usage[cold_rows].to(device)
-        directory, rows = self.directory.reserve(len(keys))
+        keys, usage = keys.to(device), cold.directory.usage.index_select(0, cold_rows).to(device)
+        (directory, rows), places = self.directory.reserve(len(keys)), cold.places.index_select(0, cold_rows)
 
         def promote() -> None:
             for name, target in {"weight": self.rows, **self.moments}.items():
-                move_rows(cold.columns[name].tensor, cold_rows, target, rows)
-            directory.enter(keys, rows, *usage.unbind(1))
+                move_rows(cold.columns[name].tensor, places, target, rows)
+            put_rows(directory.usage, rows, usage)
+            directory.link(keys, rows)
             cold.retire(cold_rows)
             self.directory, self._cold = directory, cold
 
