@@ -18,9 +18,7 @@ from torch import Tensor
 from tilewright.common.mapping import map_descriptor
 from tilewright.common.tensors import flat_bytes
 from tilewright.tables.directory import filled, lengthened
-from tilewright.tables.moves import bytes_a_row, move_rows
-
-_BLOCK_BYTES = 1 << 20
+from tilewright.tables.moves import SLAB_BYTES, bytes_a_row, move_rows
 
 
 class _OpenFile:
@@ -82,7 +80,7 @@ class Spill:
             move_rows(source, source_rows, column.tensor, places)
             return
         row_bytes = bytes_a_row(column.tensor)
-        buffer = column.tensor.new_empty(max(1, _BLOCK_BYTES // row_bytes), column.tensor.shape[1])
+        buffer = column.tensor.new_empty(max(1, SLAB_BYTES // row_bytes), column.tensor.shape[1])
         counts = (places // len(buffer)).unique_consecutive(return_counts=True)[1].tolist()
         for own, rows in zip(places.split(counts), source_rows.split(counts), strict=True):
             first, stop = int(own[0]), int(own[-1]) + 1

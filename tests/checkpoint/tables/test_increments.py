@@ -60,12 +60,11 @@ def test_layers_that_later_ones_replace_are_dropped(tmp_path):
     assert_holds(checkpoint, model, optimizer)
 
 
-def test_direct_writes_are_seen_bit_by_bit(tmp_path):
+def test_rows_are_compared_bit_by_bit(tmp_path):
     model, optimizer = trained()
-    checkpoint = saved(tmp_path, model, optimizer)
-    row, loaded = model.table.directory.find(torch.tensor([0])), fresh()[0]
+    checkpoint, loaded = saved(tmp_path, model, optimizer), fresh()[0]
     for value in (0.0, -0.0, torch.nan):
-        model.table.store.rows[row, 1] = value
+        model.table.insert(torch.tensor([0]), torch.full((1, 4), value))
         assert added_bytes(checkpoint, model, optimizer) > 0
         assert added_bytes(checkpoint, model, optimizer) == 0
         checkpoint.load(loaded)

@@ -151,6 +151,26 @@ def test_exports_and_checkpoints_are_not_taken_for_each_other(tmp_path):
         exported(tmp_path / "none", torch.nn.Linear(2, 2))
 
 
+@pytest.mark.parametrize("options", [{}, {"incremental": True}, {"blocking": False}])
+def test_a_save_does_not_replace_an_export(tmp_path, options):
+    exported(tmp_path, filled())
+    with pytest.raises(CheckpointError, match="holds an export for serving"):
+        FlexCheckpoint(tmp_path).save(filled(count=5), **options)
+    assert len(tw.nn.MappedEmbedding(tmp_path)) == 100
+
+
+@pytest.mark.parametrize("harm", [flip_byte, Path.unlink, lambda file: file.write_bytes(b"")])
+def test_without_its_manifest_an_export_is_replaced_and_a_checkpoint_is_not(tmp_path, harm):
+    harm(exported(tmp_path / "export", filled()) / "manifest.json")
+    assert len(tw.nn.MappedEmbedding(exported(tmp_path / "export", filled(count=5), incremental=True))) == 5
+    FlexCheckpoint(tmp_path / "run").save(filled())
+    harm(tmp_path / "run" / "manifest.json")
+    files = set((tmp_path / "run").iterdir())
+    with pytest.raises(CheckpointError, match=r"may hold a checkpoint.* Delete the folder"):
+        exported(tmp_path / "run", filled())
+    assert set((tmp_path / "run").iterdir()) == files
+
+
 def _export_shards(rank, folder):
     table, keys = tw.nn.ShardedHashEmbedding(4, seed=3), torch.arange(60)
     for count in (50, 60):

@@ -84,7 +84,7 @@ class Rows(Values):
         taken = torch.empty((len(positions), *self.row.shape), dtype=self.dtype, device="cpu")
         for origin in distinct(origins):
             places = (origins == origin).nonzero().view(-1)
-            taken.index_copy_(0, places, _picked(self._sources[origin], positions[places]))
+            taken.index_copy_(0, places, _picked(self._sources[origin], positions.index_select(0, places)))
         return taken
 
     def peek(self, index: slice) -> Tensor:
@@ -165,15 +165,17 @@ def _latest(layers: Sequence[Layer], first: int) -> list[Tensor]:
     _refuse_repeats(keys, is_followed & (origins[1:] == origins[:-1]) & (origins[1:] != _REMOVED))
     is_left = origins != _REMOVED
     is_left[:-1] &= ~is_followed
-    return [keys, origins, positions] if is_left.all() else [keys[is_left], origins[is_left], positions[is_left]]
+    left = is_left.nonzero().view(-1)
+    return [each if len(left) == len(keys) else each.index_select(0, left) for each in (keys, origins, positions)]
 
 
 def _by_key(*columns: Tensor) -> Sequence[Tensor]:
     """Sorted by the first, with equals left in their order."""
     if (columns[0][1:] >= columns[0][:-1]).all():
         return columns
-    order = columns[0].argsort(stable=True)
-    return [column[order] for column in columns]
+    # Numpy merges the ascending runs that it finds, where torch sorts from scratch.
+    order = torch.from_numpy(columns[0].numpy().argsort(kind="stable"))
+    return [column.index_select(0, order) for column in columns]
 
 
 def _refuse_repeats(keys: Tensor, is_repeat: Tensor) -> None:
