@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import weakref
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from tilewright.ops.library import define
 from tilewright.runtime.torch_private import backward_hooks, current_graph_task_id, input_metadata, set_backward_hooks
 from tilewright.tables.appending import append_in_place, only_if_first, with_later_ones
 from tilewright.tables.directory import RESERVED_ROWS
+from tilewright.tables.protection import unprotected
 from tilewright.tables.store import Store, fit_gradient
 
 
@@ -59,37 +60,49 @@ def refuse_after_removal(store: Store, removals: int) -> None:
         )
 
 
-class RowsOf(torch.autograd.Function):
-    """The first `count` rows of the table's weight, as a tensor that later growth leaves alone.
+class Claim(NamedTuple):
+    """What a lookup must remember for its gradient: what the store counted as `removals`, and the step that it noted
+    beside each key, or 0."""
 
-    `was_counted` promises that the lookup has just noted the step beside each key that will get a gradient.
-    """
+    store: Store
+    removals: int
+    counted_in: int
+
+    @classmethod
+    def on(cls, store: Store, was_counted: bool) -> Claim:
+        return cls(store, store.removals, store.steps + 1 if was_counted else 0)
+
+    def gradient(self, accumulator: Any, indices: Tensor, values: Tensor) -> Tensor | None:
+        """What the lookup's node returns for the weight, whose node is `accumulator`."""
+        self.store.journal.run(_announce, self, accumulator)
+        grad = torch.sparse_coo_tensor(indices, values, input_metadata(accumulator)[0].shape, check_invariants=False)
+        return only_if_first(accumulator, grad)
+
+
+class RowsOf(torch.autograd.Function):
+    """The first `count` rows of the table's weight, as a tensor that later growth leaves alone."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, store: Store, count: int, has_unknown: bool, was_counted: bool) -> Tensor:
-        ctx.counted_in = store.steps + 1 if was_counted else 0
-        ctx.store, ctx.removals, ctx.has_unknown = store, store.removals, has_unknown
+    def forward(ctx: Any, weight: Tensor, claim: Claim, count: int, has_unknown: bool) -> Tensor:
+        ctx.claim, ctx.has_unknown = claim, has_unknown
         ctx.set_materialize_grads(False)
-        return store.rows.data[:count]
+        return claim.store.rows.data[:count]
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None, None, None]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None, None]:
         if grad is None:
-            return None, None, None, None, None
-        accumulator = ctx.next_functions[0][0]
-        ctx.store.journal.run(_announce, ctx.store, ctx.removals, ctx.counted_in, accumulator)
+            return None, None, None, None
         indices, values = grad._indices(), grad._values()
         if ctx.has_unknown:
             kept = (indices[0] >= RESERVED_ROWS).nonzero().view(-1)
             indices, values = indices[:, kept], values.index_select(0, kept)
-        noted_shape = input_metadata(accumulator)[0].shape
-        grad = torch.sparse_coo_tensor(indices, values, noted_shape, check_invariants=False)
-        return only_if_first(accumulator, grad), None, None, None, None
+        return ctx.claim.gradient(ctx.next_functions[0][0], indices, values), None, None, None
 
 
-def _announce(store: Store, removals: int, counted_in: int, accumulator: Any) -> None:
+def _announce(claim: Claim, accumulator: Any) -> None:
     """Another thread may grow the table or evict from it until `accumulator` runs, but not while it does."""
+    store, removals, counted_in = claim
     refuse_after_removal(store, removals)
     if (by_pass := accumulator.metadata.get("removals")) is None:
         by_pass = {}
@@ -107,7 +120,9 @@ def _before_accumulation(store: Store, by_pass: dict[int, tuple[int, int]], grad
         if counted_in <= store.changes.latest_steps:
             store.changes.note_gradient(store.directory, grads[0])
         fit_gradient(grads[0], store.rows)
-        fit_gradient(earlier := store.weight.grad, store.rows)
+        with unprotected():
+            earlier = store.weight.grad
+        fit_gradient(earlier, store.rows)
         store.has_new_gradient = True
         store.journal.begin_accumulation()
         return append_in_place(earlier, grads[0])

@@ -1,22 +1,32 @@
-"""One rank's lack of room for its rows, as an error of all ranks."""
+"""Errors that all ranks raise, such as one rank's lack of room for its rows."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 
 from tilewright.tables.collectives import gather_json, largest_of_ranks
-from tilewright.tables.exchange import SharedError
 from tilewright.tables.residency import HotTierFullError
+from tilewright.tables.store import Store
+from tilewright.tables.tiered import TieredStore
 
 T = TypeVar("T")
 
 
-def raising_on_all_ranks(work: Callable[[], T], group: Any, device: torch.device) -> T:
-    """Collective. `work` is local. Without this, the other ranks would wait for the one on which it failed."""
-    results, problem = [], ""
+class SharedError(RuntimeError):
+    """All ranks raise this at the same point, so they stay in step."""
+
+
+def failing_together(work: Callable[[], T], stores: Sequence[Store], group: Any) -> T:
+    """`work` is local. A tiered store can fail in it, and the other ranks would then wait for this one.
+
+    So with such a store, this is collective.
+    """
+    if not any(isinstance(store, TieredStore) for store in stores):
+        return work()
+    results, problem, device = [], "", stores[0].rows.device
     try:
         results.append(work())
     except (HotTierFullError, OSError) as error:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tilewright.common.state_names import state_shape
 from tilewright.kernels.tiling.sizes import accumulator_dtype
+from tilewright.runtime.torch_private import zero_all
 from tilewright.tables.admission import Admission
 from tilewright.tables.changes import ChangeLog
 from tilewright.tables.directory import COUNT, LAST_USED, RESERVED_ROWS, UNKNOWN_ROW, Directory, filled, lengthened
@@ -114,7 +115,7 @@ class Store:
             partial(protect_weight, weight, weakref.ref(self)),
             partial(self._assign, weight=weight, admission=admission),
             partial(self.install, rows, moments, directory),
-            self._clear_reserved_rows,
+            partial(clear_reserved_rows, [self]),
         )
 
     def write_weight(self, write: Callable[[], T]) -> T:
@@ -146,20 +147,6 @@ class Store:
     def scratch(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Memory on the CPU for as much as a copy of the table. It needs no `run`."""
         return torch.empty(shape, dtype=dtype, device="cpu")
-
-    def add(
-        self, keys: Tensor, values: Tensor, counts: Tensor | int, last_used: int, along_with: Iterable[Step]
-    ) -> Tensor:
-        """Gives rows to distinct keys that have none, and returns their numbers."""
-        draft, places = self.with_room(len(keys), self.directory, copy=False)
-
-        def add() -> None:
-            draft.rows.index_copy_(0, places, values)
-            draft.directory.enter(keys, places, counts, last_used)
-            self.install(*draft)
-
-        self.journal.commit(add, *along_with)
-        return places
 
     def insert(self, keys: Tensor, values: Tensor, aside: bool) -> None:
         """Sets the rows of distinct keys, whether or not they have any."""
@@ -196,14 +183,16 @@ class Store:
 
     def take_back_loans(self) -> None:
         """Before a step writes to the rows."""
-        if self._is_lent():
+        if self._loans and self._is_lent():
             self.journal.commit(partial(self.install, *self._draft(self.directory, copy=True)))
 
     def moments_for_step(self, names: Sequence[str]) -> list[Tensor]:
         """An optimizer's state, in the place of any other kind. It is zero for a new key."""
         self.take_back_loans()
-        self.moments = self._moments_named(names)
-        return list(self.moments.values())
+        moments, dtype = [self.moments.get(name) for name in names], accumulator_dtype(self.rows.dtype)
+        if len(names) != len(self.moments) or any(each is None or each.dtype != dtype for each in moments):
+            self.moments = self._moments_named(names)
+        return [self.moments[name] for name in names]
 
     def clear_moments(self) -> None:
         if self.moments:
@@ -215,7 +204,6 @@ class Store:
         self.steps += not skipped
         self.has_new_gradient = False
         self.recent.clear()
-        self._clear_reserved_rows()
 
     def state(self, only: Collection[str] | None = None) -> dict[str, Tensor]:
         """A copy of everything, with keys ascending. The weight and the moments may be limited to `only` some."""
@@ -342,9 +330,10 @@ class Store:
         self.rows, self.moments, self.directory = rows, moments, directory
         del replaced
 
-    def _clear_reserved_rows(self) -> None:
-        """A dense gradient, the mark of another rank's overflow, or `to_empty` may have filled them."""
-        self.rows[:RESERVED_ROWS].zero_()
+
+def clear_reserved_rows(stores: Iterable[Store]) -> None:
+    """A dense gradient, the mark of another rank's overflow, or `to_empty` may have filled them."""
+    zero_all([store.rows[:RESERVED_ROWS] for store in stores])
 
 
 def fit_gradient(grad: Tensor | None, rows: Tensor) -> None:

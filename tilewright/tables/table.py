@@ -224,7 +224,10 @@ class KeyedTable(torch.nn.Module):
         return evict(self.store, self.shard, limits, self._may_be_read_by_graphs())
 
     def checked_keys(self, keys: Tensor, any_device: bool = False) -> Tensor:
-        keys, device = as_keys(keys), self.store.rows.device
+        device = self.store.rows.device
+        if type(keys) is Tensor and keys.dtype == torch.int64 and keys.device == device:
+            return keys
+        keys = as_keys(keys)
         if keys.device != device and not any_device:
             raise RuntimeError(f"The keys are on {keys.device}, and the table is on {device}")
         return keys.to(device)

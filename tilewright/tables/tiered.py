@@ -23,7 +23,6 @@ from tilewright.tables.journal import Step, outside_inference_mode
 from tilewright.tables.listing import Slab, Tier
 from tilewright.tables.moves import ascending_distinct, move_rows, put_rows, zero_rows
 from tilewright.tables.protection import unprotected
-from tilewright.tables.replay import is_recomputing
 from tilewright.tables.residency import rows_to_demote
 from tilewright.tables.spill import Spill
 from tilewright.tables.store import Store
@@ -72,14 +71,12 @@ class TieredStore(Store):
 
     def make_resident(self, keys: Tensor, padding_key: int | None, admits: bool) -> None:
         """Brings the known keys to the hot tier. If the lookup `admits`, leaves a free row for each of the others."""
-        outside_inference_mode(self._make_resident, keys, padding_key, admits and not is_recomputing())
-        if is_recomputing():
-            self.recent.renumber(keys, self.directory.find(keys, padding_key))
+        outside_inference_mode(self._make_resident, keys, padding_key, admits)
 
     def hold(self, keys: Tensor, result: Tensor) -> None:
         """Keeps the rows of `keys` in place until the backward pass of `result`, or until its graph is dropped."""
         if result.grad_fn is not None:
-            self._holds.add(keys, result.grad_fn)
+            self._holds.add(keys, result)
 
     def peek(self, keys: Tensor) -> Tensor:
         """A copy of the rows of flat keys, with zeros for a key that has none. Nothing is counted or moved."""
