@@ -99,6 +99,19 @@ def test_accumulated_gradients_and_several_lookups_in_a_pass(dtype):
     both(twins("cpu", dtype=dtype), work)
 
 
+def test_a_collection_with_one_table_under_two_names():
+    def work(table, optimizer):
+        tables = tw.nn.TableCollection({"a": table, "b": table, "c": new_table("cpu")})
+        for number in range(20):
+            optimizer.zero_grad()
+            tables["c"].zero_grad()
+            results = tables({name: batch(3 * number + n) for n, name in enumerate("abc")})
+            sum(map(loss_of, results.values())).backward()
+            optimizer.step()
+
+    both(twins("cpu"), work)
+
+
 def test_clipping_agrees():
     def work(table, optimizer):
         norms = []

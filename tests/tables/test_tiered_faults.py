@@ -81,7 +81,7 @@ def test_a_full_disk_loses_nothing(tmp_path, monkeypatch, name):
         assert contents(table) == contents(plain) and table.weight.dtype == torch.float32
         action(table, state)
         assert contents(table) == contents(finished)
-    assert failing > 0
+    assert (failing > 0) == (name != "eviction")
     assert_same(table, finished)
 
 
@@ -145,6 +145,20 @@ def test_a_save_holds_its_moment_while_another_thread_moves_rows(tmp_path, monke
     assert_same(loaded, plain)
     train(plain, plain_optimizer, range(20, 40))
     assert_same(table, plain)
+
+
+def test_a_finished_save_makes_no_thread_copy_the_cold_tier(tmp_path):
+    table, optimizer = trained(tmp_path)
+    gc.disable()
+    try:
+        for incremental in (False, True):
+            FlexCheckpoint(tmp_path / "run").save(table, optimizer, incremental=incremental)
+            tier = table.store._cold
+            (thread := threading.Thread(target=train, args=(table, optimizer, range(20, 30)))).start()
+            thread.join()
+            assert table.store._cold is not tier and table.store._cold.guard is tier.guard
+    finally:
+        gc.enable()
 
 
 def test_threads_that_look_up_at_once_read_their_own_rows(tmp_path):

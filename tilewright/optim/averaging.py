@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from tilewright.runtime.torch_private import disable_dynamo
+from tilewright.tables.contents import facts_of
 from tilewright.tables.directory import COUNT, LAST_USED
 from tilewright.tables.listing import Listing, Slab
 from tilewright.tables.moves import bytes_a_row, slabs_of
@@ -71,7 +72,7 @@ def _described(part: KeyedTable | Tensor | None) -> str:
 
 def _average_table(average: KeyedTable, table: KeyedTable, decay: float) -> None:
     """By slabs, so that a table that spills to files never has to fit in memory."""
-    new, facts = table.store.journal.run(lambda: (Listing.of(table.store.tiers(lent=True)), table.store.facts()))
+    new, facts = table.store.journal.run(lambda: (Listing.of(table.store.tiers(lent=True)), facts_of(table.store)))
     old = average.store.journal.run(lambda: Listing.of(average.store.tiers(lent=True)))
 
     def blended(slab: slice) -> tuple[Tensor, Tensor]:

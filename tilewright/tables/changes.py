@@ -61,16 +61,13 @@ class Mark:
 
 
 class ChangeLog:
-    """Call its methods within the journal's `run`. A copy of a table starts with no marks."""
+    """Call its methods within the journal's `run`."""
 
     def __init__(self) -> None:
         self.marks: dict[Hashable, Mark] = {}
         # The keys of a lookup that was counted in a later step than this need no note.
         self.latest_steps = -1
         self._is_trusted = True
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return ChangeLog, ()
 
     def add(self, place: Hashable, mark: Mark, directory: Directory, grad: Tensor | None) -> None:
         """`grad` is the weight's. It may yet be applied, even if it has been before."""

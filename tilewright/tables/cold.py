@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilewright.ops.hashing import hash_insert_
 from tilewright.tables.directory import COUNT, FREE, RESERVED_ROWS, UNKNOWN_ROW, Directory, lengthened
-from tilewright.tables.listing import Tier
+from tilewright.tables.listing import RowForm, Tier, forms_of
 from tilewright.tables.moves import move_rows, put_rows
 from tilewright.tables.spill import Column, ForkGuard, Spill
 
@@ -21,15 +20,6 @@ _SLOTS_A_KEY = 1.5
 _GROWTH = 1.25
 # With this many places for each row in a file, a sweep finds about every second one vacant.
 _PLACES_A_ROW = 4 / 3
-
-
-class RowForm(NamedTuple):
-    width: int
-    dtype: torch.dtype
-
-
-def forms_of(tensors: Mapping[str, Tensor]) -> dict[str, RowForm]:
-    return {name: RowForm(tensor.shape[1], tensor.dtype) for name, tensor in tensors.items()}
 
 
 @dataclass(frozen=True, eq=False)

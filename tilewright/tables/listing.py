@@ -12,6 +12,15 @@ from tilewright.tables.directory import RESERVED_ROWS, Directory
 from tilewright.tables.moves import bytes_a_row, slabs_of
 
 
+class RowForm(NamedTuple):
+    width: int
+    dtype: torch.dtype
+
+
+def forms_of(tensors: Mapping[str, Tensor]) -> dict[str, RowForm]:
+    return {name: RowForm(tensor.shape[1], tensor.dtype) for name, tensor in tensors.items()}
+
+
 class Tier(NamedTuple):
     """`tensors` are the weight and the moments, by name. A key is in use in one tier only."""
 

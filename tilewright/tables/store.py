@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from multiprocessing.context import get_spawning_popen
 from typing import Any, NamedTuple, TypeVar
@@ -18,9 +18,9 @@ from tilewright.kernels.tiling.sizes import accumulator_dtype
 from tilewright.runtime.torch_private import zero_all
 from tilewright.tables.admission import Admission
 from tilewright.tables.changes import ChangeLog
-from tilewright.tables.directory import COUNT, LAST_USED, RESERVED_ROWS, UNKNOWN_ROW, Directory, filled, lengthened
+from tilewright.tables.directory import RESERVED_ROWS, UNKNOWN_ROW, Directory, filled, lengthened
 from tilewright.tables.journal import Journal, Step, outside_inference_mode
-from tilewright.tables.listing import Listing, Slab, Tier
+from tilewright.tables.listing import RowForm, Tier, forms_of
 from tilewright.tables.protection import plain_alias, protect_weight, unprotected
 from tilewright.tables.replay import RecentLookups
 from tilewright.tables.state import BLOOM, WAITING
@@ -46,19 +46,8 @@ class Store:
 
     # With no `__dict__`, code that saves and puts back the attributes of a model cannot undo half of a change.
     __slots__ = (
-        *(
-            "journal",
-            "recent",
-            "changes",
-            "seed",
-            "steps",
-            "removals",
-            "has_new_gradient",
-            "weight",
-            "rows",
-            "directory",
-        ),
-        *("moments", "admission", "optimizers", "_new_admission", "_process", "_loans", "__weakref__"),
+        *("journal", "recent", "changes", "seed", "steps", "removals", "has_new_gradient", "weight", "rows"),
+        *("directory", "moments", "admission", "optimizers", "_new_admission", "_process", "_loans", "__weakref__"),
     )
 
     def __init__(self, weight: Tensor, seed: int, new_admission: Callable[[torch.device], Admission]) -> None:
@@ -88,7 +77,7 @@ class Store:
         return self.change(state)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._assign(**state)
+        self._assign(**state, changes=ChangeLog())
         if self.rows.is_inference():
             outside_inference_mode(self._copy_tensors)
         self.weight.data = self.rows
@@ -155,7 +144,7 @@ class Store:
         new_keys = keys[is_new]
         directory = self.directory.copied_to(keys.device) if aside and len(new_keys) else self.directory
         overwrites = len(new_keys) < len(keys)
-        draft, new_places = self.with_room(len(new_keys), directory, copy=overwrites and (aside or self._is_lent()))
+        draft, new_places = self.with_room(len(new_keys), directory, copy=overwrites and (aside or self.is_lent()))
         places[is_new] = new_places
 
         def insert() -> None:
@@ -183,7 +172,7 @@ class Store:
 
     def take_back_loans(self) -> None:
         """Before a step writes to the rows."""
-        if self._loans and self._is_lent():
+        if self._loans and self.is_lent():
             self.journal.commit(partial(self.install, *self._draft(self.directory, copy=True)))
 
     def moments_for_step(self, names: Sequence[str]) -> list[Tensor]:
@@ -205,52 +194,20 @@ class Store:
         self.has_new_gradient = False
         self.recent.clear()
 
-    def state(self, only: Collection[str] | None = None) -> dict[str, Tensor]:
-        """A copy of everything, with keys ascending. The weight and the moments may be limited to `only` some."""
-        listing = Listing.of(self.tiers())
-        state = {"keys": listing.keys, "weight": self.rows, "counts": listing.usage[:, COUNT].clone()}
-        state |= {"last_used": listing.usage[:, LAST_USED].clone(), **self.moments}
-        for name in ("weight", *self.moments):
-            if only is None or name in only:
-                state[name] = listing.read(name)
-            else:
-                del state[name]
-        return state | self.facts()
+    def forms(self, moments: Iterable[str]) -> dict[str, RowForm]:
+        """Of the weight, and of these moments as a step needs them."""
+        dtype, shape = accumulator_dtype(self.rows.dtype), self.rows.shape
+        return forms_of({"weight": self.rows}) | {name: RowForm(state_shape(name, shape)[1], dtype) for name in moments}
 
-    def facts(self) -> dict[str, Tensor]:
-        """The part of the state that is not about keys with a row."""
-        scalars = {"seed": torch.tensor(self.seed, device="cpu"), "steps": torch.tensor(self.steps, device="cpu")}
-        return scalars | self.admission.state()
-
-    def restore(self, state: Mapping[str, Tensor], moments: Sequence[str], slabs: Iterable[Slab], aside: bool) -> None:
-        """Replaces everything. The rows come from `slabs`, into the present memory if they fit and not `aside`."""
-        device, count = self.rows.device, len(state["keys"])
-        usage = torch.stack([state["counts"], state["last_used"]], 1)
-        directory = Directory.of_keys(state["keys"].to(device), usage, max(count, self.directory.capacity))
-        restore_facts = self._restoring_facts(state)
-        reusable = {} if aside or self._is_lent() else {"weight": self.rows, **self.moments}
-        targets = {}
-        for name in ("weight", *moments):
-            dtype = self.rows.dtype if name == "weight" else accumulator_dtype(self.rows.dtype)
-            shape = state_shape(name, (len(directory.keys), self.rows.shape[1]))
-            fits = name in reusable and (reusable[name].shape, reusable[name].dtype) == (shape, dtype)
-            targets[name] = reusable[name] if fits else filled(shape, 0, dtype, device)
-        self.journal.commit(
-            self.drop_gradients,
-            *(target.zero_ for name, target in targets.items() if target is reusable.get(name)),
-            *(partial(slab.write, targets, directory) for slab in slabs),
-            partial(self.install, targets["weight"], {name: targets[name] for name in moments}, directory),
-            restore_facts,
-        )
-
-    def _restoring_facts(self, state: Mapping[str, Tensor]) -> Step:
+    def restoring_facts(self, state: Mapping[str, Tensor]) -> Step:
+        """The step of a load that replaces all but the keys with a row."""
         admission = self._new_admission(device := self.rows.device)
         admission.restore({name: state[name].to(device) for name in (*WAITING, *BLOOM) if name in state})
         facts = {"seed": int(state["seed"]), "steps": int(state["steps"]), "has_new_gradient": False}
         return partial(self._assign, **facts, admission=admission, optimizers=[], changes=ChangeLog())
 
     def _removal(self, rows: Tensor, aside: bool) -> Step:
-        draft = self._draft(self.directory.without(rows), copy=aside or self._is_lent())
+        draft = self._draft(self.directory.without(rows), copy=aside or self.is_lent())
 
         def remove() -> None:
             self.drop_gradients()
@@ -279,7 +236,7 @@ class Store:
 
     def _pickled(self) -> dict[str, Any]:
         rows, moments = self.lend()
-        fields = {name: getattr(self, name) for name in Store.__slots__ if name != "__weakref__"}
+        fields = {name: getattr(self, name) for name in Store.__slots__ if name not in ("changes", "__weakref__")}
         copies = {name: getattr(self, name).copied_to(rows.device) for name in ("directory", "admission")}
         own = {"optimizers": [], "_loans": [], "_process": os.getpid()}
         return fields | copies | own | {"rows": rows, "moments": moments}
@@ -293,7 +250,7 @@ class Store:
         self.rows, self.moments, self.directory = self._draft(self.directory.copied_to(device), copy=True)
         self.admission = self.admission.copied_to(device)
 
-    def _is_lent(self) -> bool:
+    def is_lent(self) -> bool:
         lent = (loan() for thread, loan in self._loans if thread != threading.get_ident())
         own = (self.rows, *self.moments.values())
         return any(each is not None and each.data_ptr() == tensor.data_ptr() for each in lent for tensor in own)

@@ -16,10 +16,11 @@ from tilewright.ops.checks import FLOAT_DTYPES
 from tilewright.runtime.torch_private import load_pre_hooks, non_persistent_names
 from tilewright.tables import graphs
 from tilewright.tables.admission import new_admission
+from tilewright.tables.attributes import StateAttributes
+from tilewright.tables.contents import prepare_restore, state_of
 from tilewright.tables.directory import RESERVED_ROWS, Directory, filled
 from tilewright.tables.eviction import Limits, evict
 from tilewright.tables.gradients import watch_weight
-from tilewright.tables.journal import outside_inference_mode
 from tilewright.tables.listing import Listing, Slab, joined
 from tilewright.tables.ownership import owner_of
 from tilewright.tables.protection import plain_alias, protected_state, unprotected
@@ -46,22 +47,7 @@ def as_keys(keys: Tensor) -> Tensor:
     return keys.view(torch.int64) if keys.dtype == torch.uint64 else keys.long()
 
 
-class _Entry:
-    """An entry of the state dict as an attribute, which torch's `get_model_state_dict` requires of each."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, table: KeyedTable | None, owner: type) -> Any:
-        if table is None:
-            return self
-        store = table.store
-        if store.rows.is_meta or self._name not in (state := store.journal.run(store.state, [self._name])):
-            raise AttributeError(self._name)
-        return state[self._name]
-
-
-class KeyedTable(torch.nn.Module):
+class KeyedTable(StateAttributes, torch.nn.Module):
     """`weight` is storage: which row a key has means nothing, and the number of rows grows.
 
     `shard_group` is the process group among which the keys are divided, if any. Then `insert` and `evict` are
@@ -69,10 +55,6 @@ class KeyedTable(torch.nn.Module):
     """
 
     hot_keys: int | None = None
-    counts, last_used, exp_avg, exp_avg_sq = _Entry(), _Entry(), _Entry(), _Entry()
-    sum, row_sum, accumulator, linear = _Entry(), _Entry(), _Entry(), _Entry()
-    waiting_keys, waiting_counts, waiting_last_used = _Entry(), _Entry(), _Entry()
-    bloom_counters, bloom_hashes = _Entry(), _Entry()
 
     def __new__(cls, *_: Any, **__: Any) -> Self:
         """Copies and unpickled tables come through here too."""
@@ -249,7 +231,7 @@ class KeyedTable(torch.nn.Module):
                 "Hugging Face's from_pretrained cannot load one. Build the model from its configuration, and load it "
                 "with FlexCheckpoint or load_state_dict"
             )
-        return self.store.journal.run(self.store.state)
+        return self.store.journal.run(state_of, self.store)
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         """Replace everything by a `state` that `problem_with` accepts."""
@@ -261,18 +243,12 @@ class KeyedTable(torch.nn.Module):
         self, state: Mapping[str, Tensor], moments: Sequence[str], slabs: Iterable[Slab]
     ) -> Callable[[], None]:
         """Returns a `restore` with the weight and the `moments` in `slabs`. If the disk lacks room, this raises."""
-        store = self.store
-        if isinstance(store, TieredStore):
-            write = partial(
-                store.restore_from, state, outside_inference_mode(store.cold_tier_for, state, moments, slabs)
-            )
-        else:
-            write = partial(store.restore, state, moments, slabs, self._may_be_read_by_graphs())
+        write = prepare_restore(self.store, state, moments, slabs)
 
         def restore() -> None:
-            if store.rows.is_meta:
+            if self.store.rows.is_meta:
                 self._follow_weight()
-            store.change(write)
+            self.store.change(write, self._may_be_read_by_graphs())
 
         return restore
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,14 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.common.state_names import state_shape
-from tilewright.kernels.tiling.sizes import accumulator_dtype
 from tilewright.tables.admission import Admission
-from tilewright.tables.cold import ColdTier, RowForm, forms_of
-from tilewright.tables.directory import UNKNOWN_ROW, Directory, filled
+from tilewright.tables.cold import ColdTier
+from tilewright.tables.directory import UNKNOWN_ROW
 from tilewright.tables.holds import Holds
 from tilewright.tables.journal import Step, outside_inference_mode
-from tilewright.tables.listing import Slab, Tier
+from tilewright.tables.listing import Tier, forms_of
 from tilewright.tables.moves import ascending_distinct, move_rows, put_rows, zero_rows
 from tilewright.tables.protection import unprotected
 from tilewright.tables.residency import rows_to_demote
@@ -59,11 +57,11 @@ class TieredStore(Store):
     ) -> None:
         super().__init__(weight, seed, new_admission)
         self.hot_keys, self.spill, self._holds = hot_keys, spill, Holds()
-        self._own(ColdTier.empty(spill, forms_of({"weight": self.rows})))
+        self.own(ColdTier.empty(spill, forms_of({"weight": self.rows})))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_process": os.getpid()})
-        self._own(outside_inference_mode(state["_cold"].unpacked, self.spill))
+        self.own(outside_inference_mode(state["_cold"].unpacked, self.spill))
         if self.rows.is_cpu and self.rows.is_shared():
             outside_inference_mode(self._copy_tensors)
             with unprotected():
@@ -132,42 +130,24 @@ class TieredStore(Store):
         self.journal.commit(removal, note, partial(cold.retire, rows[1]), partial(self._assign, _cold=cold))
 
     def moments_for_step(self, names: Sequence[str]) -> list[Tensor]:
-        forms = self._forms(names)
+        forms = self.forms(names)
         if forms != forms_of(self._cold.tensors):
             cold, moments = self._cold_tier().reformed(forms), self._moments_named(names)
             self.journal.commit(partial(self._assign, moments=moments, _cold=cold))
         return super().moments_for_step(names)
 
     def clear_moments(self) -> None:
-        cold = self._cold_tier().reformed(self._forms(()))
+        cold = self._cold_tier().reformed(self.forms(()))
         self.journal.commit(super().clear_moments, partial(self._assign, _cold=cold))
 
-    def cold_tier_for(self, state: Mapping[str, Tensor], moments: Sequence[str], slabs: Iterable[Slab]) -> ColdTier:
-        """The first half of a load, which changes nothing. All keys start cold."""
-        usage = torch.stack([state["counts"], state["last_used"]], 1).cpu()
-        cold = ColdTier.of_keys(self.spill, self._forms(moments), state["keys"].cpu(), usage)
-        for slab in slabs:
-            slab.write(cold.tensors, cold.directory)
-        return cold
-
-    def restore_from(self, state: Mapping[str, Tensor], cold: ColdTier) -> None:
-        """The second half."""
-        directory = Directory.empty(self.directory.capacity, self.rows.device)
-        hot = {
-            name: filled((len(self.rows), form.width), 0, form.dtype, self.rows.device)
-            for name, form in forms_of(cold.tensors).items()
-        }
-        self.journal.commit(
-            self.drop_gradients,
-            partial(self.install, hot.pop("weight"), hot, directory),
-            self._restoring_facts(state),
-            partial(self._own, cold),
-        )
+    def own(self, cold: ColdTier) -> None:
+        """Installs a tier whose memory nobody else has."""
+        self._cold, self._cold_loans = cold, []
 
     def _following(self, rows: Tensor) -> list[Step]:
         if rows.is_meta or self.rows.is_meta:
             moments = self.moments if rows.is_meta else {}
-            return [partial(self._own, ColdTier.empty(self.spill, forms_of({"weight": rows, **moments})))]
+            return [partial(self.own, ColdTier.empty(self.spill, forms_of({"weight": rows, **moments})))]
         try:
             cold = self._cold_tier().reformed(forms_of({"weight": rows, **self.moments}))
         except BaseException:
@@ -239,28 +219,20 @@ class TieredStore(Store):
 
         self.journal.commit(promote)
 
-    def _forms(self, moments: Iterable[str]) -> dict[str, RowForm]:
-        dtype, shape = accumulator_dtype(self.rows.dtype), self.rows.shape
-        return forms_of({"weight": self.rows}) | {name: RowForm(state_shape(name, shape)[1], dtype) for name in moments}
-
     def _cold_tier(self) -> ColdTier:
         """A forked process first takes files of its own."""
         if (guard := self._cold.guard).is_inherited:
             guard.check_unwritten()
             copy = outside_inference_mode(self._cold.copied)
             guard.check_unwritten()
-            self.journal.commit(partial(self._own, copy))
+            self.journal.commit(partial(self.own, copy))
         return self._cold
 
     def _writable_cold_tier(self) -> ColdTier:
         cold = self._cold_tier()
         if any(thread != threading.get_ident() and loan() is not None for thread, loan in self._cold_loans):
-            self.journal.commit(partial(self._own, cold.copied()))
+            self.journal.commit(partial(self.own, cold.copied()))
         return self._cold
-
-    def _own(self, cold: ColdTier) -> None:
-        """Installs a tier whose memory nobody else has."""
-        self._cold, self._cold_loans = cold, []
 
 
 def _alias(tensor: Tensor) -> Tensor:

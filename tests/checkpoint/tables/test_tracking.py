@@ -121,6 +121,10 @@ def a_cast_and_back(table, optimizer, save):
     table.bfloat16().float()
 
 
+def a_write_to_shared_memory(table, optimizer, save):
+    table.share_memory().store.rows[2:] += 1
+
+
 def another_optimizer(table, optimizer, save):
     train(table, tw.optim.SparseAdam(table.parameters()), [50])
 
@@ -130,7 +134,7 @@ TRACKED = [
     *(a_lookup_before_an_earlier_step, a_gradient_applied_again, a_step_by_hand, a_made_up_update),
     *(a_made_up_gradient, an_insert, an_eviction_and_a_return),
 ]
-COMPARED = [a_gradient_past_the_lookups, a_load, a_cast_and_back, another_optimizer]
+COMPARED = [a_gradient_past_the_lookups, a_load, a_cast_and_back, a_write_to_shared_memory, another_optimizer]
 
 
 @pytest.mark.parametrize("spill_to", [None, "cpu"])

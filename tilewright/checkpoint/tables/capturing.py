@@ -77,7 +77,8 @@ class TableCapture:
         place = self._tracker and (self._tracker.folder, self._encoding)
         # The mark is used up, so after a save that fails, the next one compares everything.
         earlier = store.changes.marks.pop(place, None)
-        if earlier and self._tracker:
+        # Another process may write to shared rows unseen.
+        if earlier and self._tracker and not (store.rows.is_cpu and store.rows.is_shared()):
             names = tiers[0].tensors if with_moments else [_WEIGHT]
             found = {name: self._tracker.stored(earlier.receipts.get(name)) for name in names}
             if None not in found.values():
