@@ -56,7 +56,7 @@ def test_training_gives_the_bits_of_an_untiered_table(tmp_path, name, dtype):
 @pytest.mark.parametrize(
     "options",
     [
-        {"min_count": 2},
+        {"min_count": 2, "capacity": 200},
         {"min_count": 2, "admission": "bloom", "bloom_size": 999},
         {"padding_key": -100_000, "kind": tw.nn.HashEmbeddingBag},
         {"kind": tw.nn.HashEmbeddingBag, "mode": "max", "dtype": torch.float16},

@@ -42,9 +42,9 @@ class ColdTier:
     cursor: int = 0
 
     @classmethod
-    def empty(cls, spill: Spill, forms: Mapping[str, RowForm]) -> ColdTier:
+    def empty(cls, spill: Spill, forms: Mapping[str, RowForm], capacity: int = 0) -> ColdTier:
         nothing = torch.empty(0, 2, dtype=torch.int64, device=_CPU)
-        return cls.of_keys(spill, forms, nothing[:, 0], nothing)
+        return cls.of_keys(spill, forms, nothing[:, 0], nothing)._with_rows(capacity)._with_places(capacity)
 
     @classmethod
     def of_keys(cls, spill: Spill, forms: Mapping[str, RowForm], keys: Tensor, usage: Tensor) -> ColdTier:
@@ -97,24 +97,17 @@ class ColdTier:
 
     def with_rows_for(self, keys: Tensor) -> tuple[ColdTier, Tensor, Tensor]:
         """A tier that has a row for each of these distinct keys, those rows, and the positions of the new keys."""
-        directory, places, rows = self.directory, self.places, self.directory.find(keys)
+        rows = self.directory.find(keys)
         new = (rows == UNKNOWN_ROW).nonzero().view(-1)
-        if len(new) > len(directory.free):
-            capacity = max(len(directory) + len(new), int(_GROWTH * directory.capacity))
-            directory, places = directory.grown(capacity, _SLOTS_A_KEY), lengthened(places, RESERVED_ROWS + capacity)
-        directory, reserved = directory.reserve(len(new))
-        return replace(self, directory=directory, places=places), rows.index_copy_(0, new, reserved), new
+        tier = self._with_rows(len(self.directory) + len(new))
+        directory, reserved = tier.directory.reserve(len(new))
+        return replace(tier, directory=directory), rows.index_copy_(0, new, reserved), new
 
     def with_places_for(self, count: int) -> tuple[ColdTier, Tensor]:
         """A tier that counts so many more keys, and ascending vacant places for them."""
-        columns, is_vacant, cursor, length = self.columns, self.is_vacant, self.cursor, self.length + count
-        needed = RESERVED_ROWS + (length if self.spill.folder is None else int(_PLACES_A_ROW * length))
-        if needed > len(is_vacant):
-            size = max(needed, int(len(is_vacant) * _GROWTH))
-            columns = {name: self.spill.lengthened(column, size) for name, column in columns.items()}
-            is_vacant = lengthened(is_vacant, size, True)
-        places, cursor = _sweep(is_vacant, cursor, count)
-        return replace(self, columns=columns, is_vacant=is_vacant, cursor=cursor, length=length), places
+        tier = self._with_places(self.length + count)
+        places, cursor = _sweep(tier.is_vacant, tier.cursor, count)
+        return replace(tier, cursor=cursor, length=self.length + count), places
 
     def write(self, places: Tensor, sources: Mapping[str, Tensor], source_rows: Tensor) -> None:
         """To ascending vacant places, so nothing changes until they are settled."""
@@ -142,6 +135,20 @@ class ColdTier:
         kept, free = stays.nonzero().view(-1), (~stays).nonzero().view(-1)[RESERVED_ROWS:]
         hash_insert_(slots := torch.zeros_like(old.slots), old.keys[kept], kept)
         return replace(self, directory=Directory(old.keys, old.usage, slots, free), length=len(kept))
+
+    def _with_rows(self, keys: int) -> ColdTier:
+        if keys <= self.directory.capacity:
+            return self
+        directory = self.directory.grown(max(keys, int(_GROWTH * self.directory.capacity)), _SLOTS_A_KEY)
+        return replace(self, directory=directory, places=lengthened(self.places, len(directory.keys)))
+
+    def _with_places(self, keys: int) -> ColdTier:
+        needed = RESERVED_ROWS + (keys if self.spill.folder is None else int(_PLACES_A_ROW * keys))
+        if needed <= len(self.is_vacant):
+            return self
+        size = max(needed, int(_GROWTH * len(self.is_vacant)))
+        columns = {name: self.spill.lengthened(column, size) for name, column in self.columns.items()}
+        return replace(self, columns=columns, is_vacant=lengthened(self.is_vacant, size, True))
 
 
 def _sweep(is_vacant: Tensor, cursor: int, count: int) -> tuple[Tensor, int]:

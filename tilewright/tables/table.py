@@ -101,10 +101,8 @@ class KeyedTable(StateAttributes, torch.nn.Module):
         self.hot_keys = None if hot_keys is None else checked_integer("hot_keys", hot_keys, 1)
         if self.hot_keys is not None:
             spill = Spill.to("cpu" if spill_to is None else spill_to)
-            new_store, capacity = (
-                partial(TieredStore, hot_keys=self.hot_keys, spill=spill),
-                min(capacity, self.hot_keys),
-            )
+            new_store = partial(TieredStore, hot_keys=self.hot_keys, spill=spill, capacity=capacity)
+            capacity = min(capacity, self.hot_keys)
         elif spill_to is not None:
             raise ValueError("spill_to needs hot_keys, the number of rows that stay on the device")
         counter = partial(new_admission, self.min_count, bloom if admission == "bloom" else None)

@@ -53,11 +53,19 @@ class TieredStore(Store):
     _cold_loans: list[tuple[int, weakref.ref[Tensor]]]
 
     def __init__(
-        self, weight: Tensor, seed: int, new_admission: Callable[[torch.device], Admission], hot_keys: int, spill: Spill
+        self,
+        weight: Tensor,
+        seed: int,
+        new_admission: Callable[[torch.device], Admission],
+        hot_keys: int,
+        spill: Spill,
+        capacity: int,
     ) -> None:
+        """`capacity` is that of the whole table."""
         super().__init__(weight, seed, new_admission)
         self.hot_keys, self.spill, self._holds = hot_keys, spill, Holds()
-        self.own(ColdTier.empty(spill, forms_of({"weight": self.rows})))
+        cold_capacity = capacity if capacity > hot_keys and not self.rows.is_meta else 0
+        self.own(ColdTier.empty(spill, forms_of({"weight": self.rows}), cold_capacity))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_process": os.getpid()})
