@@ -85,9 +85,10 @@ class Spill:
         for own, rows in zip(places.split(counts), source_rows.split(counts), strict=True):
             first, stop = int(own[0]), int(own[-1]) + 1
             block = buffer[: stop - first]
-            if len(own) < len(block):
-                block.copy_(column.tensor[first:stop])
-            move_rows(source, rows, block, own - first)
+            if len(own) == len(block) and source.is_cpu:
+                torch.index_select(source, 0, rows, out=block)
+            else:
+                move_rows(source, rows, block.copy_(column.tensor[first:stop]), own - first)
             with self._explained():
                 _write_at(column.file.descriptor, flat_bytes(block).numpy().data, first * row_bytes)
 
