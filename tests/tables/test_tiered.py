@@ -56,7 +56,7 @@ def test_training_gives_the_bits_of_an_untiered_table(tmp_path, name, dtype):
 @pytest.mark.parametrize(
     "options",
     [
-        {"min_count": 2},
+        {"min_count": 2, "capacity": 200},
         {"min_count": 2, "admission": "bloom", "bloom_size": 999},
         {"padding_key": -100_000, "kind": tw.nn.HashEmbeddingBag},
         {"kind": tw.nn.HashEmbeddingBag, "mode": "max", "dtype": torch.float16},
@@ -97,6 +97,19 @@ def test_accumulated_gradients_and_several_lookups_in_a_pass(dtype):
             optimizer.step()
 
     both(twins("cpu", dtype=dtype), work)
+
+
+def test_a_collection_with_one_table_under_two_names():
+    def work(table, optimizer):
+        tables = tw.nn.TableCollection({"a": table, "b": table, "c": new_table("cpu")})
+        for number in range(20):
+            optimizer.zero_grad()
+            tables["c"].zero_grad()
+            results = tables({name: batch(3 * number + n) for n, name in enumerate("abc")})
+            sum(map(loss_of, results.values())).backward()
+            optimizer.step()
+
+    both(twins("cpu"), work)
 
 
 def test_clipping_agrees():

@@ -52,7 +52,7 @@ class Mark:
     def listing(self, tiers: Sequence[Tier], noted: Tensor) -> Listing:
         """Of the keys that were used since, or are among the `noted`."""
         chosen = []
-        for directory, _ in tiers:
+        for directory in (tier.directory for tier in tiers):
             is_chosen = directory.usage[:, LAST_USED] > self.steps
             is_chosen[directory.find(noted.to(is_chosen.device))] = True
             rows = is_chosen.nonzero().view(-1)
@@ -61,16 +61,13 @@ class Mark:
 
 
 class ChangeLog:
-    """Call its methods within the journal's `run`. A copy of a table starts with no marks."""
+    """Call its methods within the journal's `run`."""
 
     def __init__(self) -> None:
         self.marks: dict[Hashable, Mark] = {}
         # The keys of a lookup that was counted in a later step than this need no note.
         self.latest_steps = -1
         self._is_trusted = True
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return ChangeLog, ()
 
     def add(self, place: Hashable, mark: Mark, directory: Directory, grad: Tensor | None) -> None:
         """`grad` is the weight's. It may yet be applied, even if it has been before."""

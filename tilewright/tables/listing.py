@@ -12,11 +12,25 @@ from tilewright.tables.directory import RESERVED_ROWS, Directory
 from tilewright.tables.moves import bytes_a_row, slabs_of
 
 
+class RowForm(NamedTuple):
+    width: int
+    dtype: torch.dtype
+
+
+def forms_of(tensors: Mapping[str, Tensor]) -> dict[str, RowForm]:
+    return {name: RowForm(tensor.shape[1], tensor.dtype) for name, tensor in tensors.items()}
+
+
 class Tier(NamedTuple):
     """`tensors` are the weight and the moments, by name. A key is in use in one tier only."""
 
     directory: Directory
     tensors: Mapping[str, Tensor]
+    places: Tensor | None = None
+
+    def positions(self, rows: Tensor) -> Tensor:
+        """Where in the `tensors` these rows of the directory are."""
+        return rows if self.places is None else self.places[rows]
 
 
 class Listing(NamedTuple):
@@ -35,7 +49,8 @@ class Listing(NamedTuple):
         keys, order = joined(
             tiers, [tier.directory.keys[rows] for tier, rows in zip(tiers, chosen, strict=True)]
         ).sort()
-        positions, sources = joined(tiers, chosen)[order], [tier.tensors for tier in tiers]
+        positions = joined(tiers, [tier.positions(rows) for tier, rows in zip(tiers, chosen, strict=True)])[order]
+        sources = [tier.tensors for tier in tiers]
         if len(tiers) == 1:
             usage = tiers[0].directory.usage.index_select(0, positions)
             return cls(keys, usage, keys.new_zeros(()).expand(len(keys)), positions, sources)

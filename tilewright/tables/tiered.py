@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,15 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.common.state_names import state_shape
-from tilewright.kernels.tiling.sizes import accumulator_dtype
 from tilewright.tables.admission import Admission
-from tilewright.tables.cold import ColdTier, RowForm, forms_of
-from tilewright.tables.directory import UNKNOWN_ROW, Directory, filled
+from tilewright.tables.cold import ColdTier
+from tilewright.tables.directory import UNKNOWN_ROW
 from tilewright.tables.holds import Holds
 from tilewright.tables.journal import Step, outside_inference_mode
-from tilewright.tables.listing import Slab, Tier
-from tilewright.tables.moves import move_rows, zero_rows
+from tilewright.tables.listing import Tier, forms_of
+from tilewright.tables.moves import ascending_distinct, move_rows, put_rows, zero_rows
 from tilewright.tables.protection import unprotected
 from tilewright.tables.residency import rows_to_demote
 from tilewright.tables.spill import Spill
@@ -34,14 +32,14 @@ class _PackedTier:
 
     keys: Tensor
     usage: Tensor
-    rows: Tensor
+    places: Tensor
     tensors: Mapping[str, Tensor]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _PackedTier:
         return self
 
     def unpacked(self, spill: Spill) -> ColdTier:
-        return ColdTier.copy_of(spill, self.keys.cpu(), self.usage.cpu(), self.rows.cpu(), self.tensors)
+        return ColdTier.copy_of(spill, self.keys.cpu(), self.usage.cpu(), self.places.cpu(), self.tensors)
 
 
 class TieredStore(Store):
@@ -55,15 +53,23 @@ class TieredStore(Store):
     _cold_loans: list[tuple[int, weakref.ref[Tensor]]]
 
     def __init__(
-        self, weight: Tensor, seed: int, new_admission: Callable[[torch.device], Admission], hot_keys: int, spill: Spill
+        self,
+        weight: Tensor,
+        seed: int,
+        new_admission: Callable[[torch.device], Admission],
+        hot_keys: int,
+        spill: Spill,
+        capacity: int,
     ) -> None:
+        """`capacity` is that of the whole table."""
         super().__init__(weight, seed, new_admission)
         self.hot_keys, self.spill, self._holds = hot_keys, spill, Holds()
-        self._own(ColdTier.empty(spill, forms_of({"weight": self.rows})))
+        cold_capacity = capacity if capacity > hot_keys and not self.rows.is_meta else 0
+        self.own(ColdTier.empty(spill, forms_of({"weight": self.rows}), cold_capacity))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_process": os.getpid()})
-        self._own(outside_inference_mode(state["_cold"].unpacked, self.spill))
+        self.own(outside_inference_mode(state["_cold"].unpacked, self.spill))
         if self.rows.is_cpu and self.rows.is_shared():
             outside_inference_mode(self._copy_tensors)
             with unprotected():
@@ -82,7 +88,7 @@ class TieredStore(Store):
         """A copy of the rows of flat keys, with zeros for a key that has none. Nothing is counted or moved."""
         places, cold = self.directory.find(keys), self._cold_tier()
         rows, missing = self.rows.index_select(0, places), (places == UNKNOWN_ROW).nonzero().view(-1)
-        move_rows(cold.tensors["weight"], cold.directory.find(keys[missing].cpu()), rows, missing)
+        move_rows(cold.tensors["weight"], cold.places[cold.directory.find(keys[missing].cpu())], rows, missing)
         return rows
 
     def key_count(self) -> int:
@@ -97,7 +103,7 @@ class TieredStore(Store):
         return [*super().tiers(lent=lent), cold]
 
     def scratch(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return self.spill.zeros(shape, dtype)
+        return self.spill.column(shape, dtype).tensor
 
     def insert(self, keys: Tensor, values: Tensor, aside: bool) -> None:
         """Keys stay in their tiers, and new ones start cold."""
@@ -107,14 +113,18 @@ class TieredStore(Store):
         self.take_back_loans()
         cold_keys = keys[others].cpu()
         cold, rows, new = self._writable_cold_tier().with_rows_for(cold_keys)
-        cold, values = replace(cold, length=cold.length + len(new)), values.contiguous()
+        (cold, new_places), values = cold.with_places_for(len(new)), values.contiguous()
+        usage = new.new_tensor([0, self.steps]).repeat(len(new), 1)
+        zeros = {name: cold.tensors[name].new_zeros(1, each.shape[1]) for name, each in self.moments.items()}
+        cold.write(new_places, zeros, torch.zeros_like(new))
+        cold.write(new_places, {"weight": values}, others.cpu()[new])
+        known = torch.ones_like(rows, dtype=torch.bool).index_fill_(0, new, False)
 
         def insert() -> None:
             move_rows(values, hot, self.rows, places[hot])
-            cold.write(rows, {"weight": values}, others)
-            for name in self.moments:
-                zero_rows(cold.tensors[name], rows[new])
-            cold.directory.enter(cold_keys[new], rows[new], 0, self.steps)
+            cold.overwrite("weight", rows[known], values, others.cpu()[known])
+            cold.directory.link(cold_keys[new], rows[new])
+            cold.settle(rows[new], new_places, usage)
             self._cold = cold
             self.admission.discard(keys)
             self.changes.note(keys)
@@ -128,42 +138,24 @@ class TieredStore(Store):
         self.journal.commit(removal, note, partial(cold.retire, rows[1]), partial(self._assign, _cold=cold))
 
     def moments_for_step(self, names: Sequence[str]) -> list[Tensor]:
-        forms = self._forms(names)
+        forms = self.forms(names)
         if forms != forms_of(self._cold.tensors):
             cold, moments = self._cold_tier().reformed(forms), self._moments_named(names)
             self.journal.commit(partial(self._assign, moments=moments, _cold=cold))
         return super().moments_for_step(names)
 
     def clear_moments(self) -> None:
-        cold = self._cold_tier().reformed(self._forms(()))
+        cold = self._cold_tier().reformed(self.forms(()))
         self.journal.commit(super().clear_moments, partial(self._assign, _cold=cold))
 
-    def cold_tier_for(self, state: Mapping[str, Tensor], moments: Sequence[str], slabs: Iterable[Slab]) -> ColdTier:
-        """The first half of a load, which changes nothing. All keys start cold."""
-        usage = torch.stack([state["counts"], state["last_used"]], 1).cpu()
-        cold = ColdTier.of_keys(self.spill, self._forms(moments), state["keys"].cpu(), usage)
-        for slab in slabs:
-            slab.write(cold.tensors, cold.directory)
-        return cold
-
-    def restore_from(self, state: Mapping[str, Tensor], cold: ColdTier) -> None:
-        """The second half."""
-        directory = Directory.empty(self.directory.capacity, self.rows.device)
-        hot = {
-            name: filled((len(self.rows), form.width), 0, form.dtype, self.rows.device)
-            for name, form in forms_of(cold.tensors).items()
-        }
-        self.journal.commit(
-            self.drop_gradients,
-            partial(self.install, hot.pop("weight"), hot, directory),
-            self._restoring_facts(state),
-            partial(self._own, cold),
-        )
+    def own(self, cold: ColdTier) -> None:
+        """Installs a tier whose memory nobody else has."""
+        self._cold, self._cold_loans = cold, []
 
     def _following(self, rows: Tensor) -> list[Step]:
         if rows.is_meta or self.rows.is_meta:
             moments = self.moments if rows.is_meta else {}
-            return [partial(self._own, ColdTier.empty(self.spill, forms_of({"weight": rows, **moments})))]
+            return [partial(self.own, ColdTier.empty(self.spill, forms_of({"weight": rows, **moments})))]
         try:
             cold = self._cold_tier().reformed(forms_of({"weight": rows, **self.moments}))
         except BaseException:
@@ -176,24 +168,26 @@ class TieredStore(Store):
         return [partial(self._assign, _cold=cold)]
 
     def _pickled(self) -> dict[str, Any]:
-        directory, tensors = self.tiers(lent=True)[1]
-        rows, state = directory.rows_in_use(), super()._pickled()
+        tensors, state = self.tiers(lent=True)[1].tensors, super()._pickled()
         # A spawned process would share the memory of the hot rows, which change hands all the time.
         hot = {"rows": self.rows.clone(), "moments": {name: each.clone() for name, each in self.moments.items()}}
-        cold = _PackedTier(directory.keys[rows], directory.usage[rows], rows, tensors)
+        cold = _PackedTier(*self._cold.in_use(), tensors)
         return state | hot | {"hot_keys": self.hot_keys, "spill": self.spill, "_holds": self._holds, "_cold": cold}
 
     def _make_resident(self, keys: Tensor, padding_key: int | None, admits: bool) -> None:
         self._refuse_shared_rows()
         rows = self.directory.find(keys, padding_key).view(-1)
-        missing = keys.reshape(-1)[rows == UNKNOWN_ROW].unique().cpu()
+        missing = keys.reshape(-1).index_select(0, (rows == UNKNOWN_ROW).nonzero().view(-1)).cpu()
         if not len(missing):
             return
-        cold_rows = self._cold_tier().directory.find(missing)
-        known = missing[cold_rows != UNKNOWN_ROW]
+        missing, cold = ascending_distinct(missing), self._cold_tier()
+        cold_rows = ascending_distinct(cold.directory.find(missing))
+        cold_rows = cold_rows[int(cold_rows[0] == UNKNOWN_ROW) :]
+        known = cold.directory.keys.index_select(0, cold_rows)
         self._make_room(len(missing if admits else known), rows)
         if len(known):
-            self._promote(known)
+            # Making room may have copied the cold tier, which renumbers it.
+            self._promote(known, cold_rows if self._cold.guard is cold.guard else self._cold.directory.find(known))
 
     def _make_room(self, count: int, batch_rows: Tensor) -> None:
         if (capacity := min(self.directory.capacity_for(count), self.hot_keys)) > self.directory.capacity:
@@ -204,39 +198,34 @@ class TieredStore(Store):
 
     def _demote(self, rows: Tensor) -> None:
         self.take_back_loans()
-        keys, usage = self.directory.keys[rows].cpu(), self.directory.usage[rows].cpu()
+        keys, usage = (each.index_select(0, rows).cpu() for each in (self.directory.keys, self.directory.usage))
         cold, cold_rows, new = self._writable_cold_tier().with_rows_for(keys)
-        cold, directory = replace(cold, length=cold.length + len(keys)), self.directory.without(rows)
-        # These rows are out of use until the commit.
-        cold.write(cold_rows, {"weight": self.rows, **self.moments}, rows)
+        (cold, places), directory = cold.with_places_for(len(keys)), self.directory.without(rows)
+        cold.write(places, {"weight": self.rows, **self.moments}, rows)
 
         def demote() -> None:
-            cold.enter(keys[new], cold_rows[new])
-            cold.directory.usage[cold_rows] = usage
+            cold.directory.link(keys[new], cold_rows[new])
+            cold.settle(cold_rows, places, usage)
             for moment in self.moments.values():
                 zero_rows(moment, rows)
             self.directory, self._cold = directory, cold
 
         self.journal.commit(demote)
 
-    def _promote(self, keys: Tensor) -> None:
+    def _promote(self, keys: Tensor, cold_rows: Tensor) -> None:
         cold, device = replace(self._cold, length=self._cold.length - len(keys)), self.rows.device
-        cold_rows = cold.directory.find(keys)
-        keys, usage = keys.to(device), cold.directory.usage[cold_rows].to(device)
-        directory, rows = self.directory.reserve(len(keys))
+        keys, usage = keys.to(device), cold.directory.usage.index_select(0, cold_rows).to(device)
+        (directory, rows), places = self.directory.reserve(len(keys)), cold.places.index_select(0, cold_rows)
 
         def promote() -> None:
             for name, target in {"weight": self.rows, **self.moments}.items():
-                move_rows(cold.columns[name].tensor, cold_rows, target, rows)
-            directory.enter(keys, rows, *usage.unbind(1))
+                move_rows(cold.columns[name].tensor, places, target, rows)
+            put_rows(directory.usage, rows, usage)
+            directory.link(keys, rows)
             cold.retire(cold_rows)
             self.directory, self._cold = directory, cold
 
         self.journal.commit(promote)
-
-    def _forms(self, moments: Iterable[str]) -> dict[str, RowForm]:
-        dtype, shape = accumulator_dtype(self.rows.dtype), self.rows.shape
-        return forms_of({"weight": self.rows}) | {name: RowForm(state_shape(name, shape)[1], dtype) for name in moments}
 
     def _cold_tier(self) -> ColdTier:
         """A forked process first takes files of its own."""
@@ -244,18 +233,14 @@ class TieredStore(Store):
             guard.check_unwritten()
             copy = outside_inference_mode(self._cold.copied)
             guard.check_unwritten()
-            self.journal.commit(partial(self._own, copy))
+            self.journal.commit(partial(self.own, copy))
         return self._cold
 
     def _writable_cold_tier(self) -> ColdTier:
         cold = self._cold_tier()
         if any(thread != threading.get_ident() and loan() is not None for thread, loan in self._cold_loans):
-            self.journal.commit(partial(self._own, cold.copied()))
+            self.journal.commit(partial(self.own, cold.copied()))
         return self._cold
-
-    def _own(self, cold: ColdTier) -> None:
-        """Installs a tier whose memory nobody else has."""
-        self._cold, self._cold_loans = cold, []
 
 
 def _alias(tensor: Tensor) -> Tensor:
