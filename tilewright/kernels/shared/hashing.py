@@ -105,4 +105,4 @@ class KeyTile(NamedTuple):
 
 @TileChoice
 def key_tile(target: Target) -> KeyTile:
-    return KeyTile(32, 1, False) if target.is_cpu else KeyTile(2 * target.warp_size, 2, True)
+    return KeyTile(64, 1, False) if target.is_cpu else KeyTile(2 * target.warp_size, 2, True)

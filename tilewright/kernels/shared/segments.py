@@ -175,7 +175,8 @@ class SegmentTile(NamedTuple):
 def segment_tile(target: Target, width: int) -> SegmentTile:
     if target.is_cpu:
         # Row by row, so that the arithmetic of one overlaps the cache misses of those ahead.
-        return SegmentTile(rows=1, columns=power_of_two(width, 16, 128), steps=256, piece_rows=8)
+        columns = power_of_two(width, 16, 128)
+        return SegmentTile(rows=1, columns=columns, steps=256, piece_rows=min(32, 1024 // columns))
     # Eight elements a thread make one 128-bit load of a 16-bit operand.
     columns = power_of_two(width, 8, 256)
     rows = 4 * target.warp_size * 8 // columns
