@@ -59,7 +59,7 @@ def test_one_frequent_id_is_shared_among_programs():
     launches = {}
     with observing(lambda kernel, grid, args, keywords: launches.update({kernel.__name__: keywords})):
         sum_rows_by_id(torch.zeros(65536, dtype=torch.int64), torch.ones(65536, 3), 2)
-    _, _, _, pieces, piece_bits = launches["sum_pieces_kernel"]["segments"]
+    _, _, _, pieces, _, piece_bits = launches["sum_pieces_kernel"]["segments"]
     assert 1 << piece_bits == 256
     assert torch.equal(pieces[: 65536 // 8 : 32], torch.full((256, 3), 256.0))
 

@@ -226,14 +226,6 @@ def test_frequent_keys_stay_hot_until_they_have_long_been_idle():
     assert set(hot[:100]) == {8} and hot[-1] == 0
 
 
-def test_peeking_moves_and_counts_nothing(place):
-    (table, _), (plain, _) = trained(place), trained()
-    keys, hot = torch.cat([plain.keys(), torch.tensor([1])]), table.row_keys.clone()
-    assert torch.equal(table.store.journal.run(table.store.peek, keys), plain.eval()(keys))
-    assert torch.equal(table.row_keys, hot)
-    assert_same(table, plain)
-
-
 def test_too_many_keys_are_refused_and_nothing_is_lost():
     (table, optimizer), (plain, _) = trained("cpu"), trained()
     keys = plain.keys()

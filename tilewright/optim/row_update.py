@@ -55,6 +55,7 @@ class RowUpdates:
         self._by_kind.setdefault(kind, []).append(_Update(weight, state, ids, grads, keys, step))
         if store is not None:
             self._hashed.append(param)
+            store.changes.note_gradient(store.directory, grad)
 
     def apply(self, operator: Any, settings: Callable[[bool], list[float]]) -> None:
         """`settings` is told whether the tables are hash tables."""

@@ -14,23 +14,25 @@ from torch import Tensor
 
 from tilewright.runtime.torch_private import current_graph_task_id, current_node
 
-# In the metadata of a weight's accumulator: for each running pass, the gradients of its lookups.
+# In the metadata of a weight's accumulator: for each running pass, the gradients of its lookups after the first.
 _GRADIENTS = "gradients"
 
 
 def only_if_first(accumulator: Any, grad: Tensor) -> Tensor | None:
     """What a lookup gives to autograd. All but the first gradient of a pass are kept for `with_later_ones`."""
-    of_pass = accumulator.metadata.setdefault(_GRADIENTS, {}).setdefault(current_graph_task_id(), [])
-    of_pass.append(grad)
-    return grad if len(of_pass) == 1 else None
+    by_pass = accumulator.metadata.setdefault(_GRADIENTS, {})
+    if (task := current_graph_task_id()) not in by_pass:
+        by_pass[task] = []
+        return grad
+    by_pass[task].append(grad)
+    return None
 
 
-def with_later_ones(grad: Tensor) -> tuple[Tensor | None, bool]:
-    """For a hook on the weight: the whole gradient, if `grad` is not that, and whether lookups alone made it."""
-    first, *later = current_node().metadata.get(_GRADIENTS, {}).pop(current_graph_task_id(), [None])
-    if not later:
-        return None, grad is first
-    return _appended([grad, *later]) if grad.is_sparse else grad + _appended(later), grad is first
+def with_later_ones(grad: Tensor) -> Tensor | None:
+    """For a hook on the weight: the whole gradient, if `grad` is not that."""
+    if not (later := current_node().metadata.get(_GRADIENTS, {}).pop(current_graph_task_id(), None)):
+        return None
+    return _appended([grad, *later]) if grad.is_sparse else grad + _appended(later)
 
 
 def append_in_place(earlier: Tensor | None, grad: Tensor) -> tuple[Tensor] | None:

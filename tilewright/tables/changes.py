@@ -1,6 +1,6 @@
 """Tells which keys may have changed since a save, at no cost to a usual lookup or step.
 
-A training lookup notes its step beside each key, and a step writes only the rows of such lookups. So a scan of those
+A training lookup notes its step beside each key, and a step mostly writes the rows of such lookups. So a scan of those
 numbers finds nearly all. Whatever else writes a row must `note` its key, or `forget` the saves.
 """
 
@@ -67,15 +67,17 @@ class ChangeLog:
         self.marks: dict[Hashable, Mark] = {}
         # The keys of a lookup that was counted in a later step than this need no note.
         self.latest_steps = -1
-        self._is_trusted = True
+        # The indices of the latest gradient that such a lookup made. Keeping them keeps their address theirs.
+        self._vouched: Tensor | None = None
 
-    def add(self, place: Hashable, mark: Mark, directory: Directory, grad: Tensor | None) -> None:
-        """`grad` is the weight's. It may yet be applied, even if it has been before."""
-        if self._is_trusted:
-            self.latest_steps = mark.steps
-            self.marks = dict([*self.marks.items(), (place, mark)][-_MOST_MARKS:])
-            if grad is not None:
-                self.note_gradient(directory, grad)
+    def add(self, place: Hashable, mark: Mark) -> None:
+        self.latest_steps, self._vouched = mark.steps, None
+        self.marks = dict([*self.marks.items(), (place, mark)][-_MOST_MARKS:])
+
+    def vouch(self, indices: Tensor, counted_in: int) -> None:
+        """For the gradient of a lookup that noted this step beside its keys."""
+        if self.marks and counted_in > self.latest_steps:
+            self._vouched = indices
 
     def note(self, keys: Tensor) -> None:
         if self.marks and len(keys):
@@ -83,20 +85,18 @@ class ChangeLog:
             self.marks = {place: mark for place, mark in self.marks.items() if mark.note(keys)}
 
     def note_gradient(self, directory: Directory, grad: Tensor) -> None:
-        """For one that may name rows which no lookup has counted since the latest save."""
+        """Call this before any gradient is applied. One that has been added to, or replaced, has other indices."""
+        if not self.marks:
+            return
         if not grad.is_sparse:
             self.forget()
-        elif self.marks:
-            rows = grad._indices()[0]
-            usage = directory.usage[rows]
+            return
+        indices, vouched = grad._indices(), self._vouched
+        if vouched is None or (indices.data_ptr(), indices.shape) != (vouched.data_ptr(), vouched.shape):
+            usage = directory.usage[rows := indices[0]]
             self.note(directory.keys[rows[(usage[:, LAST_USED] <= self.latest_steps) & (usage[:, COUNT] >= 0)]])
 
     def forget(self) -> None:
         """Any row may have changed."""
         self.marks = {}
         self.latest_steps = -1
-
-    def distrust(self) -> None:
-        """For good, since gradients reach this table by other ways than its lookups."""
-        self._is_trusted = False
-        self.forget()

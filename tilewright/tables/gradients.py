@@ -34,10 +34,7 @@ class _Arrival:
         if grad.is_sparse:
             # A hook may not return a tensor of another shape.
             fit_gradient(grad, store.rows)
-        whole, is_of_lookups = with_later_ones(grad)
-        if not is_of_lookups:
-            store.journal.run(store.changes.distrust)
-        return whole
+        return with_later_ones(grad)
 
 
 def watch_weight(store: Store) -> None:
@@ -74,7 +71,7 @@ class Claim(NamedTuple):
 
     def gradient(self, accumulator: Any, indices: Tensor, values: Tensor) -> Tensor | None:
         """What the lookup's node returns for the weight, whose node is `accumulator`."""
-        self.store.journal.run(_announce, self, accumulator)
+        self.store.journal.run(_announce, self, accumulator, indices)
         grad = torch.sparse_coo_tensor(indices, values, input_metadata(accumulator)[0].shape, check_invariants=False)
         return only_if_first(accumulator, grad)
 
@@ -100,7 +97,7 @@ class RowsOf(torch.autograd.Function):
         return ctx.claim.gradient(ctx.next_functions[0][0], indices, values), None, None, None
 
 
-def _announce(claim: Claim, accumulator: Any) -> None:
+def _announce(claim: Claim, accumulator: Any, indices: Tensor) -> None:
     """Another thread may grow the table or evict from it until `accumulator` runs, but not while it does."""
     store, removals, counted_in = claim
     refuse_after_removal(store, removals)
@@ -109,16 +106,13 @@ def _announce(claim: Claim, accumulator: Any) -> None:
         accumulator.register_hook(lambda *_: store.journal.end_accumulation())
         accumulator.register_prehook(partial(store.journal.run, _before_accumulation, store, by_pass))
         accumulator.metadata["removals"] = by_pass
-    first_removals, oldest = by_pass.get(task := current_graph_task_id(), (removals, counted_in))
-    by_pass[task] = first_removals, min(oldest, counted_in)
+    by_pass.setdefault(current_graph_task_id(), removals)
+    store.changes.vouch(indices, counted_in)
 
 
-def _before_accumulation(store: Store, by_pass: dict[int, tuple[int, int]], grads: tuple[Tensor | None]) -> Any:
-    removals, counted_in = by_pass.pop(current_graph_task_id(), (store.removals, 0))
-    refuse_after_removal(store, removals)
+def _before_accumulation(store: Store, removals_by_pass: dict[int, int], grads: tuple[Tensor | None]) -> Any:
+    refuse_after_removal(store, removals_by_pass.pop(current_graph_task_id(), store.removals))
     if grads[0] is not None:
-        if counted_in <= store.changes.latest_steps:
-            store.changes.note_gradient(store.directory, grads[0])
         fit_gradient(grads[0], store.rows)
         with unprotected():
             earlier = store.weight.grad

@@ -108,8 +108,6 @@ def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = getattr(function, "__name__", "").partition(".")[0]
     if name in ("__get__", "__set__"):
         attribute = getattr(function.__self__, "__name__", "")
-        if (attribute, name) == ("grad", "__set__") and args[1] is not None:
-            return _noting([args], lambda: function(*args))
         if attribute not in ("data", "T", "mT"):
             return function(*args)
         if name == "__set__":
@@ -123,12 +121,7 @@ def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if not (is_write and operation in ("add", "sub") and _adds_gradients(*operands[:2])):
                 raise RuntimeError(_NOT_BY_POSITION)
             pairs = zip(_listed(operands[0]), _listed(operands[1] if len(operands) > 1 else None), strict=False)
-            others = [
-                (target, addend)
-                for target, addend in pairs
-                if isinstance(target, KeyedTensor) and addend is not target.grad
-            ]
-            return _noting(others, lambda: _written(storages, lambda: function(*args, **kwargs)))
+            return _noting(list(pairs), lambda: _written(storages, lambda: function(*args, **kwargs)))
     origin = _blended_origin(operands, operation, is_write) if operation in _BLENDS else None
     result = function(*args, **kwargs)
     if not is_write and (source := next(_keyed(operands), None)) is not None:
@@ -181,7 +174,7 @@ def _written(storages: list[KeyedTensor], write: Callable[[], Any]) -> Any:
 
 
 def _noting(gradients: list[Any], write: Callable[[], Any]) -> Any:
-    """Takes pairs of a tensor and a gradient that no lookup gave it. A table must tell its next save of those rows."""
+    """Takes pairs of a tensor and the gradient that is added to it. A table must tell its next save of those rows."""
     if not gradients:
         return write()
     (target, grad), *rest = gradients

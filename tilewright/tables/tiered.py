@@ -84,13 +84,6 @@ class TieredStore(Store):
         if result.grad_fn is not None:
             self._holds.add(keys, result)
 
-    def peek(self, keys: Tensor) -> Tensor:
-        """A copy of the rows of flat keys, with zeros for a key that has none. Nothing is counted or moved."""
-        places, cold = self.directory.find(keys), self._cold_tier()
-        rows, missing = self.rows.index_select(0, places), (places == UNKNOWN_ROW).nonzero().view(-1)
-        move_rows(cold.tensors["weight"], cold.places[cold.directory.find(keys[missing].cpu())], rows, missing)
-        return rows
-
     def key_count(self) -> int:
         return len(self.directory) + self._cold.length
 

@@ -99,6 +99,19 @@ def a_made_up_gradient(table, optimizer, save):
     optimizer.step()
 
 
+def a_gradient_added_to_in_place(table, optimizer, save):
+    loss_of(table(batch(50, 6))).backward()
+    table.weight.grad.add_(gradient_for(table, batch(1)))
+    optimizer.step()
+
+
+def a_gradient_that_a_hook_adds_to(table, optimizer, save):
+    more = gradient_for(table, batch(1))
+    with table.weight.register_hook(lambda grad: grad + more):
+        loss_of(table(batch(50, 6))).backward()
+    torch.optim.SGD(table.parameters(), 0.1).step()
+
+
 def an_insert(table, optimizer, save):
     table.insert(torch.cat([table.keys()[-9:], torch.arange(3)]), torch.ones(12, WIDTH))
 
@@ -132,9 +145,10 @@ def another_optimizer(table, optimizer, save):
 TRACKED = [
     *(a_step, a_step_of_torch, a_step_in_eval, lookups_alone, a_lookup_before_the_save),
     *(a_lookup_before_an_earlier_step, a_gradient_applied_again, a_step_by_hand, a_made_up_update),
-    *(a_made_up_gradient, an_insert, an_eviction_and_a_return),
+    *(a_made_up_gradient, a_gradient_added_to_in_place, a_gradient_that_a_hook_adds_to, a_gradient_past_the_lookups),
+    *(an_insert, an_eviction_and_a_return),
 ]
-COMPARED = [a_gradient_past_the_lookups, a_load, a_cast_and_back, a_write_to_shared_memory, another_optimizer]
+COMPARED = [a_load, a_cast_and_back, a_write_to_shared_memory, another_optimizer]
 
 
 @pytest.mark.parametrize("spill_to", [None, "cpu"])
@@ -155,6 +169,19 @@ def test_every_way_to_write_a_row_is_saved_and_exported(tmp_path, listed, change
     assert_holds(checkpoint, table)
     served, (keys, rows) = tw.nn.MappedEmbedding(export.path), table.export()
     assert len(served) == len(keys) and torch.equal(served(keys), rows)
+
+
+def test_a_usual_step_after_a_save_notes_no_key(tmp_path, monkeypatch):
+    tables = tw.nn.TableCollection({"a": tw.nn.HashEmbedding(WIDTH)})
+    optimizer = tw.optim.SparseAdam(tables.parameters())
+    FlexCheckpoint(tmp_path).save(tables)
+    monkeypatch.setattr(tables["a"].store.changes, "note", lambda _: pytest.fail("a key was noted"))
+    monkeypatch.setattr(tables["a"].store.changes, "forget", lambda: None)
+    for look_up in (tables["a"], lambda keys: tables({"a": keys})["a"]):
+        optimizer.zero_grad()
+        look_up(batch(1)).sum().backward()
+        optimizer.step()
+    assert tables["a"].store.changes.marks
 
 
 def test_stored_rows_are_neither_compared_nor_summed_again(tmp_path, monkeypatch):

@@ -173,8 +173,8 @@ CASES = [
     COLLECTION.aligned("collection-large", 8192, 64, 1024, 4, dtypes=FLOAT32 + BFLOAT16),
     _benchmark("adam-512", _with_adam, 512),
     _benchmark("adam-4096", _with_adam, 4096),
-    _benchmark("adam-512-plain", _with_adam, 512, is_hashed=False),
+    _benchmark("plain-512", _with_adam, 512, is_hashed=False),
     _benchmark("adagrad-512", _with_adagrad, 512),
     _benchmark("adagrad-4096", _with_adagrad, 4096),
-    _benchmark("adagrad-512-10x", _with_adagrad, 512, 10 * _ROWS),
+    _benchmark("10x-512", _with_adagrad, 512, 10 * _ROWS),
 ]

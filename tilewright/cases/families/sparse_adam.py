@@ -21,6 +21,7 @@ from tilewright.cases.lookups import IDS, ROWS, WIDTH, Problem, fbgemm_tables, r
 from tilewright.cases.maker import Maker
 from tilewright.cases.sparse_gradients import dense_gradient, table_and_gradient, with_gradient
 from tilewright.cases.workload import EAGER, OURS, Call, Contender, Workload
+from tilewright.kernels.tiling.sizes import accumulator_dtype
 
 # A large eps keeps the step from hanging on the sign of a sum near zero.
 _LR, _BETAS, _EPS, _DECAY = 0.1, (0.9, 0.99), 0.1, 0.1
@@ -33,6 +34,14 @@ def _our_steps(optimizer_class: Callable[..., Any], weight: Tensor, ids: Tensor,
     optimizer = optimizer_class([table], _LR, _BETAS, _EPS, weight_decay=_DECAY)
     optimizer.step()
     optimizer.step()
+    return table
+
+
+def _operator_steps(weight: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
+    table = weight.clone()
+    moments = [torch.zeros_like(table, dtype=accumulator_dtype(table.dtype)) for _ in range(2)]
+    for step in (1, 2):
+        tw.ops.sparse_adam_(table, *moments, ids, rows, step=step, lr=_LR, betas=_BETAS, eps=_EPS, weight_decay=_DECAY)
     return table
 
 
@@ -169,6 +178,7 @@ def _checks(name: str, operator: Operator, **small: Any) -> list[Case]:
 
 CASES = [
     *_checks("sparse_adam", _optimizer(tw.optim.SparseAdam), dtypes=ALL_DTYPES),
+    _declare(_operator_steps, partial(_stated_steps, False)).small("sparse_adam-operator-odd", 7, 5, 19),
     *_checks("sparse_adam-async", _optimizer(tw.optim.SparseAdamAsync)),
     *_checks("sparse_adam-rmsprop", _optimizer(partial(tw.optim.SparseAdamAsync, sparse_rmsprop=True), rmsprop=True)),
     *_checks("clip_grad_norm", _clipping(2.0), dtypes=ALL_DTYPES),

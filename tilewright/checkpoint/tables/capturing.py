@@ -91,7 +91,7 @@ class TableCapture:
         self._waiting = store.admission.state()
         self._mark = Mark(store.steps, self._length, bool((self._listing.usage[:, LAST_USED] > store.steps).any()))
         if self._tracker:
-            store.changes.add(place, self._mark, store.directory, store.weight.grad)
+            store.changes.add(place, self._mark)
 
     def _list_changes(self, table: KeyedTable, earlier: Mark) -> None:
         store, noted = self._store, earlier.noted()
