@@ -223,6 +223,8 @@ def test_a_table_that_would_not_load_does_not_replace_a_checkpoint(tmp_path, dam
     table, optimizer = trained()
     (checkpoint := FlexCheckpoint(tmp_path)).save(table, optimizer)
     before = contents(table)
+    # An incremental save looks only at the keys that were used since the last.
+    table(OLD)
     damage(table)
     with pytest.raises(CheckpointError, match=f"would not load: .*{cause}"):
         checkpoint.save(table, optimizer, incremental=incremental)

@@ -39,9 +39,11 @@ def _our_steps(optimizer_class: Callable[..., Any], weight: Tensor, ids: Tensor,
 
 def _operator_steps(weight: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
     table = weight.clone()
-    moments = [torch.zeros_like(table, dtype=accumulator_dtype(table.dtype)) for _ in range(2)]
+    mean, square = (torch.zeros_like(table, dtype=accumulator_dtype(table.dtype)) for _ in range(2))
     for step in (1, 2):
-        tw.ops.sparse_adam_(table, *moments, ids, rows, step=step, lr=_LR, betas=_BETAS, eps=_EPS, weight_decay=_DECAY)
+        tw.ops.sparse_adam_(
+            table, mean, square, ids, rows, step=step, lr=_LR, betas=_BETAS, eps=_EPS, weight_decay=_DECAY
+        )
     return table
 
 
