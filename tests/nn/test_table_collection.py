@@ -1,6 +1,7 @@
 import copy
 import io
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import tilewright as tw
 from tests.tables.many_tables import Looped, assert_same_tables, batch_for, mixed_tables, train_step, twins
 from tilewright.checkpoint import FlexCheckpoint
+from tilewright.common.errors import LaunchError
 from tilewright.runtime.launch import checked_mode, observing
 
 IDS = torch.arange(4)
@@ -149,6 +151,65 @@ def test_incoming_gradients_of_any_form(use):
     rows = ours["a"].weight[:4].detach().requires_grad_()
     use(rows).sum().backward()
     assert torch.equal(ours["a"].weight.grad[:4], rows.grad.to_dense())
+
+
+@pytest.mark.parametrize("set_to_none", [False, True])
+@pytest.mark.parametrize("kind", [partial(tw.nn.Embedding, 40, sparse=True), partial(tw.nn.HashEmbedding, seed=1)])
+def test_accumulating_into_an_empty_gradient_leaves_the_others_alone(kind, set_to_none):
+    ours, theirs = twins(lambda: {name: kind(4) for name in "abc"})
+    for model in (ours, theirs):
+        optimizer = tw.optim.SGD(model.parameters(), 0.1)
+        for sizes in ([(0, 3, 4), (4, 0, 2), (1, 1, 1)], [(1, 4, 0), (4, 4, 4)]):
+            optimizer.zero_grad(set_to_none)
+            for number, counts in enumerate(sizes):
+                batch = {
+                    name: IDS[:count] + 10 * n + number
+                    for n, (name, count) in enumerate(zip("abc", counts, strict=True))
+                }
+                sum(each.sum() for each in model(batch).values()).backward()
+                tw.optim.clip_grad_norm_(model.parameters(), 99.0)
+            optimizer.step()
+    assert_same_tables(ours, theirs)
+
+
+def test_a_logged_loss_does_not_hold_the_rows_of_an_unused_result():
+    tables, total = tw.nn.TableCollection({name: tw.nn.HashEmbedding(4, hot_keys=12) for name in "ab"}), 0
+    for step in range(9):
+        tables.zero_grad()
+        (loss := tables(dict.fromkeys("ab", IDS + 4 * step))["a"].sum()).backward()
+        total = total + loss
+    assert len(tables["b"]) == 36
+
+
+def test_weights_that_cannot_be_read_by_their_address():
+    tables = tw.nn.TableCollection({"bag": tw.nn.EmbeddingBag(9, 4, mode="sum")})
+    rows, weights = tables["bag"].weight.detach().clone(), torch.ones(4, requires_grad=True)
+    result = tables({"bag": (IDS, IDS, weights)})["bag"]
+    tables["bag"].weight.data = torch.zeros(1, 4, dtype=torch.float64)
+    torch.testing.assert_close(torch.autograd.grad(result.sum(), weights)[0], rows[:4].sum(1))
+    tables["bag"].weight = torch.nn.Parameter(torch.complex(rows, rows).conj().imag)
+    assert torch.equal(tables({"bag": (IDS, IDS)})["bag"], -rows[:4])
+    tables["bag"].weight = torch.nn.Parameter(rows)
+    rows.untyped_storage().resize_(0)
+    with pytest.raises(LaunchError, match="storage"):
+        tables({"bag": (IDS, IDS)})
+
+
+def test_second_derivatives_and_batched_gradients_are_refused():
+    tables = tw.nn.TableCollection({"a": tw.nn.Embedding(9, 4)})
+    result, weight = tables({"a": IDS})["a"], tables["a"].weight
+    with pytest.raises(NotImplementedError, match="second derivatives"):
+        torch.autograd.grad(result.square().sum(), weight, create_graph=True)
+    with pytest.raises(NotImplementedError, match="batch of gradients"):
+        torch.autograd.grad(result, weight, torch.ones(2, 4, 4), is_grads_batched=True)
+
+
+def test_a_float16_table_under_bfloat16_autocast():
+    ours, theirs = twins(lambda: {"weighted": tw.nn.HashEmbeddingBag(4, mode="sum", seed=1)}, dtype=torch.float16)
+    batch = batch_for(ours, 0, dtype=torch.float16)
+    with torch.autocast("cpu", torch.bfloat16):
+        found = [train_step(each, [], batch, clips=True) for each in (ours, theirs)]
+    torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
 def test_long_bags_and_frequent_ids(device):

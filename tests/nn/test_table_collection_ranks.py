@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright as tw
 from tests.ranks import run_ranks
@@ -144,6 +145,37 @@ def checkpointing_and_unused_features(rank):
     assert_same_tables(ours, theirs)
 
 
+def a_cast_drops_an_announced_batch(rank):
+    ours, theirs = sharded_twins()
+    batches = [batch_for(ours, rank + step, dtype=torch.float64) for step in range(2)]
+    ours.prefetch(batches[1])
+    for batch in batches:
+        torch.testing.assert_close(ours.double()(batch), theirs.double()(batch), rtol=0, atol=0)
+
+
+def one_rank_may_watch_its_tables(rank):
+    (ours, theirs), seen = sharded_twins(), []
+    if rank == 0:
+        ours["wide"].register_forward_hook(lambda _, __, result: seen.append(result))
+    batch = batch_for(ours, rank)
+    with FlopCounterMode(display=False) if rank == 1 else contextlib.nullcontext():
+        found = train_step(ours, adam(ours), batch)
+    torch.testing.assert_close(found, train_step(theirs, adam(theirs), batch), rtol=0, atol=0)
+    assert seen == ([found["wide"]] if rank == 0 else [])
+    assert_same_tables(ours, theirs)
+
+
+def a_rank_that_owned_no_key_accumulates_its_own(rank):
+    tables = tw.nn.TableCollection({name: tw.nn.ShardedHashEmbedding(4) for name in "ab"})
+    keys = torch.arange(30)
+    tables(dict.fromkeys("ab", torch.arange(90)))
+    for batch in ({"a": keys[:1], "b": keys + 50}, {"a": keys, "b": keys + 50}):
+        sum(each.sum() for each in tables(batch).values()).backward()
+    for table, expected in zip(tables.values(), (keys, keys + 50), strict=True):
+        named = table.row_keys[table.weight.grad._indices()[0]]
+        assert torch.equal(named.unique(), expected[table.owns(expected)])
+
+
 def ranks_with_other_features_are_told(rank):
     tables = tw.nn.TableCollection({name: tw.nn.ShardedHashEmbedding(4) for name in "abc"})
     with pytest.raises(RuntimeError, match="not with the same other tables"):
@@ -159,6 +191,9 @@ def run_all(rank):
     tiers_change_no_result(rank)
     only_changed_rows_are_sent_again(rank)
     checkpointing_and_unused_features(rank)
+    a_cast_drops_an_announced_batch(rank)
+    one_rank_may_watch_its_tables(rank)
+    a_rank_that_owned_no_key_accumulates_its_own(rank)
     ranks_with_other_features_are_told(rank)
 
 

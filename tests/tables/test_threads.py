@@ -71,6 +71,30 @@ def test_collections_that_hold_the_same_tables_in_any_order_lose_no_gradient():
         assert_whole(table)
 
 
+@pytest.mark.parametrize(
+    "clear",
+    [
+        lambda table: table.zero_grad(),
+        lambda table: tw.optim.SparseAdam(table.parameters()).zero_grad(),
+        lambda table: torch.optim.SGD(table.parameters()).zero_grad(),
+        lambda table: delattr(table.weight, "grad"),
+    ],
+)
+def test_a_gradient_is_not_freed_while_another_thread_uses_the_table(clear):
+    table = new_table()
+    table(torch.arange(3)).sum().backward()
+    thread = threading.Thread(target=clear, args=(table,))
+
+    def use():
+        thread.start()
+        thread.join(0.3)
+        return table.weight.grad
+
+    assert table.store.journal.run(use) is not None
+    thread.join()
+    assert table.weight.grad is None
+
+
 def test_another_thread_grows_the_table_just_before_a_gradient_arrives():
     table, keys = new_table(), torch.arange(3)
     table(keys).sum().backward()

@@ -22,6 +22,7 @@ from tilewright.runtime.torch_private import (
     are_functorch_transforms_active,
     dispatch_modes,
     forward_ad_level,
+    forward_pre_hooks,
     has_any_global_hook,
     has_call_hooks,
 )
@@ -45,8 +46,14 @@ def can_share() -> bool:
 
 
 def is_stock(table: Any) -> bool:
-    """Whether calling it does nothing but our own lookup."""
-    return type(table).forward in _STOCK_FORWARDS and "forward" not in vars(table) and not has_call_hooks(table)
+    """Whether its `forward` is our own lookup."""
+    return type(table).forward in _STOCK_FORWARDS and "forward" not in vars(table)
+
+
+def is_fetched_together(table: Any) -> bool:
+    """For a sharded table, all ranks must answer alike. So what only watches a call, as one rank may, has no say."""
+    is_sharded = isinstance(table, HashLookup) and table.shard is not None
+    return is_sharded and is_stock(table) and not forward_pre_hooks(table)
 
 
 class Call(NamedTuple):
@@ -67,15 +74,14 @@ class Call(NamedTuple):
     def alone(self) -> Tensor:
         return self._named(self.table, *self.arguments)
 
-    def read_alone(self, rows: Tensor, values: Tensor) -> Tensor:
-        return self._named(self.table.read, rows, values, True, self.offsets, self.sample_weights)
-
     def request(self) -> Request:
         return Request(self.table, self._named(self.table.keys_to_look_up, self.ids))
 
     def is_regular(self) -> bool:
-        """For a stock table: whether its options and these arguments are of the usual kinds."""
+        """Whether the call would do nothing but look up, with options and arguments of the usual kinds."""
         table, ids = self.table, self.ids
+        if not is_stock(table) or has_call_hooks(table):
+            return False
         if isinstance(table, HashLookup):
             rows, id_dtypes = table.store.rows, _KEY_DTYPES
         else:
@@ -88,7 +94,7 @@ class Call(NamedTuple):
 
     def plain_feature(self) -> Feature:
         weight = self.table._parameters["weight"]
-        return self.feature(self.ids, weight, weight)
+        return self.feature(self.ids, weight, weight.detach())
 
     def feature(
         self, ids: Tensor, weight: Tensor, rows: Tensor, claim: Claim | None = None, has_unknown: bool = False
@@ -145,7 +151,13 @@ def as_call(name: str, tables: Mapping[str, Any], given: Any) -> Call:
 
 
 def _is_matrix(weight: Any, padding: Any) -> bool:
-    if type(weight) not in _PLAIN or weight.ndim != 2 or not weight.numel() or weight.layout != torch.strided:
+    if (
+        type(weight) not in _PLAIN
+        or weight.ndim != 2
+        or not weight.numel()
+        or weight.layout != torch.strided
+        or weight.is_neg()
+    ):
         return False
     return weight.dtype in FLOAT_DTYPES and (padding is None or (type(padding) is int and 0 <= padding < len(weight)))
 

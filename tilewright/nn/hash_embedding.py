@@ -11,7 +11,7 @@ from tilewright import ops
 from tilewright.runtime.torch_private import disable_dynamo
 from tilewright.tables.collectives import has_process_group
 from tilewright.tables.directory import PADDING_ROW
-from tilewright.tables.fetching import fetch
+from tilewright.tables.fetching import fetch_alone
 from tilewright.tables.gradients import RowsWithoutGradient
 from tilewright.tables.graphs import note_tracing
 from tilewright.tables.lookup import Request, locate
@@ -68,7 +68,7 @@ class HashLookup(KeyedTable):
     def _look_up_eagerly(self, keys: Tensor, *arguments: Any) -> Tensor:
         keys = self.keys_to_look_up(keys)
         if self.shard is not None:
-            return self.read(*fetch([Request(self, keys)])[0], True, *arguments)
+            return self.read(*fetch_alone(Request(self, keys)), True, *arguments)
 
         def look_up() -> Tensor:
             self.hold(keys, result := self.read(*locate(self, keys), True, *arguments))

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from tilewright.nn.features import Call, as_call, can_share, is_stock
+from tilewright.nn.features import Call, as_call, can_share, is_fetched_together
 from tilewright.nn.hash_embedding import HashLookup
 from tilewright.runtime.torch_private import disable_dynamo
-from tilewright.tables.fetching import Prefetcher, fetch
+from tilewright.tables.fetching import Prefetcher, fetch, with_fetched
 from tilewright.tables.gradients import Claim
 from tilewright.tables.journal import run_together
-from tilewright.tables.lookup import Request, locate_together
+from tilewright.tables.lookup import locate_together
 from tilewright.tables.reading import Feature, read_together
 from tilewright.tables.replay import is_recomputing
 
@@ -45,7 +45,7 @@ class TableCollection(torch.nn.ModuleDict):
 
         This is local, and changes no result. It has no effect unless every rank names a batch, and then uses it.
         """
-        sharded = [call for call in self._calls(features) if is_stock(call.table) and _is_sharded(call.table)]
+        sharded = [call for call in self._calls(features) if is_fetched_together(call.table)]
         for place, calls in _by_place(sharded).items():
             self._prefetcher(place).announce([call.request() for call in calls])
 
@@ -59,22 +59,21 @@ class TableCollection(torch.nn.ModuleDict):
         plain, hashed, sharded = list[Call](), list[Call](), list[Call]()
         shares = can_share()
         for call in calls:
-            if not (shares and is_stock(call.table)):
-                results[call.name] = call.alone()
-            elif _is_sharded(call.table):
+            if is_fetched_together(call.table):
                 sharded.append(call)
-            elif not call.is_regular():
+            elif not (shares and call.is_regular()) or _is_sharded(call.table):
                 results[call.name] = call.alone()
             else:
                 (hashed if isinstance(call.table, HashLookup) else plain).append(call)
         ready = [(call, call.plain_feature()) for call in plain]
         for place, together in _by_place(sharded).items():
-            fetched = fetch([call.request() for call in together], self._prefetcher(place))
-            for call, (rows, values) in zip(together, fetched, strict=True):
-                if call.is_regular():
+            requests = [call.request() for call in together]
+            fetched = fetch(requests, self._prefetcher(place))
+            for call, request, (rows, values) in zip(together, requests, fetched, strict=True):
+                if shares and call.is_regular():
                     ready.append((call, call.feature(rows, values, values.detach())))
                 else:
-                    results[call.name] = call.read_alone(rows, values)
+                    results[call.name] = with_fetched(request, rows, values, call.alone)
         results |= run_together([call.table.store.journal for call in hashed], _locate_and_read, hashed, ready)
         return {call.name: results[call.name] for call in calls}
 
@@ -101,22 +100,23 @@ def _by_place(calls: Iterable[Call]) -> dict[Any, list[Call]]:
     return groups
 
 
-def _locate_and_read(hashed: list[Call], ready: list[tuple[Call, Feature]]) -> dict[str, Tensor]:
-    located, is_first_run = list[tuple[Call, Request]](), not is_recomputing()
-    for together in _by_place(hashed).values():
-        requests = [call.request() for call in together]
-        for call, (rows, has_unknown) in zip(together, locate_together(requests), strict=True):
-            store = call.table.store
-            claim = Claim.on(store, is_first_run and call.table.training)
-            ready.append((call, call.feature(rows, store.weight, store.rows, claim, has_unknown)))
-        located += zip(together, requests, strict=True)
+def _locate_and_read(hashed: list[Call], others: list[tuple[Call, Feature]]) -> dict[str, Tensor]:
     groups: dict[Any, list[Feature]] = {}
-    for call, feature in ready:
+    for call, feature in others:
         groups.setdefault((call.mode, call.is_sparse, feature.rows.dtype, feature.rows.device), []).append(feature)
-    results: dict[str, Tensor] = {}
+    results, is_first_run = dict[str, Tensor](), not is_recomputing()
+    for (device, _), together in _by_place(hashed).items():
+        requests = [call.request() for call in together]
+        for call, request, (rows, has_unknown) in zip(together, requests, locate_together(requests), strict=True):
+            table, store = call.table, call.table.store
+            claim = Claim.on(store, is_first_run and table.training)
+            feature = call.feature(rows, store.weight, store.rows, claim, has_unknown)
+            if table.hot_keys is None:
+                groups.setdefault((call.mode, True, store.rows.dtype, device), []).append(feature)
+            else:
+                # With a node of its own, a result that is dropped no longer holds its rows.
+                results |= read_together([feature], call.mode, True)
+                table.hold(request.keys, results[call.name])
     for (mode, is_sparse, *_), features in groups.items():
         results |= read_together(features, mode, is_sparse)
-    for call, request in located:
-        if call.table.hot_keys is not None:
-            call.table.hold(request.keys, results[call.name])
     return results

@@ -76,7 +76,14 @@ def _check(name: str, updates: Updates, is_rowwise: bool) -> None:
         raise RuntimeError(f"{name}: more than one element of a tensor to update refers to one memory location")
 
 
-def _define(name: str, update: Callable[[Updates], None], numbers_of: Callable[..., Any], states: int) -> Any:
+def _define(
+    name: str,
+    update: Callable[[Updates], None],
+    numbers_of: Callable[..., Any],
+    states: int,
+    *,
+    is_rowwise: bool = False,
+) -> Any:
     def run(
         weights: list[Tensor], state: list[Tensor], ids: list[Tensor], grads: list[Tensor], row_keys: list[Tensor],
         steps: list[int], settings: list[float],
@@ -86,7 +93,7 @@ def _define(name: str, update: Callable[[Updates], None], numbers_of: Callable[.
             raise RuntimeError(f"{name}: each of at least one table needs a step and {states} tensors of state")
         by_name = [state[start : start + count] for start in range(0, len(state), count)]
         updates = Updates(weights, by_name, ids, grads, row_keys or None, steps, [by_step[step] for step in steps])
-        _check(name, updates, "rowwise" in name)
+        _check(name, updates, is_rowwise)
         torch.autograd.graph.increment_version([*weights, *state])
         update(updates)
 
@@ -104,5 +111,7 @@ async_adam_rows_ = _define("async_adam_rows_", partial(adam.update_rows, adam.as
 async_rmsprop_rows_ = _define("async_rmsprop_rows_", partial(adam.update_rows, adam.async_rmsprop), rmsprop_step, 2)
 sgd_rows_ = _define("sgd_rows_", descent.sgd_rows, _sgd_step, 0)
 adagrad_rows_ = _define("adagrad_rows_", partial(descent.adagrad_rows, False), _adagrad_step, 1)
-rowwise_adagrad_rows_ = _define("rowwise_adagrad_rows_", partial(descent.adagrad_rows, True), _adagrad_step, 1)
+rowwise_adagrad_rows_ = _define(
+    "rowwise_adagrad_rows_", partial(descent.adagrad_rows, True), _adagrad_step, 1, is_rowwise=True
+)
 ftrl_rows_ = _define("ftrl_rows_", descent.ftrl_rows, _ftrl_step, 2)

@@ -20,6 +20,7 @@ from tilewright.optim.fused import local_tensors
 from tilewright.optim.sparse_gradients import check_layout, ids_and_rows, shard_group_of
 from tilewright.runtime.torch_private import disable_dynamo
 from tilewright.tables.collectives import gather_rows
+from tilewright.tables.grouping import floats_end_to_end, parts_of
 from tilewright.tables.notices import Purpose
 from tilewright.tables.table import tables_by_weight
 from tilewright.tables.watchers import collect_gradients
@@ -127,11 +128,11 @@ def _scale(grads: Sequence[Tensor], factor: Tensor) -> None:
     for sparse in _sparse_by_kind(grads):
         # Not in place: these rows may be the incoming gradient itself, and those of another table too.
         rows = [grad._values() for grad in sparse]
-        scaled = torch.cat([each.reshape(-1) for each in rows])
+        scaled = floats_end_to_end(rows)
         scale([(scaled,)], factor.to(scaled.device))
-        for grad, old, new in zip(sparse, rows, scaled.split([each.numel() for each in rows]), strict=True):
+        for grad, old, new in zip(sparse, rows, parts_of(scaled, [each.numel() for each in rows]), strict=True):
             grad.data = torch.sparse_coo_tensor(
-                grad._indices(), new.view(old.shape), grad.shape, check_invariants=False,
+                grad._indices(), new.view(old.shape), grad.shape, device=grad.device, check_invariants=False,
                 is_coalesced=grad.is_coalesced(),
             )  # fmt: skip
 

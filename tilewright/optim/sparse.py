@@ -17,7 +17,7 @@ from tilewright.optim.sparse_gradients import Gradient, agree_across_shards, che
 from tilewright.runtime.pages import in_huge_pages
 from tilewright.runtime.torch_private import calling_scaler, disable_dynamo, found_inf_per_device
 from tilewright.tables.journal import run_together
-from tilewright.tables.protection import unprotected
+from tilewright.tables.protection import journals_of, unprotected
 from tilewright.tables.store import Store
 from tilewright.tables.table import KeyedTable, tables_by_weight
 
@@ -79,7 +79,7 @@ class SparseOptimizer(FusedOptimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         # Each read of a hash table's `grad` would otherwise pass through the guard on its weight.
         with unprotected():
-            super().zero_grad(set_to_none)
+            run_together(journals_of(self._params()), super().zero_grad, set_to_none)
 
     @disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

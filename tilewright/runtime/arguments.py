@@ -36,7 +36,7 @@ POINTER_TYPES = {
 _TENSORS = (Spec, torch.Tensor)
 _MISSING = object()
 # A tensor without storage answers with its offset from address 0. Memory is seldom mapped this low.
-_SUSPECT_ADDRESSES = 2**40
+SUSPECT_ADDRESSES = 2**40
 # Each fills a slot of 8 bytes, and `struct` refuses a value that is out of its type's range.
 _INTEGER_CODES = {"i8": "b7x", "i16": "h6x", "i32": "i4x", "i64": "q", "u1": "?7x", "i1": "?7x"}
 _INTEGER_CODES |= {"u8": "B7x", "u16": "H6x", "u32": "I4x", "u64": "Q"}
@@ -147,7 +147,7 @@ def descriptor_parts(descriptor: TensorDescriptor) -> list[Any]:
 def address_of(tensor: torch.Tensor) -> int:
     try:
         address = tensor.data_ptr()
-        if address < _SUSPECT_ADDRESSES and not tensor.untyped_storage().data_ptr():
+        if address < SUSPECT_ADDRESSES and not tensor.untyped_storage().data_ptr():
             address = 0
     except RuntimeError:
         address = 0

@@ -11,7 +11,7 @@ from torch import Tensor
 from tilewright.ops.hashing import hash_insert_
 from tilewright.tables.directory import COUNT, FREE, RESERVED_ROWS, UNKNOWN_ROW, Directory, lengthened
 from tilewright.tables.listing import RowForm, Tier, forms_of
-from tilewright.tables.moves import move_rows, put_rows
+from tilewright.tables.moves import copy_rows, put_rows
 from tilewright.tables.spill import Column, ForkGuard, Spill
 
 _CPU = torch.device("cpu")
@@ -117,7 +117,7 @@ class ColdTier:
 
     def overwrite(self, name: str, rows: Tensor, source: Tensor, source_rows: Tensor) -> None:
         self.guard.before_write()
-        move_rows(source, source_rows, self.columns[name].tensor, self.places[rows])
+        copy_rows(source, source_rows, self.columns[name].tensor, self.places[rows])
 
     def settle(self, rows: Tensor, places: Tensor, usage: Tensor) -> None:
         """Puts rows into use, once their keys are linked to them."""

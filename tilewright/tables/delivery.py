@@ -15,7 +15,7 @@ from tilewright.runtime.torch_private import divide_all
 from tilewright.tables.collectives import Part, swap_parts
 from tilewright.tables.directory import UNKNOWN_ROW
 from tilewright.tables.gradients import Claim, RowsOf
-from tilewright.tables.grouping import repeated, stable_order
+from tilewright.tables.grouping import parts_of, repeated, stable_order
 from tilewright.tables.journal import run_together
 from tilewright.tables.notices import Note, Notice
 from tilewright.tables.ownership import owner_of
@@ -104,14 +104,14 @@ def _by_row(gradients: Sequence[_Gradient]) -> tuple[list[Tensor], list[Tensor]]
             store.make_resident(own, None, admits=False)
     found = directories.search([store.directory for store in stores], keys, starts_of(counts))
     weights, grads = [], []
-    for (store, own_keys, values, overflowed), rows in zip(gradients, found.split_with_sizes(counts), strict=True):
+    for (store, own_keys, values, overflowed), rows in zip(gradients, parts_of(found, counts), strict=True):
         values = values.to(rows.device)
         if overflowed:
             # It shows on every rank, so that a loss scaler skips the step on all or none.
-            rows = torch.cat([rows, rows.new_full((1,), UNKNOWN_ROW)])
+            rows = torch.cat([rows, rows.new_full((1, 1), UNKNOWN_ROW)], 1)
             values = torch.cat([values, values.new_full((1, values.shape[1]), torch.nan)])
         weights.append(weight := RowsOf.apply(store.weight, Claim.on(store, False), len(store.rows), False))
         if isinstance(store, TieredStore):
             store.hold(own_keys, weight)
-        grads.append(torch.sparse_coo_tensor(rows[None], values, weight.shape, check_invariants=False))
+        grads.append(torch.sparse_coo_tensor(rows, values, weight.shape, device=rows.device, check_invariants=False))
     return weights, grads

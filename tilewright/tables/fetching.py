@@ -7,6 +7,7 @@ used, a step has changed some and a lookup may admit others. So the owners compa
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -51,6 +52,11 @@ class _Batch:
         return (self.tables, self.forms, self.shapes, self.keys.device) == (
             *(other.tables, other.forms, other.shapes, other.keys.device),
         ) and torch.equal(self.keys, other.keys)
+
+    def fits_tables(self) -> bool:
+        """False if one has been cast or moved since."""
+        present = [((rows := table.store.rows).dtype, rows.shape[1], rows.device) for table in self.tables]
+        return present == [(*form, self.keys.device) for form in self.forms]
 
     def within_journals(self, work: Callable[..., Any], *arguments: Any) -> Any:
         return run_together([table.store.journal for table in self.tables], work, *arguments)
@@ -148,6 +154,26 @@ class Prefetcher:
         self.announced = _Batch(requests)
 
 
+_handed_over: ContextVar[tuple[Request, Tensor, Tensor] | None] = ContextVar("fetched_rows", default=None)
+
+
+def with_fetched(request: Request, rows: Tensor, values: Tensor, call: Callable[[], Tensor]) -> Tensor:
+    """Makes a call of a table, hooks and all, whose `fetch_alone` has been done for it."""
+    # A context of its own leaves nothing to take back, which Ctrl-C could prevent.
+    context = copy_context()
+    context.run(_handed_over.set, (request, rows, values))
+    return context.run(call)
+
+
+def fetch_alone(request: Request) -> tuple[Tensor, Tensor]:
+    if (handed := _handed_over.get()) is None or handed[0].table is not request.table:
+        return fetch([request])[0]
+    _handed_over.set(None)
+    if not torch.equal(handed[0].keys, request.keys):
+        raise RuntimeError("A global hook changed the keys of a sharded table, after its TableCollection had sent them")
+    return handed[1:]
+
+
 def fetch(requests: Sequence[Request], prefetcher: Prefetcher | None = None) -> list[tuple[Tensor, Tensor]]:
     """Collective, for tables of one group and device. For each request, a small table and its keys' rows in that."""
     shards: list[Any] = [request.table.shard for request in requests]
@@ -169,7 +195,7 @@ def _fetch(requests: Sequence[Request], prefetcher: Prefetcher) -> list[Fetched]
     exchange: Exchange = batch.shards[0].exchange
     early = prefetcher.fetched if prefetcher.fetched and prefetcher.fetched.question.batch.is_like(batch) else None
     question = _Question(batch, exchange.ranks) if early is None else early.question
-    next_question = None if announced is None else _Question(announced, exchange.ranks)
+    next_question = _Question(announced, exchange.ranks) if announced and announced.fits_tables() else None
     is_stale = None if early is None else batch.within_journals(early.asked.stale_among, early.sent)
     stale_words = None if early is None or is_stale is None else early.asked.layout.words_of(is_stale)
     amounts = _meet(batch.shards[0], question, stale_words, next_question)

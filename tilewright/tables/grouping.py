@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tilewright.kernels.shared.catalog import starts_of
 from tilewright.kernels.shared.segments import length_to_sort
+from tilewright.runtime.pages import new_matrices
 
 
 class Distinct(NamedTuple):
@@ -69,3 +70,19 @@ def repeated(numbers: Sequence[int] | Sequence[Sequence[int]], counts: Sequence[
 def end_to_end(tensors: Sequence[Tensor]) -> Tensor:
     """A flat copy."""
     return torch.cat([each if each.ndim == 1 else each.reshape(-1) for each in tensors])
+
+
+def parts_of(flat: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+    """Copies of consecutive runs, each as a matrix of one row.
+
+    A sparse tensor must not be given views: torch resizes its parts in place, which would overwrite their neighbours.
+    """
+    parts = new_matrices([(1,)] * len(sizes), sizes, flat.dtype, flat.device)
+    torch.split_with_sizes_copy(flat.unsqueeze(0), sizes, 1, out=parts)
+    return parts
+
+
+def floats_end_to_end(tensors: Sequence[Tensor]) -> Tensor:
+    """They have one dtype, which autocast would refuse if it were the other of 16 bits. It leaves `out=` alone."""
+    joined = tensors[0].new_empty(sum(map(Tensor.numel, tensors)))
+    return torch.cat([each.reshape(-1) for each in tensors], out=joined)

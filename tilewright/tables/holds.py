@@ -15,12 +15,11 @@ from tilewright.tables.directory import Directory
 class _Hold:
     """A hook on the node of a lookup, which keeps it alive. A logged loss keeps that node long after its backward."""
 
-    def __init__(self, keys: Tensor, output: int) -> None:
+    def __init__(self, keys: Tensor) -> None:
         self.keys: Tensor | None = keys
-        self._output = output
 
-    def __call__(self, _: Any, grads: tuple[Tensor | None, ...]) -> None:
-        if grads[self._output] is not None and not is_graph_kept():
+    def __call__(self, *_: Any) -> None:
+        if not is_graph_kept():
             # Only at the end of the pass has the gradient surely reached the weight.
             queue_callback(self._release)
 
@@ -36,7 +35,7 @@ class Holds:
         return Holds, ()
 
     def add(self, keys: Tensor, result: Any) -> None:
-        result.grad_fn.register_hook(hold := _Hold(keys.clone(), result.output_nr))
+        result.grad_fn.register_hook(hold := _Hold(keys.clone()))
         self._holds = [each for each in self._holds if _keys_of(each) is not None] + [weakref.ref(hold)]
 
     def rows(self, directory: Directory, grad: Tensor | None) -> Iterator[Tensor]:

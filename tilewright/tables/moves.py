@@ -20,7 +20,7 @@ def bytes_a_row(matrix: Tensor) -> int:
     return matrix.shape[1] * matrix.itemsize
 
 
-def move_rows(source: Tensor, source_rows: Tensor, target: Tensor, target_rows: Tensor) -> None:
+def copy_rows(source: Tensor, source_rows: Tensor, target: Tensor, target_rows: Tensor) -> None:
     """The matrices have one width and dtype."""
     source_rows, target_rows = source_rows.to(source.device), target_rows.to(target.device)
     for slab in slabs_of(len(source_rows), bytes_a_row(source)):

@@ -7,7 +7,7 @@ has its rows in any order and none for later keys, and its state dict is a copy.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum
 from typing import Any
 
@@ -106,8 +106,11 @@ def plain_alias(tensor: Tensor) -> Tensor:
 
 def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = getattr(function, "__name__", "").partition(".")[0]
-    if name in ("__get__", "__set__"):
+    if name in ("__get__", "__set__", "__delete__"):
         attribute = getattr(function.__self__, "__name__", "")
+        if attribute == "grad" and name != "__get__" and (store := _store_of(args[0])) is not None:
+            # Freeing a gradient lets other threads run, which must not find it half freed.
+            return store.journal.run(function, *args)
         if attribute not in ("data", "T", "mT"):
             return function(*args)
         if name == "__set__":
@@ -173,12 +176,21 @@ def _written(storages: list[KeyedTensor], write: Callable[[], Any]) -> Any:
     return write() if store is None else store.write_weight(write)
 
 
+def _store_of(tensor: Any) -> Any:
+    return tensor.origin() if isinstance(tensor, KeyedTensor) and tensor.role is Role.STORAGE else None
+
+
+def journals_of(tensors: Iterable[Tensor]) -> list[Any]:
+    """Of those that are the weights of tables."""
+    return [store.journal for store in map(_store_of, tensors) if store is not None]
+
+
 def _noting(gradients: list[Any], write: Callable[[], Any]) -> Any:
     """Takes pairs of a tensor and the gradient that is added to it. A table must tell its next save of those rows."""
     if not gradients:
         return write()
     (target, grad), *rest = gradients
-    if not isinstance(target, KeyedTensor) or target.role is not Role.STORAGE or (store := target.origin()) is None:
+    if (store := _store_of(target)) is None:
         return _noting(rest, write)
 
     def note_and_write() -> Any:

@@ -21,10 +21,10 @@ from tilewright.kernels.tiling.sizes import accumulator_dtype
 from tilewright.ops.embedding import id_error
 from tilewright.ops.embedding_bag import offsets_error
 from tilewright.runtime.pages import new_matrices
-from tilewright.runtime.torch_private import is_graph_kept, tensor_version, will_engine_execute_node
+from tilewright.runtime.torch_private import has_storage, is_graph_kept, tensor_version, will_engine_execute_node
 from tilewright.tables.directory import RESERVED_ROWS
 from tilewright.tables.gradients import Claim
-from tilewright.tables.grouping import end_to_end, repeated
+from tilewright.tables.grouping import end_to_end, floats_end_to_end, parts_of, repeated
 from tilewright.tables.settings import INT64_MAX
 
 
@@ -70,6 +70,7 @@ class _Reading:
         self.ids = Slices(end_to_end([feature.ids for feature in features]).long(), starts_of(self.counts))
         self.tables = Sources.of([feature.rows for feature in features])
         self.argmax: Slices | None = None
+        self.bags: Any = None
         self.versions: list[tuple[Tensor, int]] = []
 
     def forward(self) -> list[Tensor]:
@@ -103,7 +104,7 @@ class _Reading:
         if not self.is_sparse:
             dense = sums_of_rows([each.rows.shape for each in firsts], like.dtype, ids.split_with_sizes(totals), values)
             return [each if used else None for each, used in zip(dense, is_used, strict=True)]
-        by_table = zip(firsts, accumulators, ids.unsqueeze(0).split_with_sizes(totals, 1), values, strict=False)
+        by_table = zip(firsts, accumulators, parts_of(ids, totals), values, strict=False)
         return [_sparse_gradient(*each) if used else None for each, used in zip(by_table, is_used, strict=True)]
 
     def sample_weight_gradients(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -130,7 +131,7 @@ class _Reading:
                 one.expand(n) if each.sample_weights is None else each.sample_weights
                 for each, n in zip(features, self.counts, strict=True)
             ]
-            weights = Slices(end_to_end(given), self.ids.starts)
+            weights = Slices(floats_end_to_end(given), self.ids.starts)
         self.bags = ManyBags(
             self.ids, weights, self.counts, Slices(torch.cat(offsets).long(), starts_of(offset_counts)), offset_counts,
             numbers, [feature.padding for feature in features], Slices(ids.new_empty(sum(numbers)), starts_of(numbers)),
@@ -143,7 +144,7 @@ class _Reading:
         return results
 
     def _positions_with_gradient(self, is_used: list[bool]) -> tuple[Tensor, list[int], dict[str, Any]]:
-        """A copy of their ids, how many each feature has, and the columns by which `move_rows` makes their rows."""
+        """Their ids, how many each feature has, and the columns by which `move_rows` makes their rows."""
         (ids, starts), counts, features = self.ids, self.counts, self.features
         by_position: dict[str, Tensor] = {}
         if self.mode is not None:
@@ -166,7 +167,7 @@ class _Reading:
             counts = sizes_of(starts)
             by_position = {name: each.index_select(0, kept) for name, each in by_position.items()}
         columns = {name: Slices(each, starts) for name, each in by_position.items()}
-        return ids.index_select(0, kept) if drops else ids.clone(), counts, columns | {"argmax": self.argmax}
+        return ids.index_select(0, kept) if drops else ids, counts, columns | {"argmax": self.argmax}
 
     def _as_sources(self, grads: Sequence[Tensor | None]) -> Sources:
         """Nothing is read for a feature without a gradient, so its table stands in."""
@@ -189,6 +190,8 @@ class _Reading:
 
 def _as_matrix(grad: Tensor, width: int) -> Tensor:
     """A kernel reads it by its address, but it may come sparse, lazily negated or lazily zero."""
+    if grad.layout is torch.strided and not has_storage(grad):
+        raise NotImplementedError("A TableCollection takes no batch of gradients. For that, call its tables")
     if grad.layout is not torch.strided or grad.is_neg() or not grad.data_ptr():
         grad = torch.empty(grad.shape, dtype=grad.dtype, device=grad.device).copy_(grad.to_dense())
     return grad if grad.ndim == 2 else grad.reshape(-1, width)
@@ -212,8 +215,7 @@ def _offsets(features: Sequence[Feature], like: Tensor) -> list[Tensor]:
 class _Read(torch.autograd.Function):
     """Its inputs are the weight of each table, and then the sample weights of the features that have them.
 
-    As if each result had a node of its own, each may have a backward pass of its own. `waiting` numbers those that have
-    not had theirs.
+    Each result may have a backward pass of its own. `waiting` numbers those that have not had theirs.
     """
 
     @staticmethod
@@ -225,17 +227,18 @@ class _Read(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         # The gradient of sample weights reads the table again.
         plain = [each.weight for each in compress(features, trains_weights) if each.claim is None]
-        reading.versions = [(weight, tensor_version(weight)) for weight in plain]
+        reading.versions = [(weight, tensor_version(weight)) for weight in plain if not weight.is_inference()]
         if len(ctx.waiting) < len(results):
             ctx.mark_non_differentiable(*[each for number, each in enumerate(results) if number not in ctx.waiting])
         return tuple(results)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         found: list[Tensor | None] = [None] * (len(ctx.needs_input_grad) - 1)
         if not (reached := {number for number, grad in enumerate(grads) if grad is not None}):
             return None, *found
+        if torch.is_grad_enabled():
+            raise NotImplementedError("A TableCollection has no second derivatives. For those, call its tables")
         reading = _take_reading(ctx, reached)
         tables = len(reading.by_table)
         if any(ctx.trains_weights[number] for number in reached):

@@ -18,7 +18,7 @@ from torch import Tensor
 from tilewright.common.mapping import map_descriptor
 from tilewright.common.tensors import flat_bytes
 from tilewright.tables.directory import filled, lengthened
-from tilewright.tables.moves import SLAB_BYTES, bytes_a_row, move_rows
+from tilewright.tables.moves import SLAB_BYTES, bytes_a_row, copy_rows
 
 
 class _OpenFile:
@@ -77,7 +77,7 @@ class Spill:
         that the system has written out since would fault, which takes many times as long.
         """
         if column.file is None:
-            move_rows(source, source_rows, column.tensor, places)
+            copy_rows(source, source_rows, column.tensor, places)
             return
         row_bytes = bytes_a_row(column.tensor)
         buffer = column.tensor.new_empty(max(1, SLAB_BYTES // row_bytes), column.tensor.shape[1])
@@ -88,7 +88,7 @@ class Spill:
             if len(own) == len(block) and source.is_cpu:
                 torch.index_select(source, 0, rows, out=block)
             else:
-                move_rows(source, rows, block.copy_(column.tensor[first:stop]), own - first)
+                copy_rows(source, rows, block.copy_(column.tensor[first:stop]), own - first)
             with self._explained():
                 _write_at(column.file.descriptor, flat_bytes(block).numpy().data, first * row_bytes)
 

@@ -19,7 +19,7 @@ from tilewright.tables.directory import UNKNOWN_ROW
 from tilewright.tables.holds import Holds
 from tilewright.tables.journal import Step, outside_inference_mode
 from tilewright.tables.listing import Tier, forms_of
-from tilewright.tables.moves import ascending_distinct, move_rows, put_rows, zero_rows
+from tilewright.tables.moves import ascending_distinct, copy_rows, put_rows, zero_rows
 from tilewright.tables.protection import unprotected
 from tilewright.tables.residency import rows_to_demote
 from tilewright.tables.spill import Spill
@@ -114,7 +114,7 @@ class TieredStore(Store):
         known = torch.ones_like(rows, dtype=torch.bool).index_fill_(0, new, False)
 
         def insert() -> None:
-            move_rows(values, hot, self.rows, places[hot])
+            copy_rows(values, hot, self.rows, places[hot])
             cold.overwrite("weight", rows[known], values, others.cpu()[known])
             cold.directory.link(cold_keys[new], rows[new])
             cold.settle(rows[new], new_places, usage)
@@ -212,7 +212,7 @@ class TieredStore(Store):
 
         def promote() -> None:
             for name, target in {"weight": self.rows, **self.moments}.items():
-                move_rows(cold.columns[name].tensor, places, target, rows)
+                copy_rows(cold.columns[name].tensor, places, target, rows)
             put_rows(directory.usage, rows, usage)
             directory.link(keys, rows)
             cold.retire(cold_rows)

@@ -19,7 +19,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright.runtime import settings
-from tilewright.runtime.arguments import POINTER_TYPES
+from tilewright.runtime.arguments import POINTER_TYPES, SUSPECT_ADDRESSES, address_of
 from tilewright.runtime.executor import planned
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.reach import set_reach
@@ -100,6 +100,11 @@ def sizes_of(starts: Iterable[int]) -> list[int]:
     return [stop - start for start, stop in pairwise(starts)]
 
 
+def usual_width(widths: Sequence[int]) -> int:
+    """The one that a launch's tile is chosen for."""
+    return sorted(widths)[len(widths) // 2]
+
+
 def rounded_up(count: int) -> int:
     """Nearby counts share a plan. The spare programs of such a grid fall to the last entry, beyond its end."""
     return int(Length(count))
@@ -148,6 +153,9 @@ class _Packing:
             return _column(position, "float", False)
         else:
             tensors, addresses = column, list(map(Tensor.data_ptr, column))
+        if min(addresses) < SUSPECT_ADDRESSES:
+            for tensor in tensors:
+                address_of(tensor)
         self.reached += tensors
         self.words.fromlist(addresses)
         dtype = tensors[0].dtype

@@ -24,6 +24,7 @@ from tilewright.kernels.shared.catalog import (
     rounded_up,
     starts_of,
     target_of,
+    usual_width,
 )
 from tilewright.kernels.shared.segments import (
     ID_BLOCK,
@@ -169,7 +170,7 @@ class Touched:
     def __init__(self, ids: Sequence[Tensor], grads: Sequence[Tensor], table_rows: Sequence[int]) -> None:
         self._ids, self._table_rows, self.device = ids, table_rows, grads[0].device
         counts, widths = zip(*[each.shape for each in grads], strict=True)
-        self.tile = tile = segment_tile(target_of(self.device), sorted(widths)[len(widths) // 2])
+        self.tile = tile = segment_tile(target_of(self.device), usual_width(widths))
         share = tile.rows * tile.steps
         programs = [
             -(-min(count, rows) // share) * -(-width // tile.columns)

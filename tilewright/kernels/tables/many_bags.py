@@ -17,6 +17,7 @@ from tilewright.kernels.shared.catalog import (
     read,
     starts_of,
     target_of,
+    usual_width,
 )
 from tilewright.kernels.shared.gather import load_rows, lookup_tile
 from tilewright.kernels.shared.gather_reduce import (
@@ -27,7 +28,7 @@ from tilewright.kernels.shared.gather_reduce import (
     reduce_pieces_kernel,
 )
 from tilewright.kernels.tables.embedding_bag import LOCATE_BLOCK, LONG_BAG, bag_tile, bags_of_block
-from tilewright.kernels.tables.moves import Sources, layout_of, usual_width
+from tilewright.kernels.tables.moves import Sources, layout_of
 from tilewright.kernels.tiling.sizes import accumulator_dtype
 
 

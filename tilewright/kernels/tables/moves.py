@@ -19,6 +19,7 @@ from tilewright.kernels.shared.catalog import (
     sizes_of,
     starts_of,
     target_of,
+    usual_width,
 )
 from tilewright.kernels.shared.gather import RowLayout, load_ids, load_rows, lookup_tile, store_rows
 
@@ -107,11 +108,6 @@ def rows_differ_kernel(
         other = load_rows(read(entry, C.others), RowLayout(width, 1, 1), places, present, columns)
         differs |= tl.max((own != other).to(tl.int32), 1)
     tl.store(read(entry, C.out) + numbers, differs, present)
-
-
-def usual_width(widths: Sequence[int]) -> int:
-    """The one that a launch's tile is chosen for."""
-    return sorted(widths)[len(widths) // 2]
 
 
 def move_rows(sources: Sources, counts: Sequence[int], out: Any, device: torch.device, **columns: Any) -> None:
