@@ -163,7 +163,8 @@ class Store:
     def drop_gradients(self) -> None:
         """Row numbers are about to change hands. Even a gradient that was applied could be accumulated into."""
         self.removals += 1
-        self.weight.grad = None
+        with unprotected():
+            self.weight.grad = None
         self.recent.clear()
 
     def has_pending_gradient(self) -> bool:
