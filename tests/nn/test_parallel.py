@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tilewright as tw
 from tests.ranks import join_group, run_processes
-from tilewright.tables.ownership import owner_of
+from tilewright.tables.sharded.ownership import owner_of
 
 pytestmark = pytest.mark.slow
 
@@ -380,7 +380,7 @@ def no_call_follows_one_that_was_cut_short(rank):
     table = tw.nn.ShardedHashEmbedding(DIM, process_group=dist.new_group())
     table(torch.arange(9))
     with pytest.raises(KeyboardInterrupt):
-        with mock.patch("tilewright.tables.fetching.swap_parts", side_effect=KeyboardInterrupt):
+        with mock.patch("tilewright.tables.sharded.fetching.swap_parts", side_effect=KeyboardInterrupt):
             table(torch.arange(9))
     with pytest.raises(RuntimeError, match="was cut short"):
         table(torch.arange(9))

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import tilewright as tw
 from tests.ranks import run_ranks
 from tests.tables.many_tables import assert_same_tables, batch_for, mixed_tables, train_step, twins
-from tilewright.tables import fetching
+from tilewright.tables.sharded import fetching
 
 RANKS = 3
 COLLECTIVES = ("all_to_all_single", "all_reduce", "broadcast", "all_gather", "all_gather_into_tensor")
@@ -94,7 +94,7 @@ def prefetching_changes_no_result(rank):
         4: lambda model: model["max"].double(),
         5: lambda model: model["square"].eval(),
     }
-    with mock.patch.object(fetching._Asked, "answer", autospec=True, side_effect=fetching._Asked.answer) as answer:
+    with mock.patch.object(fetching.Asked, "answer", autospec=True, side_effect=fetching.Asked.answer) as answer:
         for step, batch in enumerate(batches[:-1]):
             # One rank names no batch, and one a batch that does not come.
             if (step, rank) != (6, 0):

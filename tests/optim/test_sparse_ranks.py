@@ -6,7 +6,7 @@ import tilewright as tw
 from tests.optim.sparse_support import WIDTH
 from tests.ranks import run_ranks
 from tilewright.tables.lookup import locate
-from tilewright.tables.sharding import shard_table
+from tilewright.tables.sharded.sharding import shard_table
 
 pytestmark = pytest.mark.slow
 

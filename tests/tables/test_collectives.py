@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import tilewright as tw
 from tests.tables.support import first_rows, new_table
-from tilewright.tables import collectives
+from tilewright.tables.sharded import collectives
 
 CPU = torch.device("cpu")
 

@@ -15,7 +15,7 @@ import tilewright as tw
 from tests.ranks import run_ranks
 from tests.tables.support import first_rows, new_table, step
 from tilewright.checkpoint import CheckpointError, FlexCheckpoint
-from tilewright.tables.ownership import owner_of
+from tilewright.tables.sharded.ownership import owner_of
 
 CANDIDATES = torch.arange(100)
 # As many on each rank, so that no shape tells the shards apart.

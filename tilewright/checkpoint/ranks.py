@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from tilewright.checkpoint import interrupts
 from tilewright.checkpoint.errors import CheckpointError
-from tilewright.tables.collectives import has_process_group, sending_device
+from tilewright.tables.sharded.collectives import has_process_group, sending_device
 
 T = TypeVar("T")
 

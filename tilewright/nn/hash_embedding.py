@@ -9,15 +9,15 @@ from torch import Tensor
 
 from tilewright import ops
 from tilewright.runtime.torch_private import disable_dynamo
-from tilewright.tables.collectives import has_process_group
 from tilewright.tables.directory import PADDING_ROW
-from tilewright.tables.fetching import fetch_alone
 from tilewright.tables.gradients import RowsWithoutGradient
 from tilewright.tables.graphs import note_tracing
 from tilewright.tables.lookup import Request, locate
-from tilewright.tables.sharding import shard_table
+from tilewright.tables.sharded.collectives import has_process_group
+from tilewright.tables.sharded.fetching import fetch_alone
+from tilewright.tables.sharded.sharding import shard_table
 from tilewright.tables.table import KeyedTable
-from tilewright.tables.tiered import TieredStore
+from tilewright.tables.tiers.tiered import TieredStore
 from tilewright.tables.watchers import watch_torch
 
 

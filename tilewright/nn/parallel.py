@@ -20,15 +20,15 @@ from tilewright.runtime.torch_private import (
     queue_callback,
     view_base,
 )
-from tilewright.tables.collectives import (
+from tilewright.tables.sharded.collectives import (
     copy_from_first_rank,
     gather_rows,
     has_process_group,
     prefer_device,
     swap_numbers,
 )
-from tilewright.tables.exchange import exchange_of
-from tilewright.tables.sharding import shard_table
+from tilewright.tables.sharded.exchange import exchange_of
+from tilewright.tables.sharded.sharding import shard_table
 from tilewright.tables.table import KeyedTable
 
 

@@ -13,12 +13,13 @@ from torch.nn import Module
 from tilewright.nn.features import Call, as_call, can_share, is_fetched_together
 from tilewright.nn.hash_embedding import HashLookup
 from tilewright.runtime.torch_private import disable_dynamo
-from tilewright.tables.fetching import Prefetcher, fetch, with_fetched
 from tilewright.tables.gradients import Claim
 from tilewright.tables.journal import run_together
 from tilewright.tables.lookup import locate_together
-from tilewright.tables.reading import Feature, read_together
+from tilewright.tables.read_node import read_together
+from tilewright.tables.reading import Feature
 from tilewright.tables.replay import is_recomputing
+from tilewright.tables.sharded.fetching import Prefetcher, fetch, with_fetched
 
 # Outside the modules, so that copies and pickles of those leave out messages that are under way.
 _prefetchers: weakref.WeakKeyDictionary[Module, dict[Any, Prefetcher]] = weakref.WeakKeyDictionary()

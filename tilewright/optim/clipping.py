@@ -19,9 +19,9 @@ from tilewright.ops.checks import FLOAT_DTYPES
 from tilewright.optim.fused import local_tensors
 from tilewright.optim.sparse_gradients import check_layout, ids_and_rows, shard_group_of
 from tilewright.runtime.torch_private import disable_dynamo
-from tilewright.tables.collectives import gather_rows
 from tilewright.tables.grouping import floats_end_to_end, parts_of
-from tilewright.tables.notices import Purpose
+from tilewright.tables.sharded.collectives import gather_rows
+from tilewright.tables.sharded.notices import Purpose
 from tilewright.tables.table import tables_by_weight
 from tilewright.tables.watchers import collect_gradients
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.tables.notices import Note, Purpose
 from tilewright.tables.protection import unprotected
-from tilewright.tables.shard import Shard, by_exchange
+from tilewright.tables.sharded.notices import Note, Purpose
+from tilewright.tables.sharded.shard import Shard, by_exchange
 from tilewright.tables.table import KeyedTable
 from tilewright.tables.watchers import refuse_gradients_that_stayed_scaled
 

@@ -19,7 +19,7 @@ from tilewright.recipes.recipe import Batch, Recipe
 from tilewright.recipes.schedule import Schedule
 from tilewright.recipes.settings import Dtype, Settings
 from tilewright.recipes.trainer import Trainer
-from tilewright.tables.collectives import gather_rows
+from tilewright.tables.sharded.collectives import gather_rows
 from tilewright.tables.table import tables_by_weight
 
 # Reading a loss stalls a GPU and makes the ranks meet, so losses are read this many at a time.

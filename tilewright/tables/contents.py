@@ -8,12 +8,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tilewright.tables.cold import ColdTier
 from tilewright.tables.directory import COUNT, LAST_USED, Directory, filled
 from tilewright.tables.journal import outside_inference_mode
 from tilewright.tables.listing import Listing, Slab
 from tilewright.tables.store import Store
-from tilewright.tables.tiered import TieredStore
+from tilewright.tables.tiers.cold import ColdTier
+from tilewright.tables.tiers.tiered import TieredStore
 
 State = Mapping[str, Tensor]
 

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from tilewright.kernels.tiling.sizes import accumulator_dtype
-from tilewright.tables.collectives import gather_rows
 from tilewright.tables.directory import COUNT, LAST_USED
 from tilewright.tables.listing import Tier, joined
 from tilewright.tables.moves import bytes_a_row, slabs_of
-from tilewright.tables.notices import Purpose
 from tilewright.tables.settings import checked_integer, checked_size
-from tilewright.tables.shard import Shard
-from tilewright.tables.shared_errors import SharedError
+from tilewright.tables.sharded.collectives import gather_rows
+from tilewright.tables.sharded.notices import Purpose
+from tilewright.tables.sharded.shard import Shard
+from tilewright.tables.sharded.shared_errors import SharedError
 from tilewright.tables.store import Store
 
 

@@ -21,7 +21,7 @@ from tilewright.tables.journal import Step, commit_together, outside_inference_m
 from tilewright.tables.protection import unprotected
 from tilewright.tables.replay import Found, is_recomputing
 from tilewright.tables.table import KeyedTable
-from tilewright.tables.tiered import TieredStore
+from tilewright.tables.tiers.tiered import TieredStore
 
 
 class Request(NamedTuple):
@@ -132,10 +132,7 @@ def _count_and_admit(requests: Sequence[Request]) -> list[Found]:
 
 def _admit(tables: Sequence[KeyedTable], absent: Distinct, steps: list[int]) -> tuple[Tensor, set[KeyedTable]]:
     """The rows of the absent keys, and the tables in which some got none."""
-    stores, counts = (
-        [table.store for table in tables],
-        sizes_of(absent.starts),
-    )
+    stores, counts = [table.store for table in tables], sizes_of(absent.starts)
     totals, counting = _totals(tables, absent, steps)
     is_admitted, admitted = None, counts
     if any(table.min_count > 1 for table in tables):

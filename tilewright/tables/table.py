@@ -22,16 +22,16 @@ from tilewright.tables.directory import RESERVED_ROWS, Directory, filled
 from tilewright.tables.eviction import Limits, evict
 from tilewright.tables.gradients import watch_weight
 from tilewright.tables.listing import Listing, Slab, joined
-from tilewright.tables.ownership import owner_of
 from tilewright.tables.protection import plain_alias, protected_state, unprotected
 from tilewright.tables.settings import INT64_MIN, checked_integer, checked_size
-from tilewright.tables.shard import Shard
-from tilewright.tables.spill import Spill
+from tilewright.tables.sharded.ownership import owner_of
+from tilewright.tables.sharded.shard import Shard
 from tilewright.tables.state import REQUIRED, problem_with, problem_with_keys
 from tilewright.tables.state_dicts import Placement, by_placement, owned_part, problem_with_memory
 from tilewright.tables.store import Store
 from tilewright.tables.streaming import are_tables_left_out
-from tilewright.tables.tiered import TieredStore
+from tilewright.tables.tiers.spill import Spill
+from tilewright.tables.tiers.tiered import TieredStore
 
 _tables: weakref.WeakValueDictionary[int, KeyedTable] = weakref.WeakValueDictionary()
 

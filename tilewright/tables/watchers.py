@@ -13,8 +13,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from tilewright.runtime.torch_private import calling_scaler, disable_dynamo
 from tilewright.tables.journal import run_together
-from tilewright.tables.notices import Purpose
-from tilewright.tables.shard import Shard, by_exchange
+from tilewright.tables.sharded.notices import Purpose
+from tilewright.tables.sharded.shard import Shard, by_exchange
 from tilewright.tables.state_dicts import add_wrapper_name
 from tilewright.tables.store import Store, clear_reserved_rows
 from tilewright.tables.table import KeyedTable, tables_by_weight

@@ -13,7 +13,7 @@ from tilewright.nn.batch_norm_handle import Handle
 from tilewright.ops.sparse import VoxelTensor
 from tilewright.ops.sync_batch_norm import sync_batch_norm
 from tilewright.runtime.torch_private import BatchNormBase
-from tilewright.tables.collectives import has_process_group
+from tilewright.tables.sharded.collectives import has_process_group
 
 
 class BatchNorm(dense.BatchNorm1dAct):

@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.tables.collectives import has_process_group
+from tilewright.tables.sharded.collectives import has_process_group
 
 
 class VoxelTensor:

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from tilewright.common.state_names import TABLE_STATE, state_shape
 from tilewright.kernels.tiling.sizes import accumulator_dtype
-from tilewright.tables.collectives import gather_json, largest_of_ranks
-from tilewright.tables.exchange import exchange_of
-from tilewright.tables.shard import Shard
+from tilewright.tables.sharded.collectives import gather_json, largest_of_ranks
+from tilewright.tables.sharded.exchange import exchange_of
+from tilewright.tables.sharded.shard import Shard
 from tilewright.tables.state import ADMITTED, WAITING
 from tilewright.tables.table import KeyedTable
 

@@ -14,16 +14,16 @@ import torch
 from torch import Tensor
 
 from tilewright.tables.admission import Admission
-from tilewright.tables.cold import ColdTier
 from tilewright.tables.directory import UNKNOWN_ROW
-from tilewright.tables.holds import Holds
 from tilewright.tables.journal import Step, outside_inference_mode
 from tilewright.tables.listing import Tier, forms_of
 from tilewright.tables.moves import ascending_distinct, copy_rows, put_rows, zero_rows
 from tilewright.tables.protection import unprotected
-from tilewright.tables.residency import rows_to_demote
-from tilewright.tables.spill import Spill
 from tilewright.tables.store import Store
+from tilewright.tables.tiers.cold import ColdTier
+from tilewright.tables.tiers.holds import Holds
+from tilewright.tables.tiers.residency import rows_to_demote
+from tilewright.tables.tiers.spill import Spill
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ from torch import Tensor
 from tilewright.kernels.shared.catalog import sizes_of, starts_of
 from tilewright.kernels.tables.rows import sums_of_rows
 from tilewright.runtime.torch_private import will_engine_execute_node
-from tilewright.tables.delivery import Parcel
 from tilewright.tables.directory import RESERVED_ROWS
 from tilewright.tables.gradients import refuse_after_removal
 from tilewright.tables.grouping import repeated
 from tilewright.tables.protection import unprotected
-from tilewright.tables.shard import Shard
+from tilewright.tables.sharded.delivery import Parcel
+from tilewright.tables.sharded.shard import Shard
 
 
 class Fetched(NamedTuple):

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from tilewright.tables.collectives import gather_json, largest_of_ranks
-from tilewright.tables.residency import HotTierFullError
+from tilewright.tables.sharded.collectives import gather_json, largest_of_ranks
 from tilewright.tables.store import Store
-from tilewright.tables.tiered import TieredStore
+from tilewright.tables.tiers.residency import HotTierFullError
+from tilewright.tables.tiers.tiered import TieredStore
 
 T = TypeVar("T")
 

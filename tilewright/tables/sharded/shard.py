@@ -8,11 +8,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from tilewright.tables.collectives import gather_rows, swap_rows
-from tilewright.tables.exchange import Exchange
-from tilewright.tables.notices import Notice, Purpose
-from tilewright.tables.ownership import order_by_owner, owner_of
 from tilewright.tables.replay import RecentLookups
+from tilewright.tables.sharded.collectives import gather_rows, swap_rows
+from tilewright.tables.sharded.exchange import Exchange
+from tilewright.tables.sharded.notices import Notice, Purpose
+from tilewright.tables.sharded.ownership import order_by_owner, owner_of
 from tilewright.tables.store import Store
 
 

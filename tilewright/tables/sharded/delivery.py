@@ -12,17 +12,17 @@ from torch import Tensor
 from tilewright.kernels.shared.catalog import starts_of
 from tilewright.kernels.tables import directories
 from tilewright.runtime.torch_private import divide_all
-from tilewright.tables.collectives import Part, swap_parts
 from tilewright.tables.directory import UNKNOWN_ROW
 from tilewright.tables.gradients import Claim, RowsOf
 from tilewright.tables.grouping import parts_of, repeated, stable_order
 from tilewright.tables.journal import run_together
-from tilewright.tables.notices import Note, Notice
-from tilewright.tables.ownership import owner_of
-from tilewright.tables.shared_errors import failing_together
+from tilewright.tables.sharded.collectives import Part, swap_parts
+from tilewright.tables.sharded.notices import Note, Notice
+from tilewright.tables.sharded.ownership import owner_of
+from tilewright.tables.sharded.shared_errors import failing_together
+from tilewright.tables.sharded.wire import WORD, Layout, as_words, words_in_row
 from tilewright.tables.store import Store
-from tilewright.tables.tiered import TieredStore
-from tilewright.tables.wire import WORD, Layout, as_words, words_in_row
+from tilewright.tables.tiers.tiered import TieredStore
 
 
 class Parcel(NamedTuple):

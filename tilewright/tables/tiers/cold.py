@@ -12,7 +12,7 @@ from tilewright.ops.hashing import hash_insert_
 from tilewright.tables.directory import COUNT, FREE, RESERVED_ROWS, UNKNOWN_ROW, Directory, lengthened
 from tilewright.tables.listing import RowForm, Tier, forms_of
 from tilewright.tables.moves import copy_rows, put_rows
-from tilewright.tables.spill import Column, ForkGuard, Spill
+from tilewright.tables.tiers.spill import Column, ForkGuard, Spill
 
 _CPU = torch.device("cpu")
 # Few of a batch's keys are sought here, so memory counts for more than the length of a probe.

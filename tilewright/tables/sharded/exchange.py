@@ -16,10 +16,10 @@ import torch
 import torch.distributed as dist
 
 from tilewright.runtime.torch_private import queue_callback
-from tilewright.tables.collectives import swap_numbers
-from tilewright.tables.delivery import Outgoing, Parcel, deliver
-from tilewright.tables.notices import Note, Notice, Purpose, out_of_step, packed_notes
-from tilewright.tables.shared_errors import SharedError
+from tilewright.tables.sharded.collectives import swap_numbers
+from tilewright.tables.sharded.delivery import Outgoing, Parcel, deliver
+from tilewright.tables.sharded.notices import Note, Notice, Purpose, out_of_step, packed_notes
+from tilewright.tables.sharded.shared_errors import SharedError
 from tilewright.tables.store import Store
 
 T = TypeVar("T")

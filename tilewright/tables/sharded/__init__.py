@@ -1,0 +1,1 @@
+"""Hash tables whose keys are divided among ranks."""

@@ -1,0 +1,1 @@
+"""Hash tables that keep only some of their rows on the device."""
