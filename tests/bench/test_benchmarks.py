@@ -7,6 +7,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from tilewright.bench import runner
 from tilewright.bench.runner import Runner, select_peers
 from tilewright.cases.catalog import benchmarks
+from tilewright.cases.declaration import benchmark
+from tilewright.cases.families import collection
 from tilewright.cases.maker import Maker
 from tilewright.cases.workload import BenchError
 
@@ -79,3 +81,10 @@ def test_flop_counts_equal_torchs(case):
     with FlopCounterMode(display=False) as counter:
         call()
     assert workload.flops == counter.get_total_flops()
+
+
+@pytest.mark.parametrize("workload", [collection.with_adam, collection.with_adagrad])
+@pytest.mark.parametrize("is_hashed", [False, True])
+def test_a_small_collection_agrees_with_its_reference(device, workload, is_hashed):
+    case = benchmark("collection-small", "", functools.partial(workload, 8, 50, is_hashed))
+    assert shared_runner(device).run(case).failure is None

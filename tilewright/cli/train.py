@@ -29,8 +29,7 @@ add_recipe(
 add_recipe(
     app,
     RecsysSettings,
-    "Train a recommender on hash tables: a factorisation on ratings, or a DLRM on a click log. "
-    "Reports its test AUC and speed.",
+    "Train a recommender on ratings or on a click log. Reports its test AUC and speed.",
     Wording(
         samples="interactions",
         metrics={"auc": ("Test AUC", ".4f"), "log_loss": ("Test log loss", ".4f")},

@@ -146,13 +146,13 @@ def _stated_adagrad(log: _Log) -> Call:
     return log.in_turn(step, log.batches.unbind(), lambda number, ids: weights[number][ids])
 
 
-def _with_adam(batch: int, rows: int, is_hashed: bool, make: Maker) -> Workload:
+def with_adam(batch: int, rows: int, is_hashed: bool, make: Maker) -> Workload:
     log = _Log(make, batch, rows)
     ours = Contender(OURS, partial(_ours, log, tw.optim.SparseAdam, is_hashed))
     return Workload([ours, Contender(EAGER, partial(_theirs, log))], host_bound=True)
 
 
-def _with_adagrad(batch: int, rows: int, is_hashed: bool, make: Maker) -> Workload:
+def with_adagrad(batch: int, rows: int, is_hashed: bool, make: Maker) -> Workload:
     log = _Log(make, batch, rows)
     stated, rowwise = partial(_stated_adagrad, log), partial(tw.optim.SparseAdagrad, rowwise=True)
     ours = Contender(OURS, partial(_ours, log, rowwise, is_hashed), reference=stated)
@@ -171,10 +171,10 @@ CASES = [
     COLLECTION.small("collection-odd", 7, 5, 3, 3, dtypes=ALL_DTYPES),
     _declare(_compared, _compared_by_torch, derivatives=0).small("collection-compare-odd", 3, 5, 3, 3),
     COLLECTION.aligned("collection-large", 8192, 64, 1024, 4, dtypes=FLOAT32 + BFLOAT16),
-    _benchmark("adam-512", _with_adam, 512),
-    _benchmark("adam-4096", _with_adam, 4096),
-    _benchmark("plain-512", _with_adam, 512, is_hashed=False),
-    _benchmark("adagrad-512", _with_adagrad, 512),
-    _benchmark("adagrad-4096", _with_adagrad, 4096),
-    _benchmark("10x-512", _with_adagrad, 512, 10 * _ROWS),
+    _benchmark("adam-512", with_adam, 512),
+    _benchmark("adam-4096", with_adam, 4096),
+    _benchmark("plain-512", with_adam, 512, is_hashed=False),
+    _benchmark("adagrad-512", with_adagrad, 512),
+    _benchmark("adagrad-4096", with_adagrad, 4096),
+    _benchmark("10x-512", with_adagrad, 512, 10 * _ROWS),
 ]
