@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
+from tilewright.nn.deferring import is_plain
 from tilewright.nn.embedding import Embedding, EmbeddingBag
 from tilewright.nn.hash_embedding import HashEmbedding, HashEmbeddingBag, HashLookup
 from tilewright.nn.mapped_embedding import MappedEmbedding, MappedEmbeddingBag
-from tilewright.ops.checks import FLOAT_DTYPES, autocast_dtype
+from tilewright.ops.checks import autocast_dtype
 from tilewright.ops.embedding import ID_DTYPES
 from tilewright.ops.embedding_bag import MODES, MOST_IDS_FOR_MAX
 from tilewright.runtime.torch_private import (
@@ -33,7 +33,6 @@ from tilewright.tables.reading import Feature
 
 BAGS = (torch.nn.EmbeddingBag, HashEmbeddingBag, MappedEmbeddingBag)
 _STOCK_FORWARDS = {kind.forward for kind in (Embedding, EmbeddingBag, HashEmbedding, HashEmbeddingBag)}
-_PLAIN = (Tensor, Parameter)
 _KEY_DTYPES: tuple[torch.dtype, ...] = (*ID_DTYPES, torch.uint64)
 
 
@@ -50,10 +49,13 @@ def is_stock(table: Any) -> bool:
     return type(table).forward in _STOCK_FORWARDS and "forward" not in vars(table)
 
 
+def is_sharded(table: Any) -> bool:
+    return isinstance(table, HashLookup) and table.shard is not None
+
+
 def is_fetched_together(table: Any) -> bool:
     """For a sharded table, all ranks must answer alike. So what only watches a call, as one rank may, has no say."""
-    is_sharded = isinstance(table, HashLookup) and table.shard is not None
-    return is_sharded and is_stock(table) and not forward_pre_hooks(table)
+    return is_sharded(table) and is_stock(table) and not forward_pre_hooks(table)
 
 
 class Call(NamedTuple):
@@ -151,18 +153,10 @@ def as_call(name: str, tables: Mapping[str, Any], given: Any) -> Call:
 
 
 def _is_matrix(weight: Any, padding: Any) -> bool:
-    if (
-        type(weight) not in _PLAIN
-        or weight.ndim != 2
-        or not weight.numel()
-        or weight.layout != torch.strided
-        or weight.is_neg()
-    ):
+    if not is_plain(weight) or weight.ndim != 2 or not weight.numel() or weight.is_neg():
         return False
-    return weight.dtype in FLOAT_DTYPES and (padding is None or (type(padding) is int and 0 <= padding < len(weight)))
+    return padding is None or (type(padding) is int and 0 <= padding < len(weight))
 
 
 def _is_beside(tensor: Any, rows: Tensor, dtypes: tuple[torch.dtype, ...]) -> bool:
-    if type(tensor) not in _PLAIN or tensor.dtype not in dtypes or tensor.device != rows.device:
-        return False
-    return tensor.layout is torch.strided and not tensor.is_nested
+    return is_plain(tensor, dtypes) and tensor.device == rows.device

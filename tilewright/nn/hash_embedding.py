@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tilewright import ops
+from tilewright.ops.embedding_bag import MODES
 from tilewright.runtime.torch_private import disable_dynamo
 from tilewright.tables.directory import PADDING_ROW
 from tilewright.tables.gradients import RowsWithoutGradient
@@ -99,7 +100,7 @@ class HashEmbedding(HashLookup):
 
 
 def check_bag_mode(mode: str) -> None:
-    if mode not in ("sum", "mean", "max"):
+    if mode not in MODES:
         raise ValueError(f"mode has to be one of sum, mean or max, not {mode!r}")
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from tilewright.nn.features import Call, as_call, can_share, is_fetched_together
+from tilewright.nn.features import Call, as_call, can_share, is_fetched_together, is_sharded
 from tilewright.nn.hash_embedding import HashLookup
 from tilewright.runtime.torch_private import disable_dynamo
 from tilewright.tables.gradients import Claim
@@ -62,7 +62,7 @@ class TableCollection(torch.nn.ModuleDict):
         for call in calls:
             if is_fetched_together(call.table):
                 sharded.append(call)
-            elif not (shares and call.is_regular()) or _is_sharded(call.table):
+            elif not (shares and call.is_regular()) or is_sharded(call.table):
                 results[call.name] = call.alone()
             else:
                 (hashed if isinstance(call.table, HashLookup) else plain).append(call)
@@ -82,10 +82,6 @@ class TableCollection(torch.nn.ModuleDict):
 
     def _prefetcher(self, place: Any) -> Prefetcher:
         return _prefetchers.setdefault(self, {}).setdefault(place, Prefetcher())
-
-
-def _is_sharded(table: Module) -> bool:
-    return isinstance(table, HashLookup) and table.shard is not None
 
 
 def _leaves_graph(table: Any) -> bool:

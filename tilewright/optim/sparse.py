@@ -78,6 +78,7 @@ class SparseOptimizer(FusedOptimizer):
     @disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
         # Each read of a hash table's `grad` would otherwise pass through the guard on its weight.
+        # The locks keep other threads from using a gradient while it is freed.
         with unprotected():
             run_together(journals_of(self._params()), super().zero_grad, set_to_none)
 

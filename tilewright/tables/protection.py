@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from tilewright.runtime.torch_private import DisableTorchFunctionSubclass, disable_dynamo
+from tilewright.tables.journal import run_together
 
 _NOT_BY_POSITION = (
     "The weight of a HashEmbedding cannot be written by position: its rows belong to keys, in any order, and later "
@@ -187,20 +188,17 @@ def journals_of(tensors: Iterable[Tensor]) -> list[Any]:
 
 def _noting(gradients: list[Any], write: Callable[[], Any]) -> Any:
     """Takes pairs of a tensor and the gradient that is added to it. A table must tell its next save of those rows."""
-    if not gradients:
-        return write()
-    (target, grad), *rest = gradients
-    if (store := _store_of(target)) is None:
-        return _noting(rest, write)
+    noted = [(store, grad) for target, grad in gradients if (store := _store_of(target)) is not None]
 
     def note_and_write() -> Any:
-        if isinstance(grad, Tensor) and grad.shape == store.rows.shape:
-            store.changes.note_gradient(store.directory, grad)
-        else:
-            store.changes.forget()
-        return _noting(rest, write)
+        for store, grad in noted:
+            if isinstance(grad, Tensor) and grad.shape == store.rows.shape:
+                store.changes.note_gradient(store.directory, grad)
+            else:
+                store.changes.forget()
+        return write()
 
-    return store.journal.run(note_and_write)
+    return run_together([store.journal for store, _ in noted], note_and_write)
 
 
 def _blended_origin(operands: list[Any], operation: str, in_place: bool) -> object:

@@ -1,4 +1,4 @@
-"""Many tables at once. A checked case's result is all its features' results, and then its tables after a step."""
+"""Many tables at once."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def _one_by_one(ids: Tensor, weights: Tensor, *tables: Tensor) -> Tensor:
 
 
 def _compared(ids: Tensor, _: Tensor, table: Tensor, *others: Tensor) -> Tensor:
-    """Each picked row against the row after the first pick, as prefetching compares them."""
+    """Whether each picked row differs from the first one picked, by the kernel that checks prefetched rows."""
     picks = ids.flatten()
     places = picks[:1].expand(len(picks)) * table.shape[1]
     return rows_differ(Sources.of([table]), Slices(picks, [0, len(picks)]), table.flatten(), places).float()

@@ -34,10 +34,8 @@ def _through_table(stored: Tensor, sought: Tensor) -> Tensor:
     slots, rows = stored.new_zeros(power_of_two(len(stored)), 2), torch.arange(2, len(stored) + 2, device=stored.device)
     hashing.hash_insert_(slots, stored, rows)
     slots, usage = hashing.hash_rehash(slots, 4 * len(slots)), stored.new_zeros(len(stored) + 2, 2)
-    found, directory = (
-        hashing.hash_find(slots, sought, UNKNOWN_ROW, _PADDING),
-        Directory(stored, usage, slots, rows[:0]),
-    )
+    found = hashing.hash_find(slots, sought, UNKNOWN_ROW, _PADDING)
+    directory = Directory(stored, usage, slots, rows[:0])
     touched = directories.search([directory], sought, [0, len(sought)], [_PADDING], [_STEP], torch.full_like(sought, 3))
     return torch.cat([found, touched, *usage[2:].unbind(1)]).float()
 

@@ -12,12 +12,12 @@ from torch import Tensor
 from tilewright.checkpoint.boxes import Box, Shape
 from tilewright.checkpoint.errors import CheckpointError
 from tilewright.checkpoint.values import Held, Piece, Values, as_bytes
+from tilewright.tables.moves import slabs_of
 
 Owns = Callable[[Tensor], Tensor]
 # Gives memory on the CPU.
 Allocate = Callable[[Shape, torch.dtype], Tensor]
 
-_SLAB_BYTES = 4 << 20
 _REMOVED = -1
 
 
@@ -73,8 +73,7 @@ class Rows(Values):
         return Layer(Held(self.keys), self, Held(self.keys[:0] if removed is None else removed))
 
     def slabs(self) -> Iterator[slice]:
-        step = max(1, _SLAB_BYTES // self.row.nbytes)
-        return (slice(start, start + step) for start in range(0, len(self.keys), step))
+        return slabs_of(len(self.keys), self.row.nbytes)
 
     def take(self, index: slice | Tensor) -> Tensor:
         """A copy on the CPU."""

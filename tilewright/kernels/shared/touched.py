@@ -173,12 +173,12 @@ class Touched:
         self.tile = tile = segment_tile(target_of(self.device), usual_width(widths))
         share = tile.rows * tile.steps
         programs = [
-            -(-min(count, rows) // share) * -(-width // tile.columns)
+            cdiv(min(count, rows), share) * cdiv(width, tile.columns)
             for count, rows, width in zip(counts, table_rows, widths, strict=True)
         ]
         row_strides, column_strides = zip(*map(Tensor.stride, grads), strict=True)
         self._columns = columns = Gradients(
-            starts_of([-(-count // ID_BLOCK) for count in counts]),
+            starts_of([cdiv(count, ID_BLOCK) for count in counts]),
             starts_of(programs),
             starts_of(counts),
             starts_of(table_rows),

@@ -24,9 +24,11 @@ from tilewright.kernels.shared.catalog import (
     target_of,
 )
 from tilewright.kernels.tiling.choice import TileChoice
+from tilewright.kernels.tiling.sizes import cdiv
 from tilewright.runtime.targets import Target
 
-PADDING_ROW, UNKNOWN_ROW = tl.constexpr(0), tl.constexpr(1)
+# The last of a table's reserved rows.
+UNKNOWN_ROW = tl.constexpr(1)
 
 
 class Keys(NamedTuple):
@@ -149,7 +151,7 @@ def _launch(kernel: Any, keys: Tensor, spans: Sequence[tuple[int, int]], columns
     tile = hashing.key_tile(target_of(keys.device))
     constants = {"BLOCK": tile.keys, "num_warps": tile.num_warps} | constants
     (starts, counts), block = zip(*spans, strict=True), constants["BLOCK"]
-    programs = starts_of([-(-count // block) for count in counts])
+    programs = starts_of([cdiv(count, block) for count in counts])
     launch_over(kernel, {"C": Keys(programs, starts, counts, keys, **columns)}, keys.device, **constants)
 
 

@@ -29,7 +29,7 @@ from tilewright.kernels.shared.gather_reduce import (
 )
 from tilewright.kernels.tables.embedding_bag import LOCATE_BLOCK, LONG_BAG, bag_tile, bags_of_block
 from tilewright.kernels.tables.moves import Sources, layout_of
-from tilewright.kernels.tiling.sizes import accumulator_dtype
+from tilewright.kernels.tiling.sizes import accumulator_dtype, cdiv
 
 
 class ManyBags(NamedTuple):
@@ -107,7 +107,7 @@ def reduce_many(tables: Sources, bags: ManyBags, mode: str, out: Sequence[Tensor
     """Each feature has at least one bag."""
     device, has_long_bags = out[0].device, sum(bags.id_count) >= LONG_BAG * sum(bags.bag_count)
     tile = bag_tile(target_of(device), usual_width(tables.width), has_long_bags)
-    shares = [-(-(number + ids) // tile.share) for number, ids in zip(bags.bag_count, bags.id_count, strict=True)]
+    shares = [cdiv(number + ids, tile.share) for number, ids in zip(bags.bag_count, bags.id_count, strict=True)]
     by_share = starts_of([each + 1 for each in shares])
     by_element = starts_of([each * width for each, width in zip(shares, tables.width, strict=True)])
 
@@ -117,7 +117,7 @@ def reduce_many(tables: Sources, bags: ManyBags, mode: str, out: Sequence[Tensor
     values, sizes = scratch(by_element, accumulator_dtype(out[0].dtype)), scratch(by_share, torch.int64)
     maxima = (scratch(by_element, torch.int32), scratch(by_share, torch.int32)) if mode == "max" else (None, None)
     shared = (shares, scratch(by_share, torch.int64), values, sizes, *maxima)
-    blocks = [-(-width // tile.columns) for width in tables.width]
+    blocks = [cdiv(width, tile.columns) for width in tables.width]
     for results, extra, launch_mode in (((None, None), 1, mode.replace("mean", "sum")), ((out, argmax), 0, mode)):
         programs = starts_of([(each + extra) * across for each, across in zip(shares, blocks, strict=True)])
         groups = {"C": _Reducing(programs, *results, *shared), "TABLES": tables, "BAGS": bags}
@@ -149,7 +149,7 @@ def locate_many(bags: ManyBags, share_dtype: torch.dtype | None) -> tuple[Tensor
     """For each id, its bag or -1. With a dtype, also its share of that bag's mean."""
     ids, starts = bags.ids
     owners, shares = torch.empty_like(ids), None if share_dtype is None else torch.empty_like(ids, dtype=share_dtype)
-    programs = starts_of([-(-count // LOCATE_BLOCK) for count in bags.id_count])
+    programs = starts_of([cdiv(count, LOCATE_BLOCK) for count in bags.id_count])
     columns = _ByPosition(programs, Slices(owners, starts), None if shares is None else Slices(shares, starts))
     launch_over(locate_many_kernel, {"C": columns, "BAGS": bags}, ids.device, BLOCK=LOCATE_BLOCK)
     return owners, shares
@@ -179,7 +179,7 @@ def weight_gradients_kernel(
 def weight_gradients(tables: Sources, grads: Sources, bags: ManyBags, owners: Tensor, out: Sequence[Tensor]) -> None:
     """Of the ids' weights. The forward pass has checked the ids."""
     tile = lookup_tile(target_of(owners.device), usual_width(tables.width))
-    programs = starts_of([-(-count // tile.rows) for count in bags.id_count])
+    programs = starts_of([cdiv(count, tile.rows) for count in bags.id_count])
     columns = _ByPosition(programs, Slices(owners, bags.ids.starts), out)
     launch_over(
         weight_gradients_kernel, {"C": columns, "TABLES": tables, "GRADS": grads, "BAGS": bags}, owners.device,

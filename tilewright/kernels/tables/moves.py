@@ -22,6 +22,7 @@ from tilewright.kernels.shared.catalog import (
     usual_width,
 )
 from tilewright.kernels.shared.gather import RowLayout, load_ids, load_rows, lookup_tile, store_rows
+from tilewright.kernels.tiling.sizes import cdiv
 
 
 class Sources(NamedTuple):
@@ -97,10 +98,8 @@ def rows_differ_kernel(
     width, numbers = read(entry, SOURCES.width), part * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     layout = layout_of(entry, SOURCES)
     present = numbers < read(entry, C.count)
-    picks, places = (
-        tl.load(read(entry, C.picks) + numbers, present, 0),
-        tl.load(read(entry, C.places) + numbers, present, 0),
-    )
+    picks = tl.load(read(entry, C.picks) + numbers, present, 0)
+    places = tl.load(read(entry, C.places) + numbers, present, 0)
     differs = tl.zeros((BLOCK_ROWS,), tl.int32)
     for start in range(0, width, BLOCK_COLUMNS):
         columns = start + tl.arange(0, BLOCK_COLUMNS)
@@ -118,7 +117,7 @@ def move_rows(sources: Sources, counts: Sequence[int], out: Any, device: torch.d
     """
     tile = lookup_tile(target_of(device), usual_width(sources.width))
     sizes = zip(counts, sources.width, strict=True)
-    programs = starts_of([-(-count // tile.rows) * -(-width // tile.columns) for count, width in sizes])
+    programs = starts_of([cdiv(count, tile.rows) * cdiv(width, tile.columns) for count, width in sizes])
     launch_over(
         move_rows_kernel, {"C": _Moves(programs, counts, out, **columns), "SOURCES": sources}, device,
         BLOCK_ROWS=tile.rows, BLOCK_COLUMNS=tile.columns, num_warps=tile.warps, **ASSERTING,
@@ -129,7 +128,7 @@ def rows_differ(sources: Sources, picks: Slices, others: Tensor, places: Tensor)
     """For each pick, whether that row differs from the one at its place in the flat `others`. Both are trusted."""
     tile, starts = lookup_tile(target_of(others.device), usual_width(sources.width)), picks.starts
     counts, differs = sizes_of(starts), torch.empty_like(places, dtype=torch.int8)
-    programs = starts_of([-(-count // tile.rows) for count in counts])
+    programs = starts_of([cdiv(count, tile.rows) for count in counts])
     columns = _Moves(programs, counts, Slices(differs, starts), picks, Slices(places, starts), others=others)
     launch_over(
         rows_differ_kernel, {"C": columns, "SOURCES": sources}, others.device,
